@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+NATIVE := CMakeLists.txt $(shell find kernels/cpu -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
+C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
+
+.PHONY: serve build test lint format clean
+
+serve: build
+	$(BIN)/gemmserve serve $(ARGS)
+
+build: $(VENV)/.built
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -q -n auto $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
+	$(BIN)/mypy
+
+format: $(VENV)/.with-lint
+	$(BIN)/ruff check --fix --exit-zero --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FAMILY)
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/.created: constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/.built: $(VENV)/.created pyproject.toml $(NATIVE)
+	@echo "Compiling the kernels and installing into $(VENV)"
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+# An optional group of pyproject.toml, such as .with-test.
+$(VENV)/.with-%: pyproject.toml constraints.txt | $(VENV)/.built
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[$*]'
+	touch $@

@@ -1,0 +1,75 @@
+"""A list of steps, and where its intermediates live."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gemmserve.kernels.buffers import Buffer
+from gemmserve.kernels.steps import Step
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One operator or a whole model.
+
+    Each piece of memory is written by one step, before any step reads it. Every output is such a
+    piece, and no two outputs are the same one; later steps may read it. An input may go unused.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+
+    @cached_property
+    def operations(self) -> int:
+        return sum(step.operations for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One block that holds all intermediates; those not alive together share its bytes."""
+
+    nbytes: int
+    offsets: dict[object, int]  # by Buffer.memory
+
+
+@dataclass
+class _Lifetime:
+    nbytes: int
+    first: int
+    last: int
+
+
+def plan_arena(program: Program, alignment: int = 64) -> Arena:
+    """Places the largest intermediates first, each in the lowest gap that is free all its life."""
+    lifetimes = _lifetimes(program, alignment)
+    offsets: dict[object, int] = {}
+    for memory, life in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
+        taken = sorted(
+            (start, start + other.nbytes)
+            for placed, start in offsets.items()
+            if (other := lifetimes[placed]).first <= life.last and life.first <= other.last
+        )
+        offset = 0
+        for start, end in taken:
+            if offset + life.nbytes <= start:
+                break
+            offset = max(offset, end)
+        offsets[memory] = offset
+    ends = (offset + lifetimes[memory].nbytes for memory, offset in offsets.items())
+    return Arena(max(ends, default=0), offsets)
+
+
+def _lifetimes(program: Program, alignment: int) -> dict[object, _Lifetime]:
+    outputs = {buffer.memory for buffer in program.outputs}
+    lifetimes: dict[object, _Lifetime] = {}
+    for index, step in enumerate(program.steps):
+        for buffer in step.reads:
+            if buffer.memory in lifetimes:
+                lifetimes[buffer.memory].last = index
+        for buffer in step.writes:
+            if buffer.memory not in outputs:
+                padded = -(-buffer.nbytes // alignment) * alignment
+                lifetimes[buffer.memory] = _Lifetime(padded, index, index)
+    return lifetimes

@@ -1,0 +1,1 @@
+"""Quantized operators and models, with the same bytes on every device."""
