@@ -1,0 +1,76 @@
+"""Float32 functions. Every NumPy operation on float32 below is exactly one rounding."""
+
+import math
+
+import numpy as np
+
+f32 = np.float32
+
+LOG2_E = f32(1 / math.log(2))
+LN2_HIGH = f32(355 / 512)  # so short that its product with an exponent is exact
+LN2_LOW = f32(math.log(2) - 355 / 512)
+TAYLOR = [f32(1 / math.factorial(power)) for power in range(7, 1, -1)]
+
+
+def fma(a, b, c):
+    """a·b + c of finite float32 values, rounded once.
+
+    The product is exact in float64, but the sum is not. Rounding an inexact sum to its odd
+    neighbour keeps it off float32's ties, so that the final rounding goes the right way.
+    """
+    product, c = np.float64(f32(a)) * np.float64(f32(b)), np.float64(f32(c))
+    total = product + c
+    share_of_c = total - product
+    lost = (product - (total - share_of_c)) + (c - share_of_c)
+    is_even = np.asarray(total).view(np.int64) & 1 == 0
+    odd = np.nextafter(total, np.copysign(np.inf, lost))
+    return np.where((lost != 0) & is_even, odd, total).astype(f32)
+
+
+def clamp(x, low, high):
+    """NaN and the sign of zero pass through."""
+    return np.where(x < f32(low), f32(low), np.where(x > f32(high), f32(high), x))
+
+
+def exp_parts(x):
+    """(p, q) such that e^x = p·(1 + q) and p is a power of two, for x from -87 to 0."""
+    n = np.rint(x * LOG2_E)
+    r = (x - n * LN2_HIGH) - n * LN2_LOW
+    series = TAYLOR[0]
+    for coefficient in TAYLOR[1:]:
+        series = series * r + coefficient
+    return np.ldexp(f32(1), n.astype(np.int32)), series * (r * r) + r
+
+
+def exp(x, cutoff):
+    """e^x for x up to 0, and 0 below the cutoff."""
+    p, q = exp_parts(np.fmax(x, f32(cutoff)))
+    return np.where(x < cutoff, f32(0), p * (q + f32(1)))
+
+
+def sigmoid(x):
+    e = exp(-np.abs(x), -87)
+    return np.where(np.isnan(x), x, np.where(x < 0, e, f32(1)) / (e + f32(1)))
+
+
+def tanh(x):
+    p, q = exp_parts(np.fmin(np.abs(x), f32(10)) * f32(-2))
+    m = p * q + (p - f32(1))
+    return np.where(np.isnan(x), x, np.copysign(m / (m + f32(2)), x))
+
+
+def hard_swish(x):
+    t = clamp(x, -3, np.inf)
+    return t * (clamp(t + f32(3), -np.inf, 6) * f32(1 / 6))
+
+
+def leaky_relu(x, slope):
+    return np.where(x < 0, x * f32(slope), x)
+
+
+def softmax(x):
+    largest = x.max(axis=-1, keepdims=True)  # NaN if the row has one
+    e = exp(x - largest, -64)
+    unit = f32(2.0 ** (62 - x.shape[-1].bit_length()))
+    total = (e * unit).astype(np.int64).sum(axis=-1, keepdims=True)
+    return np.where(np.isfinite(largest), e / (total.astype(f32) / unit), f32(np.nan))
