@@ -1,0 +1,29 @@
+"""The backends that tests run on."""
+
+from functools import cache, partial
+from importlib.util import find_spec
+
+import pytest
+
+from tests.reference import ReferenceBackend
+
+
+def backend_makers():
+    """By test id. A backend is made only if a selected test needs it."""
+    makers = {}
+    if find_spec("gemmserve.kernels.cpu"):
+        from gemmserve.kernels.cpu import CpuBackend, available_isas
+
+        makers |= {
+            f"cpu-{isa}": partial(CpuBackend, threads=1, isa=isa) for isa in available_isas()
+        }
+        makers["cpu-threads"] = partial(CpuBackend, threads=3)
+    return makers or {"reference": ReferenceBackend}
+
+
+BACKENDS = {name: cache(make) for name, make in backend_makers().items()}
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return BACKENDS[request.param]()
