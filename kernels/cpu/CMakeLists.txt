@@ -1,0 +1,53 @@
+include(CheckCXXCompilerFlag)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+set(GEMMSERVE_SKIP_ISAS "" CACHE STRING "Instruction sets to leave out, for a quicker build")
+
+# Each written operation rounds once, and integer sums wrap.
+add_library(settings INTERFACE)
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -fwrapv -Wall -Wextra)
+target_include_directories(settings INTERFACE .)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  core/binding.cpp core/isa.cpp core/memory.cpp core/pool.cpp core/program.cpp)
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION gemmserve/kernels/cpu)
+
+# These are written once and compiled for each SIMD layer, in that layer's namespace.
+file(GLOB layered_sources CONFIGURE_DEPENDS products/*.cpp steps/*.cpp)
+
+# Builds NAME/matrix.cpp with the flags that follow, if the compiler knows them. An instruction set
+# that is its own LAYER has a NAME/simd.h, and gets a copy of the layered sources.
+function(add_isa name layer)
+  string(JOIN " " flags ${ARGN})
+  check_cxx_compiler_flag("${flags}" compiler_has_${name})
+  if(NOT compiler_has_${name} OR name IN_LIST GEMMSERVE_SKIP_ISAS)
+    message(STATUS "Leaving out ${name}")
+    return()
+  elseif(name STREQUAL layer)
+    add_library(${name} OBJECT ${name}/matrix.cpp ${layered_sources})
+  elseif(TARGET ${layer})
+    add_library(${name} OBJECT ${name}/matrix.cpp)
+  else()
+    return()
+  endif()
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_definitions(${name} PRIVATE GEMMSERVE_LAYER=${layer})
+  target_include_directories(${name} PRIVATE ${layer})
+  target_link_libraries(${name} PRIVATE settings)
+  target_link_libraries(_native PRIVATE ${name})
+  string(TOUPPER ${name} upper)
+  set_property(SOURCE core/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS GEMMSERVE_HAS_${upper})
+endfunction()
+
+# The order matters. Of an inline function that several objects hold, such as std::min<int>, the
+# linker keeps the first copy. With the plainest instruction sets first, that copy runs on every CPU
+# that can reach it.
+add_isa(portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma)
+  add_isa(avx2 avx2 ${avx2_flags})
+endif()

@@ -1,0 +1,7 @@
+"""The CPU backend: C++ kernels, picked at run time for the processor. See docs/cpu.md."""
+
+from gemmserve.kernels.cpu._native import available_isas
+from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
+from gemmserve.kernels.cpu.host import default_threads, processor_name
+
+__all__ = ["CpuBackend", "CpuExecutable", "available_isas", "default_threads", "processor_name"]

@@ -1,0 +1,208 @@
+// The module gemmserve.kernels.cpu._native. No other file knows of Python.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "core/program.h"
+
+namespace nb = nanobind;
+
+namespace gemmserve {
+namespace {
+
+// From this size on malloc maps and unmaps, and every page of a new output would fault.
+constexpr size_t kRecycledOutput = 64 << 10;
+
+// Valid while the array lives, since NumPy does not move the data of one that is referenced.
+uintptr_t address_of(nb::handle array, size_t* size = nullptr) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  if (size) *size = view.len;
+  const auto address = reinterpret_cast<uintptr_t>(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
+// Answers through a kernels/cpu/fields.py Fields.
+class PythonFields final : public Fields {
+ public:
+  explicit PythonFields(nb::handle fields) : fields_(fields) {}
+
+  bool has(Path path) const override { return !value(path).is_none(); }
+  int64_t integer(Path path) const override { return nb::cast<int64_t>(nb::int_(value(path))); }
+  float real(Path path) const override { return nb::cast<double>(nb::float_(value(path))); }
+  std::string text(Path path) const override { return nb::cast<std::string>(value(path)); }
+  size_t length(Path path) const override { return nb::len(value(path)); }
+  Type type(Path path) const override { return Type(nb::cast<int>(ask("type", path))); }
+  Shape shape(Path path) const override { return nb::cast<Shape>(value(path + ".shape")); }
+  bool is_constant(Path path) const override { return has(path + ".source"); }
+
+  Operand operand(Path path) const override {
+    const nb::object place = ask("operand", path);
+    return {nb::cast<size_t>(place[0]), nb::cast<uintptr_t>(place[1])};
+  }
+
+  const uint8_t* prepared(Path path, const std::string& packing,
+                          Callback<Memory(const void*)> pack) const override {
+    const nb::object pack_array = nb::cpp_function([pack](nb::handle array) {
+      const auto* elements = reinterpret_cast<const void*>(address_of(array));
+      const nb::gil_scoped_release released;
+      return pack(elements);
+    });
+    return nb::cast<const Memory&>(ask("prepared", path, bytes(packing), pack_array)).data();
+  }
+
+  bool has_room(Path path, const std::string& packing, size_t size) const override {
+    return nb::cast<bool>(nb::bool_(ask("has_room", path, bytes(packing), size)));
+  }
+
+ private:
+  const void* elements(Path path) const override {
+    return reinterpret_cast<const void*>(nb::cast<uintptr_t>(ask("elements", path)));
+  }
+
+  template <class... Arguments>
+  nb::object ask(const char* method, const Arguments&... arguments) const {
+    return fields_.attr(method)(arguments...);
+  }
+  nb::object value(Path path) const { return ask("value", path); }
+  static nb::bytes bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+  nb::handle fields_;
+};
+
+const Isa& find_isa(const std::string& name) {
+  for (const Isa& isa : available_isas()) {
+    if (name == isa.name) return isa;
+  }
+  throw std::invalid_argument("no instruction set " + name);
+}
+
+class Executable {
+ public:
+  Executable(std::shared_ptr<Pool> pool, const std::string& isa, size_t arena_size,
+             nb::iterable inputs, nb::iterable outputs, nb::object held)
+      : program_{std::move(pool), arena_size, {}}, isa_(find_isa(isa)), held_(std::move(held)) {
+    const nb::module_ numpy = nb::module_::import_("numpy");
+    empty_ = numpy.attr("empty");
+    ndarray_ = numpy.attr("ndarray");
+    for (nb::handle input : inputs) input_sizes_.push_back(nb::cast<size_t>(input.attr("nbytes")));
+    for (nb::handle output : outputs) {
+      outputs_.push_back(
+          {output.attr("shape"), output.attr("dtype"), nb::cast<size_t>(output.attr("nbytes"))});
+    }
+  }
+
+  Executable(const Executable&) = delete;
+
+  std::string add_step(const std::string& kind, nb::handle fields) {
+    std::unique_ptr<Step> step(isa_.make_step(kind.c_str(), PythonFields(fields), isa_));
+    if (!step) {
+      PyErr_Format(PyExc_NotImplementedError, "the CPU has no kernel for %s", kind.c_str());
+      throw nb::python_error();
+    }
+    return program_.steps.emplace_back(std::move(step))->kernel() + "_" + isa_.name;
+  }
+
+  nb::list run(nb::handle inputs, double* seconds) const {
+    const nb::tuple arrays(inputs);  // keeps them alive, whatever becomes of the caller's list
+    if (arrays.size() != input_sizes_.size()) {
+      throw std::invalid_argument("the program takes " + std::to_string(input_sizes_.size()) +
+                                  " inputs, not " + std::to_string(arrays.size()));
+    }
+    std::vector<uintptr_t> bases(Program::kFirstArgumentBase + arrays.size() + outputs_.size());
+    uintptr_t* base = bases.data() + Program::kFirstArgumentBase;
+    for (size_t i = 0, size; i < arrays.size(); ++i) {
+      *base++ = address_of(arrays[i], &size);
+      if (size != input_sizes_[i]) {
+        throw std::invalid_argument("input " + std::to_string(i) + " has " + std::to_string(size) +
+                                    " bytes, not " + std::to_string(input_sizes_[i]));
+      }
+    }
+    nb::list results;
+    for (const Output& output : outputs_) {
+      const nb::object array = allocate(output);
+      *base++ = address_of(array);
+      results.append(array);
+    }
+    {
+      const nb::gil_scoped_release released;
+      program_.run(bases.data(), seconds);
+    }
+    return results;
+  }
+
+  nb::tuple run_profiled(nb::handle inputs) const {
+    std::vector<double> seconds(program_.steps.size());
+    const nb::list results = run(inputs, seconds.data());
+    return nb::make_tuple(results, seconds);
+  }
+
+ private:
+  struct Output {
+    nb::object shape, dtype;
+    size_t size;
+  };
+
+  nb::object allocate(const Output& output) const {
+    if (output.size < kRecycledOutput) return empty_(output.shape, output.dtype);
+    auto* memory = new Memory(take_recycled(output.size));
+    const nb::capsule owner(memory, [](void* dead) noexcept {
+      recycle(std::move(*std::unique_ptr<Memory>(static_cast<Memory*>(dead))));
+    });
+    const nb::ndarray<nb::memview, uint8_t> bytes(memory->data(), {output.size}, owner);
+    return ndarray_(output.shape, output.dtype, bytes);
+  }
+
+  Program program_;
+  const Isa& isa_;
+  nb::object held_;  // all that the steps point into
+  nb::object empty_, ndarray_;
+  std::vector<size_t> input_sizes_;
+  std::vector<Output> outputs_;
+};
+
+void translate_not_finite(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const NotFinite& failure) {
+    const nb::object type =
+        nb::module_::import_("gemmserve.kernels.backend").attr("NotFiniteError");
+    PyErr_SetString(type.ptr(), failure.label.c_str());
+  }
+}
+
+}  // namespace
+}  // namespace gemmserve
+
+NB_MODULE(_native, module) {
+  using namespace gemmserve;
+  nb::set_leak_warnings(false);  // a daemon thread may well hold an executable at exit
+  nb::register_exception_translator(translate_not_finite);
+
+  module.def("available_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : available_isas()) names.emplace_back(isa.name);
+    return names;
+  });
+  module.def("address_of", [](nb::handle array) { return address_of(array); });
+
+  nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
+      .def_prop_ro("nbytes", &Memory::size);
+
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<size_t>())
+      .def("close", &Pool::close, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Executable>(module, "Executable")
+      .def(nb::init<std::shared_ptr<Pool>, const std::string&, size_t, nb::iterable, nb::iterable,
+                    nb::object>())
+      .def("add_step", &Executable::add_step)
+      .def("run",
+           [](const Executable& self, nb::handle inputs) { return self.run(inputs, nullptr); })
+      .def("run_profiled", &Executable::run_profiled);
+}

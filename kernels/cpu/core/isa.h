@@ -1,0 +1,77 @@
+// What an instruction set brings, and the contract of its matrix kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace gemmserve {
+
+using std::size_t;
+
+// sums[rows × panels·panel_columns] (+)= a[rows × depth] · b[depth × panels·panel_columns]
+//
+// `a` is row-major, and may be a caller's buffer: nothing past a row's `depth` is read. `b` is
+// packed in panels of `panel_columns` columns. A panel interleaves `group` steps of depth:
+//
+//   panel[k / group][column][k % group]
+//
+// Sums are float32 or int32. Integer sums wrap and never saturate. A float sum takes its terms one
+// by one in the order of k, so its bits do not depend on how a product is cut into blocks.
+struct Block {
+  const uint8_t* a;
+  const uint8_t* b;
+  uint8_t* sums;                               // aligned to a vector
+  size_t a_stride, panel_stride, sums_stride;  // in bytes
+  size_t rows;                                 // `a` and `sums` have room for whole row_steps
+  size_t panels;
+  size_t depth;     // a multiple of depth_step
+  bool accumulate;  // add to the sums instead of replacing them
+};
+
+// How a kernel wants the elements of `a`. Its `b` is float32, int16 or int8 as its slot says.
+enum class Operands {
+  kFloat32,
+  kUint8,
+  kInt8,
+  kInt16,  // in the `bytes` slot: uint8 values, widened
+};
+
+struct MatrixKernel {
+  const char* name;  // operand types and tile, such as "u8s8_6x16"
+  void (*multiply)(const Block&);
+  Operands a;
+  size_t panel_columns;
+  size_t group;
+  size_t depth_step;  // a multiple of group
+  size_t row_step;
+  size_t tile_rows;       // blocks run best on multiples of this
+  size_t macs_per_cycle;  // roughly, to weigh methods and to size tasks
+  // If set, these bracket each thread's calls of `multiply`.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+};
+
+struct MatrixKernels {
+  MatrixKernel floats;  // float32 × float32
+  MatrixKernel bytes;   // 8 bits × int8
+  MatrixKernel words;   // int16 × int16, for Winograd's transformed operands
+};
+
+class Fields;
+class Step;
+struct Isa;
+
+// Returns a new step of the kind that the Python class `kind` describes, or null.
+using MakeStep = Step*(const char* kind, const Fields& fields, const Isa& isa);
+
+struct Isa {
+  const char* name;
+  const MatrixKernels& kernels;
+  MakeStep* make_step;  // of its SIMD layer
+};
+
+// Those that were built and that this CPU runs, best first.
+const std::vector<Isa>& available_isas();
+
+}  // namespace gemmserve

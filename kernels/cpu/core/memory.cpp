@@ -1,0 +1,120 @@
+#include "core/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <new>
+#include <utility>
+#include <vector>
+
+namespace gemmserve {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kScratchKept = 32 << 20;   // by one thread
+constexpr size_t kRecycledKept = 64 << 20;  // by the process
+
+size_t whole_pages(size_t size) { return round_up(size, sysconf(_SC_PAGESIZE)); }
+
+// Mapped directly, so that freeing gives the pages back to the system.
+void* map_on_huge_pages(size_t size) {
+  const size_t length = whole_pages(size);
+  void* mapped =
+      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  const size_t head = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
+  uint8_t* start = static_cast<uint8_t*>(mapped) + head;
+  if (head > 0) munmap(mapped, head);
+  munmap(start + length, kHugePage - head);
+#ifdef MADV_HUGEPAGE
+  madvise(start, length, MADV_HUGEPAGE);
+#endif
+  return start;
+}
+
+struct ScratchStack {
+  std::vector<Memory> levels;
+  size_t depth = 0;
+  size_t size = 0;
+};
+
+thread_local ScratchStack scratch_stack;
+
+struct Recycled {
+  std::mutex mutex;
+  std::vector<Memory> blocks;  // oldest first
+  size_t size = 0;
+};
+
+// Never destroyed: an output may outlive static destructors.
+Recycled& recycled = *new Recycled;
+
+}  // namespace
+
+Memory::Memory(size_t size)
+    : data_(size >= kHugePage ? map_on_huge_pages(size)
+                              : operator new(size, std::align_val_t{kCacheLine})),
+      size_(size) {}
+
+Memory::Memory(Memory&& other) noexcept { *this = std::move(other); }
+
+Memory& Memory::operator=(Memory&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Memory::~Memory() {
+  if (size_ >= kHugePage) {
+    munmap(data_, whole_pages(size_));
+  } else if (data_) {
+    operator delete(data_, std::align_val_t{kCacheLine});
+  }
+}
+
+Scratch::Scratch(size_t size) {
+  ScratchStack& stack = scratch_stack;
+  if (stack.depth == stack.levels.size()) stack.levels.emplace_back();
+  Memory& level = stack.levels[stack.depth];
+  if (level.size() < size) {
+    const size_t growth = size - level.size();
+    level = Memory(size);
+    stack.size += growth;
+  }
+  data_ = level.data();
+  ++stack.depth;
+}
+
+Scratch::~Scratch() {
+  ScratchStack& stack = scratch_stack;
+  if (--stack.depth == 0 && stack.size > kScratchKept) stack = {};
+}
+
+Memory take_recycled(size_t size) {
+  {
+    const std::lock_guard lock(recycled.mutex);
+    for (size_t i = recycled.blocks.size(); i-- > 0;) {
+      const size_t held = recycled.blocks[i].size();
+      if (held < size || held > size + size / 4) continue;
+      Memory found = std::move(recycled.blocks[i]);
+      recycled.blocks.erase(recycled.blocks.begin() + i);
+      recycled.size -= held;
+      return found;
+    }
+  }
+  return Memory(size);
+}
+
+void recycle(Memory memory) {
+  if (memory.size() > kRecycledKept) return;
+  const std::lock_guard lock(recycled.mutex);
+  recycled.size += memory.size();
+  recycled.blocks.push_back(std::move(memory));
+  while (recycled.size > kRecycledKept) {
+    recycled.size -= recycled.blocks.front().size();
+    recycled.blocks.erase(recycled.blocks.begin());
+  }
+}
+
+}  // namespace gemmserve

@@ -1,0 +1,58 @@
+// Aligned memory: owned blocks, per-thread scratch, and recycled blocks for large outputs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gemmserve {
+
+using std::size_t;
+
+constexpr size_t kCacheLine = 64;
+
+constexpr size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
+
+// Uninitialized bytes on a cache line's boundary, and on huge pages where they are many.
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(size_t size);
+  Memory(Memory&& other) noexcept;
+  Memory& operator=(Memory&& other) noexcept;
+  ~Memory();
+
+  size_t size() const { return size_; }
+  template <class T = uint8_t>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Uninitialized bytes for the length of a scope. The thread keeps them for its next scope at the
+// same depth, so that a steady load neither allocates nor faults; oversized ones are freed.
+class Scratch {
+ public:
+  explicit Scratch(size_t size);
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  template <class T = uint8_t>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_;
+};
+
+// Faulting in a large output can cost more than computing it, so a few dead ones are kept.
+Memory take_recycled(size_t size);
+void recycle(Memory memory);
+
+}  // namespace gemmserve

@@ -1,0 +1,232 @@
+#include "core/pool.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "core/memory.h"
+
+namespace gemmserve {
+namespace {
+
+// Inviting a worker that is awake and waiting for its results costs about a tenth of this.
+constexpr size_t kCyclesPerThread = 20'000;
+// Long enough to bridge the steps of a program, and the gap between two calls in a loop.
+constexpr std::chrono::microseconds kSpinTime{200};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+template <class Condition>
+bool spin_until(const Condition& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < 32; ++i) {
+      if (condition()) return true;
+      relax();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+struct Worker;
+
+// One thread's part in a job: its run of tasks.
+struct alignas(kCacheLine) Member {
+  std::atomic<size_t> next;
+  size_t end;
+  Job* job;
+  Worker* worker;  // null for the caller
+};
+
+// Marks the mailbox of a worker that has taken up its invitation.
+Member accepted;
+
+struct alignas(kCacheLine) Worker {
+  std::atomic<Member*> mailbox{nullptr};
+  std::atomic<bool> asleep{false};
+  std::mutex mutex;
+  std::condition_variable wake;
+  std::thread thread;
+
+  void rouse() {
+    if (!asleep) return;
+    // Once the mutex has been free, the worker is either waiting or has yet to look at its mailbox.
+    mutex.lock();
+    mutex.unlock();
+    wake.notify_one();
+  }
+};
+
+}  // namespace
+
+struct Job {
+  Pool::State& pool;
+  Callback<void(Tasks&)> work;
+  Member* members;
+  size_t size;
+  alignas(kCacheLine) std::atomic<size_t> unfinished;  // invited workers
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure{};
+
+  void take_part(size_t member) noexcept {
+    try {
+      Tasks tasks(this, member, 0);
+      work(tasks);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+};
+
+struct Pool::State {
+  explicit State(size_t threads) : workers(threads - 1), free_seats(threads) {}
+
+  // Takes as many as are free, up to `wanted`.
+  size_t take_seats(ptrdiff_t wanted) {
+    ptrdiff_t free = free_seats;
+    while (free > 0 && !free_seats.compare_exchange_weak(free, free - std::min(free, wanted))) {
+    }
+    return std::clamp<ptrdiff_t>(free, 0, wanted);
+  }
+
+  // With a seat in hand for it, an idle worker exists: workers are idle before they leave theirs.
+  void invite(Member& member, size_t& cursor) {
+    for (;; ++cursor) {
+      Worker& worker = workers[cursor % workers.size()];
+      Member* empty = nullptr;
+      if (worker.mailbox.compare_exchange_strong(empty, &member)) {
+        member.worker = &worker;
+        ++cursor;
+        return worker.rouse();
+      }
+    }
+  }
+
+  void serve(Worker& worker) {
+    const auto called = [&] { return worker.mailbox != nullptr || closed; };
+    while (!closed) {
+      // With every seat taken, spinning would take a core from someone who computes.
+      size_t crowded = 0;
+      spin_until([&] { return called() || (++crowded % 256 == 0 && callers > workers.size()); });
+      if (!called()) {
+        std::unique_lock lock(worker.mutex);
+        worker.asleep = true;
+        worker.wake.wait(lock, called);
+        worker.asleep = false;
+      }
+      Member* member = worker.mailbox;
+      if (!member || !worker.mailbox.compare_exchange_strong(member, &accepted)) continue;
+      Job& job = *member->job;
+      job.take_part(member - job.members);
+      worker.mailbox = nullptr;
+      ++free_seats;
+      --job.unfinished;
+    }
+  }
+
+  std::vector<Worker> workers;
+  const pid_t process = getpid();
+  std::atomic<bool> closed{false};
+  alignas(kCacheLine) std::atomic<size_t> callers{0};
+  alignas(kCacheLine) std::atomic<ptrdiff_t> free_seats;
+};
+
+bool Tasks::claim(size_t& task) {
+  if (member_ > 0 && job_->pool.free_seats.load(std::memory_order_relaxed) < 0) return false;
+  for (; progress_ < job_->size; ++progress_) {
+    Member& owner = job_->members[(member_ + progress_) % job_->size];
+    if (owner.next.load(std::memory_order_relaxed) >= owner.end) continue;
+    task = owner.next.fetch_add(1, std::memory_order_relaxed);
+    if (task < owner.end) return true;
+  }
+  return false;
+}
+
+Pool::Pool(size_t threads) : state_(new State(threads)) {
+  try {
+    for (Worker& worker : state_->workers) {
+      worker.thread = std::thread(&State::serve, state_, std::ref(worker));
+    }
+  } catch (...) {
+    close();
+    delete state_;
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  close();
+  // A forked child has the workers' records but not the workers, and must leave them alone.
+  if (state_->process == getpid()) delete state_;
+}
+
+void Pool::close() {
+  if (state_->closed.exchange(true) || state_->process != getpid()) return;
+  for (Worker& worker : state_->workers) worker.rouse();
+  for (Worker& worker : state_->workers) {
+    if (worker.thread.joinable()) worker.thread.join();
+  }
+}
+
+Pool::Seat::Seat(Pool& pool) : pool_(pool) {
+  ++pool.state_->callers;
+  --pool.state_->free_seats;
+}
+
+Pool::Seat::~Seat() {
+  --pool_.state_->callers;
+  ++pool_.state_->free_seats;
+}
+
+size_t Pool::threads_for(size_t cycles) const {
+  if (cycles < 2 * kCyclesPerThread || state_->closed) return 1;
+  const size_t fair = divide_up(state_->workers.size() + 1, std::max<size_t>(state_->callers, 1));
+  return std::min(cycles / kCyclesPerThread, fair);
+}
+
+void Pool::share(size_t threads, size_t count, Callback<void(Tasks&)> work) {
+  State& state = *state_;
+  threads = std::min(threads, count);
+  const Scratch storage(threads > 1 ? threads * sizeof(Member) : 0);
+  const size_t helpers = threads > 1 ? state.take_seats(threads - 1) : 0;
+  if (helpers == 0) {
+    Tasks tasks(nullptr, 0, count);
+    return work(tasks);
+  }
+
+  Job job{state, work, storage.data<Member>(), helpers + 1, {helpers}};
+  for (size_t i = 0; i < job.size; ++i) {
+    new (job.members + i) Member{{count * i / job.size}, count * (i + 1) / job.size, &job, nullptr};
+  }
+  size_t cursor = 0;
+  for (size_t i = 1; i < job.size; ++i) state.invite(job.members[i], cursor);
+  job.take_part(0);
+
+  // No task is left, so there is no point in waiting for workers that have yet to wake.
+  for (size_t i = 1; i < job.size; ++i) {
+    Member* invitation = job.members + i;
+    std::atomic<Member*>& mailbox = invitation->worker->mailbox;
+    if (mailbox == invitation && mailbox.compare_exchange_strong(invitation, nullptr)) {
+      ++state.free_seats;
+      --job.unfinished;
+    }
+  }
+  while (!spin_until([&] { return job.unfinished == 0; })) std::this_thread::yield();
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace gemmserve

@@ -1,0 +1,94 @@
+// What a step's C++ class sees: the fields of its Python record when it is compiled, and the
+// addresses of its buffers when it runs. kernels/steps.py defines what each step computes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/isa.h"
+#include "core/memory.h"
+#include "core/pool.h"
+
+namespace gemmserve {
+
+enum class Type { kFloat32, kUint8, kInt8, kInt16, kInt32 };
+
+constexpr size_t size_of(Type type) {
+  return type == Type::kFloat32 || type == Type::kInt32 ? 4 : type == Type::kInt16 ? 2 : 1;
+}
+
+using Shape = std::vector<size_t>;
+
+// Where a buffer is during a run. The default is an absent one, whose address is null.
+struct Operand {
+  size_t base = 0;  // 0: no base, as for constants; 1: the arena; then the inputs and outputs
+  uintptr_t offset = 0;
+};
+
+// Reads a step's record. A path names a field, as in "stage.rescale.rule" or "window.size.0".
+// Whatever a returned pointer points to lives as long as the program.
+class Fields {
+ public:
+  using Path = const std::string&;
+
+  // False if the path leads to or through None, or names a field that the record lacks.
+  virtual bool has(Path path) const = 0;
+  virtual int64_t integer(Path path) const = 0;  // also a bool or an enum
+  virtual float real(Path path) const = 0;
+  virtual std::string text(Path path) const = 0;
+  virtual size_t length(Path path) const = 0;  // of a tuple
+
+  // These take a buffer or a NumPy array.
+  virtual Type type(Path path) const = 0;
+  virtual Shape shape(Path path) const = 0;
+  size_t size(Path path) const { return integer(path + ".size"); }
+
+  // A buffer, which may be a constant or absent.
+  virtual Operand operand(Path path) const = 0;
+
+  // A NumPy array's elements, dense and not padded, or null if it is absent.
+  template <class T>
+  const T* array(Path path) const {
+    return static_cast<const T*>(elements(path));
+  }
+
+  virtual bool is_constant(Path path) const = 0;
+  // What `pack` makes of a constant's elements, shared through the weight cache. Together with the
+  // constant and its shape, the bytes of `packing` must decide the result.
+  virtual const uint8_t* prepared(Path path, const std::string& packing,
+                                  Callback<Memory(const void*)> pack) const = 0;
+  // Whether the cache holds such a packing, or has room for it.
+  virtual bool has_room(Path path, const std::string& packing, size_t size) const = 0;
+
+ protected:
+  ~Fields() = default;
+  virtual const void* elements(Path path) const = 0;
+};
+
+// One run of a program.
+struct Run {
+  Pool& pool;
+  const uintptr_t* bases;
+
+  template <class T = uint8_t>
+  T* at(Operand operand) const {
+    return reinterpret_cast<T*>(bases[operand.base] + operand.offset);
+  }
+};
+
+// Thrown by a step, on any thread, to raise NotFiniteError(label).
+struct NotFinite {
+  std::string label;
+};
+
+// Constructed from `(const Fields&, const Isa&)`. Many threads may run one step at once.
+class Step {
+ public:
+  virtual ~Step() = default;
+  virtual void run(const Run& run) const = 0;
+  // Such as "copy". The instruction set's name is added to it.
+  virtual std::string kernel() const = 0;
+};
+
+}  // namespace gemmserve

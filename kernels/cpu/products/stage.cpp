@@ -1,0 +1,248 @@
+// Works on strips of up to four vectors of columns: it loads a strip's parameters, then walks down
+// the rows.
+#include "products/stage.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+struct Strip {
+  const Stage& stage;
+  const Sums& sums;
+  size_t first;  // within the sums
+  size_t width;
+
+  size_t column() const { return sums.column + first; }
+  size_t origin() const { return sums.row * stage.columns + column(); }
+  const uint8_t* top() const { return sums.data + first * 4; }
+
+  // Vector `v` of a per-channel parameter.
+  template <class V>
+  GEMMSERVE_INLINE V channels(const Lane<V>* values, size_t v, V absent = V{}) const {
+    return values ? load_first<V>(values + column() + v * kLanes, bytes(v)) : absent;
+  }
+
+  // What the input's zero point adds to vector `v`.
+  GEMMSERVE_INLINE I32 correction(size_t v) const {
+    if (!sums.column_sums) return I32{};
+    return load_first<I32>(sums.column_sums + first + v * kLanes, bytes(v)) * -sums.zero_point;
+  }
+
+  GEMMSERVE_INLINE size_t bytes(size_t v) const { return (width - v * kLanes) * 4; }
+};
+
+// Narrows `convert(sums, v)` to 8 bits.
+template <size_t Vectors, class Convert>
+GEMMSERVE_INLINE void write_bytes(const Strip& strip, const Convert& convert) {
+  const Stage& stage = strip.stage;
+  const ByteNarrower narrow(stage.output_type, stage.zero_point, stage.low, stage.high);
+  const size_t from_stride = strip.sums.stride, to_stride = stage.columns, width = strip.width;
+  const uint8_t* from = strip.top();
+  uint8_t* to = static_cast<uint8_t*>(stage.output) + strip.origin();
+  for (size_t rows = strip.sums.rows; rows > 0; --rows, from += from_stride, to += to_stride) {
+    I32 results[4] = {};
+    GEMMSERVE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) results[v] = convert(load<I32>(from + v * sizeof(I32)), v);
+    store_first(to, narrow(results), width);
+  }
+}
+
+// The usual case. Returns false, having done nothing, if a bias is too large for it.
+template <size_t Vectors, class Quick>
+bool requantize_quickly(const Strip& strip) {
+  const Stage& stage = strip.stage;
+  I32 offsets[Vectors], wild{};
+  Quick rescalers[Vectors];
+  GEMMSERVE_UNROLL
+  for (size_t v = 0; v < Vectors; ++v) {
+    const I32 bias = strip.channels<I32>(stage.sum_bias, v);
+    wild |= (bias >= stage.tame_bias) | (bias <= -stage.tame_bias);
+    offsets[v] = bias + strip.correction(v);
+    rescalers[v] = Quick(stage.rule, strip.channels<I32>(stage.multiplier, v),
+                         strip.channels<I32>(stage.exponent, v));
+  }
+  if (any(wild)) return false;
+  write_bytes<Vectors>(strip, [&](I32 x, size_t v) { return rescalers[v](x + offsets[v]); });
+  return true;
+}
+
+template <size_t Vectors>
+bool requantize_quickly(const Strip& strip) {
+  const Stage& stage = strip.stage;
+  if (stage.tame_bias <= 0) return false;
+  if (stage.rule == Rule::kFloat) return requantize_quickly<Vectors, QuickFloat>(strip);
+  if (stage.rule == Rule::kDouble && stage.low < stage.zero_point) {
+    return requantize_quickly<Vectors, QuickFixed<true>>(strip);
+  }
+  return requantize_quickly<Vectors, QuickFixed<false>>(strip);
+}
+
+// Any integer output, for vector `v` of a strip.
+void write_integers(const Strip& strip, size_t v) {
+  const Stage stage = strip.stage;
+  const I32 correction = strip.correction(v), bias = strip.channels<I32>(stage.sum_bias, v);
+  const I32 multiplier = strip.channels<I32>(stage.multiplier, v);
+  const I32 exponent = strip.channels<I32>(stage.exponent, v);
+  const I32 low = splat<I32>(stage.low), high = splat<I32>(stage.high);
+  const I32 zero_point = splat<I32>(stage.zero_point);
+  const size_t element = size_of(stage.output_type), stride = strip.sums.stride;
+  const size_t size = min(strip.width - v * kLanes, kLanes) * element;
+  const uint8_t* from = strip.top() + v * sizeof(I32);
+  uint8_t* to = static_cast<uint8_t*>(stage.output) + (strip.origin() + v * kLanes) * element;
+  for (size_t rows = strip.sums.rows; rows > 0; --rows) {
+    I32 x = add_saturated(load<I32>(from) + correction, bias);
+    if (stage.multiplier) x = rescale(stage.rule, x, multiplier, exponent);
+    x = clamp(add_saturated(x, zero_point), low, high);
+    const U8 narrowed = element == 4   ? U8(x)
+                        : element == 2 ? U8(to_words(x, x))
+                                       : to_bytes(x & 0xff, x, x, x, I16{});
+    store_first(to, narrowed, size);
+    from += stride;
+    to += stage.columns * element;
+  }
+}
+
+// `Plain` sums are float32 and have no addend. Scaling by 1 and adding -0 change no bit.
+template <size_t Vectors, bool Plain>
+void write_floats(const Strip& strip) {
+  const Stage& stage = strip.stage;
+  I32 corrections[Vectors], sum_biases[Vectors];
+  F32 scales[Vectors], biases[Vectors];
+  GEMMSERVE_UNROLL
+  for (size_t v = 0; v < Vectors; ++v) {
+    corrections[v] = strip.correction(v);
+    sum_biases[v] = strip.channels<I32>(stage.sum_bias, v);
+    scales[v] = strip.channels<F32>(stage.scale, v, splat<F32>(1));
+    biases[v] = strip.channels<F32>(stage.bias, v, splat<F32>(-0.0f));
+  }
+  const F32 low = splat<F32>(stage.float_low), high = splat<F32>(stage.float_high);
+  const size_t from_stride = strip.sums.stride, to_stride = stage.columns, rows = strip.sums.rows;
+  const size_t last_bytes = strip.bytes(Vectors - 1);
+  const uint8_t* from = strip.top();
+  float* const output = static_cast<float*>(stage.output);
+  for (size_t r = 0, at = strip.origin(); r < rows; ++r, from += from_stride, at += to_stride) {
+    const float row_scale = !Plain && stage.row_scale ? stage.row_scale[strip.sums.row + r] : 1;
+    GEMMSERVE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) {
+      const size_t size = v + 1 < Vectors ? sizeof(F32) : last_bytes;
+      F32 x = load<F32>(from + v * sizeof(F32));
+      if (!Plain && !stage.float_sums) {
+        x = to_float(add_saturated(I32(x) + corrections[v], sum_biases[v]));
+      }
+      x *= Plain ? scales[v] : scales[v] * row_scale;
+      if (!Plain && stage.addend) {
+        x += stage.beta * load_first<F32>(stage.addend + at + v * kLanes, size);
+      }
+      store_first(output + at + v * kLanes, clamp(x + biases[v], low, high), size);
+    }
+  }
+}
+
+template <size_t Vectors>
+void finish_strip(const Strip& strip) {
+  const Stage& stage = strip.stage;
+  if (stage.output_type == Type::kFloat32) {
+    const bool plain = stage.float_sums && !stage.addend && !stage.row_scale;
+    return plain ? write_floats<Vectors, true>(strip) : write_floats<Vectors, false>(strip);
+  }
+  if (requantize_quickly<Vectors>(strip)) return;
+  for (size_t v = 0; v < Vectors; ++v) write_integers(strip, v);
+}
+
+// The largest |value - zero_point| of an 8-bit type.
+int64_t reach(Type type, int32_t zero_point) {
+  const int32_t above_least = zero_point + sign_flip(type);
+  return max(above_least, 255 - above_least);
+}
+
+int32_t tame_bias(const Fields& fields, const Stage& stage, size_t depth) {
+  if (size_of(stage.output_type) > 1) return 0;
+  const Type weights = fields.type("weights");
+  const int32_t* zero_points = fields.array<int32_t>("weight_zero_point");
+  int64_t weight_reach = 0;
+  for (size_t n = 0; n < stage.columns; ++n) {
+    const bool large =
+        stage.rule == Rule::kFloat ? load<float>(stage.multiplier + n) >= 1 : stage.exponent[n] > 0;
+    if (large) return 0;
+    weight_reach = max(weight_reach, reach(weights, zero_points ? zero_points[n] : 0));
+  }
+  const int64_t input_reach = fields.has("row_zero_point")
+                                  ? 255
+                                  : reach(fields.type("input"), fields.integer("input_zero_point"));
+  return max<int64_t>(kTameSum - depth * input_reach * weight_reach, 0);
+}
+
+}  // namespace
+
+void Stage::finish(const Sums& sums) const {
+  for (size_t first = 0; first < sums.columns;) {
+    const size_t left = sums.columns - first;
+    const size_t vectors = left > 3 * kLanes ? 4 : left > kLanes ? 2 : 1;
+    const Strip strip{*this, sums, first, min(left, vectors * kLanes)};
+    (vectors == 4 ? finish_strip<4> : vectors == 2 ? finish_strip<2> : finish_strip<1>)(strip);
+    first += strip.width;
+  }
+  if (!residual && !table) return;
+
+  const size_t origin = sums.row * columns + sums.column;
+  const bool dense = sums.columns == columns;
+  const size_t rows = dense ? 1 : sums.rows, count = dense ? sums.rows * columns : sums.columns;
+  uint8_t* const values = static_cast<uint8_t*>(output) + origin;
+  if (residual) {
+    const uint8_t* other = residual + origin;
+    residual_sum.apply(residual_is_a ? other : values, residual_is_a ? values : other, values,
+                       count, rows, columns);
+  }
+  for (size_t r = 0; table && r < rows; ++r) {
+    look_up(table, values + r * columns, values + r * columns, count);
+  }
+}
+
+StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operand("output")) {
+  Stage& stage = stage_;
+  stage.columns = fields.shape("output").back();
+  stage.output_type = fields.type("output");
+  stage.float_sums = fields.type("input") == Type::kFloat32;
+  if (stage.output_type == Type::kFloat32) {
+    sum_bias_ = fields.operand("stage.sum_bias");
+    row_scale_ = fields.operand("stage.row_scale");
+    addend_ = fields.operand("stage.addend");
+    bias_ = fields.operand("stage.bias");
+    stage.scale = fields.array<float>("stage.scale");
+    stage.beta = fields.real("stage.beta");
+    stage.float_low = fields.real("stage.low");
+    stage.float_high = fields.real("stage.high");
+    return;
+  }
+  sum_bias_ = fields.operand("stage.bias");
+  stage.zero_point = fields.integer("stage.zero_point");
+  stage.low = fields.integer("stage.low");
+  stage.high = fields.integer("stage.high");
+  stage.table = fields.array<uint8_t>("stage.table");
+  if (fields.has("stage.rescale")) {
+    stage.rule = Rule(fields.integer("stage.rescale.rule"));
+    stage.multiplier = fields.array<int32_t>("stage.rescale.multiplier");
+    stage.exponent = fields.array<int32_t>("stage.rescale.exponent");
+    stage.tame_bias = tame_bias(fields, stage, depth);
+  }
+  if (fields.has("stage.residual")) {
+    residual_ = fields.operand("stage.residual.addend");
+    stage.residual_is_a = fields.integer("stage.residual.addend_is_a");
+    const Type own = stage.output_type, other = fields.type("stage.residual.addend");
+    stage.residual_sum =
+        QuantizedSum(fields, "stage.residual.sum", stage.residual_is_a ? other : own,
+                     stage.residual_is_a ? own : other, own);
+  }
+}
+
+Stage StagePlan::bind(const Run& run) const {
+  Stage stage = stage_;
+  stage.output = run.at(output_);
+  stage.sum_bias = run.at<int32_t>(sum_bias_);
+  stage.residual = run.at(residual_);
+  stage.row_scale = run.at<float>(row_scale_);
+  stage.addend = run.at<float>(addend_);
+  stage.bias = run.at<float>(bias_);
+  return stage;
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

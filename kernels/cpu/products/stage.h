@@ -1,0 +1,61 @@
+// The output stage of kernels/stage.py. It runs on a block of sums that is still in cache.
+#pragma once
+
+#include <cmath>
+
+#include "core/step.h"
+#include "products/bytes.h"
+#include "products/rescale.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+
+// Part of a product. Its rows can be read up to the next whole vector.
+struct Sums {
+  const uint8_t* data;
+  size_t stride;  // in bytes
+  size_t row, rows, column, columns;
+  // Unless this is null, the true sum is data[r][c] - zero_point·column_sums[c].
+  const int32_t* column_sums = nullptr;
+  int32_t zero_point = 0;
+};
+
+// The defaults pass int32 sums through.
+struct Stage {
+  void finish(const Sums& sums) const;
+
+  void* output = nullptr;
+  size_t columns = 0;  // of the output
+  Type output_type = Type::kInt32;
+  bool float_sums = false;
+  const int32_t* sum_bias = nullptr;
+
+  // For integer outputs.
+  Rule rule = Rule::kDouble;
+  const int32_t* multiplier = nullptr;  // floats under Rule::kFloat
+  const int32_t* exponent = nullptr;
+  int32_t zero_point = 0, low = INT32_MIN, high = INT32_MAX;
+  // A channel whose bias is smaller than this takes the quick forms of rescale.h.
+  int32_t tame_bias = 0;
+  const uint8_t* residual = nullptr;
+  QuantizedSum residual_sum{};
+  bool residual_is_a = false;
+  const uint8_t* table = nullptr;
+
+  // For float32 outputs.
+  const float *scale = nullptr, *row_scale = nullptr, *addend = nullptr, *bias = nullptr;
+  float beta = 1, float_low = -INFINITY, float_high = INFINITY;
+};
+
+// The stage of a `Product` step, before its buffers have addresses.
+class StagePlan {
+ public:
+  // `depth` is the number of terms in a sum.
+  StagePlan(const Fields& fields, size_t depth);
+  Stage bind(const Run& run) const;
+
+ private:
+  Stage stage_;
+  Operand output_, sum_bias_, residual_, row_scale_, addend_, bias_;
+};
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

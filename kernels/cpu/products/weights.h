@@ -1,0 +1,55 @@
+// Weights in the panels that a matrix kernel reads. Integers become int8: uint8 ones lose 128.
+#pragma once
+
+#include "core/step.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+
+// The weights as a step has them: [matrices, depth, columns], or [matrices, columns, depth].
+struct WeightShape {
+  Type type;
+  size_t matrices, depth, columns;
+  bool transposed;
+};
+
+// Each matrix is its panels, padded with zeros, and then for integers the sum of each column.
+struct Packing {
+  Packing(const MatrixKernel& kernel, const WeightShape& shape);
+
+  size_t size() const { return shape.matrices * matrix_stride; }
+  const int32_t* column_sums(const uint8_t* matrix) const {
+    return reinterpret_cast<const int32_t*>(matrix + panels * panel_stride);
+  }
+  // Packs panels [begin, end), counted through all the matrices.
+  void pack(const void* weights, uint8_t* packed, size_t begin, size_t end) const;
+
+  const MatrixKernel& kernel;
+  WeightShape shape;
+  size_t padded_depth, panels, panel_stride, matrix_stride;
+};
+
+// A step's weights: packed once if they are constant, and otherwise in each run.
+class Weights {
+ public:
+  Weights(const Fields& fields, Fields::Path path, const Isa& isa, const WeightShape& shape);
+
+  // The packed weights, for as long as this object lives.
+  class Packed {
+   public:
+    Packed(const Weights& weights, const Run& run);
+
+    const Packing& packing;
+    const uint8_t* data;
+
+   private:
+    Scratch scratch_;
+  };
+
+  const Packing packing;
+
+ private:
+  const uint8_t* constant_ = nullptr;
+  Operand variable_;
+};
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

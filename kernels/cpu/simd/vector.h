@@ -1,0 +1,85 @@
+// The part of a SIMD layer that the compiler's vector types give for free: +, -, *, /, shifts,
+// comparisons (-1 or 0 in each lane), ?: and [lane]. A layer's simd.h defines kVectorBytes,
+// includes this, and adds the primitives that portable/simd.h documents.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define GEMMSERVE_INLINE inline __attribute__((always_inline))
+// Unrolls a loop of constant length early enough for arrays of vectors to live in registers.
+#define GEMMSERVE_UNROLL _Pragma("GCC unroll 16")
+
+namespace gemmserve::GEMMSERVE_LAYER {
+
+using std::size_t;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+constexpr size_t kLanes = kVectorBytes / 4;  // of F32 and I32
+
+// No alignment is needed. `V` may be a scalar too.
+template <class V>
+GEMMSERVE_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+GEMMSERVE_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class V>
+using Lane = std::decay_t<decltype(V{}[0])>;
+
+template <class V>
+GEMMSERVE_INLINE V splat(Lane<V> value) {
+  return value - V{};
+}
+
+// If either is NaN, or they are equal, these give `b`.
+template <class V>
+GEMMSERVE_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+GEMMSERVE_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+// NaN and the sign of zero pass through.
+template <class V>
+GEMMSERVE_INLINE V clamp(V x, V low, V high) {
+  return min(high, max(low, x));
+}
+
+GEMMSERVE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+
+GEMMSERVE_INLINE I32 add_saturated(I32 a, I32 b) {
+  return clamp(a, INT32_MIN - min(b, I32{}), INT32_MAX - max(b, I32{})) + b;
+}
+
+// Copies at most a vector's bytes without a call, as two pieces that may overlap.
+template <size_t Piece = kVectorBytes>
+GEMMSERVE_INLINE void copy_short(void* to, const void* from, size_t size) {
+  if (size >= Piece) {
+    std::memcpy(to, from, Piece);
+    if constexpr (Piece < kVectorBytes) {
+      std::memcpy(static_cast<char*>(to) + size - Piece,
+                  static_cast<const char*>(from) + size - Piece, Piece);
+    }
+  } else if constexpr (Piece > 1) {
+    copy_short<Piece / 2>(to, from, size);
+  }
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

@@ -1,0 +1,124 @@
+// Copy: the last axis is written in order. If another axis is the one that is read in order, the
+// two are transposed in squares, so that both sides use whole cache lines.
+#include "core/step.h"
+#include "simd.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+struct Axis {
+  size_t length, from_stride, to_stride;
+};
+
+template <class T>
+class Copy final : public Step {
+  // A square's rows are 16 bytes, which every instruction set interleaves in one step.
+  static constexpr size_t kSide = 16 / sizeof(T), kTile = 256 / sizeof(T);
+  typedef T Row __attribute__((vector_size(16)));
+
+ public:
+  explicit Copy(const Fields& fields)
+      : input_(fields.operand("input")), output_(fields.operand("output")) {
+    const Shape shape = fields.shape("output");
+    for (size_t axis = shape.size(); axis-- > 0; size_ *= shape[axis]) {
+      const Axis next{shape[axis], size_t(fields.integer("strides." + std::to_string(axis))),
+                      size_};
+      if (axis + 1 == shape.size()) {
+        across_ = next;
+      } else if (next.from_stride == 1 && across_.from_stride > 1 && down_.length == 1) {
+        down_ = next;
+      } else {
+        outer_.push_back(next);
+      }
+    }
+  }
+
+  std::string kernel() const override { return down_.length > 1 ? "transpose" : "copy"; }
+
+  void run(const Run& run) const override {
+    const size_t width = down_.length > 1 ? kTile : 64 * kTile;
+    const size_t height = across_.length < kSide ? 16 * kTile : kTile;
+    const size_t wide = divide_up(across_.length, width), tall = divide_up(down_.length, height);
+    const size_t tiles = size_ / across_.length / down_.length * wide * tall;
+    run.pool.for_ranges(tiles, 1, size_ * sizeof(T) / 4, [&](size_t begin, size_t end) {
+      for (size_t tile = begin; tile < end; ++tile) {
+        const size_t x = tile % wide * width, y = tile / wide % tall * height;
+        const T* from = run.at<T>(input_) + x * across_.from_stride + y;
+        T* to = run.at<T>(output_) + x + y * down_.to_stride;
+        size_t rest = tile / wide / tall;
+        for (const Axis& axis : outer_) {
+          from += rest % axis.length * axis.from_stride;
+          to += rest % axis.length * axis.to_stride;
+          rest /= axis.length;
+        }
+        copy_tile(from, to, min(height, down_.length - y), min(width, across_.length - x));
+      }
+    });
+  }
+
+ private:
+  template <size_t Half, size_t... I>
+  static GEMMSERVE_INLINE Row interleave(Row a, Row b, std::index_sequence<I...>) {
+    return __builtin_shufflevector(a, b, (Half * kSide / 2 + I / 2 + I % 2 * kSide)...);
+  }
+
+  static GEMMSERVE_INLINE void transpose_square(const T* from, size_t from_stride, T* to,
+                                                size_t to_stride) {
+    Row rows[kSide], mixed[kSide];
+    GEMMSERVE_UNROLL
+    for (size_t i = 0; i < kSide; ++i) rows[i] = load<Row>(from + i * from_stride);
+    GEMMSERVE_UNROLL
+    for (size_t round = 1; round < kSide; round *= 2) {
+      GEMMSERVE_UNROLL
+      for (size_t i = 0; i < kSide / 2; ++i) {
+        constexpr std::make_index_sequence<kSide> lanes;
+        mixed[2 * i] = interleave<0>(rows[i], rows[i + kSide / 2], lanes);
+        mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + kSide / 2], lanes);
+      }
+      GEMMSERVE_UNROLL
+      for (size_t i = 0; i < kSide; ++i) rows[i] = mixed[i];
+    }
+    GEMMSERVE_UNROLL
+    for (size_t i = 0; i < kSide; ++i) store(to + i * to_stride, rows[i]);
+  }
+
+  void copy_tile(const T* from, T* to, size_t height, size_t width) const {
+    const size_t from_stride = across_.from_stride, to_stride = down_.to_stride;
+    if (from_stride == 0) return void(std::fill_n(to, width, *from));
+    if (from_stride == 1) return void(std::copy_n(from, width, to));
+    if (height >= kSide && width >= kSide) {
+      // The last square of a row or column overlaps the one before it.
+      for (size_t y = 0; y < height; y += kSide) {
+        for (size_t x = 0; x < width; x += kSide) {
+          const size_t top = min(y, height - kSide), left = min(x, width - kSide);
+          transpose_square(from + left * from_stride + top, from_stride,
+                           to + top * to_stride + left, to_stride);
+        }
+      }
+    } else if (height > width) {
+      for (size_t x = 0; x < width; ++x) {
+        for (size_t y = 0; y < height; ++y) to[y * to_stride + x] = from[x * from_stride + y];
+      }
+    } else {
+      for (size_t y = 0; y < height; ++y) {
+        for (size_t x = 0; x < width; ++x) to[y * to_stride + x] = from[x * from_stride + y];
+      }
+    }
+  }
+
+  Operand input_, output_;
+  size_t size_ = 1;
+  Axis across_{}, down_{1, 1, 0};
+  std::vector<Axis> outer_;  // innermost first
+};
+
+}  // namespace
+
+Step* make_copy(const Fields& fields, const Isa&) {
+  const size_t element = size_of(fields.type("output"));
+  if (element == 1) return new Copy<uint8_t>(fields);
+  if (element == 2) return new Copy<uint16_t>(fields);
+  return new Copy<uint32_t>(fields);
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

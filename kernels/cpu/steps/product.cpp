@@ -1,0 +1,76 @@
+// Gemm and Conv: the choice of method, and the general method.
+#include <optional>
+
+#include "products/depthwise.h"
+#include "products/multiply.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+class Product final : public Step {
+ public:
+  // Without a geometry, the input is `matrices` matrices.
+  Product(const Fields& fields, const Isa& isa, const char* name, const WeightShape& shape,
+          size_t matrices, std::optional<Geometry> geometry)
+      : name_(name),
+        geometry_(geometry),
+        input_(fields.operand("input")),
+        row_zero_points_(fields.operand("row_zero_point")),
+        weights_(fields, "weights", isa, shape),
+        weight_zero_points_(fields.array<int32_t>("weight_zero_point")),
+        stage_(fields, shape.depth),
+        rows_{nullptr, fields.type("input"), fields.size("output") / shape.columns / matrices,
+              matrices, int32_t(fields.integer("input_zero_point"))} {
+    if (geometry_) rows_.geometry = &*geometry_;
+  }
+
+  void run(const Run& run) const override {
+    Rows rows = rows_;
+    rows.data = run.at(input_);
+    rows.zero_points = run.at<int32_t>(row_zero_points_);
+    multiply(run.pool, rows, {weights_, run}, weight_zero_points_, stage_.bind(run));
+  }
+
+  std::string kernel() const override { return name_ + "_" + weights_.packing.kernel.name; }
+
+ private:
+  std::string name_;
+  std::optional<Geometry> geometry_;
+  Operand input_, row_zero_points_;
+  Weights weights_;
+  const int32_t* weight_zero_points_;
+  StagePlan stage_;
+  Rows rows_;
+};
+
+// Whether each patch is just the input's pixel in the same place.
+bool is_pointwise(const Geometry& g) {
+  const auto along = [&](int axis) {
+    return g.window[axis] == 1 && g.strides[axis] == 1 && g.padding[axis] == 0 &&
+           g.input[axis] == g.output[axis];
+  };
+  return along(0) && along(1);
+}
+
+}  // namespace
+
+Step* make_gemm(const Fields& fields, const Isa& isa) {
+  const Shape input = fields.shape("input");
+  const WeightShape shape{fields.type("weights"), fields.shape("weights")[0], input[2],
+                          fields.shape("output")[2], fields.integer("transposed") != 0};
+  return new Product(fields, isa, "gemm", shape, shape.matrices == 1 ? 1 : input[0], std::nullopt);
+}
+
+Step* make_conv(const Fields& fields, const Isa& isa) {
+  const Geometry geometry(fields);
+  const Shape weights = fields.shape("weights");
+  const size_t groups = fields.integer("groups");
+  if (groups > 1 && weights[3] == 1) return make_depthwise(fields, isa);
+  const WeightShape shape{fields.type("weights"), groups, geometry.taps() * weights[3],
+                          weights[0] / groups, true};
+  const bool plain = groups == 1 && is_pointwise(geometry);
+  return new Product(fields, isa, "conv", shape, groups,
+                     plain ? std::nullopt : std::optional(geometry));
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER
