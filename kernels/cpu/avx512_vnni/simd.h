@@ -1,0 +1,91 @@
+// The SIMD layer for AVX-512 F, BW, DQ, VL and VNNI. portable/simd.h documents each primitive.
+#pragma once
+
+// GCC 12 takes the deliberately undefined operands of its own intrinsics for mistakes.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+namespace gemmserve::avx512_vnni {
+constexpr unsigned kVectorBytes = 64;
+}
+
+#include "simd/vector.h"
+
+namespace gemmserve::avx512_vnni {
+
+GEMMSERVE_INLINE __mmask64 first_bytes(size_t size) {
+  return size >= 64 ? ~uint64_t{0} : (uint64_t{1} << size) - 1;
+}
+
+template <class V>
+GEMMSERVE_INLINE V load_first(const void* from, size_t size) {
+  return V(_mm512_maskz_loadu_epi8(first_bytes(size), from));
+}
+
+template <class V>
+GEMMSERVE_INLINE void store_first(void* to, V value, size_t size) {
+  _mm512_mask_storeu_epi8(to, first_bytes(size), __m512i(value));
+}
+
+GEMMSERVE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+GEMMSERVE_INLINE F32 dot(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
+
+// With the intrinsic, GCC copies every sum to another register and back at each step.
+GEMMSERVE_INLINE I32 dot(I32 sum, I16 a, I16 b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+GEMMSERVE_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
+
+GEMMSERVE_INLINE I32 high_product(I32 a, I32 b) {
+  const auto odd_lanes = [](I32 x) { return _mm512_shuffle_epi32(__m512i(x), _MM_PERM_DDBB); };
+  const __m512i even = _mm512_mul_epi32(__m512i(a), __m512i(b));
+  const __m512i odd = _mm512_mul_epi32(odd_lanes(a), odd_lanes(b));
+  return I32(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB));
+}
+
+GEMMSERVE_INLINE bool any(I32 mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
+
+GEMMSERVE_INLINE I32 widen(const uint8_t* from) {
+  return I32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+
+GEMMSERVE_INLINE I32 widen(const int8_t* from) {
+  return I32(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
+GEMMSERVE_INLINE I32 widen(const int16_t* from) {
+  return I32(_mm512_cvtepi16_epi32(load<__m256i>(from)));
+}
+
+GEMMSERVE_INLINE I16 widen_to_words(const uint8_t* from) {
+  return I16(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+}
+
+GEMMSERVE_INLINE I16 widen_to_words(const int8_t* from) {
+  return I16(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+}
+
+// Packing works within each quarter of a register, so a permutation restores the order.
+GEMMSERVE_INLINE I16 to_words(I32 a, I32 b) {
+  return I16(_mm512_permutexvar_epi64(__m512i{0, 2, 4, 6, 1, 3, 5, 7},
+                                      _mm512_packs_epi32(__m512i(a), __m512i(b))));
+}
+
+GEMMSERVE_INLINE U8 to_bytes(I32 a, I32 b, I32 c, I32 d, I16 offset) {
+  const auto words = [&](I32 x, I32 y) {
+    return _mm512_adds_epi16(_mm512_packs_epi32(__m512i(x), __m512i(y)), __m512i(offset));
+  };
+  const I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return U8(
+      _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(words(a, b), words(c, d))));
+}
+
+}  // namespace gemmserve::avx512_vnni
