@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.reference import ReferenceBackend
+from tests.kernels.opencl.devices import opencl_makers
 
 
 def backend_makers():
@@ -18,7 +18,7 @@ def backend_makers():
             f"cpu-{isa}": partial(CpuBackend, threads=1, isa=isa) for isa in available_isas()
         }
         makers["cpu-threads"] = partial(CpuBackend, threads=3)
-    return makers or {"reference": ReferenceBackend}
+    return makers | opencl_makers()
 
 
 BACKENDS = {name: cache(make) for name, make in backend_makers().items()}

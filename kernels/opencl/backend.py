@@ -1,0 +1,103 @@
+"""An OpenCL device as a `Backend`."""
+
+from __future__ import annotations
+
+import logging
+
+import pyopencl as cl
+
+from gemmserve.kernels import steps
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, WeightCache
+from gemmserve.kernels.buffers import FLOAT32, Constant
+from gemmserve.kernels.opencl.compiler import divides_exactly
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.discovery import DeviceInfo
+from gemmserve.kernels.opencl.errors import translated_errors
+from gemmserve.kernels.opencl.executable import OpenClExecutable
+from gemmserve.kernels.opencl.selftest import self_test
+from gemmserve.kernels.opencl.tuning import paths_offered, tuning_for
+from gemmserve.kernels.program import Program, plan_arena
+
+_log = logging.getLogger(__name__)
+
+
+class OpenClBackend:
+    """Ready to run when constructed: every kernel is built, warmed and tested.
+
+    It takes the fastest path that passes its self-test, or only the `path` that is named. To
+    recover a device after a fault, close its backend and construct another.
+    """
+
+    def __init__(self, info: DeviceInfo, path: str | None = None) -> None:
+        self.info = info
+        with translated_errors():
+            self._has_denormals = bool(info.handle.single_fp_config & cl.device_fp_config.DENORM)
+            self._divides_exactly = divides_exactly(info.handle)
+            offered = paths_offered(info.handle)
+        if path is not None and path not in offered:
+            raise DeviceFaultError(
+                f"{info.name} has no path {path!r}; choose one of {', '.join(offered)}"
+            )
+        *faster, last = [path] if path else offered
+        for candidate in faster:
+            try:
+                self.device = _open(info, candidate)
+                return
+            except DeviceFaultError as error:
+                _log.warning("%s cannot use %s: %s", info.name, candidate, error)
+        self.device = _open(info, last)
+
+    @property
+    def path(self) -> str:
+        """How 8-bit values are multiplied: one of `PATHS`."""
+        return self.device.tuning.path
+
+    def refusal(self, program: Program) -> str | None:
+        for step in program.steps:
+            name = type(step).__name__
+            if not self._divides_exactly and _divides(step):
+                return f"{self.info.name} cannot round the float32 division of {name} exactly"
+            if not self._has_denormals and _rounds_floats(step):
+                return f"{self.info.name} lacks the subnormal floats that {name} needs to be exact"
+        if (nbytes := _largest_block(program)) > (limit := self.device.max_bytes):
+            return f"{self.info.name} allocates at most {limit} bytes at once; this needs {nbytes}"
+        return None
+
+    def compile(self, program: Program, cache: WeightCache) -> OpenClExecutable:
+        return OpenClExecutable(self.device, program, cache)
+
+    def close(self) -> None:
+        """Later runs raise `DeviceFaultError`. The context goes with the last of its weights."""
+        self.device.lanes.close()
+
+
+def _open(info: DeviceInfo, path: str) -> Device:
+    try:
+        with translated_errors():
+            device = Device(info, tuning_for(info.handle, path, info.is_gpu))
+        self_test(device)
+    except DeviceMemoryError as error:
+        raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
+    return device
+
+
+def _divides(step: steps.Step) -> bool:
+    if isinstance(step, steps.Pointwise):
+        return step.curve in (steps.Curve.SIGMOID, steps.Curve.TANH)
+    return isinstance(step, steps.Quantize | steps.QuantizeRows | steps.Softmax)
+
+
+def _rounds_floats(step: steps.Step) -> bool:
+    """Whether the step has an exact float32 result that a flushed subnormal could change."""
+    if isinstance(step, steps.Copy | steps.Concat | steps.TopK):
+        return False
+    if isinstance(step, steps.Product):
+        return step.input.dtype != FLOAT32 and step.output.dtype == FLOAT32
+    return any(buffer.dtype == FLOAT32 for buffer in step.reads + step.writes)
+
+
+def _largest_block(program: Program) -> int:
+    """The arena, or the largest constant, before any padding."""
+    ends = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs))
+    constants = (b.nbytes for step in program.steps for b in step.reads if isinstance(b, Constant))
+    return max([ends + plan_arena(program).nbytes, *constants])

@@ -1,0 +1,161 @@
+// What every program starts with: typed access to untyped memory, and the exact arithmetic of
+// docs/arithmetic.md.
+//
+// A kernel takes its buffers, of which optional ones may be null, and then one record of scalars.
+// library.py reads the layout of records from their typedefs. Given a record of zeros, a kernel
+// touches nothing: that is how it is warmed.
+
+#pragma OPENCL FP_CONTRACT OFF
+
+#define INLINE static inline __attribute__((always_inline))
+#define KERNEL(threads) kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+
+// A GPU keeps an array in registers only if every index is a constant. A CPU gains little from
+// unrolling, and takes much longer to compile.
+#if UNROLLS
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("nounroll")
+#endif
+
+enum { UINT8, INT8, INT16, INT32, FLOAT32 };
+enum { RULE_DOUBLE, RULE_SINGLE, RULE_FLOAT, RULE_NONE };
+
+// Divides numbers under 2^31 by multiplying.
+typedef struct {
+  uint value, multiplier, shift;
+} Divisor;
+
+INLINE uint quotient(uint x, Divisor d) { return (mul_hi(x, d.multiplier) + x) >> d.shift; }
+
+// Leaves the quotient in x, and returns the remainder.
+INLINE uint split_off(uint* x, Divisor d) {
+  uint whole = *x;
+  *x = quotient(whole, d);
+  return whole - *x * d.value;
+}
+
+INLINE uint modulo(uint x, Divisor d) { return split_off(&x, d); }
+
+// A window that slides over an NHWC image.
+typedef struct {
+  int height, width;
+  Divisor output_height, output_width;
+  int size_y, size_x, stride_y, stride_x, dilation_y, dilation_x, padding_y, padding_x;
+} Window;
+
+// The first tap of an output pixel's window, which may lie in the padding.
+typedef struct {
+  int y, x;
+  uint pixel;  // counted through all images, modulo 2^32
+} Corner;
+
+INLINE Corner corner_of(uint output_pixel, Window w) {
+  Corner corner;
+  corner.x = split_off(&output_pixel, w.output_width) * w.stride_x - w.padding_x;
+  corner.y = split_off(&output_pixel, w.output_height) * w.stride_y - w.padding_y;
+  corner.pixel = (output_pixel * w.height + corner.y) * w.width + corner.x;
+  return corner;
+}
+
+INLINE bool is_inside(Corner corner, uint dy, uint dx, Window w) {
+  return (corner.y + dy < (uint)w.height) & (corner.x + dx < (uint)w.width);
+}
+
+// ------------------------------------------------------------------------------------ memory
+// Elements of every type travel as int; a float32 as its bits.
+
+INLINE int load(global const void* data, uint index, int type) {
+  if (type == UINT8) return ((global const uchar*)data)[index];
+  if (type == INT8) return ((global const char*)data)[index];
+  if (type == INT16) return ((global const short*)data)[index];
+  return ((global const int*)data)[index];
+}
+
+INLINE void store(global void* data, uint index, int type, int value) {
+  if (type <= INT8) {
+    ((global uchar*)data)[index] = value;
+  } else if (type == INT16) {
+    ((global ushort*)data)[index] = value;
+  } else {
+    ((global int*)data)[index] = value;
+  }
+}
+
+// Four neighbours in one access: the index is a multiple of 4.
+INLINE int4 load4(global const void* data, uint index, int type) {
+  if (type == UINT8) return convert_int4(((global const uchar4*)data)[index / 4]);
+  if (type == INT8) return convert_int4(((global const char4*)data)[index / 4]);
+  if (type == INT16) return convert_int4(((global const short4*)data)[index / 4]);
+  return ((global const int4*)data)[index / 4];
+}
+
+INLINE void store4(global void* data, uint index, int type, int4 values) {
+  if (type <= INT8) {
+    ((global uchar4*)data)[index / 4] = convert_uchar4(values);
+  } else if (type == INT16) {
+    ((global ushort4*)data)[index / 4] = convert_ushort4(values);
+  } else {
+    ((global int4*)data)[index / 4] = values;
+  }
+}
+
+// Four neighbours at any index. Only `count` need exist; the last of those stands in for the rest.
+INLINE int4 load_up_to4(global const void* data, uint index, int count, int type) {
+  if (count >= 4 && index % 4 == 0) return load4(data, index, type);
+  uint4 at = index + convert_uint4(min((int4)(0, 1, 2, 3), count - 1));
+  return (int4)(load(data, at.x, type), load(data, at.y, type), load(data, at.z, type),
+                load(data, at.w, type));
+}
+
+INLINE void store_up_to4(global void* data, uint index, int count, int type, int4 values) {
+  if (count >= 4 && index % 4 == 0) {
+    store4(data, index, type, values);
+    return;
+  }
+#pragma nounroll
+  for (int i = 0; i < min(count, 4); i++, values = values.yzwx) {
+    store(data, index + i, type, values.x);
+  }
+}
+
+// -------------------------------------------------------------------------------- arithmetic
+
+INLINE long up(long x, int bits) { return (x + ((1L << bits) >> 1)) >> bits; }
+INLINE long away(long x, int bits) { return up(x - (x < 0 && bits > 0), bits); }
+INLINE int sat32(long x) { return (int)clamp(x, (long)INT_MIN, (long)INT_MAX); }
+INLINE int mul32(int a, int b) { return sat32(up((long)a * b, 31)); }
+
+INLINE int double_rounding(int x, int multiplier, int exponent) {
+  int shifted = sat32((long)x * (1L << max(exponent, 0)));
+  return (int)away(mul32(shifted, multiplier), max(-exponent, 0));
+}
+
+// Wide enough that adding a zero point cannot bring a saturated value back into int32.
+INLINE long rounded_to_long(float whole) { return (long)clamp(whole, -0x1p40f, 0x1p40f); }
+
+INLINE long rescale(int x, int rule, int multiplier, int exponent) {
+  if (rule == RULE_DOUBLE) return double_rounding(x, multiplier, exponent);
+  if (rule == RULE_SINGLE) return up((long)x * multiplier, 31 - exponent);
+  if (rule == RULE_FLOAT) return rounded_to_long(rint((float)x * as_float(multiplier)));
+  return x;
+}
+
+// clamp(nearest(x) + zero_point, low, high) with ties to even, for bounds within 2^21. Adding
+// 1.5·2^23 leaves the rounded value in the low bits, several times faster than a conversion.
+INLINE int round_into(float x, int zero_point, int low, int high) {
+  float bounded = fmin(fmax(x, (float)(low - zero_point)), (float)(high - zero_point));
+  return as_int(bounded + 0x1.8p23f) - (as_int(0x1.8p23f) - zero_point);
+}
+
+INLINE float bound(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+typedef struct {
+  float a_ratio, b_ratio, offset;
+  int low, high;
+} QuantizedSum;
+
+INLINE int quantized_sum(int a, int b, QuantizedSum by) {
+  float sum = fma((float)a, by.a_ratio, fma((float)b, by.b_ratio, by.offset));
+  return round_into(sum, 0, by.low, by.high);
+}

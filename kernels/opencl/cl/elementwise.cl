@@ -1,0 +1,107 @@
+// Steps in which a work-item makes one element: movement, conversion and pointwise arithmetic.
+
+typedef struct {
+  uint count;
+  int type, rank;
+  Divisor lengths[8];  // the innermost axis first
+  uint strides[8];
+} Copy;
+
+KERNEL(THREADS) copy(global const void* input, global void* output, Copy p) {
+  uint rest = get_global_id(0), from = 0;
+  if (rest >= p.count) return;
+  UNROLL for (int axis = 0; axis < 8; axis++) {
+    if (axis < p.rank) from += split_off(&rest, p.lengths[axis]) * p.strides[axis];
+  }
+  store(output, get_global_id(0), p.type, load(input, from, p.type));
+}
+
+// Puts the rows of the input into wider rows of the output, through a table if there is one.
+typedef struct {
+  uint count;
+  int type;
+  Divisor width;
+  uint start, pitch;
+} Place;
+
+KERNEL(THREADS)
+place(global const void* input, global const void* table, global void* output, Place p) {
+  uint row = get_global_id(0);
+  if (row >= p.count) return;
+  int value = load(input, row, p.type);
+  if (table) value = load(table, value & (p.type == INT16 ? 65535 : 255), p.type);
+  uint column = split_off(&row, p.width);
+  store(output, row * p.pitch + p.start + column, p.type, value);
+}
+
+// A step that meets a float it cannot quantize leaves its number here. The earliest step wins.
+INLINE void report(global uint* failure, uint number) { atomic_min(failure, number); }
+
+typedef struct {
+  uint count;
+  int input_type, output_type, rule, ties_away;
+  Divisor inner, channels, bias_length;
+  uint number;
+} Convert;
+
+typedef struct {
+  int input_zero_point, multiplier, exponent, zero_point, low, high;
+} Channel;
+
+// Quantize, Dequantize and Requantize. A float scale travels as the multiplier's bits.
+KERNEL(THREADS)
+convert(global const void* input, global const Channel* channels, global const int* bias,
+        global void* output, global uint* failure, Convert p) {
+  uint i = get_global_id(0);
+  if (i >= p.count) return;
+  Channel channel = channels[modulo(quotient(i, p.inner), p.channels)];
+  int raw = load(input, i, p.input_type);
+  long level;
+  if (p.input_type == FLOAT32) {
+    float x = as_float(raw) / as_float(channel.multiplier);
+    if (isnan(x)) report(failure, p.number), x = 0;
+    level = rounded_to_long(p.ties_away ? round(x) : rint(x));
+  } else {
+    int addend = bias ? bias[modulo(i, p.bias_length)] : 0;
+    int x = sat32((long)raw - channel.input_zero_point + addend);
+    if (p.output_type == FLOAT32) {
+      ((global float*)output)[i] = (float)x * as_float(channel.multiplier);
+      return;
+    }
+    level = rescale(x, p.rule, channel.multiplier, channel.exponent);
+  }
+  level = clamp(level + channel.zero_point, (long)channel.low, (long)channel.high);
+  store(output, i, p.output_type, (int)level);
+}
+
+typedef struct {
+  uint count;
+  Divisor channels;
+  float low, high;
+  int curve;
+  float slope;
+} Pointwise;
+
+KERNEL(THREADS)
+pointwise(global const float* input, global const float* scale, global const float* addend,
+          global const float* bias, global float* output, Pointwise p) {
+  uint i = get_global_id(0);
+  if (i >= p.count) return;
+  uint channel = modulo(i, p.channels);
+  float x = input[i];
+  if (scale) x *= scale[channel];
+  if (addend) x += addend[i];
+  if (bias) x += bias[channel];
+  output[i] = apply_curve(bound(x, p.low, p.high), p.curve, p.slope);
+}
+
+typedef struct {
+  uint count;
+  int a_type, b_type;
+  QuantizedSum sum;
+} Add;
+
+KERNEL(THREADS) add(global const void* a, global const void* b, global uchar* output, Add p) {
+  uint i = get_global_id(0);
+  if (i < p.count) output[i] = quantized_sum(load(a, i, p.a_type), load(b, i, p.b_type), p.sum);
+}

@@ -1,0 +1,109 @@
+// A tile's sums in plain OpenCL C, for float32 and for 8 bits alike.
+//
+// Each work-item sums PART_M × PART_N of the tile, in squares of 4 × 4 spread evenly over it.
+// TILE_K chunks of depth at a time pass through local memory, turned so that one read gives the
+// same word of four neighbouring rows:
+//
+//   panel[chunk][word][row]     8 spare words after each chunk spread the stores over the banks
+//
+// There are two such pairs of panels. While one is multiplied, the other's data is on its way.
+
+#define ITEMS_DOWN (TILE_M / PART_M)
+#define ITEMS_ACROSS (TILE_N / PART_N)
+#define ROWS_PER_PASS (THREADS / TILE_K)
+#define INPUT_PASSES (TILE_M / ROWS_PER_PASS)
+#define WEIGHT_PASSES (TILE_N / ROWS_PER_PASS)
+
+// In units of uint4.
+#define PLANE(rows) ((rows) + 2)
+#define PANELS (TILE_K * (PLANE(TILE_M) + PLANE(TILE_N)))
+#define SLAB_ROWS (4 * ITEMS_DOWN)
+#define SLAB_PITCH (TILE_N / 4)
+#define LOCAL_CHUNKS (2 * PANELS > SLAB_ROWS * SLAB_PITCH ? 2 * PANELS : SLAB_ROWS * SLAB_PITCH)
+
+typedef struct {
+  Sum at[PART_M][PART_N];
+} Sums;
+
+// 32 neighbouring work-items form a patch of 4 × 8, which reads the fewest distinct words.
+INLINE int item_row(void) { return get_local_id(0) / 8 % ITEMS_DOWN; }
+INLINE int item_column(void) { return get_local_id(0) % 8 + get_local_id(0) / 8 / ITEMS_DOWN * 8; }
+
+INLINE local uint4* align_memory(local uint4* memory) { return memory; }
+
+INLINE void store_turned(local uint4* panel, int rows, int pass, uint4 chunk) {
+  int row = get_local_id(0) / TILE_K + pass * ROWS_PER_PASS;
+  local uint* words = (local uint*)(panel + get_local_id(0) % TILE_K * PLANE(rows)) + row;
+  words[0] = chunk.x;
+  words[rows] = chunk.y;
+  words[2 * rows] = chunk.z;
+  words[3 * rows] = chunk.w;
+}
+
+INLINE void multiply_panels(Sums* sums, local const uint4* panels) {
+  local const uint4* input = panels + item_row();
+  local const uint4* weights = panels + TILE_K * PLANE(TILE_M) + item_column();
+  UNROLL for (int k = 0; k < 4 * TILE_K; k++) {
+    int4 a[PART_M / 4], b[PART_N / 4];
+    UNROLL for (int i = 0; i < PART_M / 4; i++) {
+      a[i] = as_int4(input[k / 4 * PLANE(TILE_M) + k % 4 * (TILE_M / 4) + i * ITEMS_DOWN]);
+    }
+    UNROLL for (int j = 0; j < PART_N / 4; j++) {
+      b[j] = as_int4(weights[k / 4 * PLANE(TILE_N) + k % 4 * (TILE_N / 4) + j * ITEMS_ACROSS]);
+    }
+#pragma unroll
+    for (int i = 0; i < PART_M; i++) {
+#pragma unroll
+      for (int j = 0; j < PART_N; j++) {
+        Sum* sum = &sums->at[i][j];
+        *sum = dot_add(element(a[i / 4], i % 4), element(b[j / 4], j % 4), *sum);
+      }
+    }
+  }
+}
+
+INLINE void multiply(Sums* sums, global const uint4* input, global const uint4* weights, Tile tile,
+                     local uint4* memory, Product p) {
+  int first_row = get_local_id(0) / TILE_K;
+  InputRow rows[INPUT_PASSES];
+  uint columns[WEIGHT_PASSES];
+  UNROLL for (int i = 0; i < INPUT_PASSES; i++) {
+    rows[i] = input_row(tile, first_row + i * ROWS_PER_PASS, p);
+  }
+  UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
+    columns[i] = weight_row_chunk(tile, first_row + i * ROWS_PER_PASS, p);
+  }
+  UNROLL for (int i = 0; i < PART_M; i++) UNROLL for (int j = 0; j < PART_N; j++) {
+    sums->at[i][j] = 0;
+  }
+
+  int steps = (p.depth + TILE_K - 1) / TILE_K;
+  for (int step = 0; step <= steps; step++) {
+    int k = step * TILE_K + get_local_id(0) % TILE_K;
+    Tap tap = locate_tap(k, p);
+    uint4 a[INPUT_PASSES], b[WEIGHT_PASSES];
+    UNROLL for (int i = 0; i < INPUT_PASSES; i++) a[i] = read_input(input, rows[i], tap, k, p);
+    UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) b[i] = read_weights(weights, columns[i], k, p);
+
+    if (step > 0) multiply_panels(sums, memory + (~step & 1) * PANELS);
+
+    local uint4* next = memory + (step & 1) * PANELS;
+    UNROLL for (int i = 0; i < INPUT_PASSES; i++) store_turned(next, TILE_M, i, as_signed(a[i], p));
+    UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
+      store_turned(next + TILE_K * PLANE(TILE_M), TILE_N, i, b[i]);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+}
+
+INLINE void spill(const Sums* sums, int slab, local uint4* memory) {
+  local uint4* to = memory + 4 * item_row() * SLAB_PITCH + item_column();
+  UNROLL for (int i = 0; i < PART_M; i++) {
+    if (i / 4 != slab) continue;
+    UNROLL for (int j = 0; j < PART_N; j += 4) {
+      const Sum* four = &sums->at[i][j];
+      to[i % 4 * SLAB_PITCH + j / 4 * ITEMS_ACROSS] =
+          (uint4)(as_uint(four[0]), as_uint(four[1]), as_uint(four[2]), as_uint(four[3]));
+    }
+  }
+}

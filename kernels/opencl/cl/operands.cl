@@ -1,0 +1,103 @@
+// Where the operands of a product are: the loaders that all its kernels share.
+//
+// A product is a list of matrices: a GEMM's batch, or a convolution's groups. Both operands run
+// along the depth in 16-byte chunks, and a chunk never straddles two taps.
+//
+//   weights  [weight matrices][columns][depth], packed by pack_weights; 8-bit ones as int8
+//   input    [pixels][groups][chunks of a tap]; a row of the matrix is gathered from the pixels
+//            under its window as it is read. A GEMM has one tap, and a pixel is a row.
+
+typedef struct {
+  int rows, columns, depth;  // of each matrix; the depth in chunks
+  uint tiles;                // in all matrices
+  Divisor tiles_per_matrix, tiles_per_band, weight_matrices;
+  uint input_step, row_step, channel_step;  // from one matrix to the next
+  uint pixel_pitch;                         // in chunks
+  int gathers;                              // otherwise row r is simply pixel r
+  Window window;
+  Divisor chunks_per_tap, taps_per_row;
+  uint padding;  // a word of the input's zero point
+  uint flip;     // XORed into the input, to make int8 of uint8
+  int team_bits;
+  Stage stage;
+} Product;
+
+// Tiles run down bands of this many, so that those in flight together share operands in the cache.
+#define BAND 16
+
+typedef struct {
+  uint matrix;
+  int row, column;
+  uint weight_row;  // of the matrix's first column
+} Tile;
+
+INLINE Tile locate_tile(uint index, int height, int width, Product p) {
+  uint band = split_off(&index, p.tiles_per_matrix);
+  uint place = split_off(&band, p.tiles_per_band);
+  uint band_tiles = min((uint)BAND, ((uint)p.rows + height - 1) / height - band * BAND);
+  Tile tile = {index, (band * BAND + place % band_tiles) * height, place / band_tiles * width,
+               modulo(index, p.weight_matrices) * p.columns};
+  return tile;
+}
+
+// Rows and columns past the edge repeat the last one; their sums are never stored.
+typedef struct {
+  Corner corner;
+  uint chunk;
+} InputRow;
+
+INLINE InputRow input_row(Tile tile, int offset, Product p) {
+  uint row = min((uint)tile.row + offset, (uint)p.rows - 1);
+  InputRow result = {{0, 0, row}};
+  if (p.gathers) result.corner = corner_of(row, p.window);
+  result.chunk = tile.matrix * p.input_step + result.corner.pixel * p.pixel_pitch;
+  return result;
+}
+
+INLINE uint weight_row_chunk(Tile tile, int offset, Product p) {
+  return (tile.weight_row + min((uint)tile.column + offset, (uint)p.columns - 1)) * p.depth;
+}
+
+// Where one chunk of depth lies, from the start of any input row. Past the depth's end it lies
+// outside every image, and meets weights of zero.
+typedef struct {
+  uint dy, dx, chunk;
+} Tap;
+
+INLINE Tap locate_tap(uint k, Product p) {
+  Tap tap = {0, 0, k};
+  if (p.gathers) {
+    uint y = k;
+    uint within = split_off(&y, p.chunks_per_tap);
+    tap.dx = split_off(&y, p.taps_per_row) * p.window.dilation_x;
+    tap.dy = y * p.window.dilation_y;
+    tap.chunk = (tap.dy * p.window.width + tap.dx) * p.pixel_pitch + within;
+  }
+  return tap;
+}
+
+INLINE bool is_in_image(InputRow row, Tap tap, int k, Product p) {
+  return (k < p.depth) & is_inside(row.corner, tap.dy, tap.dx, p.window);
+}
+
+INLINE uint4 read_input(global const uint4* input, InputRow row, Tap tap, int k, Product p) {
+  return is_in_image(row, tap, k, p) ? input[row.chunk + tap.chunk] : (uint4)p.padding;
+}
+
+INLINE uint4 as_signed(uint4 chunk, Product p) { return FLOAT_SUMS ? chunk : chunk ^ p.flip; }
+
+INLINE uint4 read_weights(global const uint4* weights, uint row_chunk, int k, Product p) {
+  return k < p.depth ? weights[row_chunk + k] : (uint4)0;
+}
+
+INLINE Columns columns_at(Tile tile, int offset, StageBuffers b, Product p) {
+  int column = min((uint)tile.column + offset, (uint)p.columns - 1);
+  return load_columns(b, p.stage, tile.matrix * p.channel_step + column, tile.weight_row + column,
+                      p.columns - column);
+}
+
+INLINE Rows rows_at(Tile tile, int offset, Product p) {
+  uint row = (uint)tile.row + offset;
+  Rows rows = {tile.matrix * p.row_step + row, tile.matrix * p.rows + row, p.rows - row};
+  return rows;
+}

@@ -1,0 +1,53 @@
+"""One device with its programs built: what planning and running both need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.opencl.compiler import build_all
+from gemmserve.kernels.opencl.discovery import DeviceInfo
+from gemmserve.kernels.opencl.lanes import Lanes
+from gemmserve.kernels.opencl.launch import Launch, Plan, Resident
+from gemmserve.kernels.opencl.library import all_modules
+from gemmserve.kernels.opencl.tuning import Tuning
+
+# PoCL finishes compiling a kernel at its first launch, and does it again for the first grid of
+# this size or more. What it makes for that grid serves all others.
+_POCL_LARGE_GRID = 1 << 16
+
+
+class Device:
+    def __init__(self, info: DeviceInfo, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.alignment = max(info.handle.mem_base_addr_align // 8, 128)
+        self.max_bytes = min(info.max_allocation_bytes, 1 << 35)  # chunks are counted in an int
+        self.token = object()  # keeps its weights apart from another context's in a cache
+        self._context = cl.Context([info.handle])
+        programs = build_all(self._context, all_modules(tuning))
+        self.lanes = Lanes(self._context, programs)
+
+        items = _POCL_LARGE_GRID if info.platform == "Portable Computing Language" else 1
+        self.run_now(
+            [
+                Launch.of(module, name, items, [None] * (cl.Kernel(program, name).num_args - 1))
+                for module, program in programs.items()
+                for name in module.kernels
+            ]
+        )
+
+    def allocate(self, nbytes: int) -> Resident:
+        return Resident(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes), nbytes)
+
+    def upload(self, array: Array) -> Resident:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        buffer = cl.Buffer(self._context, flags, hostbuf=np.ascontiguousarray(array))
+        return Resident(buffer, array.nbytes)
+
+    def run_now(self, launches: Sequence[Launch]) -> None:
+        """Runs launches that touch only resident memory, and waits for them."""
+        with self.lanes.borrow() as lane:
+            lane.run(Plan(0, (), tuple(launches), ()), (), ())

@@ -1,0 +1,26 @@
+"""Turns pyopencl's errors into those that the engine acts on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyopencl as cl
+
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+
+# OUT_OF_RESOURCES is not among them: it is how NVIDIA reports a kernel that crashed.
+_NO_ROOM = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        kind = DeviceMemoryError if error.code in _NO_ROOM else DeviceFaultError
+        raise kind(str(error)) from error

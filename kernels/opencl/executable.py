@@ -1,0 +1,45 @@
+"""A program, planned for one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gemmserve.kernels.backend import NotFiniteError, Timing, WeightCache
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.errors import translated_errors
+from gemmserve.kernels.opencl.lanes import NO_FAILURE, Events, seconds_between
+from gemmserve.kernels.opencl.plan_steps import plan_step
+from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.program import Program
+
+
+class OpenClExecutable:
+    def __init__(self, device: Device, program: Program, cache: WeightCache) -> None:
+        with device.lanes.making_room():
+            planner = Planner(device, program, cache)
+            self.kernels = [plan_step(planner, step) for step in program.steps]
+            self.plan = planner.finish()
+        self.nbytes = planner.own_bytes
+        self._lanes, self._labels, self._cached = device.lanes, planner.labels, planner.cached
+        self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._run(inputs)[0]
+
+    def run_timed(self, inputs: Sequence[Array]) -> tuple[list[Array], Timing]:
+        outputs, events = self._run(inputs)
+        with translated_errors():
+            transfer = sum(seconds_between(event, event) for event in events.transfers)
+        return outputs, Timing(transfer, events.kernel_seconds)
+
+    def _run(self, inputs: Sequence[Array]) -> tuple[list[Array], Events]:
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        failure = [np.empty_like(NO_FAILURE)] if self._labels else []
+        with self._lanes.borrow() as lane:
+            events = lane.run(self.plan, inputs, outputs + failure)
+        if failure and (number := failure[0][0]) != NO_FAILURE[0]:
+            raise NotFiniteError(self._labels[number])
+        return outputs, events

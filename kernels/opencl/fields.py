@@ -1,0 +1,138 @@
+"""Records and small launches that several steps share."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+from gemmserve.kernels.buffers import DType
+from gemmserve.kernels.opencl.launch import Launch, Memory
+from gemmserve.kernels.opencl.library import CHUNK, TYPE_CODES, ceil_div, divisor, record
+from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.tuning import Tuning
+from gemmserve.kernels.stage import QuantizedSum
+from gemmserve.kernels.steps import Window
+
+_ITEMS_TO_FILL_A_UNIT = 4  # work-groups' worth
+
+
+def window_record(window: Window, plane: Sequence[int], output: Sequence[int]) -> ctypes.Structure:
+    """`plane` and `output` are a height and a width."""
+    pairs = {
+        "size": window.size,
+        "stride": window.strides,
+        "dilation": window.dilations,
+        "padding": window.padding,
+    }
+    return record(
+        "Window",
+        height=plane[0],
+        width=plane[1],
+        output_height=divisor(output[0]),
+        output_width=divisor(output[1]),
+        **{
+            f"{name}_{axis}": pair[i] for name, pair in pairs.items() for i, axis in enumerate("yx")
+        },
+    )
+
+
+def sum_record(by: QuantizedSum) -> ctypes.Structure:
+    return record("QuantizedSum", **asdict(by))
+
+
+def team_bits(tuning: Tuning, tasks: int, length: int, coalescing: int) -> int:
+    """How many work-items share each task of `length` reads, as a power of two.
+
+    A GPU wants `coalescing` of them to read neighbouring memory, and more while it has idle units.
+    """
+    to_fill = tuning.compute_units * tuning.group * _ITEMS_TO_FILL_A_UNIT // tasks
+    wanted = max(to_fill, coalescing if tuning.unrolls else 1)
+    return max(min(wanted, length // 2, tuning.group), 1).bit_length() - 1
+
+
+def teams_record(tuning: Tuning, rows: int, length: int, dense: bool) -> ctypes.Structure:
+    bits = team_bits(tuning, rows, length, coalescing=32 if dense else 1)
+    return record("Teams", rows=rows, length=length, team_bits=bits)
+
+
+def sum_along(
+    planner: Planner,
+    source: Memory,
+    target: Memory,
+    dtype: DType,
+    shape: Sequence[int],
+    multiplier: int = 1,
+) -> Launch:
+    """8-bit [outer, length, inner] → int32 [outer, inner]."""
+    outer, length, inner = shape
+    teams = teams_record(planner.tuning, outer * inner, length, dense=inner == 1)
+    return planner.launch(
+        "reduce",
+        teams.rows << teams.team_bits,
+        [source, target],
+        teams=teams,
+        inner=divisor(inner),
+        type=TYPE_CODES[dtype],
+        multiplier=multiplier,
+    )
+
+
+def strided_copy(
+    planner: Planner,
+    source: Memory,
+    target: Memory,
+    dtype: DType,
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> Launch:
+    count = target.nbytes // dtype.itemsize
+    return planner.launch(
+        "copy",
+        count,
+        [source, target],
+        count=count,
+        type=TYPE_CODES[dtype],
+        rank=len(shape),
+        lengths=tuple(divisor(length) for length in reversed(shape)),
+        strides=tuple(reversed(strides)),
+    )
+
+
+class WeightLayout(NamedTuple):
+    """Matrices of rows that run along the depth, and how they are cut into chunks."""
+
+    dtype: DType
+    matrices: int
+    rows: int
+    length: int
+    depth_outermost: bool = False  # a matrix arrives as [length, rows]
+    chunks_outermost: bool = False  # it leaves as [chunks, rows]; there is only one
+
+    @property
+    def chunks_per_row(self) -> int:
+        return ceil_div(self.length * self.dtype.itemsize, CHUNK)
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrices * self.rows * self.chunks_per_row * CHUNK
+
+
+def pack_weights(planner: Planner, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
+    chunks = layout.nbytes // CHUNK
+    return planner.launch(
+        "pack_weights",
+        chunks,
+        [source, target],
+        chunks=chunks,
+        rows=divisor(layout.rows),
+        chunks_per_row=divisor(layout.chunks_per_row),
+        length=layout.length,
+        type=TYPE_CODES[layout.dtype],
+        matrix_stride=layout.rows * layout.length,
+        row_stride=1 if layout.depth_outermost else layout.length,
+        depth_stride=layout.rows if layout.depth_outermost else 1,
+        row_pitch=1 if layout.chunks_outermost else layout.chunks_per_row,
+        chunk_pitch=layout.rows if layout.chunks_outermost else 1,
+    )

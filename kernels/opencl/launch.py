@@ -1,0 +1,62 @@
+"""A kernel with its arguments, described before any lane has memory for them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from gemmserve.kernels.opencl.library import Module, argument_record, ceil_div
+
+
+class Region(NamedTuple):
+    """Part of the arena of whichever lane runs the launch."""
+
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """Memory that stays on the device, and is freed with the last reference."""
+
+    buffer: cl.Buffer
+    nbytes: int
+
+
+Memory = Region | Resident
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    module: Module
+    kernel: str
+    items: int  # a whole number of work-groups
+    buffers: tuple[Memory | None, ...]
+    record: bytes
+
+    @classmethod
+    def of(
+        cls,
+        module: Module,
+        kernel: str,
+        items: int,
+        buffers: Sequence[Memory | None],
+        /,
+        **fields: object,
+    ) -> Launch:
+        items = ceil_div(items, module.threads) * module.threads
+        return cls(module, kernel, items, tuple(buffers), argument_record(kernel, **fields))
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that a lane needs to run a program."""
+
+    arena_bytes: int
+    inputs: tuple[Region | None, ...]  # None for one that nothing reads
+    launches: tuple[Launch, ...]
+    outputs: tuple[Region, ...]
+    failure: Region | None = None  # where steps report floats that they cannot quantize

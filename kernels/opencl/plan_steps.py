@@ -1,0 +1,232 @@
+"""Each step as launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gemmserve.kernels import steps
+from gemmserve.kernels.buffers import INT32, Array, Buffer
+from gemmserve.kernels.opencl import fields
+from gemmserve.kernels.opencl.launch import Memory
+from gemmserve.kernels.opencl.library import RULE_NONE, TYPE_CODES, ceil_div, divisor
+from gemmserve.kernels.opencl.plan_lstm import plan_lstm
+from gemmserve.kernels.opencl.plan_products import plan_conv, plan_gemm
+from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.stage import type_range
+
+_FAN_IN = 16  # as in reductions.cl
+_CHANNEL_FIELDS = ("input_zero_point", "multiplier", "exponent", "zero_point", "low", "high")
+
+
+def plan_step(planner: Planner, step: steps.Step) -> str:
+    """Adds the step's launches, and returns the name of its kernel."""
+    name = _PLANNERS[type(step)](planner, step)
+    planner.end_step()
+    return name or f"{type(step).__name__.lower()}_opencl"
+
+
+def _one_item_each(
+    planner: Planner, kernel: str, count: int, *buffers: Buffer | Memory | None, **record: object
+) -> None:
+    memories = [planner.memory(b) if isinstance(b, Buffer) else b for b in buffers]
+    planner.add(planner.launch(kernel, count, memories, count=count, **record))
+
+
+def _copy(planner: Planner, step: steps.Copy) -> None:
+    source, target = planner.memory(step.input), planner.memory(step.output)
+    dtype, shape = step.output.dtype, step.output.shape
+    planner.add(fields.strided_copy(planner, source, target, dtype, shape, step.strides))
+
+
+def _place(planner: Planner, part: Buffer, table: Array | None, whole: Buffer, start: int) -> None:
+    buffers = part, planner.parameter(table), whole
+    layout = {"width": divisor(part.shape[1]), "start": start, "pitch": whole.shape[1]}
+    _one_item_each(planner, "place", part.size, *buffers, type=TYPE_CODES[whole.dtype], **layout)
+
+
+def _concat(planner: Planner, step: steps.Concat) -> None:
+    start = 0
+    for part, table in zip(step.inputs, step.tables, strict=True):
+        _place(planner, part, table, step.output, start)
+        start += part.shape[1]
+
+
+def _lookup(planner: Planner, step: steps.Lookup) -> None:
+    _place(planner, step.input.reshape(1, -1), step.table, step.output.reshape(1, -1), 0)
+
+
+def _convert(
+    planner: Planner,
+    step: steps.Quantize | steps.FromIntegers,
+    by_channel: dict[str, Array],
+    failure: Memory | None = None,
+    **record: object,
+) -> None:
+    _, channels, inner = step.input.shape
+    bias = None
+    if isinstance(step, steps.FromIntegers):
+        bias, by_channel = step.bias, by_channel | {"input_zero_point": step.input_zero_point}
+    table = np.zeros((channels, len(_CHANNEL_FIELDS)), INT32)
+    for name, values in by_channel.items():
+        table[:, _CHANNEL_FIELDS.index(name)] = values.view(INT32)
+    _one_item_each(
+        planner,
+        "convert",
+        step.input.size,
+        *(step.input, planner.parameter(table), bias, step.output, failure),
+        input_type=TYPE_CODES[step.input.dtype],
+        output_type=TYPE_CODES[step.output.dtype],
+        inner=divisor(inner),
+        channels=divisor(channels),
+        bias_length=divisor(bias.size if bias else 1),
+        **record,
+    )
+
+
+def _quantize(planner: Planner, step: steps.Quantize) -> None:
+    failure, number = planner.failure(step.label)
+    by_channel = {"multiplier": step.scale, **vars(step.levels)}
+    _convert(planner, step, by_channel, failure, ties_away=step.ties_away, number=number)
+
+
+def _dequantize(planner: Planner, step: steps.Dequantize) -> None:
+    _convert(planner, step, {"multiplier": step.scale})
+
+
+def _requantize(planner: Planner, step: steps.Requantize) -> None:
+    by = step.rescale
+    scaling = {"multiplier": by.multiplier, "exponent": by.exponent} if by else {}
+    _convert(planner, step, scaling | vars(step.levels), rule=by.rule if by else RULE_NONE)
+
+
+def _pointwise(planner: Planner, step: steps.Pointwise) -> None:
+    _one_item_each(
+        planner,
+        "pointwise",
+        step.input.size,
+        *(step.input, step.scale, step.addend, step.bias, step.output),
+        channels=divisor(step.input.shape[-1]),
+        low=step.low,
+        high=step.high,
+        curve=step.curve,
+        slope=step.slope,
+    )
+
+
+def _add(planner: Planner, step: steps.Add) -> None:
+    _one_item_each(
+        planner,
+        "add",
+        step.output.size,
+        *(step.a, step.b, step.output),
+        a_type=TYPE_CODES[step.a.dtype],
+        b_type=TYPE_CODES[step.b.dtype],
+        sum=fields.sum_record(step.sum),
+    )
+
+
+def _reduce(planner: Planner, step: steps.Reduce) -> None:
+    source, target = planner.memory(step.input), planner.memory(step.output)
+    dtype, shape = step.input.dtype, step.input.shape
+    planner.add(fields.sum_along(planner, source, target, dtype, shape, step.multiplier))
+
+
+def _team_each_row(
+    planner: Planner, kernel: str, step: steps.Step, *more: Memory, **record: object
+) -> None:
+    rows, length = step.output.shape
+    teams = fields.teams_record(planner.tuning, rows, length, dense=True)
+    buffers = [*(planner.memory(buffer) for buffer in step.reads + step.writes), *more]
+    planner.add(planner.launch(kernel, rows << teams.team_bits, buffers, teams=teams, **record))
+
+
+def _quantize_rows(planner: Planner, step: steps.QuantizeRows) -> None:
+    failure, number = planner.failure(step.label)
+    _team_each_row(planner, "quantize_rows", step, failure, number=number)
+
+
+def _softmax(planner: Planner, step: steps.Softmax) -> None:
+    _team_each_row(planner, "softmax", step, unit=2.0 ** (62 - step.input.shape[1].bit_length()))
+
+
+def _top_k(planner: Planner, step: steps.TopK) -> None:
+    (rows, length), k = step.input.shape, step.output.shape[1]
+    span, keys = 1, None
+    while True:
+        merged_span = span * _FAN_IN
+        run, merged_run = min(span, k), min(merged_span, k)
+        runs, merged_runs = ceil_div(length, span), ceil_div(length, merged_span)
+        merged = planner.scratch(8 * rows * merged_runs * merged_run) if merged_runs > 1 else None
+        _one_item_each(
+            planner,
+            "top_k",
+            rows * runs * run,
+            *(step.input, keys, merged, step.output, step.indices),
+            type=TYPE_CODES[step.input.dtype],
+            length=length,
+            k=k,
+            span=span,
+            run=divisor(run),
+            runs=divisor(runs),
+            merged_run=merged_run,
+            merged_runs=merged_runs,
+        )
+        if merged is None:
+            return
+        span, keys = merged_span, merged
+
+
+def _pool(
+    planner: Planner, step: steps.Pool, factors: Array | None = None, **zero_points: int
+) -> None:
+    images, height, width, channels = step.output.shape
+    low, high = type_range(step.output.dtype)
+    quads = ceil_div(channels, 4)
+    _one_item_each(
+        planner,
+        "pool",
+        images * height * width * quads,
+        *(step.input, planner.parameter(factors), step.output),
+        type=TYPE_CODES[step.output.dtype],
+        channels=channels,
+        quads=divisor(quads),
+        plane=divisor(height * width),
+        window=fields.window_record(step.window, step.input.shape[1:3], (height, width)),
+        low=low,
+        high=high,
+        **zero_points,
+    )
+
+
+def _average_pool(planner: Planner, step: steps.AveragePool) -> None:
+    _pool(
+        planner,
+        step,
+        step.factor,
+        input_zero_point=step.input_zero_point,
+        output_zero_point=step.output_zero_point,
+    )
+
+
+_PLANNERS: dict[type[steps.Step], Callable[[Planner, Any], str | None]] = {
+    steps.Gemm: plan_gemm,
+    steps.Conv: plan_conv,
+    steps.Copy: _copy,
+    steps.Concat: _concat,
+    steps.Lookup: _lookup,
+    steps.Quantize: _quantize,
+    steps.QuantizeRows: _quantize_rows,
+    steps.Dequantize: _dequantize,
+    steps.Requantize: _requantize,
+    steps.Pointwise: _pointwise,
+    steps.Add: _add,
+    steps.Reduce: _reduce,
+    steps.TopK: _top_k,
+    steps.Softmax: _softmax,
+    steps.MaxPool: _pool,
+    steps.AveragePool: _average_pool,
+    steps.Lstm: plan_lstm,
+}

@@ -1,0 +1,133 @@
+"""Collects the launches of a program's steps, and gives every buffer a place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
+from gemmserve.kernels.buffers import Array, Buffer, Constant
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.launch import Launch, Memory, Plan, Region, Resident
+from gemmserve.kernels.opencl.library import ceil_div, steps_module
+from gemmserve.kernels.program import Program, plan_arena
+
+
+@dataclass(frozen=True)
+class _Packed:
+    parts: tuple[Resident, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+class Planner:
+    """The arena holds intermediates, then inputs and outputs, then one step's scratch memory."""
+
+    def __init__(self, device: Device, program: Program, cache: WeightCache) -> None:
+        self.tuning = device.tuning
+        self.labels: list[str] = []  # of the steps that can fail, by the number they report
+        self.own_bytes = 0
+        self.cached: list[object] = []  # a cache counts an entry as in use while it is referred to
+        self._device, self._program, self._cache = device, program, cache
+        self._steps_module = steps_module(device.tuning)
+        self._launches: list[Launch] = []
+
+        intermediates = plan_arena(program, device.alignment)
+        self._offsets = dict(intermediates.offsets)
+        self._top = self._peak = intermediates.nbytes
+        for buffer in (*program.inputs, *program.outputs):
+            self._offsets[buffer.memory] = self.scratch(buffer.nbytes).offset
+        self._failure = self.scratch(4)
+        self._scratch_start = self._top
+
+    def scratch(self, nbytes: int) -> Region:
+        """Memory that lasts until the end of the step."""
+        region = Region(self._top, nbytes)
+        self._top += ceil_div(nbytes, self._device.alignment) * self._device.alignment
+        self._peak = max(self._peak, self._top)
+        return region
+
+    def end_step(self) -> None:
+        self._top = self._scratch_start
+
+    @overload
+    def memory(self, buffer: Buffer) -> Memory: ...
+    @overload
+    def memory(self, buffer: Buffer | None) -> Memory | None: ...
+    def memory(self, buffer: Buffer | None) -> Memory | None:
+        if isinstance(buffer, Constant):
+            return self._shared(buffer, "as is", lambda: [self._device.upload(buffer.load())])[0]
+        return None if buffer is None else self._region(buffer)
+
+    def parameter(self, array: Array | None) -> Resident | None:
+        """Puts something derived on the host on the device, for this program alone."""
+        if array is None:
+            return None
+        self.own_bytes += array.nbytes
+        return self._device.upload(array)
+
+    def packed(
+        self,
+        buffer: Buffer,
+        packing: Hashable,
+        sizes: Sequence[int],
+        pack: Callable[..., Iterable[Launch]],
+    ) -> Sequence[Memory]:
+        """Memories of these sizes, filled by the launches of `pack(source, *memories)`.
+
+        Those run once for a constant, and as part of every run for any other buffer.
+        """
+        if not isinstance(buffer, Constant):
+            regions = [self.scratch(size) for size in sizes]
+            self.add(*pack(self._region(buffer), *regions))
+            return regions
+
+        def prepare() -> list[Resident]:
+            parts = [self._device.allocate(size) for size in sizes]
+            self._device.run_now(list(pack(self._device.upload(buffer.load()), *parts)))
+            return parts
+
+        return self._shared(buffer, packing, prepare)
+
+    def failure(self, label: str) -> tuple[Region, int]:
+        """Where a step reports a float that it cannot quantize, and the number to report."""
+        self.labels.append(label)
+        return self._failure, len(self.labels) - 1
+
+    def launch(
+        self, kernel: str, items: int, buffers: Sequence[Memory | None], /, **fields: object
+    ) -> Launch:
+        """Describes a launch of any kernel but those of products."""
+        return Launch.of(self._steps_module, kernel, items, buffers, **fields)
+
+    def add(self, *launches: Launch) -> None:
+        self._launches += launches
+
+    def finish(self) -> Plan:
+        if self._peak > self._device.max_bytes:
+            raise DeviceMemoryError(f"{self._peak} bytes are more than the device's largest block")
+        read = {buffer.memory for step in self._program.steps for buffer in step.reads}
+        return Plan(
+            arena_bytes=self._peak,
+            inputs=tuple(
+                self._region(buffer) if buffer.memory in read else None
+                for buffer in self._program.inputs
+            ),
+            launches=tuple(self._launches),
+            outputs=tuple(self._region(buffer) for buffer in self._program.outputs),
+            failure=self._failure if self.labels else None,
+        )
+
+    def _region(self, buffer: Buffer) -> Region:
+        return Region(self._offsets[buffer.memory], buffer.nbytes)
+
+    def _shared(
+        self, constant: Constant, packing: Hashable, prepare: Callable[[], list[Resident]]
+    ) -> tuple[Resident, ...]:
+        key = (constant.key, self._device.token, packing)
+        entry = self._cache.get(key, lambda: _Packed(tuple(prepare())))
+        self.cached.append(entry)
+        return entry.parts

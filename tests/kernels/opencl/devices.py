@@ -1,0 +1,34 @@
+"""The OpenCL devices that tests run on."""
+
+import os
+from functools import cache, partial
+
+import pytest
+
+from gemmserve.kernels import opencl
+from gemmserve.kernels.opencl.tuning import paths_offered
+
+
+@cache
+def first_device():
+    """A GPU if there is one. CI must have some device; elsewhere its absence only skips."""
+    found = opencl.discover()
+    if not found.devices:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"no OpenCL device, not even PoCL. {found.problem}")
+    return found.devices[0]
+
+
+@cache
+def default_backend():
+    return opencl.OpenClBackend(first_device())
+
+
+def opencl_makers():
+    """Every path of every GPU, or else one device that runs on the CPU."""
+    makers = {
+        f"opencl{index}-{path}": partial(opencl.OpenClBackend, info, path)
+        for index, info in enumerate(opencl.discover(gpus_only=True).devices)
+        for path in paths_offered(info.handle)
+    }
+    return makers or {"opencl": default_backend}
