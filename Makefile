@@ -4,18 +4,19 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := CMakeLists.txt $(shell find kernels/cpu -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
+export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test lint format clean
+.PHONY: serve build test lint format bench clean
 
 serve: build
 	$(BIN)/gemmserve serve $(ARGS)
 
 build: $(VENV)/.built
 
-test: $(VENV)/.with-test
+test: build $(VENV)/.with-test
 	$(BIN)/pytest -q -n auto $(ARGS)
 
-lint: $(VENV)/.with-lint
+lint: build $(VENV)/.with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
@@ -25,6 +26,9 @@ format: $(VENV)/.with-lint
 	$(BIN)/ruff check --fix --exit-zero --quiet
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FAMILY)
+
+bench: build $(VENV)/.with-peers
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
 clean:
 	rm -rf $(VENV) build
@@ -36,10 +40,12 @@ $(VENV)/.created: constraints.txt
 
 $(VENV)/.built: $(VENV)/.created pyproject.toml $(NATIVE)
 	@echo "Compiling the kernels and installing into $(VENV)"
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable .
+	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-# An optional group of pyproject.toml, such as .with-test.
-$(VENV)/.with-%: pyproject.toml constraints.txt | $(VENV)/.built
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --editable '.[$*]'
-	touch $@
+# An optional group of pyproject.toml, such as .with-test. Installing `.[test]` would build again.
+$(VENV)/.with-%: $(VENV)/.created pyproject.toml
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(INSTALL) -r $@.txt
+	mv $@.txt $@

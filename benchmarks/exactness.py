@@ -1,0 +1,49 @@
+"""Whether a contender's output is right."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from benchmarks.problems import INPUT_SCALE, Problem, multiply
+from gemmserve.kernels.buffers import Array
+from tests.reference.fixed_point import derive_rescale, rescale
+
+ROUNDINGS = ("float", "double_f32", "double", "single")
+
+
+class Judge:
+    """Gives the share of a problem's outputs that a contender gets wrong."""
+
+    def __init__(self, problem: Problem, rounding: str) -> None:
+        self._ours = self._peers = problem.sums
+        self._our_slack: Array | int = 0
+        # Peers round in their own ways, so only more than one step shows a wrong sum.
+        self._peer_slack: Array | int = 1
+        if problem.quantized:
+            self._ours = _requantize(problem, rounding)
+            self._peers = _requantize(problem, "float")
+        else:
+            self._our_slack = self._peer_slack = _float_bound(problem)
+
+    def of_ours(self, output: Array) -> float:
+        return _share_beyond(output, self._ours, self._our_slack)
+
+    def of_peer(self, output: Array) -> float:
+        return _share_beyond(output, self._peers, self._peer_slack)
+
+
+def _share_beyond(output: Array, expected: Array, slack: Array | int) -> float:
+    error = np.abs(output.astype(np.float64).reshape(expected.shape) - expected)
+    return float(np.mean(~(error <= slack)))  # written so that NaN is wrong
+
+
+def _float_bound(problem: Problem) -> Array:
+    magnitudes = multiply(problem.shape, np.abs(problem.input), np.abs(problem.weights))
+    if problem.bias is not None:
+        magnitudes = magnitudes + np.abs(problem.bias)
+    return (problem.shape.depth + 4) * 2.0**-23 * magnitudes
+
+
+def _requantize(problem: Problem, rounding: str) -> Array:
+    by = derive_rescale(rounding, INPUT_SCALE, problem.weight_scale, problem.output_scale)
+    return np.asarray(np.clip(rescale(problem.sums, by) + problem.offsets.output, 0, 255))

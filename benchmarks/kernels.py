@@ -1,0 +1,133 @@
+"""Times GEMM and convolution beside every installed peer, and checks everyone's answers."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import ours, report
+from benchmarks.contender import Contender, UnsupportedError
+from benchmarks.exactness import ROUNDINGS, Judge
+from benchmarks.peers import LIBRARIES, PEERS, caps
+from benchmarks.problems import Problem, float_problem, quantized_problem
+from benchmarks.results import Result, Score
+from benchmarks.shapes import Shape
+from benchmarks.suites import SUITES, target
+from benchmarks.timing import time_interleaved
+from gemmserve.kernels.cpu import available_isas, processor_name
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    add = parser.add_argument
+    add("shapes", nargs="*", help="only the shapes that match a pattern, such as k3s1 or ^128x")
+    add("--suite", nargs="+", choices=SUITES, default=["core"])
+    add("--dtype", nargs="+", choices=PEERS, default=["int8", "float32"])
+    add("--weights", choices=["gaussian", "uniform"], default="gaussian", help="of int8 cases")
+    add("--rounding", choices=ROUNDINGS, default="float", help="ours; peers keep their own")
+    add("--threads", type=int, default=1)
+    add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
+    add("--peers", default="", metavar="PATTERN", help="only the peers that match")
+    add("--rounds", type=int, default=5, help="turns for each contender")
+    add("--verbose", action="store_true", help="show every peer")
+    add("--json", type=Path, metavar="FILE", help="save every figure")
+    return parser.parse_args(arguments)
+
+
+def installed_libraries() -> dict[str, str]:
+    versions = {}
+    for library in LIBRARIES.values():
+        try:
+            versions[library] = metadata.version(library)
+        except metadata.PackageNotFoundError:
+            print(f"{library} is not installed, so it takes no part.")
+    return versions
+
+
+def build_peers(
+    problem: Problem, dtype: str, libraries: dict[str, str], options: argparse.Namespace
+) -> dict[str, Contender]:
+    built = {}
+    for name, peer in PEERS[dtype].items():
+        if LIBRARIES[peer.module] in libraries and re.search(options.peers, name):
+            try:
+                built[name] = peer.build(problem, options.threads)
+            except UnsupportedError:
+                pass
+            except Exception as error:  # one peer's fault should not cost the whole table
+                print(f"{name} failed on {problem.shape}: {error!r:.300}")
+    return built
+
+
+def measure(
+    suite: str, dtype: str, shape: Shape, libraries: dict[str, str], options: argparse.Namespace
+) -> Result:
+    offsets = SUITES[suite].offsets
+    if dtype == "int8":
+        problem = quantized_problem(shape, offsets, options.weights)
+    else:
+        problem = float_problem(shape, offsets)
+    judge = Judge(problem, options.rounding)
+    peers = build_peers(problem, dtype, libraries, options)
+    with ours.contender(problem, options.threads, options.isa, options.rounding) as us:
+        calls = {"gemmserve": us.run} | {name: peer.run for name, peer in peers.items()}
+        seconds = time_interleaved(calls, options.rounds, options.threads)
+        our_score = Score("gemmserve", seconds["gemmserve"], judge.of_ours(us.output()), us.kernel)
+    scores = [
+        Score(name, seconds[name], judge.of_peer(peer.output()), peer.kernel)
+        for name, peer in peers.items()
+    ]
+    goal = target(shape, dtype, options.weights, options.isa, options.threads)
+    return Result(suite, dtype, str(shape), problem.operations, goal, our_score, scores)
+
+
+def run(options: argparse.Namespace) -> list[Result]:
+    best = available_isas()[0]
+    options.isa = options.isa or best
+    libraries = installed_libraries()
+    uncapped = [] if options.isa == best else caps.uncapped(options.isa)
+    setup: dict[str, object] = {
+        "processor": processor_name(),
+        **{name: getattr(options, name) for name in ("isa", "threads", "weights", "rounding")},
+    }
+    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
+    if uncapped:
+        print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
+
+    results: list[Result] = []
+    for suite in options.suite:
+        shapes = [s for s in SUITES[suite].shapes if re.search("|".join(options.shapes), str(s))]
+        for dtype in options.dtype if shapes else ():
+            print(report.heading(f"{suite}, {dtype}"))
+            for shape in shapes:
+                results.append(measure(suite, dtype, shape, libraries, options))
+                print(report.row(results[-1]), flush=True)
+                if options.verbose:
+                    print(report.every_peer(results[-1]))
+            print(report.footing(results[-len(shapes) :]))
+    if options.json:
+        report.save(options.json, setup | {"libraries": libraries, "uncapped": uncapped}, results)
+    return results
+
+
+def main() -> None:
+    options = parse(sys.argv[1:])
+    # Without this, OpenBLAS's workers would spin after each reference product.
+    needed = {"OPENBLAS_NUM_THREADS": str(options.threads)}
+    if options.isa != available_isas()[0]:
+        needed |= caps.environment(options.isa)
+    if not needed.items() <= os.environ.items():  # NumPy has read its settings already
+        os.execve(sys.executable, sys.orig_argv, os.environ | needed)
+    results = run(options)
+    if not results:
+        sys.exit(f"No shape in {', '.join(options.suite)} matches {' or '.join(options.shapes)}.")
+    if any(result.ours.wrong for result in results):
+        sys.exit("gemmserve gave a wrong answer.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Timing that survives a machine whose speed drifts: contenders take short turns."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_TURN_SECONDS = 0.025
+_LEAST_CALLS = 3
+# Long enough for one library's spinning workers to fall asleep before the next one starts.
+_SETTLE_SECONDS = 0.06
+
+
+def time_interleaved(
+    calls: Mapping[str, Callable[[], object]], rounds: int, threads: int
+) -> dict[str, float]:
+    """Seconds a call: the lowest, over the rounds, of the median within a turn."""
+    medians: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if threads > 1:
+                time.sleep(_SETTLE_SECONDS)
+            medians[name].append(_take_turn(call))
+    return {name: min(turns) for name, turns in medians.items()}
+
+
+def _take_turn(call: Callable[[], object]) -> float:
+    call()  # wakes the workers and refills the caches
+    durations: list[float] = []
+    stop = time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < stop or len(durations) < _LEAST_CALLS:
+        call()
+        durations.append(time.perf_counter() - start)
+    return statistics.median(durations)
