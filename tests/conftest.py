@@ -1,23 +1,17 @@
 """The backends that tests run on."""
 
 from functools import cache, partial
-from importlib.util import find_spec
 
 import pytest
 
+from gemmserve.kernels.cpu import CpuBackend, available_isas
 from tests.kernels.opencl.devices import opencl_makers
 
 
 def backend_makers():
     """By test id. A backend is made only if a selected test needs it."""
-    makers = {}
-    if find_spec("gemmserve.kernels.cpu"):
-        from gemmserve.kernels.cpu import CpuBackend, available_isas
-
-        makers |= {
-            f"cpu-{isa}": partial(CpuBackend, threads=1, isa=isa) for isa in available_isas()
-        }
-        makers["cpu-threads"] = partial(CpuBackend, threads=3)
+    makers = {f"cpu-{isa}": partial(CpuBackend, threads=1, isa=isa) for isa in available_isas()}
+    makers["cpu-threads"] = partial(CpuBackend, threads=3)
     return makers | opencl_makers()
 
 

@@ -66,10 +66,7 @@ class Cache(dict):
 def compile_or_skip(backend, program, cache=None):
     if refusal := backend.refusal(program):
         pytest.skip(refusal)
-    try:
-        return backend.compile(program, Cache() if cache is None else cache)
-    except NotImplementedError as error:
-        pytest.skip(f"not implemented: {error}")
+    return backend.compile(program, Cache() if cache is None else cache)
 
 
 def describe(part):

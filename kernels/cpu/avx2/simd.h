@@ -67,4 +67,19 @@ GEMMSERVE_INLINE U8 to_bytes(I32 a, I32 b, I32 c, I32 d, I16 offset) {
                                         _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+GEMMSERVE_INLINE I16 fraction_product(I16 a, I16 b) {
+  return I16(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
+// For simd/shuffled_table.h.
+GEMMSERVE_INLINE U8 repeat16(const uint8_t* from) {
+  return U8(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+}
+
+GEMMSERVE_INLINE U8 shuffle(U8 table, U8 index) {
+  return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+
 }  // namespace gemmserve::avx2
+
+#include "simd/shuffled_table.h"

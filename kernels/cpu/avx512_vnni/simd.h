@@ -88,4 +88,19 @@ GEMMSERVE_INLINE U8 to_bytes(I32 a, I32 b, I32 c, I32 d, I16 offset) {
       _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(words(a, b), words(c, d))));
 }
 
+GEMMSERVE_INLINE I16 fraction_product(I16 a, I16 b) {
+  return I16(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
+// For simd/shuffled_table.h.
+GEMMSERVE_INLINE U8 repeat16(const uint8_t* from) {
+  return U8(_mm512_broadcast_i32x4(load<__m128i>(from)));
+}
+
+GEMMSERVE_INLINE U8 shuffle(U8 table, U8 index) {
+  return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+
 }  // namespace gemmserve::avx512_vnni
+
+#include "simd/shuffled_table.h"

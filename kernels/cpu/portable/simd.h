@@ -75,4 +75,22 @@ GEMMSERVE_INLINE U8 to_bytes(I32 a, I32 b, I32 c, I32 d, I16 offset) {
                                  0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
+// (a·b + 2^14) >> 15. The two are never both -32768.
+GEMMSERVE_INLINE I16 fraction_product(I16 a, I16 b) {
+  return generate<I16>([&](size_t i) { return (a[i] * b[i] + (1 << 14)) >> 15; });
+}
+
+// Maps each lane through 256 entries, which outlive this object.
+class ByteTable {
+ public:
+  explicit ByteTable(const uint8_t* entries) : entries_(entries) {}
+
+  GEMMSERVE_INLINE U8 operator()(U8 x) const {
+    return generate<U8>([&](size_t i) { return entries_[x[i]]; });
+  }
+
+ private:
+  const uint8_t* entries_;
+};
+
 }  // namespace gemmserve::portable

@@ -50,7 +50,13 @@ void QuantizedSum::apply(const uint8_t* a, const uint8_t* b, uint8_t* output, si
 }
 
 void look_up(const uint8_t* table, const uint8_t* input, uint8_t* output, size_t count) {
-  for (size_t i = 0; i < count; ++i) output[i] = table[input[i]];
+  size_t i = 0;
+  if (count >= kVectorBytes) {
+    const ByteTable map(table);
+    for (; i + kVectorBytes <= count; i += kVectorBytes)
+      store(output + i, map(load<U8>(input + i)));
+  }
+  for (; i < count; ++i) output[i] = table[input[i]];
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -7,13 +7,29 @@ namespace gemmserve::GEMMSERVE_LAYER {
 
 using Maker = Step*(const Fields&, const Isa&);
 
-Maker make_conv, make_copy, make_gemm;
+Maker make_add, make_average_pool, make_concat, make_conv, make_copy, make_dequantize, make_gemm,
+    make_lookup, make_lstm, make_max_pool, make_pointwise, make_quantize, make_quantize_rows,
+    make_reduce, make_requantize, make_softmax, make_top_k;
 
 Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
   static constexpr std::pair<std::string_view, Maker*> kMakers[] = {
+      {"Add", make_add},
+      {"AveragePool", make_average_pool},
+      {"Concat", make_concat},
       {"Conv", make_conv},
       {"Copy", make_copy},
+      {"Dequantize", make_dequantize},
       {"Gemm", make_gemm},
+      {"Lookup", make_lookup},
+      {"Lstm", make_lstm},
+      {"MaxPool", make_max_pool},
+      {"Pointwise", make_pointwise},
+      {"Quantize", make_quantize},
+      {"QuantizeRows", make_quantize_rows},
+      {"Reduce", make_reduce},
+      {"Requantize", make_requantize},
+      {"Softmax", make_softmax},
+      {"TopK", make_top_k},
   };
   for (const auto& [name, make] : kMakers) {
     if (name == kind) return make(fields, isa);

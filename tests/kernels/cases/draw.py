@@ -44,7 +44,7 @@ class Family:
         return self.build.__name__
 
     def case(self, index):
-        draw = Draw([zlib.crc32(self.name.encode()), index])
+        draw = Draw(self.name, index)
         return draw.case(f"{self.name} {index}", self.build(draw))
 
     def cases(self):
@@ -67,8 +67,9 @@ def family(count):
 class Draw:
     """A random source that remembers the inputs it has made."""
 
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, name, index):
+        self.rng = np.random.default_rng([zlib.crc32(name.encode()), index])
+        self.index = index  # within its family
         self.inputs = {}
         self.exact_sums = False
         self.exposed = []  # intermediates that are outputs too

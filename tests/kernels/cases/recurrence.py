@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from gemmserve.kernels.buffers import INT8, INT16, INT32, Buffer
 from gemmserve.kernels.stage import Rule
 from gemmserve.kernels.steps import LayerNorm, Lstm, Peephole, Projection
@@ -81,3 +83,29 @@ def lstm(draw):
 def lstm_large(draw):
     batch = draw.pick(1, 2, draw.many(16, 20))
     return lstm_step(draw, 3, batch, draw.pick(256, draw.between(257, 530)), draw.between(100, 300))
+
+
+@family(7)
+def lstm_activations_large(draw):
+    """Every int16 goes into each gate, and the cell state shows the activations almost whole."""
+    batch, cells = 2048, 32
+    every = np.arange(-32768, 32768, dtype=INT16).reshape(batch, cells)
+    gates = np.stack([every, np.roll(every, draw.between(0, 65535)), every[::-1]], axis=1)
+    nothing = rescale_by(Rule.DOUBLE, [1e-12] * 3)
+    state = Buffer(INT8, (batch, cells))
+    return Lstm(
+        gate_inputs=draw.input(gates[None]),
+        weights=draw.parameter(np.zeros((3 * cells, cells), INT8)),
+        rescale=nothing,
+        output_state=draw.input(np.zeros(state.shape, INT8)),
+        cell_state=draw.input(draw.integers(INT16, (batch, cells), "uniform")),
+        output_zero_point=0,
+        cell_exponent=-15 + draw.index % 7,
+        cell_low=-32768,
+        cell_high=32767,
+        hidden_rescale=rescale_by(Rule.DOUBLE, 2**-23),
+        hidden_zero_point=0,
+        output=Buffer(INT8, (1, batch, cells)),
+        output_state_out=state,
+        cell_state_out=Buffer(INT16, (batch, cells)),
+    )

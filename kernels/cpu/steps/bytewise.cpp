@@ -1,0 +1,140 @@
+// Concat, Lookup and Add: steps that only move values or apply a function of products/bytes.h.
+#include "products/bytes.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+// The output is written in tiles that stay in cache until all inputs have had their turn. A tile is
+// some whole rows or a piece of one, so each input's share of it is contiguous in that input.
+class Concat final : public Step {
+  static constexpr size_t kTileBytes = 16 << 10;
+
+ public:
+  explicit Concat(const Fields& fields)
+      : output_(fields.operand("output")), rows_(fields.shape("output")[0]) {
+    const size_t element = size_of(fields.type("output"));
+    for (size_t i = 0, count = fields.length("inputs"); i < count; ++i) {
+      const std::string index = std::to_string(i);
+      parts_.push_back({fields.operand("inputs." + index), fields.array<uint8_t>("tables." + index),
+                        width_, fields.shape("inputs." + index)[1] * element});
+      width_ += parts_.back().width;
+    }
+  }
+
+  std::string kernel() const override { return "concat"; }
+
+  void run(const Run& run) const override {
+    const size_t height = max<size_t>(kTileBytes / width_, 1), wide = divide_up(width_, kTileBytes);
+    const size_t tiles = divide_up(rows_, height) * wide;
+    const size_t cycles = rows_ * (width_ / 8 + 2 * parts_.size());
+    run.pool.for_ranges(tiles, 1, cycles, [&](size_t begin, size_t end) {
+      const Scratch mapped(kTileBytes);
+      for (size_t tile = begin; tile < end; ++tile) {
+        const size_t row = tile / wide * height, left = tile % wide * kTileBytes;
+        write_tile(run, row, min(height, rows_ - row), left, left + kTileBytes, mapped.data());
+      }
+    });
+  }
+
+ private:
+  struct Part {
+    Operand input;
+    const uint8_t* table;
+    size_t left, width;  // in bytes
+  };
+
+  void write_tile(const Run& run, size_t row, size_t rows, size_t left, size_t right,
+                  uint8_t* mapped) const {
+    for (const Part& part : parts_) {
+      const size_t begin = max(left, part.left), end = min(right, part.left + part.width);
+      if (begin >= end) continue;
+      const uint8_t* from = run.at(part.input) + row * part.width + (begin - part.left);
+      uint8_t* to = run.at(output_) + row * width_ + begin;
+      if (!part.table) {
+        spread(from, to, rows, end - begin, width_);
+      } else if (rows == 1) {
+        look_up(part.table, from, to, end - begin);
+      } else {
+        look_up(part.table, from, mapped, rows * part.width);
+        spread(mapped, to, rows, part.width, width_);
+      }
+    }
+  }
+
+  static void spread(const uint8_t* from, uint8_t* to, size_t rows, size_t size, size_t stride) {
+    for (; rows > 0; --rows, from += size, to += stride) {
+      if (size <= kVectorBytes) {
+        copy_short(to, from, size);
+        continue;
+      }
+      const size_t last = size - kVectorBytes;
+      for (size_t i = 0; i < last; i += kVectorBytes) store(to + i, load<U8>(from + i));
+      store(to + last, load<U8>(from + last));
+    }
+  }
+
+  Operand output_;
+  size_t rows_, width_ = 0;
+  std::vector<Part> parts_;
+};
+
+class Lookup final : public Step {
+ public:
+  explicit Lookup(const Fields& fields)
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        size_(fields.size("input")),
+        words_(fields.type("input") == Type::kInt16),
+        table_(fields.array<uint8_t>("table")) {}
+
+  std::string kernel() const override { return "lookup"; }
+
+  void run(const Run& run) const override {
+    run.pool.for_ranges(size_, kCacheLine, size_ / 2, [&](size_t begin, size_t end) {
+      if (!words_) {
+        return look_up(table_, run.at(input_) + begin, run.at(output_) + begin, end - begin);
+      }
+      const auto* table = reinterpret_cast<const uint16_t*>(table_);
+      const uint16_t* input = run.at<uint16_t>(input_);
+      uint16_t* output = run.at<uint16_t>(output_);
+      for (size_t i = begin; i < end; ++i) output[i] = table[input[i]];
+    });
+  }
+
+ private:
+  Operand input_, output_;
+  size_t size_;
+  bool words_;
+  const uint8_t* table_;
+};
+
+class Add final : public Step {
+ public:
+  explicit Add(const Fields& fields)
+      : a_(fields.operand("a")),
+        b_(fields.operand("b")),
+        output_(fields.operand("output")),
+        size_(fields.size("output")),
+        sum_(fields, "sum", fields.type("a"), fields.type("b"), fields.type("output")) {}
+
+  std::string kernel() const override { return "add"; }
+
+  void run(const Run& run) const override {
+    run.pool.for_ranges(size_, kCacheLine, size_ / 2, [&](size_t begin, size_t end) {
+      sum_.apply(run.at(a_) + begin, run.at(b_) + begin, run.at(output_) + begin, end - begin);
+    });
+  }
+
+ private:
+  Operand a_, b_, output_;
+  size_t size_;
+  QuantizedSum sum_;
+};
+
+}  // namespace
+
+Step* make_concat(const Fields& fields, const Isa&) { return new Concat(fields); }
+Step* make_lookup(const Fields& fields, const Isa&) { return new Lookup(fields); }
+Step* make_add(const Fields& fields, const Isa&) { return new Add(fields); }
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

@@ -1,0 +1,404 @@
+// Quantize, QuantizeRows, Dequantize and Requantize. Only int32 outputs, which are rare and need
+// more than 32 bits on the way, are computed one by one.
+#include <cfloat>
+#include <cmath>
+
+#include "products/bytes.h"
+#include "products/rescale.h"
+#include "steps/chunks.h"
+#include "steps/lanes.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+constexpr int32_t kFarOut = 1 << 29;  // beyond any 16-bit range, yet safe to add a zero point to
+
+// `Levels` of kernels/steps.py, and the output that they lead to.
+struct Levels {
+  explicit Levels(const Fields& fields)
+      : type(fields.type("output")),
+        zero_point(channel_cycle(fields, "levels.zero_point")),
+        low(channel_cycle(fields, "levels.low")),
+        high(channel_cycle(fields, "levels.high")) {}
+
+  bool uniform() const { return zero_point.count == 1 && low.count == 1 && high.count == 1; }
+
+  Type type;
+  Cycle zero_point, low, high;
+};
+
+class LevelWriter {
+ public:
+  LevelWriter(const Levels& levels, uint8_t* output)
+      : type_(levels.type),
+        output_(output),
+        zero_point_(levels.zero_point),
+        low_(levels.low),
+        high_(levels.high) {}
+
+  // For 8 and 16 bits. `value(i)` is the vector at element i of the chunk, within ±kFarOut.
+  template <class Value>
+  GEMMSERVE_INLINE void write(Chunk chunk, const Value& value) {
+    const int32_t* zero_point = zero_point_.at(chunk.first);
+    const int32_t *low = low_.at(chunk.first), *high = high_.at(chunk.first);
+    const bool words = type_ == Type::kInt16;
+    const uint8_t flip = sign_flip(type_);
+    spare_.write(output_, size_of(type_), chunk, [=](uint8_t* to) __attribute__((always_inline)) {
+      for (size_t i = 0; i < chunk.count; i += 4 * kLanes) {
+        I32 x[4];
+        GEMMSERVE_UNROLL
+        for (size_t v = 0, at = i; v < 4; ++v, at += kLanes) {
+          x[v] = clamp(value(at) + load<I32>(zero_point + at), load<I32>(low + at),
+                       load<I32>(high + at));
+        }
+        if (words) {
+          store(to + 2 * i, to_words(x[0], x[1]));
+          store(to + 2 * i + kVectorBytes, to_words(x[2], x[3]));
+        } else {
+          store(to + i, to_bytes(x[0], x[1], x[2], x[3], splat<I16>(flip)) ^ flip);
+        }
+      }
+    });
+  }
+
+  // For int32. `value(i)` is element i of the chunk, within ±2^62.
+  template <class Value>
+  void write_wide(Chunk chunk, const Value& value) {
+    const int32_t* zero_point = zero_point_.at(chunk.first);
+    const int32_t *low = low_.at(chunk.first), *high = high_.at(chunk.first);
+    int32_t* to = reinterpret_cast<int32_t*>(output_) + chunk.first;
+    for (size_t i = 0; i < chunk.count; ++i) {
+      to[i] = clamp<int64_t>(value(i) + zero_point[i], low[i], high[i]);
+    }
+  }
+
+ private:
+  Type type_;
+  uint8_t* output_;
+  CycleReader zero_point_, low_, high_;
+  Spare spare_;
+};
+
+// NaN becomes a bound.
+template <class V>
+GEMMSERVE_INLINE V bounded(V x, V limit) {
+  return min(max(x, -limit), limit);
+}
+
+GEMMSERVE_INLINE I32 round_ties_away(F32 x) {
+  const I32 even = round_to_int(x);
+  const F32 rest = x - to_float(even);
+  return even - ((rest == 0.5f) & (x > 0)) + ((rest == -0.5f) & (x < 0));
+}
+
+int64_t round_wide(float x, bool ties_away) {
+  x = bounded(x, 0x1p40f);
+  return ties_away ? std::round(x) : std::nearbyint(x);
+}
+
+class Quantize final : public Step {
+ public:
+  explicit Quantize(const Fields& fields)
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        size_(fields.size("input")),
+        scale_(channel_cycle(fields, "scale")),
+        levels_(fields),
+        ties_away_(fields.integer("ties_away")),
+        label_(fields.text("label")) {}
+
+  std::string kernel() const override { return "quantize"; }
+
+  void run(const Run& run) const override {
+    run.pool.for_ranges(size_, kChunk, size_ / 2, [&](size_t begin, size_t end) {
+      CycleReader scales(scale_);
+      LevelWriter writer(levels_, run.at(output_));
+      Spare spare;
+      for_chunks(begin, end, [&](Chunk chunk) {
+        const uint8_t* x = spare.read(run.at(input_), sizeof(float), chunk);
+        if (!quantize(x, scales.at(chunk.first), writer, chunk)) throw NotFinite{label_};
+      });
+    });
+  }
+
+ private:
+  // Returns false if it met a NaN.
+  bool quantize(const uint8_t* x, const int32_t* scale, LevelWriter& writer, Chunk chunk) const {
+    I32 nan{};
+    const auto quotient = [=, &nan](size_t i) __attribute__((always_inline)) {
+      const F32 value = load<F32>(x + 4 * i);
+      nan |= value != value;
+      return bounded(value / load<F32>(scale + i), splat<F32>(kFarOut));
+    };
+    if (levels_.type == Type::kInt32) {
+      writer.write_wide(chunk, [&](size_t i) {
+        const float value = load<float>(x + 4 * i);
+        nan |= value != value;
+        return round_wide(value / load<float>(scale + i), ties_away_);
+      });
+    } else if (ties_away_) {
+      writer.write(chunk, [=](size_t i) { return round_ties_away(quotient(i)); });
+    } else {
+      writer.write(chunk, [=](size_t i) { return round_to_int(quotient(i)); });
+    }
+    return !any(nan != 0);
+  }
+
+  Operand input_, output_;
+  size_t size_;
+  Cycle scale_;
+  Levels levels_;
+  bool ties_away_;
+  std::string label_;
+};
+
+class QuantizeRows final : public Step {
+ public:
+  explicit QuantizeRows(const Fields& fields)
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        scale_(fields.operand("scale")),
+        rows_(fields.shape("input")[0]),
+        length_(fields.shape("input")[1]),
+        label_(fields.text("label")) {}
+
+  std::string kernel() const override { return "quantize_rows"; }
+
+  void run(const Run& run) const override {
+    run.pool.for_ranges(rows_, 1, rows_ * (length_ / 2 + 30), [&](size_t begin, size_t end) {
+      for (size_t row = begin; row < end; ++row) {
+        const float* x = run.at<float>(input_) + row * length_;
+        const float scale = run.at<float>(scale_)[row] = scale_of(x, length_);
+        quantize(x, scale, run.at(output_) + row * length_, length_);
+      }
+    });
+  }
+
+ private:
+  // Magnitudes are ordered as their bits are, with infinity and NaN on top.
+  float scale_of(const float* x, size_t length) const {
+    I32 bits{};
+    for (size_t i = 0; i < length; i += kLanes) {
+      bits = max(bits, load_first<I32>(x + i, (length - i) * 4) & INT32_MAX);
+    }
+    const int32_t largest = largest_lane(bits);
+    const float scale = load<float>(&largest) / 127;
+    if (!std::isfinite(scale)) throw NotFinite{label_};
+    return scale < FLT_MIN ? 1 : scale;
+  }
+
+  static void quantize(const float* x, float scale, uint8_t* to, size_t length) {
+    const ByteNarrower narrow(Type::kInt8, 0, INT8_MIN, INT8_MAX);
+    for (size_t i = 0; i < length; i += 4 * kLanes) {
+      I32 q[4] = {};
+      GEMMSERVE_UNROLL
+      for (size_t v = 0, at = i; v < 4; ++v, at += kLanes) {
+        if (at < length) q[v] = round_to_int(load_first<F32>(x + at, (length - at) * 4) / scale);
+      }
+      store_first(to + i, narrow(q), length - i);
+    }
+  }
+
+  Operand input_, output_, scale_;
+  size_t rows_, length_;
+  std::string label_;
+};
+
+// `FromIntegers` of kernels/steps.py.
+struct Integers {
+  explicit Integers(const Fields& fields)
+      : type(fields.type("input")),
+        size(fields.size("input")),
+        zero_point(channel_cycle(fields, "input_zero_point")),
+        bias(fields.operand("bias")),
+        bias_count(fields.has("bias") ? fields.size("bias") : 0) {}
+
+  Type type;
+  size_t size;
+  Cycle zero_point;
+  Operand bias;
+  size_t bias_count;
+};
+
+class IntegerReader {
+ public:
+  IntegerReader(const Integers& integers, const uint8_t* input, const int32_t* bias)
+      : type_(integers.type),
+        centred_(integers.zero_point.count == 1 && load<int32_t>(integers.zero_point.values) == 0),
+        input_(input),
+        zero_point_(integers.zero_point),
+        bias_(Cycle{bias, integers.bias_count}) {}
+
+  // sat32(q - zero point + bias)
+  const int32_t* read(Chunk chunk) {
+    const uint8_t* q = spare_.read(input_, size_of(type_), chunk);
+    const int32_t *zero_point = zero_point_.at(chunk.first), *bias = bias_.at(chunk.first);
+    return with_integer_type(type_, [&](auto zero) {
+      return centre(reinterpret_cast<const decltype(zero)*>(q), zero_point, bias);
+    });
+  }
+
+ private:
+  template <class T>
+  const int32_t* centre(const T* q, const int32_t* zero_point, const int32_t* bias) {
+    if constexpr (sizeof(T) == 4) {
+      if (centred_ && !bias) return q;
+      if (!centred_) {
+        for (size_t i = 0; i < kChunk; ++i) {
+          const int64_t x = int64_t{q[i]} - zero_point[i] + (bias ? bias[i] : 0);
+          values_[i] = clamp<int64_t>(x, INT32_MIN, INT32_MAX);
+        }
+        return values_;
+      }
+    }
+    for (size_t i = 0; i < kChunk; i += kLanes) {
+      const I32 x = widen_first(q + i, kLanes) - load<I32>(zero_point + i);
+      store(values_ + i, bias ? add_saturated(x, load<I32>(bias + i)) : x);
+    }
+    return values_;
+  }
+
+  Type type_;
+  bool centred_;
+  const uint8_t* input_;
+  CycleReader zero_point_, bias_;
+  Spare spare_;
+  alignas(kCacheLine) int32_t values_[kChunk];
+};
+
+class Dequantize final : public Step {
+ public:
+  explicit Dequantize(const Fields& fields)
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        integers_(fields),
+        scale_(channel_cycle(fields, "scale")) {}
+
+  std::string kernel() const override { return "dequantize"; }
+
+  void run(const Run& run) const override {
+    run.pool.for_ranges(integers_.size, kChunk, integers_.size / 2, [&](size_t begin, size_t end) {
+      IntegerReader reader(integers_, run.at(input_), run.at<int32_t>(integers_.bias));
+      CycleReader scales(scale_);
+      Spare spare;
+      for_chunks(begin, end, [&](Chunk chunk) {
+        const int32_t *x = reader.read(chunk), *scale = scales.at(chunk.first);
+        spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
+          for (size_t i = 0; i < chunk.count; i += kLanes) {
+            store(to + 4 * i, to_float(load<I32>(x + i)) * load<F32>(scale + i));
+          }
+        });
+      });
+    });
+  }
+
+ private:
+  Operand input_, output_;
+  Integers integers_;
+  Cycle scale_;
+};
+
+// `rescale` of products/rescale.h, exact over the whole range.
+int64_t rescale_wide(Rule rule, int64_t x, int32_t multiplier, int32_t exponent) {
+  const auto up = [](int64_t value, int n) { return (value + (int64_t{1} << n >> 1)) >> n; };
+  if (rule == Rule::kFloat) return round_wide(float(x) * load<float>(&multiplier), false);
+  if (rule == Rule::kSingle) return up(x * multiplier, 31 - exponent);
+  const int64_t shifted =
+      clamp<int64_t>(x * (int64_t{1} << max(exponent, 0)), INT32_MIN, INT32_MAX);
+  const int64_t y = up(shifted * multiplier, 31), magnitude = up(std::abs(y), max(-exponent, 0));
+  return y < 0 ? -magnitude : magnitude;
+}
+
+class Requantize final : public Step {
+ public:
+  explicit Requantize(const Fields& fields)
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        integers_(fields),
+        levels_(fields),
+        rule_(fields.has("rescale") ? Rule(fields.integer("rescale.rule")) : Rule::kDouble),
+        multiplier_(channel_cycle(fields, "rescale.multiplier")),
+        exponent_(channel_cycle(fields, "rescale.exponent")) {
+    const bool bytes = size_of(integers_.type) == 1 && size_of(levels_.type) == 1;
+    tabulated_ = bytes && !integers_.bias_count && integers_.zero_point.count == 1 &&
+                 multiplier_.count == 1 && exponent_.count == 1 && levels_.uniform();
+    if (!tabulated_) return;
+    uint8_t patterns[256];
+    for (size_t i = 0; i < 256; ++i) patterns[i] = i;
+    convert(patterns, nullptr, table_, 0, 256);
+  }
+
+  std::string kernel() const override { return tabulated_ ? "requantize_table" : "requantize"; }
+
+  void run(const Run& run) const override {
+    const uint8_t* input = run.at(input_);
+    uint8_t* output = run.at(output_);
+    run.pool.for_ranges(integers_.size, kChunk, integers_.size / 2, [&](size_t begin, size_t end) {
+      if (tabulated_) return look_up(table_, input + begin, output + begin, end - begin);
+      convert(input, run.at<int32_t>(integers_.bias), output, begin, end);
+    });
+  }
+
+ private:
+  void convert(const uint8_t* input, const int32_t* bias, uint8_t* output, size_t begin,
+               size_t end) const {
+    IntegerReader reader(integers_, input, bias);
+    CycleReader multipliers(multiplier_), exponents(exponent_);
+    LevelWriter writer(levels_, output);
+    for_chunks(begin, end, [&](Chunk chunk) {
+      write(reader.read(chunk), multipliers.at(chunk.first), exponents.at(chunk.first), writer,
+            chunk);
+    });
+  }
+
+  void write(const int32_t* x, const int32_t* m, const int32_t* e, LevelWriter& writer,
+             Chunk chunk) const {
+    const Rule rule = rule_;
+    if (levels_.type == Type::kInt32) {
+      return writer.write_wide(
+          chunk, [=](size_t i) { return m ? rescale_wide(rule, x[i], m[i], e[i]) : x[i]; });
+    }
+    if (m && rule == Rule::kDouble && write_quickly<Rule::kDouble>(x, m, e, writer, chunk)) return;
+    if (m && rule == Rule::kSingle && write_quickly<Rule::kSingle>(x, m, e, writer, chunk)) return;
+    writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
+      const I32 value = load<I32>(x + i);
+      return bounded(m ? rescale(rule, value, load<I32>(m + i), load<I32>(e + i)) : value,
+                     splat<I32>(kFarOut));
+    });
+  }
+
+  // Returns false if the chunk turns out to be beyond the quick form, and must be written again.
+  template <Rule TheRule>
+  static bool write_quickly(const int32_t* x, const int32_t* m, const int32_t* e,
+                            LevelWriter& writer, Chunk chunk) {
+    I32 largest{}, least{}, exponents{};
+    for (size_t i = 0; i < chunk.count; i += kLanes) {
+      largest = max(largest, load<I32>(x + i));
+      least = min(least, load<I32>(x + i));
+      exponents = max(exponents, load<I32>(e + i));
+    }
+    if (any((largest >= kTameSum) | (least <= -kTameSum) | (exponents > 0))) return false;
+    writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
+      return QuickFixed<TheRule == Rule::kDouble>(TheRule, load<I32>(m + i),
+                                                  load<I32>(e + i))(load<I32>(x + i));
+    });
+    return true;
+  }
+
+  Operand input_, output_;
+  Integers integers_;
+  Levels levels_;
+  Rule rule_;
+  Cycle multiplier_, exponent_;
+  bool tabulated_;  // 8 bits to 8 bits, alike in all channels
+  uint8_t table_[256];
+};
+
+}  // namespace
+
+Step* make_quantize(const Fields& fields, const Isa&) { return new Quantize(fields); }
+Step* make_quantize_rows(const Fields& fields, const Isa&) { return new QuantizeRows(fields); }
+Step* make_dequantize(const Fields& fields, const Isa&) { return new Dequantize(fields); }
+Step* make_requantize(const Fields& fields, const Isa&) { return new Requantize(fields); }
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

@@ -1,0 +1,54 @@
+// Small helpers over the SIMD layer that several steps share.
+#pragma once
+
+#include "core/step.h"
+#include "simd.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+
+// Reads at most `count` integers into 32-bit lanes. The other lanes are 0.
+template <class T>
+GEMMSERVE_INLINE I32 widen_first(const T* from, size_t count) {
+  if constexpr (sizeof(T) == 4) {
+    return load_first<I32>(from, count * 4);
+  } else {
+    if (__builtin_expect(count >= kLanes, true)) return widen(from);
+    T padded[kLanes] = {};
+    copy_short<sizeof padded>(padded, from, count * sizeof(T));
+    return widen(padded);
+  }
+}
+
+// 0, 1, 2, …
+GEMMSERVE_INLINE I32 lane_numbers() {
+  I32 numbers{};
+  GEMMSERVE_UNROLL
+  for (size_t i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <class V>
+GEMMSERVE_INLINE Lane<V> sum_of_lanes(V x) {
+  Lane<V> sum = 0;
+  GEMMSERVE_UNROLL
+  for (size_t i = 0; i < sizeof x / sizeof sum; ++i) sum += x[i];
+  return sum;
+}
+
+template <class V>
+GEMMSERVE_INLINE Lane<V> largest_lane(V x) {
+  Lane<V> largest = x[0];
+  GEMMSERVE_UNROLL
+  for (size_t i = 1; i < sizeof x / sizeof largest; ++i) largest = max(x[i], largest);
+  return largest;
+}
+
+// Calls `function` with a zero of the C++ type that holds a `type`, which is an integer type.
+template <class Function>
+auto with_integer_type(Type type, const Function& function) {
+  if (type == Type::kUint8) return function(uint8_t{});
+  if (type == Type::kInt8) return function(int8_t{});
+  return type == Type::kInt16 ? function(int16_t{}) : function(int32_t{});
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER
