@@ -18,6 +18,30 @@ namespace gemmserve::GEMMSERVE_LAYER {
 // Several instruction sets share a layer, and each needs its own copy of all this.
 namespace {
 
+// Adds one or more steps to a tile. An `Op` that walks the depth in another way specializes this.
+template <class Op>
+struct DepthLoop {
+  template <class Sum, size_t Rows, size_t Panels>
+  static GEMMSERVE_INLINE void run(Sum (&sums)[Rows][Panels], const uint8_t* a, size_t a_stride,
+                                   const uint8_t* b, size_t panel_stride, size_t steps) {
+    do {
+      decltype(Op::load_b(b)) columns[Panels];
+      GEMMSERVE_UNROLL
+      for (size_t p = 0; p < Panels; ++p) columns[p] = Op::load_b(b + p * panel_stride);
+      GEMMSERVE_UNROLL
+      for (size_t r = 0; r < Rows; ++r) {
+        const auto group = Op::load_a(a + r * a_stride);
+        GEMMSERVE_UNROLL
+        for (size_t p = 0; p < Panels; ++p) {
+          sums[r][p] = Op::multiply_add(sums[r][p], group, columns[p]);
+        }
+      }
+      a += Op::kABytes;
+      b += Op::kBBytes;
+    } while (--steps);
+  }
+};
+
 template <class Op, size_t Rows, size_t Panels>
 GEMMSERVE_INLINE void multiply_tile(const Block& block, size_t row, size_t panel) {
   using Sum = typename Op::Sum;
@@ -35,22 +59,7 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, size_t row, size_t panel
       sums[r][p] = block.accumulate ? load<Sum>(out + r * sums_stride + p * sizeof(Sum)) : Sum{};
     }
   }
-  size_t steps = block.depth / Op::kGroup;
-  do {
-    decltype(Op::load_b(b)) columns[Panels];
-    GEMMSERVE_UNROLL
-    for (size_t p = 0; p < Panels; ++p) columns[p] = Op::load_b(b + p * panel_stride);
-    GEMMSERVE_UNROLL
-    for (size_t r = 0; r < Rows; ++r) {
-      const auto group = Op::load_a(a + r * a_stride);
-      GEMMSERVE_UNROLL
-      for (size_t p = 0; p < Panels; ++p) {
-        sums[r][p] = Op::multiply_add(sums[r][p], group, columns[p]);
-      }
-    }
-    a += Op::kABytes;
-    b += Op::kBBytes;
-  } while (--steps);
+  DepthLoop<Op>::run(sums, a, a_stride, b, panel_stride, block.depth / Op::kGroup);
   GEMMSERVE_UNROLL
   for (size_t r = 0; r < Rows; ++r) {
     GEMMSERVE_UNROLL
