@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := CMakeLists.txt $(shell find kernels/cpu -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
+export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test lint format bench clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 lint format bench clean
 
 serve: build
 	$(BIN)/gemmserve serve $(ARGS)
@@ -15,6 +16,15 @@ build: $(VENV)/.built
 
 test: build $(VENV)/.with-test
 	$(BIN)/pytest -q -n auto $(ARGS)
+
+test-sanitize: build $(VENV)/.with-test
+	.ci/sanitize
+
+test-arm: build $(VENV)/.with-test
+	.ci/emulate arm $(ARGS)
+
+test-old-x86: build $(VENV)/.with-test
+	.ci/emulate x86
 
 lint: build $(VENV)/.with-lint
 	$(BIN)/ruff check

@@ -1,0 +1,28 @@
+# Sourced by the checks that need the native module built in another way. Each build has a folder
+# of its own under build/, is incremental, and leaves the virtual environment's module alone.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+python=$(realpath -s "${VENV:-.venv}/bin/python")
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+PATH=$(dirname "$python"):$PATH
+
+# build_variant NAME CMAKE_OPTION...: makes build/NAME/site, which holds gemmserve.kernels.
+build_variant() {
+    local folder=$PWD/build/$1
+    cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+        -DPython_EXECUTABLE="$python" -Dnanobind_DIR="$packages/nanobind/cmake" "${@:2}" > /dev/null
+    cmake --build "$folder" --parallel "$(nproc)" -- --quiet
+    rm -rf "$folder/site"
+    mkdir -p "$folder/site/gemmserve"
+    cp -Rp kernels "$folder/site/gemmserve"
+    touch "$folder/site/gemmserve/__init__.py"
+    cmake --install "$folder" --prefix "$folder/site" > /dev/null
+}
+
+# kernel_tests COMMAND...: runs the CPU's tests. COMMAND ends with `pytest` and its options.
+# Only Python's own output is captured, so that the last words of a crash still reach the log.
+kernel_tests() {
+    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$@" -q --capture=sys -p no:cacheprovider \
+        --ignore tests/kernels/opencl tests/kernels
+}
