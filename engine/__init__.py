@@ -1,0 +1,1 @@
+"""What to compute, where and when. Nothing here knows of HTTP."""

@@ -1,0 +1,155 @@
+"""A cache that is bounded in bytes, and builds an entry once however many threads want it."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from gemmserve.kernels.backend import Prepared, Sized, WeightCache
+
+Entry = TypeVar("Entry", bound=Sized)
+
+
+class OverBudgetError(MemoryError):
+    """One entry needs more than the whole budget. The only argument is its bytes so far."""
+
+
+@dataclass
+class _Shared:
+    """Prepared weights, kept while any entry uses them."""
+
+    future: Future[Any] = field(default_factory=Future)
+    nbytes: int = 0
+    users: int = 0
+
+
+class Pool(Generic[Entry]):
+    """Keeps entries, such as configured functions, and the prepared weights that they share.
+
+    The least recently used entry goes first, and weights go with the last entry that uses them.
+    Whoever holds an evicted entry can go on using it. Every method is thread-safe.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.nbytes = 0
+        self.hits = self.misses = self.evictions = 0
+        self._lock = threading.RLock()
+        self._entries: OrderedDict[Hashable, tuple[Entry, _Lease]] = OrderedDict()
+        self._building: dict[Hashable, Future[Entry]] = {}
+        self._shared: dict[Hashable, _Shared] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def peek(self, key: Hashable) -> Entry | None:
+        """The entry if it is here. This does not count as using it."""
+        found = self._entries.get(key)
+        return found[0] if found else None
+
+    def find(self, key: Hashable) -> Entry | None:
+        with self._lock:
+            found = self._entries.get(key)
+            if found is None:
+                return None
+            self._entries.move_to_end(key)
+            self.hits += 1
+            return found[0]
+
+    def get(self, key: Hashable, build: Callable[[WeightCache], Entry]) -> Entry:
+        with self._lock:
+            if (entry := self.find(key)) is not None:
+                return entry
+            self.misses += 1
+            theirs = self._building.get(key)
+            if theirs is None:
+                ours = self._building[key] = Future()
+        if theirs is not None:
+            return theirs.result()
+        lease = _Lease(self)
+        try:
+            entry = build(lease)
+            with self._lock:
+                lease.own(entry.nbytes)
+                self._entries[key] = entry, lease
+                del self._building[key]
+        except BaseException as error:
+            with self._lock:
+                lease.release()
+                del self._building[key]
+            ours.set_exception(error)
+            raise
+        ours.set_result(entry)
+        return entry
+
+    def discard(self, unwanted: Callable[[Entry], bool] = lambda _: True) -> None:
+        with self._lock:
+            for key in [key for key, (entry, _) in self._entries.items() if unwanted(entry)]:
+                self._entries.pop(key)[1].release()
+
+    def evict_all(self) -> None:
+        with self._lock:
+            self.evictions += len(self._entries)
+            self.discard()
+
+    def _charge(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        while self.nbytes > self.budget and self._entries:
+            self._entries.popitem(last=False)[1][1].release()
+            self.evictions += 1
+
+
+class _Lease:
+    """One entry's share of the pool, and the weight cache that it is built with."""
+
+    def __init__(self, pool: Pool[Any]) -> None:
+        self._pool = pool
+        self._own_bytes = 0
+        self._used: dict[Hashable, _Shared] = {}
+
+    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        pool = self._pool
+        with pool._lock:
+            first = key not in pool._shared
+            shared = pool._shared.setdefault(key, _Shared())
+            if key not in self._used:
+                self._used[key] = shared
+                shared.users += 1
+        if first:
+            try:
+                prepared = prepare()
+                with pool._lock:
+                    self._check(prepared.nbytes)
+                    shared.nbytes = prepared.nbytes
+                    pool._charge(prepared.nbytes)
+                shared.future.set_result(prepared)
+            except BaseException as error:
+                shared.future.set_exception(error)
+        result: Prepared = shared.future.result()
+        return result
+
+    def has_room(self, key: Hashable, nbytes: int) -> bool:
+        # Speed may take half of the budget, so that what must follow it still fits.
+        return key in self._pool._shared or self._pool.nbytes + nbytes <= self._pool.budget // 2
+
+    def own(self, nbytes: int) -> None:
+        self._check(nbytes)
+        self._own_bytes = nbytes
+        self._pool._charge(nbytes)
+
+    def release(self) -> None:
+        pool = self._pool
+        pool.nbytes -= self._own_bytes
+        for key, shared in self._used.items():
+            shared.users -= 1
+            if not shared.users:
+                pool.nbytes -= pool._shared.pop(key).nbytes
+
+    def _check(self, more: int) -> None:
+        needed = more + sum(shared.nbytes for shared in self._used.values())
+        if needed > self._pool.budget:
+            raise OverBudgetError(needed)

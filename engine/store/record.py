@@ -1,0 +1,66 @@
+"""What a name holds: one tensor, or a group of them, identified by a digest of all of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gemmserve.engine.safetensors import raw_bytes
+from gemmserve.engine.tensor import Tensor, TensorInfo, tensor_of
+from gemmserve.kernels.buffers import Array
+
+ALONE = ""  # the key of a tensor that is not part of a group
+
+
+@dataclass(frozen=True)
+class Member:
+    info: TensorInfo
+    digest: str
+    load: Callable[[], Array]  # never returns bytes that do not match the digest
+
+    def tensor(self) -> Tensor:
+        return tensor_of(self.load(), self.info)
+
+
+class Record:
+    """Immutable contents. They stay readable after their name has moved on."""
+
+    def __init__(self, name: str, members: Mapping[str, Member]) -> None:
+        self.name = name
+        self.members = members
+        self.digest = record_digest({key: member.digest for key, member in members.items()})
+        self.current = True  # until the name is replaced or deleted
+        self.derived: Any = None  # what its owner worked out from the contents, such as a graph
+
+    @property
+    def is_group(self) -> bool:
+        return ALONE not in self.members
+
+    @property
+    def nbytes(self) -> int:
+        return sum(member.info.nbytes for member in self.members.values())
+
+    def hold(self) -> None:
+        """Keeps the contents within reach. Called just before their name loses them."""
+
+
+def tensor_digest(data: Array, info: TensorInfo) -> str:
+    """Part of the store's format: it must never change."""
+    scale = np.array([] if info.scale is None else info.scale, "<f4")
+    zero_point = np.array(info.zero_point, "<i4")
+    layout = [info.dtype.name, info.shape, info.axis, scale.size, zero_point.size]
+    digest = hashlib.sha256(orjson.dumps(layout))
+    for array in (scale, zero_point, data):
+        digest.update(raw_bytes(array))
+    return f"sha256:{digest.hexdigest()}"
+
+
+def record_digest(digests: Mapping[str, str]) -> str:
+    if ALONE in digests:
+        return digests[ALONE]
+    return f"sha256:{hashlib.sha256(orjson.dumps(sorted(digests.items()))).hexdigest()}"
