@@ -1,0 +1,83 @@
+"""The engine's parts, wired together. `Engine` and the HTTP service are two faces of this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gemmserve.engine.devices.cpu import CpuDevice
+from gemmserve.engine.devices.device import Device
+from gemmserve.engine.devices.job import Job
+from gemmserve.engine.devices.manager import DeviceManager
+from gemmserve.engine.devices.opencl import find_opencl_devices
+from gemmserve.engine.form import Purpose, split
+from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.plan import Planner
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.engine.store.catalog import Catalog
+from gemmserve.engine.store.folder import Folder, FolderShelf
+from gemmserve.engine.store.record import Record
+from gemmserve.engine.store.shelf import MemoryShelf
+from gemmserve.engine.tensor import Tensor, TensorInfo
+from gemmserve.engine.weights import Weights
+
+
+class Core:
+    def __init__(self, settings: EngineSettings, devices: Sequence[Device] | None = None) -> None:
+        """`devices` stands in for those that the settings would find."""
+        self.settings = settings
+        self.folder = Folder(settings.store.expanduser()) if settings.store else None
+        self.catalogs = {
+            kind: Catalog(
+                kind, FolderShelf(self.folder, kind) if self.folder else MemoryShelf(), self._retire
+            )
+            for kind in ("weights", "models")
+        }
+        self.weights = Weights(self.catalogs["weights"])
+        self.planner = Planner(settings, self.catalogs)
+        self.no_gpu: str | None = None  # why there is none, and how to get one
+        if devices is None:
+            cpu = CpuDevice(settings)
+            others, self.no_gpu = find_opencl_devices(settings)
+            devices = [cpu, *others]
+        self.manager = DeviceManager(
+            devices, self.planner, settings, self.no_gpu or "none was found"
+        )
+
+    def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:
+        form, arrays = split(operator, fields)
+        plan = self.planner.plan(form)
+        job = Job(plan, plan.feed(arrays))
+        self.manager.run(job)
+        return job.results()
+
+    def validate(
+        self, operator: type[Operator], fields: Mapping[str, Any]
+    ) -> dict[str, TensorInfo]:
+        form, arrays = split(operator, fields, Purpose.VALIDATE)
+        plan = self.planner.plan(form)
+        plan.feed(arrays)
+        self.manager.check(plan)
+        return dict(plan.results)
+
+    def describe_devices(self) -> dict[str, Any]:
+        devices = [
+            {**queue.device.describe(), "waiting": len(queue)} for queue in self.manager.queues
+        ]
+        return {"devices": devices} | ({"no_gpu": self.no_gpu} if self.no_gpu else {})
+
+    def why_unready(self) -> str | None:
+        kinds = ("cpu", "opencl") if "opencl" in self.settings.devices else ("cpu",)
+        for kind in kinds:
+            devices = [device for device in self.manager.devices if device.kind == kind]
+            if not any(device.up for device in devices):
+                return f"no {kind} device is up: {devices[0].problem if devices else self.no_gpu}"
+        return None
+
+    def close(self) -> None:
+        self.manager.close()
+
+    def _retire(self, record: Record) -> None:
+        self.planner.discard_stale()
+        for device in self.manager.devices:
+            device.discard_stale()

@@ -1,0 +1,1 @@
+"""The devices, and the manager that decides where and when work runs."""

@@ -1,0 +1,78 @@
+"""How long a program should take on a device: from its measured rates, then from experience."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gemmserve.kernels.buffers import FLOAT32, Constant
+from gemmserve.kernels.program import Program
+from gemmserve.kernels.steps import Lstm, Product, Step
+
+_PREPARE_RATE = 1e9  # bytes a second to read, verify, pack and upload weights
+_TRUSTED_AFTER = 3  # runs; the first ones pay for cold caches and new allocations
+
+
+@dataclass
+class Forecast:
+    """One plan on one device that it has to itself, in seconds."""
+
+    seconds: float
+    prepare: float  # more, if its weights are not there yet
+    fixed: float  # the part of `seconds` that is the same for any number of rows
+    runs: int = 0
+    refusal: str | None = None  # why the device cannot run it at all
+
+    @property
+    def trusted(self) -> bool:
+        return self.runs >= _TRUSTED_AFTER
+
+    def observe(self, seconds: float) -> None:
+        """Noise only ever adds time, so a faster run counts at once and a slower one slowly."""
+        self.runs += 1
+        if self.runs == _TRUSTED_AFTER or (self.trusted and seconds < self.seconds):
+            self.seconds = seconds
+        elif self.trusted:
+            self.seconds += (min(seconds, 4 * self.seconds) - self.seconds) / 8
+
+
+@dataclass(frozen=True)
+class Rates:
+    overhead: float  # seconds for the smallest program
+    integer: float  # operations a second in 8-bit products
+    floating: float  # and in float32 ones
+    memory: float  # bytes a second that a step reads and writes
+    transfer: float  # bytes a second to and from the host
+
+    def forecast(self, program: Program) -> Forecast:
+        moved = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs))
+        seconds = self.overhead + moved / self.transfer
+        stored = fixed = 0.0
+        for step in program.steps:
+            seconds += self._step_seconds(step)
+            stored += sum(buffer.nbytes for buffer in step.reads if isinstance(buffer, Constant))
+            if isinstance(step, Product):
+                fixed += step.weights.nbytes / self.memory
+                if not isinstance(step.weights, Constant):  # sent and packed on every run
+                    packing = step.weights.nbytes * 3 / self.memory
+                    seconds += packing
+                    fixed += packing + step.weights.nbytes / self.transfer
+        return Forecast(seconds, stored / _PREPARE_RATE, self.overhead + fixed)
+
+    def describe(self) -> dict[str, float]:
+        figures = {
+            "overhead_microseconds": self.overhead * 1e6,
+            "int8_gigaops": self.integer / 1e9,
+            "float32_gigaflops": self.floating / 1e9,
+        }
+        return {name: float(f"{figure:.3g}") for name, figure in figures.items()}
+
+    def _step_seconds(self, step: Step) -> float:
+        traffic = sum(buffer.nbytes for buffer in (*step.reads, *step.writes))
+        if isinstance(step, Product):
+            rate = self.floating if step.input.dtype == FLOAT32 else self.integer
+        elif isinstance(step, Lstm):
+            rate, traffic = self.integer, step.weights.nbytes * step.output.shape[0]
+        else:
+            rate = self.memory
+        launch = self.overhead / 8
+        return launch + max(step.operations / rate, traffic / self.memory)

@@ -1,0 +1,250 @@
+"""The device manager: places jobs, runs them in batches or slices, and survives device faults."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+from gemmserve.engine.devices.device import Device
+from gemmserve.engine.devices.job import Job, joined_inputs, share_outputs
+from gemmserve.engine.devices.placement import choose, eligible
+from gemmserve.engine.devices.queue import TURN, DeviceQueue
+from gemmserve.engine.errors import GemmserveError, invalid, too_large
+from gemmserve.engine.plan import Plan, Planner
+from gemmserve.engine.pool import OverBudgetError
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.kernels.backend import DeviceFaultError, NotFiniteError
+from gemmserve.kernels.buffers import Array
+
+HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
+_SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
+_FIRST_PROBE, _LONGEST_PROBE = 0.5, 30.0  # seconds between attempts to bring a device back
+
+log = logging.getLogger("gemmserve")
+
+
+class DeviceManager:
+    def __init__(
+        self, devices: Sequence[Device], planner: Planner, settings: EngineSettings, no_opencl: str
+    ) -> None:
+        self.queues = [DeviceQueue(device, settings, self._take_turn) for device in devices]
+        self._planner = planner
+        self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
+        self._closing = threading.Event()
+        self._lock = threading.Lock()
+        self._probes: dict[str, threading.Thread] = {}
+        for device in devices:
+            device.start()
+            if not device.up:
+                self.mark_down(device, DeviceFaultError(device.problem))
+
+    @property
+    def devices(self) -> list[Device]:
+        return [queue.device for queue in self.queues]
+
+    def check(self, plan: Plan) -> None:
+        """Raises what running the plan would, if no device that it allows could ever run it."""
+        candidates = self._eligible(plan.device)
+        if all(queue.device.up for queue in candidates):
+            choose(candidates, plan)
+
+    def place(self, plan: Plan) -> Device:
+        return choose(self._eligible(plan.device), plan).device
+
+    def run(self, job: Job) -> None:
+        """Blocks until the job is done. It runs on this thread, unless it has to wait."""
+        finished = threading.Lock()
+        finished.acquire()
+        job.on_done = finished.release
+        queue = self._assign(job, 0.0)
+        if not queue.run_here(job):
+            queue.push(job)
+        finished.acquire()
+
+    def submit(self, job: Job) -> bool:
+        """Queues a job, unless running it takes less than that would. Returns whether it is done.
+
+        `on_done` is called only for a job that was queued.
+        """
+        queue = self._assign(job, HANDOVER)
+        device = queue.device
+        if device.kind == "cpu" and job.cost < HANDOVER and device.pool.peek(job.plan.serial):
+            with suppress(Exception):  # a worker will meet the same, and has time to deal with it
+                job.outputs = _run_plan(queue, job.plan, job.inputs, [job])
+                job.done = True
+                return True
+        queue.push(job)
+        return False
+
+    def abandon(self, job: Job) -> None:
+        """Drops what has not run of a job whose result nobody wants."""
+        job.abandoned = True
+        if any(queue.remove(job) for queue in self.queues):
+            job.finish(_too_late())
+
+    def mark_down(self, device: Device, error: BaseException) -> None:
+        with self._lock:
+            if device.id in self._probes or self._closing.is_set():
+                return
+            device.fail(error)
+            log.error("a device is down", extra={"device": device.id, "problem": device.problem})
+            probe = threading.Thread(target=self._probe, args=[device], daemon=True)
+            self._probes[device.id] = probe
+            probe.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            probes = list(self._probes.values())
+        for probe in probes:
+            probe.join()
+        for queue in reversed(self.queues):  # the CPU last, since work falls back to it
+            queue.close()
+        for device in self.devices:
+            device.close()
+
+    def _probe(self, device: Device) -> None:
+        pause = _FIRST_PROBE
+        while not self._closing.wait(pause):
+            device.start()
+            with self._lock:
+                if device.up:
+                    del self._probes[device.id]
+                    log.info("a device has recovered", extra={"device": device.id})
+                    return
+            pause = min(2 * pause, _LONGEST_PROBE)
+
+    def _assign(self, job: Job, handover: float) -> DeviceQueue:
+        if self._closing.is_set() and not job.passed_over:
+            raise GemmserveError("the engine has been closed", "draining")
+        plan = job.plan
+        plan.uses += 1
+        candidates = self._eligible(plan.device)
+        if job.passed_over:
+            candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]
+        queue = choose(candidates, plan, handover)
+        job.device = queue.device.id
+        job.cost = queue.device.forecast(plan).seconds * (1 - job.rows_done / plan.rows)
+        return queue
+
+    def _take_turn(self, queue: DeviceQueue, jobs: list[Job]) -> None:
+        """Finishes each job, or puts it back in a queue."""
+        now, wanted = time.perf_counter(), []
+        for job in jobs:
+            if job.abandoned or now > job.deadline:
+                job.finish(_too_late())
+            else:
+                wanted.append(job)
+        if len(wanted) > 1 and self._run_batch(queue, wanted):
+            return
+        for job in wanted:
+            try:
+                finished = self._run_alone(queue, job)
+                if not finished:
+                    queue.push(job, accepted=True)
+            except Exception as error:
+                self._recover(queue.device, job, error)
+            else:
+                if finished:
+                    job.finish()
+
+    def _run_batch(self, queue: DeviceQueue, jobs: list[Job]) -> bool:
+        try:
+            plan = self._planner.resized(jobs[0].plan, sum(job.plan.rows for job in jobs))
+            outputs = self._execute(queue, plan, joined_inputs(jobs), jobs)
+            share_outputs(jobs, outputs)
+        except Exception as error:
+            if isinstance(error, DeviceFaultError):
+                self.mark_down(queue.device, error)
+            return False  # alone, each succeeds or fails for reasons of its own
+        for job in jobs:
+            job.finish()
+        return True
+
+    def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
+        """Whether the job is complete, or has more slices to go."""
+        plan, left = job.plan, job.plan.rows - job.rows_done
+        # A job that never waited runs on its owner's thread, and nobody could cancel it.
+        rows = min(left, _rows_per_turn(queue.device, plan)) if job.waiting_since else left
+        if rows == plan.rows:
+            job.outputs = self._execute(queue, plan, job.inputs, [job])
+            return True
+        part = self._planner.resized(plan, rows)
+        job.keep_slice(self._execute(queue, part, job.sliced_inputs(rows), [job]))
+        job.cost *= 1 - rows / left
+        return rows == left
+
+    def _execute(
+        self, queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]
+    ) -> list[Array]:
+        try:
+            return _run_plan(queue, plan, inputs, jobs)
+        except OverBudgetError:
+            raise
+        except MemoryError:
+            queue.device.pool.evict_all()
+        return _run_plan(queue, plan, inputs, jobs)
+
+    def _recover(self, device: Device, job: Job, error: Exception) -> None:
+        """Moves a job to another device if the fault was this device's, and else fails it."""
+        explained = self.explain(device, job.plan, error)
+        if isinstance(error, DeviceFaultError | MemoryError):
+            job.passed_over += (device.id,)
+            allowed = (queue.device.id for queue in self._eligible(job.plan.device))
+            if set(allowed) - set(job.passed_over):
+                with suppress(GemmserveError):
+                    self._assign(job, 0.0).push(job, accepted=True)
+                    return
+        job.finish(explained)
+
+    def explain(self, device: Device, plan: Plan, error: Exception) -> Exception:
+        """Acts on what went wrong while a plan was prepared or run, and words it for its owner."""
+        if isinstance(error, NotFiniteError):
+            return invalid(error.args[0], "holds NaN or an infinity, which cannot be quantized")
+        if isinstance(error, OverBudgetError):
+            subject = f"preparing these weights for {device.id}"
+            return too_large(subject, error.args[0], device.pool.budget, "memory_budget")
+        if isinstance(error, MemoryError):
+            return GemmserveError(
+                f"{device.id} is out of memory; retry, or send less", "out_of_memory"
+            )
+        if isinstance(error, DeviceFaultError):
+            self.mark_down(device, error)
+            message = f"{device.id} is down: {error}; retry later, or use device auto"
+            return GemmserveError(message, "device_down", "device")
+        if isinstance(error, GemmserveError) and error.code in ("corrupt", "replaced"):
+            self._planner.reread(plan)
+        return error
+
+
+def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]) -> list[Array]:
+    device, start = queue.device, time.perf_counter()
+    function = device.configure(plan)
+    prepared, alone = time.perf_counter(), queue.running <= 1
+    outputs, timing = function.executable.run_timed(inputs)
+    if alone and queue.running <= 1:
+        device.forecast(plan).observe(time.perf_counter() - prepared)
+    device.operations += plan.program.operations
+    for job in jobs:
+        job.kernel = function.kernel
+        job.prepare += prepared - start
+        job.transfer += timing.transfer
+        job.run += timing.run
+    return outputs
+
+
+def _rows_per_turn(device: Device, plan: Plan) -> int:
+    forecast = device.forecast(plan)
+    if forecast.seconds < 2 * TURN or not device.can_regroup(plan):
+        return plan.rows
+    turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
+    return math.ceil(plan.rows / math.ceil(forecast.seconds / turn))
+
+
+def _too_late() -> GemmserveError:
+    return GemmserveError("the request's deadline passed before it was done", "deadline")

@@ -1,0 +1,164 @@
+"""A device's bounded queue, and the threads that serve it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from gemmserve.engine.devices.device import Device
+from gemmserve.engine.devices.job import Job
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.settings import EngineSettings
+
+TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
+SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
+
+
+class DeviceQueue:
+    """First come, first served, with two exceptions.
+
+    A job takes along those behind it that differ only in their rows; nothing ever waits for such
+    company. And when long jobs hold every slot, one extra thread runs the short ones.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        settings: EngineSettings,
+        run: Callable[[DeviceQueue, list[Job]], None],
+    ) -> None:
+        self.device = device
+        self.backlog = 0.0  # forecast seconds of all that waits or runs
+        self._settings = settings
+        self._run = run
+        self._waiting: deque[Job] = deque()
+        self._running: list[float] = []  # each turn's cost
+        self._changed = threading.Condition(threading.Lock())
+        self._workers: list[threading.Thread] = []
+        self._idle = 0
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._waiting) >= self._settings.max_queue
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def wait(self) -> float:
+        """Seconds by which the work already here should delay a new job."""
+        return self.backlog * min(1.0, len(self._running) / self.device.slots + len(self._waiting))
+
+    def run_here(self, job: Job) -> bool:
+        """Runs a job on the caller's thread, if a slot is free and nobody is waiting for it."""
+        with self._changed:
+            if self._waiting or len(self._running) >= self.device.slots:
+                return False
+            self._running.append(cost := job.cost)
+            self.backlog += cost
+        try:
+            self._run(self, [job])
+        finally:
+            self._end_turn(cost)
+        return True
+
+    def push(self, job: Job, accepted: bool = False) -> None:
+        """A job that was `accepted` before is never turned away for lack of room."""
+        with self._changed:
+            if self._closed:
+                raise GemmserveError("the engine has been closed", "draining")
+            if self.is_full and not accepted:
+                raise GemmserveError(
+                    f"{len(self)} requests are already waiting for {self.device.id}; retry shortly",
+                    "overloaded",
+                )
+            job.waiting_since = time.perf_counter()
+            self._waiting.append(job)
+            self.backlog += job.cost
+            self._wake()
+
+    def remove(self, job: Job) -> bool:
+        """Whether the job was still waiting."""
+        with self._changed:
+            if job not in self._waiting:
+                return False
+            self._waiting.remove(job)
+            self.backlog -= job.cost
+            return True
+
+    def close(self) -> None:
+        """Waits for the jobs that were accepted."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle -= 1
+            self._changed.notify()
+        elif len(self._workers) <= self.device.slots:
+            worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
+            self._workers.append(worker)
+            worker.start()
+
+    def _work(self) -> None:
+        while self._take_turn():
+            pass
+
+    def _take_turn(self) -> bool:
+        with self._changed:
+            while not (jobs := self._next_jobs()):
+                if self._closed and not self._waiting:
+                    self._changed.notify_all()
+                    return False
+                self._idle += 1
+                self._changed.wait()
+            self._running.append(cost := sum(job.cost for job in jobs))
+            if self._waiting and len(self._running) <= self.device.slots:
+                self._wake()
+        now = time.perf_counter()
+        for job in jobs:
+            job.queue += now - job.waiting_since
+        try:
+            self._run(self, jobs)
+        finally:
+            self._end_turn(cost, wake=False)
+        return True
+
+    def _end_turn(self, cost: float, wake: bool = True) -> None:
+        with self._changed:
+            self._running.remove(cost)
+            self.backlog = self.backlog - cost if self._running or self._waiting else 0.0
+            if wake and self._waiting:
+                self._wake()
+
+    def _next_jobs(self) -> list[Job]:
+        slots = self.device.slots
+        if len(self._running) < slots:
+            first, room = next(iter(self._waiting), None), TURN
+        elif len(self._running) == slots and min(self._running) > SHORT:
+            first, room = next((job for job in self._waiting if job.cost <= SHORT), None), SHORT
+        else:
+            first = None
+        if first is None:
+            return []
+        jobs, room = [first], room - first.cost
+        if self.device.can_regroup(first.plan):
+            for job in self._waiting:
+                if len(jobs) == self._settings.max_batch:
+                    break
+                if job is not first and job.cost <= room and first.can_join(job):
+                    jobs.append(job)
+                    room -= job.cost
+        for job in jobs:
+            self._waiting.remove(job)
+        return jobs

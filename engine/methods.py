@@ -1,0 +1,103 @@
+"""The operators as typed methods, which `Engine` and `Client` share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+from numpy.typing import ArrayLike
+
+from gemmserve.engine.tensor import Tensor, TensorInfo
+
+# An array, nested lists, a tensor object of the HTTP API, or the name of stored weights.
+TensorLike = Tensor | ArrayLike | Mapping[str, Any] | str
+Quantized = Mapping[str, Any] | TensorInfo | str
+
+
+class _Common(TypedDict, total=False):
+    device: str
+
+
+class _Staged(_Common, total=False):
+    bias: TensorLike | None
+    output: Quantized | None
+    rounding: str
+    activation: str | Mapping[str, float | None] | None
+    activation_input: Quantized | None
+
+
+class _Gemm(_Staged, total=False):
+    c: TensorLike | None
+    alpha: float
+    beta: float
+    transpose_a: bool
+    transpose_b: bool
+
+
+class _Conv(_Staged, total=False):
+    layout: str
+    weights_layout: str | None
+    strides: int | Sequence[int]
+    dilations: int | Sequence[int]
+    pads: int | Sequence[int] | str
+    groups: int
+
+
+class _Concat(_Common, total=False):
+    axis: int | None
+    layout: str
+    border: str | None
+    output: Quantized | None
+
+
+class _Reduce(_Common, total=False):
+    multiplier: int
+
+
+class OperatorMethods(ABC):
+    """Fields are those of the HTTP API. One result is a `Tensor`; several come as a dict."""
+
+    @abstractmethod
+    def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]: ...
+
+    def validate(self, operator: str, /, **fields: Any) -> Any:
+        """Describes the results, or raises what running would. Data is optional."""
+        return _one_or_all(self._validate(operator, fields))
+
+    @overload
+    def gemm(
+        self, a: TensorLike, b: TensorLike, *, top_k: None = None, **fields: Unpack[_Gemm]
+    ) -> Tensor: ...
+    @overload
+    def gemm(
+        self, a: TensorLike, b: TensorLike, *, top_k: int, **fields: Unpack[_Gemm]
+    ) -> dict[str, Tensor]: ...
+    def gemm(
+        self, a: TensorLike, b: TensorLike, *, top_k: int | None = None, **fields: Unpack[_Gemm]
+    ) -> Any:
+        """`a` […, M, K] times `b` […, K, N]. With `top_k`, a dict of `output` and `indices`."""
+        return _one_or_all(self._run("gemm", {"a": a, "b": b, "top_k": top_k, **fields}))
+
+    def conv(self, input: TensorLike, weights: TensorLike, **fields: Unpack[_Conv]) -> Tensor:
+        """Two-dimensional convolution; by default NCHW with OIHW weights."""
+        return self._run("conv", {"input": input, "weights": weights, **fields})["output"]
+
+    def concat(self, inputs: Sequence[TensorLike], **fields: Unpack[_Concat]) -> Tensor:
+        """Joins tensors, requantizing them to `output` or to the first."""
+        return self._run("concat", {"inputs": inputs, **fields})["output"]
+
+    def reduce(self, input: TensorLike, axis: int, **fields: Unpack[_Reduce]) -> Tensor:
+        """Int32 sums of raw 8-bit values."""
+        return self._run("reduce", {"input": input, "axis": axis, **fields})["output"]
+
+    def requantize(self, input: TensorLike, **fields: Unpack[_Staged]) -> Tensor:
+        """Quantizes, dequantizes or rescales, with a bias and an activation on the way."""
+        return self._run("requantize", {"input": input, **fields})["output"]
+
+
+def _one_or_all(results: dict[str, Any]) -> Any:
+    return next(iter(results.values())) if len(results) == 1 else results
