@@ -1,1 +1,38 @@
-"""Quantized operators and models, with the same bytes on every device."""
+"""Quantized operators and models, with the same bytes on every device.
+
+The names here are the public Python interface. The subpackages are not.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gemmserve.engine.engine import Engine
+    from gemmserve.engine.errors import GemmserveError
+    from gemmserve.engine.function import Function
+    from gemmserve.engine.tensor import Tensor, TensorInfo
+    from gemmserve.engine.weights import WeightsInfo
+    from gemmserve.service.client import Client
+
+__all__ = ["Client", "Engine", "Function", "GemmserveError", "Tensor", "TensorInfo", "WeightsInfo"]
+
+# Imported on first use, so that a client loads no kernels and the kernels load no web stack.
+_HOMES = {
+    "Client": "service.client",
+    "Engine": "engine.engine",
+    "Function": "engine.function",
+    "GemmserveError": "engine.errors",
+    "Tensor": "engine.tensor",
+    "TensorInfo": "engine.tensor",
+    "WeightsInfo": "engine.weights",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gemmserve' has no attribute {name!r}")
+        return getattr(import_module(f"gemmserve.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

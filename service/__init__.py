@@ -1,0 +1,1 @@
+"""HTTP, the client and the command line. No arithmetic is done here."""

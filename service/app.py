@@ -1,0 +1,99 @@
+"""The ASGI application."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from gemmserve.engine.core import Core
+from gemmserve.engine.errors import GemmserveError, shorten, suggest
+from gemmserve.engine.functions import OPERATORS
+from gemmserve.service.compute import Compute
+from gemmserve.service.exchange import Budget
+from gemmserve.service.front import Front, internal_error, refuse
+from gemmserve.service.guard import Guard
+from gemmserve.service.metrics import Metrics
+from gemmserve.service.reply import Reply, error_reply
+from gemmserve.service.routes import operators, schemas, status, weights
+from gemmserve.service.settings import ServerSettings
+
+_DESCRIPTION = """Quantized operators and models, with the same bytes on every device.
+
+Wherever a tensor is expected, send nested lists of floats, the name of stored weights, or an
+object with `dtype`, `data`, `scale` and `zero_point`."""
+
+
+def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
+    """Starts the devices, so the application is ready when this returns. It closes `core`."""
+    guard = Guard(settings)
+    engine = core or Core(settings)
+    budget = Budget(settings.max_in_flight_size)
+    metrics = Metrics(engine, budget)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(engine.close)
+
+    app = Front(
+        settings,
+        guard,
+        budget,
+        metrics,
+        title="gemmserve",
+        version=version("gemmserve"),
+        description=_DESCRIPTION,
+        lifespan=lifespan,
+        redoc_url=None,
+        responses=schemas.ERRORS,
+        exception_handlers={
+            GemmserveError: _refuse,
+            MemoryError: _refuse,
+            HTTPException: _no_such_route,
+            RequestValidationError: _bad_parameter,
+            Exception: _internal_error,
+        },
+    )
+    app.state.draining = False
+
+    def why_unready() -> str | None:
+        return "the server is shutting down" if app.state.draining else engine.why_unready()
+
+    compute = Compute(engine, settings, metrics)
+    operators.add_routes(app, compute)
+    weights.add_routes(app, engine)
+    status.add_routes(app, engine, metrics, why_unready)
+    schemas.describe_operators(app, list(OPERATORS.values()))
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Reply:
+    return refuse(error)
+
+
+async def _internal_error(request: Request, error: Exception) -> Reply:
+    return internal_error()  # Starlette raises it again, for the front to log
+
+
+async def _bad_parameter(request: Request, error: RequestValidationError) -> Reply:
+    first = error.errors()[0]
+    field = shorten(str(first["loc"][-1]))
+    return error_reply(GemmserveError(f"{field}: {first['msg']}", field=field))
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Reply:
+    path = shorten(request.scope["path"], 60)
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow", "")
+        message = f"{path} does not take {request.method}; see /docs"
+        reply = error_reply(GemmserveError(message, "method_not_allowed"))
+        reply.raw_headers.append((b"allow", allowed.encode()))
+        return reply
+    cure = suggest(path, [*request.app.shortcuts, "/weights", "/devices", "/health", "/docs"])
+    return error_reply(GemmserveError(f"there is no route {path}; {cure}", "not_found"))

@@ -1,0 +1,41 @@
+"""The `gemmserve` command. Each command imports what it needs, so that the others start fast."""
+
+from __future__ import annotations
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.cli.devices import devices
+from gemmserve.service.cli.gemm import gemm
+from gemmserve.service.cli.push import push
+from gemmserve.service.cli.serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, devices, gemm, push):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gemmserve {version('gemmserve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantized operators and models, with the same bytes on every device."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gemmserve")
+    except (GemmserveError, OSError) as error:
+        sys.exit(f"gemmserve: {error}")

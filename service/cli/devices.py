@@ -1,0 +1,47 @@
+"""`gemmserve devices`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import orjson
+import typer
+
+from gemmserve.engine.engine import Engine
+from gemmserve.service.cli.serve import read_settings
+from gemmserve.service.client import Client
+
+
+def devices(
+    kinds: Annotated[
+        str | None, typer.Option("--devices", help="auto, cpu or cpu,opencl, as for serve.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="Ask this server instead.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print what GET /devices would.")] = False,
+) -> None:
+    """List the devices that a server here would use, or why it would have no GPU."""
+    settings = read_settings(devices=kinds)
+    with (
+        Client(url)
+        if url
+        else Engine(devices=settings.devices, threads=settings.threads, cpu_isa=settings.cpu_isa)
+    ) as engine:
+        found = engine.devices()
+    if as_json:
+        print(orjson.dumps(found, option=orjson.OPT_INDENT_2).decode())
+        return
+    for device in found["devices"]:
+        print(f"{device['id']:<10}{device['name']}\n{'':<10}{_state(device)}")
+    if "no_gpu" in found:
+        print(f"No GPU: {found['no_gpu']}")
+
+
+def _state(device: dict[str, Any]) -> str:
+    if not device["up"]:
+        return f"down: {device['problem']}"
+    rates = device["rates"]
+    threads = f", {device['threads']} threads" if "threads" in device else ""
+    return (
+        f"{device['path']}{threads}; about {rates['int8_gigaops']:g} GOP/s in int8 "
+        f"and {rates['float32_gigaflops']:g} in float32"
+    )

@@ -1,0 +1,51 @@
+"""`gemmserve gemm`: multiplies .npy files, with no server."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from gemmserve.engine.engine import Engine
+from gemmserve.kernels.buffers import Array
+from gemmserve.service.wire import npy
+
+
+def gemm(
+    a: Annotated[Path, typer.Argument(help="[…, M, K], as .npy")],
+    b: Annotated[Path, typer.Argument(help="[…, K, N]")],
+    c: Annotated[Path | None, typer.Argument(help="Added to the product.")] = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transpose_a: Annotated[bool, typer.Option("--transpose-a")] = False,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the result instead of printing it.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, auto, opencl or a device's id.")] = "cpu",
+) -> None:
+    """Compute alpha·AB + beta·c. Floats give float32, and 8-bit integers give int32."""
+    left, right, addend = _load(a), _load(b), _load(c) if c else None
+    kinds = {"cpu": "cpu", "auto": "auto"}.get(device.lower(), "cpu,opencl")
+    with Engine(devices=kinds) as engine:
+        result = engine.gemm(
+            left,
+            right,
+            c=addend,
+            alpha=alpha,
+            beta=beta,
+            transpose_a=transpose_a,
+            transpose_b=transpose_b,
+            device=device,
+        )
+    if output is None:
+        print(result.data)
+        return
+    with output.open("wb") as file:
+        np.save(file, result.data)
+
+
+def _load(path: Path) -> Array:
+    return npy.decode(path.read_bytes(), str(path))

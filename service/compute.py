@@ -1,0 +1,248 @@
+"""The life of a request that computes: bytes → fields → plan → job → tensors → bytes.
+
+The event loop does what takes less than handing it to a thread, and threads do the rest.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from gemmserve.engine.core import Core
+from gemmserve.engine.devices.job import Job
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.form import Purpose, split
+from gemmserve.engine.functions.operator import Operator, tensor_fields
+from gemmserve.engine.plan import Plan
+from gemmserve.engine.safetensors import Bytes, Entry, header_end
+from gemmserve.engine.tensor import Tensor
+from gemmserve.service.exchange import Exchange
+from gemmserve.service.metrics import STAGES, Metrics
+from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.settings import ServerSettings
+from gemmserve.service.wire import answers, json, media, multipart, safetensors
+
+Result = TypeVar("Result")
+
+_TEXT_IN_PLACE = 1 << 18  # bytes of JSON that the event loop reads or writes itself
+_BINARY_IN_PLACE = 1 << 22
+_JSON_GROWTH = 16  # parsed JSON, its float64 values and their tensors, over the text
+_WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
+_KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
+_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a route runs."""
+
+    operator: type[Operator]
+    fixed: Mapping[str, str] = field(default_factory=dict)  # fields that come from its path
+    group: str | None = None  # the field that its results stand under
+
+
+class _Seen(NamedTuple):
+    """A safetensors header that was decoded before: its form, and where its inputs lie."""
+
+    size: int
+    form_key: Hashable
+    entries: list[Entry]
+
+
+class Compute:
+    def __init__(self, core: Core, settings: ServerSettings, metrics: Metrics) -> None:
+        self._core = core
+        self._metrics = metrics
+        self._json_limit = min("max_json_size", "max_request_size", key=vars(settings).__getitem__)
+        self._seen: dict[tuple[str, bytes], _Seen] = {}
+
+    async def run(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
+        """A request in any of our encodings."""
+        exchange.label = endpoint.operator.name
+        encoding, wanted = media.formats(
+            exchange.header(b"content-type"), exchange.header(b"accept")
+        )
+        body = await self.read(exchange, encoding)
+        start = time.perf_counter()
+        if encoding == media.SAFETENSORS:
+            job = self._recall(exchange, body) or await self._learn(exchange, endpoint, body)
+        else:
+            job = await self.decode(
+                endpoint.operator,
+                lambda: _fields(exchange, endpoint, encoding, body),
+                len(body),
+                encoding,
+            )
+        return await self.execute(
+            exchange,
+            job,
+            start,
+            wanted,
+            lambda results: answers.answer(results, wanted, endpoint.group),
+        )
+
+    async def validate(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
+        encoding, _ = media.formats(exchange.header(b"content-type"), "")
+        body = await self.read(exchange, encoding)
+        results = await asyncio.to_thread(
+            lambda: self._core.validate(
+                endpoint.operator, _fields(exchange, endpoint, encoding, body)
+            )
+        )
+        described = answers.describe(results)
+        return json_reply({endpoint.group: described} if endpoint.group else described)
+
+    async def read(self, exchange: Exchange, encoding: str) -> Bytes:
+        if encoding != media.JSON:
+            return await exchange.read()
+        body = await exchange.read(self._json_limit)
+        exchange.reserve(len(body) * _JSON_GROWTH)
+        return body
+
+    async def decode(
+        self,
+        operator: type[Operator],
+        fields: Callable[[], Mapping[str, Any]],
+        size: int,
+        encoding: str,
+    ) -> Job:
+        """The job for the fields that are in a body of this size and encoding."""
+        planner = self._core.planner
+        form, arrays = await _sized(size, encoding, lambda: split(operator, fields(), Purpose.RUN))
+        plan = planner.find(form.key()) or await asyncio.to_thread(planner.plan, form)
+        return Job(plan, await _sized(size, media.BINARY, lambda: plan.feed(arrays)))
+
+    async def execute(
+        self,
+        exchange: Exchange,
+        job: Job,
+        start: float,
+        wanted: str,
+        encode: Callable[[dict[str, Tensor]], Reply],
+    ) -> Reply:
+        """Runs a job whose decoding began at `start`, and encodes its results as `wanted`."""
+        size = answers.answer_size(job.plan.results, wanted)
+        exchange.reserve(size)
+        job.deadline = start + _patience(exchange)
+        decoded = time.perf_counter()
+        try:
+            await self._finish(exchange, job)
+        finally:
+            exchange.device = job.device
+        finished, results = time.perf_counter(), job.results()
+        reply = await _sized(size, wanted, lambda: encode(results))
+        encoded = time.perf_counter() - finished
+        seconds = (decoded - start, job.queue, job.prepare, job.transfer, job.run, encoded)
+        self._metrics.observe(job.plan.form.operator.name, seconds)
+        reply.raw_headers += (
+            (b"gemmserve-device", job.device.encode()),
+            (b"gemmserve-kernel", job.kernel.encode()),
+            (b"server-timing", _TIMING % tuple([value * 1000 for value in seconds])),
+        )
+        return reply
+
+    async def _finish(self, exchange: Exchange, job: Job) -> None:
+        manager, loop = self._core.manager, asyncio.get_running_loop()
+        done = loop.create_future()
+        job.on_done = lambda: loop.call_soon_threadsafe(_settle, done)
+        if manager.submit(job):
+            return
+        watchers: list[asyncio.Task[None]] = []
+        timer = loop.call_later(
+            _WATCH_AFTER, lambda: watchers.append(loop.create_task(self._watch(exchange, job)))
+        )
+        try:
+            await done
+        finally:
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
+            if not job.done:
+                manager.abandon(job)
+
+    async def _watch(self, exchange: Exchange, job: Job) -> None:
+        """Drops a job when its client leaves or its deadline passes."""
+        left = None if job.deadline == math.inf else job.deadline - time.perf_counter()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left):
+                await exchange.receive()  # after the body, the only message is a disconnection
+        self._core.manager.abandon(job)
+
+    def _recall(self, exchange: Exchange, body: Bytes) -> Job | None:
+        """A repeated header skips all parsing and validation."""
+        seen = self._seen.get(_header_key(exchange, body))
+        if seen is None or seen.size != len(body):
+            return None
+        plan = self._core.planner.find(seen.form_key)
+        return Job(plan, [entry.view(body) for entry in seen.entries]) if plan else None
+
+    async def _learn(self, exchange: Exchange, endpoint: Endpoint, body: Bytes) -> Job:
+        encoding, end = media.SAFETENSORS, header_end(body)
+        job = await self.decode(
+            endpoint.operator,
+            lambda: _fields(exchange, endpoint, encoding, body),
+            len(body) if end <= _KNOWN_HEADER_SIZE else _BINARY_IN_PLACE + 1,
+            encoding,
+        )
+        if end <= _KNOWN_HEADER_SIZE and (entries := _plain_inputs(job.plan, body)) is not None:
+            if len(self._seen) == _KNOWN_HEADERS:
+                del self._seen[next(iter(self._seen))]
+            self._seen[_header_key(exchange, body)] = _Seen(len(body), job.plan.form.key(), entries)
+        return job
+
+
+def _fields(exchange: Exchange, endpoint: Endpoint, encoding: str, body: Bytes) -> dict[str, Any]:
+    arities = tensor_fields(endpoint.operator)
+    if encoding == media.JSON:
+        fields = json.decode(body, arities)
+    elif encoding == media.MULTIPART:
+        fields = multipart.decode(body, exchange.header(b"content-type"), arities)
+    else:
+        fields = safetensors.decode_request(safetensors.read_header(body), body, arities)
+    for name in fields.keys() & endpoint.fixed.keys():
+        raise invalid(name, "comes from the path; leave it out", "unknown_field")
+    return {**fields, **endpoint.fixed}
+
+
+def _header_key(exchange: Exchange, body: Bytes) -> tuple[str, bytes]:
+    return exchange.scope["path"], bytes(body[: min(header_end(body), _KNOWN_HEADER_SIZE)])
+
+
+def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:
+    """The plan's inputs, if they are all that the body holds and can be used where they lie."""
+    entries = safetensors.read_header(body).entries
+    names = [str(place) for place in plan.places]
+    if entries.keys() != set(names):
+        return None
+    inputs = [entries[name] for name in names]
+    as_needed = all(
+        (entry.dtype, entry.shape, entry.offset % entry.dtype.itemsize)
+        == (buffer.dtype, buffer.shape, 0)
+        for entry, buffer in zip(inputs, plan.program.inputs, strict=True)
+    )
+    return inputs if as_needed else None
+
+
+async def _sized(size: int, encoding: str, work: Callable[[], Result]) -> Result:
+    limit = _TEXT_IN_PLACE if encoding in (media.JSON, media.MULTIPART) else _BINARY_IN_PLACE
+    return work() if size <= limit else await asyncio.to_thread(work)
+
+
+def _patience(exchange: Exchange) -> float:
+    text = exchange.headers.get(b"gemmserve-deadline")
+    if text is None:
+        return math.inf
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise invalid("Gemmserve-Deadline", "must be a number of seconds, such as 0.5")
+
+
+def _settle(done: asyncio.Future[None]) -> None:
+    if not done.done():
+        done.set_result(None)

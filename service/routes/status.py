@@ -1,0 +1,56 @@
+"""Health, devices and metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from gemmserve.engine.core import Core
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.metrics import Metrics
+from gemmserve.service.reply import Reply, json_reply
+
+
+def add_routes(
+    app: FastAPI, core: Core, metrics: Metrics, why_unready: Callable[[], str | None]
+) -> None:
+    @app.get("/health", tags=["status"], response_model=dict[str, Any])
+    async def health() -> Reply:
+        """A summary: `ok`, `degraded` while a device is down, or `unready`."""
+        devices, problem = core.manager.devices, why_unready()
+        status = "unready" if problem else "ok" if all(d.up for d in devices) else "degraded"
+        summary = {
+            "status": status,
+            "version": app.version,
+            "devices": {device.id: "up" if device.up else "down" for device in devices},
+        }
+        return json_reply(summary | ({"problem": problem} if problem else {}))
+
+    @app.get("/health/live", tags=["status"], response_model=dict[str, str])
+    async def live() -> Reply:
+        """200 for as long as the server answers at all."""
+        return json_reply({"status": "ok"})
+
+    @app.get("/health/ready", tags=["status"], response_model=dict[str, str])
+    async def ready() -> Reply:
+        """200 if it should be sent work, and else 503."""
+        if problem := why_unready():
+            raise GemmserveError(problem, "not_ready")
+        return json_reply({"status": "ok"})
+
+    @app.get("/devices", tags=["status"], response_model=dict[str, Any])
+    async def devices() -> Reply:
+        """Each device with its state and measured rates, and why there is no GPU if none is."""
+        return json_reply(core.describe_devices())
+
+    @app.get("/metrics", tags=["status"], response_class=PlainTextResponse)
+    async def prometheus_metrics() -> Reply:
+        return Reply([generate_latest(metrics.registry)], CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/", include_in_schema=False)
+    async def index() -> RedirectResponse:
+        return RedirectResponse("docs")

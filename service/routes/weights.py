@@ -1,0 +1,169 @@
+"""`/weights`: store, list, describe, download and remove."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Path, Query, Request
+from pydantic import BaseModel
+
+from gemmserve.engine.core import Core
+from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
+from gemmserve.engine.operands import lower_keys, read_tensor
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.store.catalog import check_name
+from gemmserve.engine.store.record import ALONE
+from gemmserve.engine.tensor import Tensor, TensorInfo, description_of
+from gemmserve.engine.weights import WeightsInfo, store_weights
+from gemmserve.service.exchange import Exchange
+from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.routes import schemas
+from gemmserve.service.wire import answers, json, media, multipart, npy, safetensors
+
+Name = Annotated[str, Path(json_schema_extra=schemas.NAME_SCHEMA, examples=["fc1"])]
+
+_QUERY = ("scale", "zero_point", "axis", "dtype", "quantize")
+_EXAMPLE = {"dtype": "int8", "data": [[1, 2], [3, 4]], "scale": [0.1, 0.2], "axis": 1}
+_UPLOAD = {
+    media.JSON: {"schema": schemas.reference(schemas.TensorObject), "example": _EXAMPLE},
+    media.NPY: schemas.FILE,
+    media.SAFETENSORS: schemas.FILE,
+}
+
+log = logging.getLogger("gemmserve")
+
+
+class StoredWeights(schemas.TensorObject):
+    """One tensor without its data, or a group of them under `members`."""
+
+    name: str
+    digest: str
+    members: dict[str, schemas.TensorObject] | None = None
+
+
+class Listed(BaseModel):
+    name: str
+
+
+class WeightsList(BaseModel):
+    weights: list[Listed]
+
+
+def add_routes(app: FastAPI, core: Core) -> None:
+    weights = core.weights
+
+    @app.put(
+        "/weights/{name}",
+        tags=["weights"],
+        response_model=StoredWeights,
+        openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}},
+    )
+    async def put_weights(
+        request: Request,
+        name: Name,
+        scale: Annotated[str | None, Query(description="A number, or a JSON list.")] = None,
+        zero_point: str | None = None,
+        axis: str | None = None,
+        quantize: Annotated[str | None, Query(description="`int8` quantizes floats.")] = None,
+    ) -> Reply:
+        """Stores a JSON tensor, a `.npy` file, or a safetensors file as a group."""
+        exchange = Exchange.of(request, "weights")
+        check_name(name)
+        query = _read_query(request.query_params)
+        body = await exchange.spool(core.folder.incoming if core.folder else None)
+        if _format(exchange, body) == media.JSON:
+            exchange.check_size(len(body), "max_json_size")
+        stored = await asyncio.to_thread(
+            lambda: store_weights(core.catalogs["weights"], name, *_read_upload(body, query))
+        )
+        log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
+        return json_reply(_describe(stored))
+
+    @app.get("/weights", tags=["weights"], response_model=WeightsList)
+    async def list_weights(request: Request) -> Reply:
+        Exchange.of(request, "weights")
+        names = await asyncio.to_thread(weights.list)
+        return json_reply({"weights": [{"name": name} for name in names]})
+
+    @app.get(
+        "/weights/{name:path}",
+        tags=["weights"],
+        response_model=StoredWeights,
+        responses=schemas.BINARY_ANSWERS,
+    )
+    async def get_weights(request: Request, name: Name) -> Reply:
+        """Describes weights, or with a binary `Accept` downloads them. `group/key` works too."""
+        exchange = Exchange.of(request, "weights")
+        wanted = media.negotiate(exchange.header(b"accept"), media.JSON, media.ANSWERS)
+        stored = await asyncio.to_thread(weights.describe, name)
+        if wanted == media.JSON:
+            return json_reply(_describe(stored))
+        infos = stored.contents.values() if isinstance(stored.contents, dict) else [stored.contents]
+        exchange.reserve_at_most(sum(info.nbytes for info in infos))
+        return await asyncio.to_thread(lambda: _download(weights.get(name), wanted))
+
+    @app.delete("/weights/{name}", tags=["weights"], response_model=Listed)
+    async def delete_weights(request: Request, name: Name) -> Reply:
+        Exchange.of(request, "weights")
+        await asyncio.to_thread(weights.delete, name)
+        log.info("weights were deleted", extra={"weights": name})
+        return json_reply({"name": name})
+
+
+def _read_query(parameters: Mapping[str, str]) -> dict[str, Any]:
+    query = {
+        name: multipart.parse_text(text, name) for name, text in lower_keys(parameters).items()
+    }
+    for name in query.keys() - set(_QUERY):
+        raise unknown_field(name, _QUERY)
+    return query
+
+
+def _format(exchange: Exchange, body: Bytes) -> str:
+    """Files say what they are, and `curl -T` does not, so the bytes decide."""
+    stated, found = media.media_type(exchange.header(b"content-type")), media.sniff(body)
+    if stated not in (*media.ANSWERS, media.BINARY) or found == media.NPZ:
+        raise GemmserveError(
+            "weights must be a JSON tensor, a .npy file or a safetensors file, sent as the whole "
+            "body: curl -T FILE",
+            "unsupported_encoding",
+        )
+    if found == media.JSON and stated in (media.NPY, media.SAFETENSORS):
+        raise GemmserveError(f"the body does not start as {stated} does", "unreadable")
+    return found
+
+
+def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, int | None]:
+    """The weights, and how to quantize them."""
+    stated = dict(query)
+    quantize = stated.pop("quantize", None)
+    axis = stated.pop("axis", None) if quantize is not None else None
+    kind = media.sniff(body)
+    if kind == media.SAFETENSORS:
+        for name in stated:
+            raise invalid(name, "does not go with safetensors; use the metadata key quantization")
+        return safetensors.decode_weights(body), quantize, axis
+    given = (
+        npy.decode(body, "weights") if kind == media.NPY else json.decode_tensor(body, "weights")
+    )
+    tensor = lower_keys(given) if isinstance(given, dict) else {"data": given}
+    for name in stated.keys() & tensor.keys():
+        raise invalid(name, "is in both the query and the body")
+    return read_tensor({**tensor, **stated}, "weights"), quantize, axis
+
+
+def _describe(stored: WeightsInfo) -> dict[str, Any]:
+    identity = {"name": stored.name, "digest": stored.digest}
+    if isinstance(stored.contents, TensorInfo):
+        return identity | description_of(stored.contents)
+    return identity | {"members": answers.describe(stored.contents)}
+
+
+def _download(contents: Tensor | dict[str, Tensor], wanted: str) -> Reply:
+    tensors = {ALONE: contents} if isinstance(contents, Tensor) else contents
+    if wanted == media.SAFETENSORS:
+        return Reply(safetensors.encode_weights(tensors), wanted)
+    return answers.answer(tensors, wanted)

@@ -1,0 +1,54 @@
+"""Results in the format that was asked for."""
+
+from __future__ import annotations
+
+import json as python_json
+from collections.abc import Mapping
+
+from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of
+from gemmserve.service.reply import Reply
+from gemmserve.service.wire import json, media, npy, safetensors
+
+JSON_BYTES_PER_ELEMENT = 12  # about the most that a number and its comma take
+_MAX_HEADER_SIZE = 7000  # what common proxies pass on
+
+
+def answer(results: Mapping[str, Tensor], format: str, group: str | None = None) -> Reply:
+    """`group` is the field that the results stand under, if any."""
+    if format == media.SAFETENSORS:
+        return Reply(safetensors.encode_results(results, group), format)
+    if format == media.JSON:
+        pieces = json.encode(results)
+        return Reply([b'{"%s":' % group.encode(), *pieces, b"}"] if group else pieces, format)
+    if len(results) == 1:
+        [tensor] = results.values()
+        return _with_quantization(Reply(npy.encode(tensor.data), format), _stated(tensor.info))
+    reply = Reply(npy.encode_archive({name: one.data for name, one in results.items()}), media.NPZ)
+    stated = {name: fields for name, one in results.items() if (fields := _stated(one.info))}
+    return _with_quantization(reply, stated)
+
+
+def answer_size(results: Mapping[str, TensorInfo], format: str) -> int:
+    """About the bytes that results take until their answer has been sent."""
+    as_text = JSON_BYTES_PER_ELEMENT if format == media.JSON else 0
+    return sum(info.size * (info.dtype.itemsize + as_text) for info in results.values())
+
+
+def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:
+    return {name: description_of(info) for name, info in results.items()}
+
+
+def _stated(info: TensorInfo) -> dict[str, object]:
+    fields = quantization_of(info)
+    return {"dtype": info.dtype.name, **fields} if fields else {}
+
+
+def _with_quantization(reply: Reply, stated: Mapping[str, object]) -> Reply:
+    if stated:
+        text = json.dumps(stated)
+        if len(text) > _MAX_HEADER_SIZE:
+            text = json.dumps({"omitted": f"too long for a header; accept {media.SAFETENSORS}"})
+        elif not text.isascii():  # a model's own names
+            text = python_json.dumps(python_json.loads(text)).encode()
+        reply.raw_headers.append((b"gemmserve-output", text.replace(b"\x7f", b"\\u007f")))
+    return reply

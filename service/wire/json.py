@@ -1,0 +1,233 @@
+"""JSON. Tensor data goes between text and arrays without becoming Python numbers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import orjson
+import simdjson
+
+from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.form import MAX_NESTING, MAX_TENSORS, check_count
+from gemmserve.engine.functions.operator import Arity
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensor import MAX_RANK, Literal, Tensor, description_of
+from gemmserve.kernels.buffers import Array
+from gemmserve.service.wire import media
+
+_NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
+# Python's json module writes these bare. Strings are matched so that they are passed over.
+_BARE_NON_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)', re.DOTALL)
+_SHORT_LIST = 8
+_MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
+_PIECE = 1 << 16  # elements written at once, so that other threads get their turn
+
+
+def dumps(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def decode(
+    body: Bytes, tensor_fields: Mapping[str, Arity], subject: str = "the body"
+) -> dict[str, Any]:
+    """A request's fields."""
+    document = Document(body, subject)
+    if not isinstance(document.root, simdjson.Object):
+        raise GemmserveError(f"{subject} must be a JSON object of fields", "invalid")
+    fields = {
+        key: document.field(value, key, tensor_fields.get(key.lower()))
+        for key, value in members(document.root, "")
+    }
+    document.finish()
+    return fields
+
+
+def decode_tensor(text: Bytes, field: str, arity: Arity = Arity.ONE) -> Any:
+    """A text that is the value of one tensor field."""
+    document = Document(text, shorten(field))
+    value = document.field(document.root, field, arity)
+    document.finish()
+    return value
+
+
+class Document:
+    """Parsed JSON, whose parts become tensors or plain values as they are asked for."""
+
+    def __init__(self, text: Bytes, subject: str = "the body") -> None:
+        text = bytes(text)
+        self.root = _parse(text, subject)
+        self._brackets = text.count(b"[")  # not yet accounted for
+        self._arrays: list[tuple[simdjson.Array, int, str]] = []
+        self._plain_items = 0
+
+    def finish(self) -> None:
+        """Refuses a list that stands where a number should, which `array` flattens unawares."""
+        for value, lists, field in self._arrays if self._brackets else ():
+            if value.mini.count(b"[") != lists:  # type: ignore[arg-type]  # it is bytes
+                raise _ragged(field)
+
+    def field(self, value: Any, field: str, arity: Arity | None) -> Any:
+        if arity is None:
+            return self.plain(value, field)
+        if arity == Arity.ONE:
+            return self.tensor(value, field)
+        if isinstance(value, simdjson.Object):
+            return {key: self.tensor(item, f"{field}.{key}") for key, item in members(value, field)}
+        if isinstance(value, simdjson.Array):
+            check_count(field, len(value))
+            self._brackets -= 1
+            return [self.tensor(item, f"{field}.{index}") for index, item in enumerate(value)]
+        return value
+
+    def tensor(self, value: Any, field: str) -> Any:
+        if isinstance(value, simdjson.Array):
+            return self.array(value, field)
+        if not isinstance(value, simdjson.Object):
+            return value
+        return {
+            key: self.array(item, f"{field}.{key}")
+            if key.lower() == "data" and isinstance(item, simdjson.Array)
+            else self.plain(item, f"{field}.{key}")
+            for key, item in members(value, field)
+        }
+
+    def plain(self, value: Any, field: str, depth: int = 0) -> Any:
+        """Python's own types, but for long lists of numbers, which are scales or zero points."""
+        if depth > MAX_NESTING:
+            raise invalid(field, "is nested too deeply")
+        if isinstance(value, simdjson.Object):
+            return {k: self.plain(v, f"{field}.{k}", depth + 1) for k, v in members(value, field)}
+        if not isinstance(value, simdjson.Array):
+            return value
+        if len(value) > _SHORT_LIST and field.lower().endswith(("scale", "zero_point")):
+            return self.array(value, field)
+        self._plain_items += len(value)
+        if self._plain_items > _MAX_PLAIN_ITEMS:
+            raise invalid(field, "is too long a list")
+        self._brackets -= 1
+        return [self.plain(item, field, depth + 1) for item in value]
+
+    def array(self, value: simdjson.Array, field: str) -> Array:
+        shape: list[int] = []
+        first: Any = value
+        while isinstance(first, simdjson.Array):
+            shape.append(len(first))
+            if len(shape) > MAX_RANK or not shape[-1]:
+                raise invalid(field, f"must have at most {MAX_RANK} dimensions, none of them empty")
+            first = first[0]
+        rows = _rows(value, shape, field)
+        try:
+            data = np.frombuffer(value.as_buffer(of_type="d"), np.float64)
+        except TypeError:
+            data = np.fromiter((_number(item, field) for row in rows for item in row), np.float64)
+        deque(rows, maxlen=0)  # checks their lengths
+        if data.size != math.prod(shape):
+            raise _ragged(field)
+        lists = sum(math.prod(shape[:axis]) for axis in range(len(shape)))
+        self._brackets -= lists
+        self._arrays.append((value, lists, field))
+        return data.reshape(shape).view(Literal)
+
+
+def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
+    """Unlike `items`, this leaves arrays unconverted."""
+    if len(value) > MAX_TENSORS:
+        raise invalid(field or "body", f"has more than {MAX_TENSORS} members")
+    seen = set()
+    for key in value:
+        if key in seen or "\0" in key:
+            complaint = "is given twice" if key in seen else "is not a valid name"
+            raise invalid(f"{field}.{key}" if field else key, complaint)
+        seen.add(key)
+        yield key, value[key]
+
+
+def _parse(text: bytes, subject: str) -> Any:
+    with suppress(ValueError, RuntimeError):
+        return simdjson.Parser().parse(text)
+    try:
+        return simdjson.Parser().parse(_quote_non_finite(text))
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).partition(": ")[2].rstrip(".") or "it is not UTF-8"
+    cure = {
+        media.NPY: "it is a .npy file; send it as a form, with curl -F a=@a.npy",
+        media.NPZ: "it is a .npz file; send its arrays as .npy files, with curl -F a=@a.npy",
+        media.SAFETENSORS: f"it is safetensors; send Content-Type: {media.SAFETENSORS}",
+    }.get(media.sniff(text), f"{reason[:1].lower()}{reason[1:120]}")
+    if text.startswith((b"\xff\xfe", b"\xfe\xff")):
+        cure = "it is UTF-16; save it as UTF-8"
+    raise GemmserveError(
+        f"{subject} is not valid JSON: {cure if text else 'it is empty'}", "unreadable"
+    )
+
+
+def _quote_non_finite(text: bytes) -> bytes:
+    if b"NaN" not in text and b"Infinity" not in text:
+        return text
+    return _BARE_NON_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], text)
+
+
+def _rows(value: Any, shape: list[int], field: str) -> Iterator[simdjson.Array]:
+    """The innermost lists, checking that every list has the length of the first at its depth."""
+    if not isinstance(value, simdjson.Array) or len(value) != shape[0]:
+        raise _ragged(field)
+    if len(shape) == 1:
+        yield value
+    else:
+        inner = shape[1:]
+        for item in value:
+            yield from _rows(item, inner, field)
+
+
+def _ragged(field: str) -> GemmserveError:
+    return invalid(field, "is ragged; every row must have the same length")
+
+
+def _number(item: Any, field: str) -> float:
+    if type(item) in (int, float):
+        return float(item)
+    if isinstance(item, str) and item.lower() in _NON_FINITE:
+        return _NON_FINITE[item.lower()]
+    raise invalid(field, 'must hold numbers only, or the strings "NaN", "Infinity" and "-Infinity"')
+
+
+def encode(results: Mapping[str, Tensor]) -> list[Bytes]:
+    """An object of tensor objects, in pieces."""
+    pieces: list[Bytes] = []
+    for name, tensor in results.items():
+        pieces += [b"," if pieces else b"{", dumps(name), b":", *encode_tensor(tensor)]
+    return [*pieces, b"}"]
+
+
+def encode_tensor(tensor: Tensor) -> list[Bytes]:
+    return [dumps(description_of(tensor.info))[:-1], b',"data":', *encode_array(tensor.data), b"}"]
+
+
+def encode_array(array: Array) -> Iterator[bytes]:
+    if array.size <= _PIECE:
+        yield _write(array)
+        return
+    step = _PIECE // array[0].size
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        yield from (
+            [_write(array[start : start + step])[1:-1]] if step else encode_array(array[start])
+        )
+    yield b"]"
+
+
+def _write(array: Array) -> bytes:
+    text = dumps(array if array.ndim else array[()])
+    if array.dtype.kind != "f" or b"n" not in text:
+        return text
+    # orjson writes null for whatever is not finite.
+    special = array[~np.isfinite(array)]
+    signs = np.where(np.isnan(special), 0, np.where(special > 0, 1, 2)).tolist()
+    names = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
+    return text.replace(b"null", b"%b") % tuple(names[sign] for sign in signs)

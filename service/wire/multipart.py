@@ -1,0 +1,120 @@
+"""Forms, as `curl -F` sends them: file parts are .npy, and text parts are fields."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.form import MAX_TENSORS
+from gemmserve.engine.functions.operator import Arity
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.service.wire import dotted, json, media, npy
+
+if TYPE_CHECKING:
+    from python_multipart.multipart import MultipartCallbacks
+
+_MAX_PARTS = 6 * MAX_TENSORS
+_MAX_TEXT_SIZE = 1 << 24
+_DISPOSITION = re.compile(rb"^content-disposition(.*)", re.IGNORECASE | re.MULTILINE)
+_NUMBERS = re.compile(r"[-+.\d][-+.\deE, ]*")
+
+
+def decode(body: Bytes, content_type: str, arities: Mapping[str, Arity]) -> dict[str, Any]:
+    parts = [
+        (name, npy.decode(content, name) if is_file else _text_field(name, content, arities))
+        for name, is_file, content in map(_Part.read, _parts(body, content_type))
+    ]
+    return dotted.nest({}, parts, arities)
+
+
+def parse_text(text: str, field: str) -> Any:
+    """A value as people type it in a form or a query: JSON, `True`, `.5`, `2,2` or a word."""
+    text = text.strip()
+    if text.lower() in ("true", "false", "null"):
+        return {"true": True, "false": False}.get(text.lower())
+    if _NUMBERS.fullmatch(text):
+        if "," in text and field.endswith(("scale", "zero_point")):
+            raise invalid(field, "has a comma; write 0.5 for a number, or [1, 2] for a list")
+        try:
+            numbers = [int(n) if n.strip(" +-").isdigit() else float(n) for n in text.split(",")]
+        except ValueError:
+            return text
+        return numbers if "," in text else numbers[0]
+    if not text.startswith(("[", "{", '"')):
+        return text
+    document = json.Document(text.encode(), shorten(field))
+    return document.plain(document.root, field)
+
+
+def _text_field(name: str, content: Bytes, arities: Mapping[str, Arity]) -> Any:
+    if len(content) > _MAX_TEXT_SIZE:
+        raise GemmserveError("a text part may take at most 16 MiB; send .npy files", "too_large")
+    try:
+        text = str(content, "utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise invalid(name, "is neither UTF-8 text nor a .npy file", "unreadable") from None
+    arity = Arity.ONE if dotted.names_tensor(name, arities) else arities.get(name.lower())
+    if arity is None:
+        return parse_text(text, name)
+    if not text.startswith(("[", "{")):
+        return text  # the name of stored weights, even if it looks like a number
+    return json.decode_tensor(text.encode(), name, arity)
+
+
+@dataclass
+class _Part:
+    headers: bytearray = field(default_factory=bytearray)
+    pieces: list[memoryview] = field(default_factory=list)
+
+    def read(self) -> tuple[str, bool, Bytes]:
+        """Its name, whether it is a file, and its content."""
+        disposition = _DISPOSITION.search(self.headers)
+        options = parse_options_header(bytes(disposition[1]))[1] if disposition else {}
+        if b"name" not in options:
+            raise _unreadable("a part has no name")
+        content = self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
+        # Some clients give every part a file name, and others none.
+        named_npy = options.get(b"filename", b"").lower().endswith(b".npy")
+        is_file = named_npy or media.sniff(content) != media.JSON
+        return options[b"name"].decode(errors="replace"), is_file, content
+
+
+def _parts(body: Bytes, content_type: str) -> list[_Part]:
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
+        raise _unreadable("its Content-Type names no boundary")
+    parts: list[_Part] = []
+    ends: list[bool] = []
+
+    def begin() -> None:
+        if len(parts) == _MAX_PARTS:
+            raise GemmserveError(f"a form may have at most {_MAX_PARTS} parts", "too_large")
+        parts.append(_Part())
+
+    callbacks: MultipartCallbacks = {
+        "on_part_begin": begin,
+        "on_header_begin": lambda: parts[-1].headers.extend(b"\n"),
+        "on_header_field": lambda data, start, end: parts[-1].headers.extend(data[start:end]),
+        "on_header_value": lambda data, start, end: parts[-1].headers.extend(data[start:end]),
+        "on_part_data": lambda data, start, end: parts[-1].pieces.append(
+            memoryview(data)[start:end]
+        ),
+        "on_end": lambda: ends.append(True),
+    }
+    try:
+        MultipartParser(boundary, callbacks).write(bytes(body))
+    except FormParserError:
+        raise _unreadable("its boundaries or part headers are damaged") from None
+    if not ends:
+        raise _unreadable("it ends before its closing boundary")
+    return parts
+
+
+def _unreadable(reason: str) -> GemmserveError:
+    return GemmserveError(f"the form is not valid {media.MULTIPART}: {reason}", "unreadable")

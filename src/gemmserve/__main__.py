@@ -1,0 +1,3 @@
+from gemmserve.service.cli import main
+
+main()

@@ -1,0 +1,1 @@
+from tests.fixtures import api, each_engine, each_server, engine, server  # noqa: F401

@@ -1,0 +1,46 @@
+"""The OpenAPI document: its examples run, and it describes what the Python methods take."""
+
+import inspect
+import json
+import re
+from typing import get_args, get_type_hints
+
+import pytest
+
+from gemmserve import Engine
+from gemmserve.engine.functions import OPERATORS
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_examples_run_and_validate_alike(server, operator):
+    route = server.http.get("/openapi.json").json()["paths"][f"/{operator}"]["post"]
+    examples = route["requestBody"]["content"]["application/json"]["examples"]
+    assert examples
+    for example in examples.values():
+        response = server.http.post(f"/{operator}", json=example["value"])
+        assert response.status_code == 200, response.text
+        results = response.json()
+        for result in results.values():
+            del result["data"]
+        assert server.http.post(f"/{operator}/validate", json=example["value"]).json() == results
+
+
+def test_the_weights_example_is_stored(server):
+    route = server.http.get("/openapi.json").json()["paths"]["/weights/{name}"]["put"]
+    example = route["requestBody"]["content"]["application/json"]["example"]
+    assert server.http.put("/weights/example", json=example).json()["shape"] == [2, 2]
+
+
+def test_every_reference_resolves(server):
+    document = server.http.get("/openapi.json").json()
+    names = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
+    assert {"Gemm", "TensorObject", "Error"} <= names <= document["components"]["schemas"].keys()
+    assert "swagger" in server.http.get("/docs").text
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_methods_take_the_fields_of_the_route(operator):
+    method = getattr(Engine, operator)
+    named = inspect.signature(method).parameters.keys() - {"self", "fields"}
+    [keywords] = get_args(get_type_hints(method)["fields"])
+    assert named | get_type_hints(keywords).keys() == OPERATORS[operator].model_fields.keys()
