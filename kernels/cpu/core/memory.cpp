@@ -11,9 +11,16 @@
 namespace gemmserve {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kScratchKept = 32 << 20;   // by one thread
-constexpr size_t kRecycledKept = 64 << 20;  // by the process
+// AddressSanitizer sees an overrun only of a fresh heap block of just the size asked for.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kPlainHeap = true;
+#else
+constexpr bool kPlainHeap = false;
+#endif
+
+constexpr size_t kHugePage = kPlainHeap ? SIZE_MAX : 2 << 20;
+constexpr size_t kScratchKept = 32 << 20;                    // by one thread
+constexpr size_t kRecycledKept = kPlainHeap ? 0 : 64 << 20;  // by the process
 
 size_t whole_pages(size_t size) { return round_up(size, sysconf(_SC_PAGESIZE)); }
 
@@ -77,7 +84,7 @@ Scratch::Scratch(size_t size) {
   ScratchStack& stack = scratch_stack;
   if (stack.depth == stack.levels.size()) stack.levels.emplace_back();
   Memory& level = stack.levels[stack.depth];
-  if (level.size() < size) {
+  if (kPlainHeap || level.size() < size) {
     const size_t growth = size - level.size();
     level = Memory(size);
     stack.size += growth;
