@@ -7,7 +7,9 @@ C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 lint format bench clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-package lint format bench clean
+# Two pips must not install into one environment at once.
+.NOTPARALLEL:
 
 serve: build
 	$(BIN)/gemmserve serve $(ARGS)
@@ -26,7 +28,10 @@ test-arm: build $(VENV)/.with-test
 test-old-x86: build $(VENV)/.with-test
 	.ci/emulate x86
 
-lint: build $(VENV)/.with-lint
+test-package: $(VENV)/.created
+	.ci/package
+
+lint: $(VENV)/.with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(C_FAMILY)
@@ -53,9 +58,9 @@ $(VENV)/.built: $(VENV)/.created pyproject.toml $(NATIVE)
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-# An optional group of pyproject.toml, such as .with-test. Installing `.[test]` would build again.
+# The dependencies and an optional group, such as .with-test. Installing `.[test]` would compile.
 $(VENV)/.with-%: $(VENV)/.created pyproject.toml
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-		print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(INSTALL) -r $@.txt
 	mv $@.txt $@
