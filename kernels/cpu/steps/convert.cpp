@@ -29,8 +29,11 @@ struct Levels {
 
 class LevelWriter {
  public:
-  LevelWriter(const Levels& levels, uint8_t* output)
+  // The input is only fetched ahead: these loops take long enough to hide the wait.
+  LevelWriter(const Levels& levels, uint8_t* output, const uint8_t* input, Type input_type)
       : type_(levels.type),
+        input_(input),
+        input_element_(size_of(input_type)),
         output_(output),
         zero_point_(levels.zero_point),
         low_(levels.low),
@@ -41,10 +44,15 @@ class LevelWriter {
   GEMMSERVE_INLINE void write(Chunk chunk, const Value& value) {
     const int32_t* zero_point = zero_point_.at(chunk.first);
     const int32_t *low = low_.at(chunk.first), *high = high_.at(chunk.first);
+    const size_t element = input_element_;
+    const uint8_t* input = input_ + chunk.first * element;
     const bool words = type_ == Type::kInt16;
     const uint8_t flip = sign_flip(type_);
     spare_.write(output_, size_of(type_), chunk, [=](uint8_t* to) __attribute__((always_inline)) {
       for (size_t i = 0; i < chunk.count; i += 4 * kLanes) {
+        GEMMSERVE_UNROLL
+        for (size_t line = 0; line < 4 * kVectorBytes; line += kCacheLine)
+          fetch_ahead(input + i * element + line);
         I32 x[4];
         GEMMSERVE_UNROLL
         for (size_t v = 0, at = i; v < 4; ++v, at += kLanes) {
@@ -74,6 +82,8 @@ class LevelWriter {
 
  private:
   Type type_;
+  const uint8_t* input_;
+  size_t input_element_;
   uint8_t* output_;
   CycleReader zero_point_, low_, high_;
   Spare spare_;
@@ -112,7 +122,7 @@ class Quantize final : public Step {
   void run(const Run& run) const override {
     run.pool.for_ranges(size_, kChunk, size_ / 2, [&](size_t begin, size_t end) {
       CycleReader scales(scale_);
-      LevelWriter writer(levels_, run.at(output_));
+      LevelWriter writer(levels_, run.at(output_), run.at(input_), Type::kFloat32);
       Spare spare;
       for_chunks(begin, end, [&](Chunk chunk) {
         const uint8_t* x = spare.read(run.at(input_), sizeof(float), chunk);
@@ -285,6 +295,7 @@ class Dequantize final : public Step {
         const int32_t *x = reader.read(chunk), *scale = scales.at(chunk.first);
         spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
           for (size_t i = 0; i < chunk.count; i += kLanes) {
+            fetch_ahead(to + 4 * i);
             store(to + 4 * i, to_float(load<I32>(x + i)) * load<F32>(scale + i));
           }
         });
@@ -344,7 +355,7 @@ class Requantize final : public Step {
                size_t end) const {
     IntegerReader reader(integers_, input, bias);
     CycleReader multipliers(multiplier_), exponents(exponent_);
-    LevelWriter writer(levels_, output);
+    LevelWriter writer(levels_, output, input, integers_.type);
     for_chunks(begin, end, [&](Chunk chunk) {
       write(reader.read(chunk), multipliers.at(chunk.first), exponents.at(chunk.first), writer,
             chunk);

@@ -19,6 +19,12 @@ GEMMSERVE_INLINE I32 widen_first(const T* from, size_t count) {
   }
 }
 
+// For a stream that is being read at `at`. Hardware stops fetching ahead at the end of each page,
+// and while a loop computes on what it has. Addresses past the end of a buffer do no harm.
+GEMMSERVE_INLINE void fetch_ahead(const void* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096));
+}
+
 // 0, 1, 2, …
 GEMMSERVE_INLINE I32 lane_numbers() {
   I32 numbers{};

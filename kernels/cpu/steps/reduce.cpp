@@ -11,7 +11,6 @@ namespace {
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 
 constexpr size_t kStrip = 4096;    // columns, whose sums stay in the first-level cache
-constexpr size_t kNarrow = 256;    // shorter rows are joined into longer ones
 constexpr size_t kTogether = 8;    // rows that are read side by side
 constexpr size_t kRoomIn16 = 128;  // pairs of bytes that a 16-bit lane can take
 
@@ -22,6 +21,7 @@ uint32_t sum_of_bytes(const uint8_t* bytes, size_t count, uint8_t flip) {
     U16 pairs{};
     const size_t end = min(count, i + kRoomIn16 * kVectorBytes);
     for (; i < end; i += kVectorBytes) {
+      fetch_ahead(bytes + i);
       const U16 x = U16(load_first<U8>(bytes + i, end - i) ^ flip);
       pairs += (x & 0xff) + (x >> 8);
     }
@@ -112,7 +112,9 @@ class Reduce final : public Step {
     };
     if (inner_ == 1) return emit(0, sum_of_bytes(bytes, rows, flip_));
 
-    const size_t joined = clamp(kNarrow / inner_, size_t{1}, divide_up(rows, 4 * kTogether));
+    // Short rows are joined into longer ones, as far as there are rows to pay for parting the sums.
+    const size_t joined = max(clamp(kVectorBytes * 4 / inner_, size_t{1}, divide_up(rows, 32)),
+                              min(kStrip / inner_, rows / 512));
     const size_t width = joined * columns, stride = joined * inner_, rest = rows % joined * columns;
     std::fill_n(sums, round_up(width, kVectorBytes), 0);
     add_columns(bytes, stride, rows / joined, width, flip_, sums);
