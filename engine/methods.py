@@ -51,6 +51,43 @@ class _Concat(_Common, total=False):
     output: Quantized | None
 
 
+class _Qlstm(_Common, total=False):
+    weights: str | None
+    output_state_in: TensorLike | None
+    cell_state_in: TensorLike | None
+    input_to_input_weights: TensorLike | None
+    input_to_forget_weights: TensorLike | None
+    input_to_cell_weights: TensorLike | None
+    input_to_output_weights: TensorLike | None
+    recurrent_to_input_weights: TensorLike | None
+    recurrent_to_forget_weights: TensorLike | None
+    recurrent_to_cell_weights: TensorLike | None
+    recurrent_to_output_weights: TensorLike | None
+    input_gate_bias: TensorLike | None
+    forget_gate_bias: TensorLike | None
+    cell_gate_bias: TensorLike | None
+    output_gate_bias: TensorLike | None
+    cell_to_input_weights: TensorLike | None
+    cell_to_forget_weights: TensorLike | None
+    cell_to_output_weights: TensorLike | None
+    input_layer_norm_weights: TensorLike | None
+    forget_layer_norm_weights: TensorLike | None
+    cell_layer_norm_weights: TensorLike | None
+    output_layer_norm_weights: TensorLike | None
+    input_intermediate_scale: float | None
+    forget_intermediate_scale: float | None
+    cell_intermediate_scale: float | None
+    output_intermediate_scale: float | None
+    projection_weights: TensorLike | None
+    projection_bias: TensorLike | None
+    hidden_state_scale: float | None
+    hidden_state_zero_point: int | None
+    input_scale: float | None
+    input_zero_point: int | None
+    cell_clip: float
+    projection_clip: float
+
+
 class _Reduce(_Common, total=False):
     multiplier: int
 
@@ -89,6 +126,10 @@ class OperatorMethods(ABC):
     def concat(self, inputs: Sequence[TensorLike], **fields: Unpack[_Concat]) -> Tensor:
         """Joins tensors, requantizing them to `output` or to the first."""
         return self._run("concat", {"inputs": inputs, **fields})["output"]
+
+    def qlstm(self, input: TensorLike, **fields: Unpack[_Qlstm]) -> dict[str, Tensor]:
+        """An integer LSTM: a dict of `output`, `output_state_out` and `cell_state_out`."""
+        return self._run("qlstm", {"input": input, **fields})
 
     def reduce(self, input: TensorLike, axis: int, **fields: Unpack[_Reduce]) -> Tensor:
         """Int32 sums of raw 8-bit values."""

@@ -42,7 +42,7 @@ def _input(problem: Problem) -> Array:
     return (x ^ 128).view(np.int8) if problem.quantized else x
 
 
-def _table(kind: str, **fields: object) -> Any:
+def table(kind: str, **fields: object) -> Any:
     table = getattr(schema, f"{kind}T")()
     vars(table).update(fields)
     return table
@@ -61,16 +61,16 @@ def _operator(problem: Problem) -> tuple[int, str, dict[str, int], Array, int]:
 
 
 def _model(problem: Problem, x: Array) -> bytes:
-    buffers = [_table("Buffer")]
+    buffers = [table("Buffer")]
     tensors: list[Any] = []
 
     def add(like: Array, scale: Array | float, zero: int = 0, axis: int = 0) -> Any:
         kind = getattr(schema.TensorType, like.dtype.name.upper())
-        tensor = _table("Tensor", shape=list(like.shape), name=f"t{len(tensors)}", type=kind)
+        tensor = table("Tensor", shape=list(like.shape), name=f"t{len(tensors)}", type=kind)
         if problem.quantized:
             scales = np.atleast_1d(scale).astype(np.float32)
             zeros = np.full(len(scales), zero, np.int64)
-            tensor.quantization = _table(
+            tensor.quantization = table(
                 "QuantizationParameters", scale=scales, zeroPoint=zeros, quantizedDimension=axis
             )
         tensors.append(tensor)
@@ -78,7 +78,7 @@ def _model(problem: Problem, x: Array) -> bytes:
 
     def add_constant(data: Array, scale: Array, axis: int) -> None:
         add(data, scale, axis=axis).buffer = len(buffers)
-        buffers.append(_table("Buffer", data=np.frombuffer(data.tobytes(), np.uint8)))
+        buffers.append(table("Buffer", data=np.frombuffer(data.tobytes(), np.uint8)))
 
     code, kind, fields, weights, channel_axis = _operator(problem)
     no_bias = np.zeros(len(problem.weight_scale), np.int32 if problem.quantized else np.float32)
@@ -87,16 +87,16 @@ def _model(problem: Problem, x: Array) -> bytes:
     add_constant(no_bias if problem.bias is None else problem.bias, problem.sum_scale, 0)
     add(np.empty(problem.shape.output, x.dtype), problem.output_scale, problem.offsets.output - 128)
 
-    operator = _table(
+    operator = table(
         "Operator",
         inputs=[0, 1, 2],
         outputs=[3],
-        builtinOptions=_table(kind, **fields),
+        builtinOptions=table(kind, **fields),
         builtinOptionsType=getattr(schema.BuiltinOptions, kind),
     )
-    graph = _table("SubGraph", tensors=tensors, inputs=[0], outputs=[3], operators=[operator])
-    codes = [_table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=code, version=1)]
-    model = _table("Model", version=3, buffers=buffers, operatorCodes=codes, subgraphs=[graph])
+    graph = table("SubGraph", tensors=tensors, inputs=[0], outputs=[3], operators=[operator])
+    codes = [table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=code, version=1)]
+    model = table("Model", version=3, buffers=buffers, operatorCodes=codes, subgraphs=[graph])
     builder = flatbuffers.Builder(weights.nbytes + 2**16)
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())

@@ -5,10 +5,11 @@ from gemmserve.engine.functions.concat import Concat
 from gemmserve.engine.functions.conv import Conv
 from gemmserve.engine.functions.gemm import Gemm
 from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.functions.qlstm import Qlstm
 from gemmserve.engine.functions.reduce import Reduce
 from gemmserve.engine.functions.requantize import Requantize
 
-_ALL: tuple[type[Operator], ...] = (Gemm, Conv, Concat, Reduce, Requantize)
+_ALL: tuple[type[Operator], ...] = (Gemm, Conv, Concat, Qlstm, Reduce, Requantize)
 OPERATORS = {operator.name: operator for operator in _ALL}
 
 

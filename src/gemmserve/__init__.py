@@ -10,11 +10,21 @@ if TYPE_CHECKING:
     from gemmserve.engine.engine import Engine
     from gemmserve.engine.errors import GemmserveError
     from gemmserve.engine.function import Function
+    from gemmserve.engine.lstm_converter import convert_lstm
     from gemmserve.engine.tensor import Tensor, TensorInfo
     from gemmserve.engine.weights import WeightsInfo
     from gemmserve.service.client import Client
 
-__all__ = ["Client", "Engine", "Function", "GemmserveError", "Tensor", "TensorInfo", "WeightsInfo"]
+__all__ = [
+    "Client",
+    "Engine",
+    "Function",
+    "GemmserveError",
+    "Tensor",
+    "TensorInfo",
+    "WeightsInfo",
+    "convert_lstm",
+]
 
 # Imported on first use, so that a client loads no kernels and the kernels load no web stack.
 _HOMES = {
@@ -25,6 +35,7 @@ _HOMES = {
     "Tensor": "engine.tensor",
     "TensorInfo": "engine.tensor",
     "WeightsInfo": "engine.weights",
+    "convert_lstm": "engine.lstm_converter",
 }
 
 if not TYPE_CHECKING:

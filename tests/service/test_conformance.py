@@ -49,3 +49,14 @@ def test_vectors(each_server, kind):
             assert response.status_code == 200, (name, response.text)
             exact = expected["dtype"] != "float32" and case["rounding"] != "inexact"
             assert_matches(response.json()["output"], expected, case, exact, (name, rounding))
+
+
+def test_qlstm_vectors(each_server):
+    decided_by_tensors = ("cifg", "peephole", "projection", "layer_norm")
+    for name, case in vectors("qlstm").items():
+        scalars = {k: v for k, v in case["attributes"].items() if k not in decided_by_tensors}
+        response = each_server.http.post("/qlstm", json=case["inputs"] | scalars)
+        assert response.status_code == 200, (name, response.text)
+        for result, expected in case["expected"].items():
+            exact = "double_f32" in case["exact_under"]
+            assert_matches(response.json()[result], expected, case, exact, (name, result))
