@@ -19,10 +19,19 @@ def _device_list(text: object) -> object:
     return "cpu,opencl" if kinds - {"cpu"} == {"opencl"} else ",".join(kinds)
 
 
+def _folder(path: object) -> object:
+    if isinstance(path, str) and "://" in path:
+        raise ValueError("must be a folder")
+    return path
+
+
+StoreLocation = Annotated[Path | None, BeforeValidator(_folder)]
+
+
 class EngineSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    store: Path | None = Field(None, description="The folder that keeps weights and models.")
+    store: StoreLocation = Field(None, description="The folder that keeps weights and models.")
     threads: int | None = Field(
         None,
         ge=1,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import signal
 import socket
 from types import FrameType
 
@@ -46,7 +47,7 @@ def listen(settings: ServerSettings) -> socket.socket:
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise GemmserveError(
             f"cannot listen on {settings.host}, port {settings.port}: {reason}; "
             "choose another --host or --port"
@@ -64,4 +65,7 @@ def serve(settings: ServerSettings) -> None:
         server = Server(create_app(settings), settings)
         gc.freeze()  # what exists now stays, so collections need not walk it
         log.info("serving", extra={"url": url_of(listener), "store": str(settings.store)})
+        # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: None)
         server.run([listener])

@@ -8,7 +8,7 @@ from platformdirs import user_data_path
 from pydantic import ByteSize, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from gemmserve.engine.settings import GIB, MIB, EngineSettings, Size
+from gemmserve.engine.settings import GIB, MIB, EngineSettings, Size, StoreLocation
 
 
 class ServerSettings(BaseSettings, EngineSettings):
@@ -16,7 +16,7 @@ class ServerSettings(BaseSettings, EngineSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port.")
-    store: Path | None = Field(
+    store: StoreLocation = Field(
         default_factory=lambda: user_data_path("gemmserve") / "store",
         description="The folder that keeps weights and models. By default, in the user's data.",
     )

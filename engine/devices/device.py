@@ -67,12 +67,15 @@ class Device(ABC):
         try:
             backend = self.open()
             self_test(backend)
-            self.rates = calibrate(backend)
+            self.rates = self.measure(backend)
         except (DeviceFaultError, MemoryError) as error:
             self.fail(error)
         else:
             self.pool.discard()
             self.backend, self.problem = backend, None
+
+    def measure(self, backend: Backend) -> Rates:
+        return calibrate(backend)
 
     def fail(self, error: BaseException) -> None:
         self.problem = str(error) or type(error).__name__

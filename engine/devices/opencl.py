@@ -48,5 +48,6 @@ def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | N
     if settings.devices == "cpu":
         return [], "--devices is cpu; set it to auto"
     found = opencl.discover(gpus_only=settings.devices == "auto")
-    ranked = sorted(found.devices, key=lambda info: not info.is_gpu)
-    return [OpenClDevice(index, info, settings) for index, info in enumerate(ranked)], found.problem
+    return [
+        OpenClDevice(index, info, settings) for index, info in enumerate(found.devices)
+    ], found.problem

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, Query, Request
@@ -56,7 +55,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
     weights = core.weights
 
     @app.put(
-        "/weights/{name}",
+        "/weights/{name:path}",
         tags=["weights"],
         response_model=StoredWeights,
         openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}},
@@ -72,7 +71,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         """Stores a JSON tensor, a `.npy` file, or a safetensors file as a group."""
         exchange = Exchange.of(request, "weights")
         check_name(name)
-        query = _read_query(request.query_params)
+        query = _read_query(request.query_params.multi_items())
         body = await exchange.spool(core.folder.incoming if core.folder else None)
         if _format(exchange, body) == media.JSON:
             exchange.check_size(len(body), "max_json_size")
@@ -105,7 +104,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         exchange.reserve_at_most(sum(info.nbytes for info in infos))
         return await asyncio.to_thread(lambda: _download(weights.get(name), wanted))
 
-    @app.delete("/weights/{name}", tags=["weights"], response_model=Listed)
+    @app.delete("/weights/{name:path}", tags=["weights"], response_model=Listed)
     async def delete_weights(request: Request, name: Name) -> Reply:
         Exchange.of(request, "weights")
         await asyncio.to_thread(weights.delete, name)
@@ -113,13 +112,16 @@ def add_routes(app: FastAPI, core: Core) -> None:
         return json_reply({"name": name})
 
 
-def _read_query(parameters: Mapping[str, str]) -> dict[str, Any]:
-    query = {
-        name: multipart.parse_text(text, name) for name, text in lower_keys(parameters).items()
-    }
-    for name in query.keys() - set(_QUERY):
-        raise unknown_field(name, _QUERY)
-    return query
+def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
+    query: dict[str, Any] = {}
+    for spelling, text in parameters:
+        name = spelling.lower()
+        if name not in _QUERY:
+            raise unknown_field(name, _QUERY)
+        if name in query:
+            raise invalid(name, "is given twice; write a list as [1,2]")
+        query[name] = multipart.parse_text(text or "null", name)
+    return {name: value for name, value in query.items() if value is not None}
 
 
 def _format(exchange: Exchange, body: Bytes) -> str:

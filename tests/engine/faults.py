@@ -1,0 +1,72 @@
+"""A backend that records its runs, and fails or stalls on request."""
+
+import threading
+from dataclasses import replace
+
+from gemmserve.engine.devices.device import Device
+from gemmserve.kernels.backend import DeviceFaultError
+from tests.serving import RATES, BorrowedDevice
+
+# A hundred times the CPU's speed, for a millisecond's overhead.
+GPU_RATES = replace(RATES, overhead=1e-3, integer=1e13, floating=5e12, memory=1e12)
+
+
+class Scripted:
+    def __init__(self, backend):
+        self._backend = backend
+        self.runs = []  # the shape of each run's first input
+        self.failures = []  # raised by the next runs, one each
+        self.broken = False
+        self.wrong = False
+        self.refuses = None
+        self.gate = threading.Event()  # runs wait while it is clear
+        self.gate.set()
+
+    def refusal(self, program):
+        return self.refuses or self._backend.refusal(program)
+
+    def compile(self, program, cache):
+        return _Executable(self, self._backend.compile(program, cache))
+
+    def close(self):
+        pass
+
+
+class _Executable:
+    def __init__(self, script, real):
+        self._script, self._real = script, real
+        self.kernels, self.nbytes = real.kernels, real.nbytes
+
+    def run(self, inputs):
+        return self.run_timed(inputs)[0]
+
+    def run_timed(self, inputs):
+        script = self._script
+        script.runs.append(inputs[0].shape)
+        assert script.gate.wait(60)
+        if script.broken:
+            raise DeviceFaultError("an injected fault")
+        if script.failures:
+            raise script.failures.pop(0)
+        outputs, timing = self._real.run_timed(inputs)
+        return [output + script.wrong for output in outputs], timing
+
+
+class ScriptedDevice(BorrowedDevice):
+    """It really self-tests when it starts, but keeps its stated rates, and learns nothing."""
+
+    def __init__(self, backend, id="cpu", **options):
+        options.setdefault("rates", RATES if id == "cpu" else GPU_RATES)
+        self.script = Scripted(backend)
+        super().__init__(self.script, id, **options)
+        self.float_sums_ignore_rows = id == "cpu"
+
+    def start(self):
+        Device.start(self)
+        self.script.runs.clear()
+
+    def measure(self, backend):
+        return self.rates
+
+    def forecast(self, plan):
+        return replace(super().forecast(plan))

@@ -1,0 +1,242 @@
+"""Placement, batching, slicing and queues, on devices whose speed is stated rather than timed."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve import GemmserveError, Tensor
+from gemmserve.engine.devices.forecast import Forecast
+from gemmserve.engine.devices.job import Job
+from gemmserve.engine.form import split
+from gemmserve.engine.functions import OPERATORS
+from gemmserve.kernels.cpu import CpuBackend
+from tests.engine.expected import random_tensor
+from tests.engine.faults import ScriptedDevice
+from tests.serving import RATES, BorrowedDevice, engine_with, wait_until
+
+CPU = CpuBackend(threads=1)
+SLOW = replace(RATES, overhead=1e-3, integer=1e6, floating=1e6)
+RNG = np.random.default_rng(0)
+
+
+def submit(engine, operator="gemm", deadline=np.inf, **fields):
+    form, arrays = split(OPERATORS[operator], fields)
+    plan = engine._core.planner.plan(form)
+    job = Job(plan, plan.feed(arrays), deadline)
+    engine._core.manager.submit(job)
+    return job
+
+
+def output(job):
+    wait_until(lambda: job.done)
+    return job.results()["output"].data
+
+
+def occupy(engine, device):
+    """Stalls a device of one slot on a job that no other can join."""
+    device.script.gate.clear()
+    submit(engine, "reduce", input=np.uint8([1]), axis=0, device=device.id)
+    wait_until(lambda: device.script.runs)
+
+
+def placed(engine, size, **fields):
+    a = np.ones((size, size), np.int8)
+    job = submit(engine, a=a, b=a, **fields)
+    assert output(job)[0, 0] == size
+    return job.device
+
+
+def test_tiny_jobs_stay_on_the_cpu_and_large_ones_leave():
+    cpu = ScriptedDevice(CPU, rates=replace(RATES, integer=1e9))
+    with engine_with(cpu, gpu := ScriptedDevice(CPU, "opencl:0")) as engine:
+        assert (placed(engine, 8), placed(engine, 200)) == ("cpu", "opencl:0")
+        assert placed(engine, 8, device="opencl") == "opencl:0"
+        assert placed(engine, 200, device="cpu") == "cpu"
+        gpu.script.refuses = "it has no denormals"
+        assert placed(engine, 201) == "cpu"
+        with pytest.raises(GemmserveError, match="it has no denormals; use auto or cpu"):
+            placed(engine, 201, device="opencl:0")
+
+
+def test_weights_move_to_a_gpu_once_their_use_repays_it():
+    cpu = ScriptedDevice(CPU, rates=replace(RATES, integer=4e8))
+    with engine_with(cpu, ScriptedDevice(CPU, "opencl:0")) as engine:
+        engine.weights.put("w", np.ones((2048, 2048), np.int8))
+        fields = {"a": np.ones((1, 2048), np.int8), "b": "w"}
+        engine.gemm(**fields, device="cpu")
+        cpu.rates = replace(RATES, integer=2e9)  # 4.2 ms, against 1.3 and 4.2 more to prepare
+        devices = []
+        for _ in range(4):
+            output(job := submit(engine, **fields))
+            devices.append(job.device)
+        assert (devices[0], devices[-1]) == ("cpu", "opencl:0")
+
+
+def test_several_gpus_share_the_load():
+    gpus = [ScriptedDevice(CPU, f"opencl:{index}", slots=1) for index in range(3)]
+    with engine_with(ScriptedDevice(CPU, rates=SLOW), *gpus) as engine:
+        for gpu in gpus:
+            gpu.script.gate.clear()
+        jobs = [submit(engine, a=np.ones((50, 50)), b=np.ones((50, 50))) for _ in range(9)]
+        for gpu in gpus:
+            gpu.script.gate.set()
+        assert all(output(job)[0, 0] == 50 for job in jobs)
+        assert [[job.device for job in jobs].count(gpu.id) for gpu in gpus] == [3, 3, 3]
+
+
+def test_experience_overrules_the_rates():
+    forecast = Forecast(seconds=1.0, prepare=0, fixed=0)
+    for seconds in (9.0, 5.0):  # cold runs
+        forecast.observe(seconds)
+        assert forecast.seconds == 1
+    forecast.observe(3.0)
+    assert forecast.seconds == 3
+    forecast.observe(300.0)  # a hiccup
+    assert forecast.seconds < 5
+    forecast.observe(2.0)
+    assert forecast.seconds == 2
+
+
+def test_a_close_call_is_settled_by_trying_both():
+    devices = [BorrowedDevice(CPU, id, rates=SLOW) for id in ("cpu", "opencl:0")]
+    with engine_with(*devices) as engine:
+        form, _ = split(OPERATORS["gemm"], {"a": [[1]], "b": [[1]]})
+        plan = engine._core.planner.plan(form)
+        plan.uses = 1
+        plan.forecasts["cpu"] = Forecast(1.0, 0, 0, runs=5)
+        for forecast, expected in [
+            ((1.5, 0, 0), "opencl:0"),
+            ((1.5, 0, 0, 5), "cpu"),
+            ((3, 0, 0), "cpu"),
+        ]:
+            plan.forecasts["opencl:0"] = Forecast(*forecast)
+            assert engine._core.manager.place(plan).id == expected
+
+
+def requests_differing_in_rows(kind, rows):
+    if kind == "float32":
+        return "gemm", {"a": RNG.standard_normal((rows, 40), np.float32), "b": "floats"}
+    if kind == "scores":
+        return "gemm", {"a": RNG.standard_normal((rows, 40), np.float32), "b": "bytes", "top_k": 3}
+    if kind == "conv":
+        image = Tensor(RNG.integers(0, 256, (rows, 5, 4, 4), np.uint8), 0.1, 3)
+        return "conv", {"input": image, "weights": "filters", "pads": 1}
+    a = Tensor(RNG.integers(0, 256, (rows, 40), np.uint8), 0.1, 3)
+    return "gemm", {
+        "a": a,
+        "b": "bytes",
+        "bias": list(range(9)),
+        "output": {"dtype": "i8", "scale": 1},
+    }
+
+
+def store_weights(engine):
+    engine.weights.put("floats", RNG.standard_normal((40, 9), np.float32))
+    engine.weights.put("bytes", random_tensor(RNG, (40, 9), axis=1))
+    engine.weights.put("filters", random_tensor(RNG, (6, 5, 3, 3), axis=0))
+
+
+@pytest.mark.parametrize("kind", ["int8", "scores", "conv", "float32"])
+def test_waiting_requests_run_as_one_with_unchanged_results(backend, kind):
+    id = "cpu" if isinstance(backend, CpuBackend) else "opencl:0"
+    with engine_with(device := ScriptedDevice(backend, id, slots=1)) as engine:
+        store_weights(engine)
+        requests = [requests_differing_in_rows(kind, rows) for rows in (1, 3, 1, 20)]
+        occupy(engine, device)
+        jobs = [submit(engine, operator, **fields) for operator, fields in requests]
+        device.script.gate.set()
+        together = [output(job) for job in jobs]
+        # A GPU's float sums depend on the number of rows, so those run as they came.
+        apart = kind == "float32" and id != "cpu"
+        assert [shape[0] for shape in device.script.runs[1:]] == ([1, 3, 1, 20] if apart else [25])
+        for (operator, fields), got in zip(requests, together, strict=True):
+            assert_array_equal(got, engine._run(operator, fields)["output"].data)
+
+
+def test_requests_that_differ_otherwise_run_apart():
+    with engine_with(device := ScriptedDevice(CPU, slots=1), max_batch=2) as engine:
+        engine.weights.put("w", [[1]])
+        occupy(engine, device)
+        variants = [{"bias": [1]}, {"bias": [2]}, {"alpha": 4}, {"b": [[7]]}, {}, {}, {}]
+        jobs = [submit(engine, **{"a": [[1]], "b": "w", **variant}) for variant in variants]
+        engine.weights.put("w", [[9]])
+        jobs.append(submit(engine, a=[[1]], b="w"))
+        device.script.gate.set()
+        assert [output(job).item() for job in jobs] == [2, 3, 4, 7, 1, 1, 1, 9]
+        assert [shape[0] for shape in device.script.runs[1:]] == [1, 1, 1, 1, 2, 1, 1]
+
+
+def test_one_bad_request_does_not_spoil_its_batch():
+    with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
+        engine.weights.put("w", Tensor(np.int8([[1]]), 1.0))
+        occupy(engine, device)
+        good, bad = (submit(engine, a=[[value]], b="w") for value in (127, np.nan))
+        device.script.gate.set()
+        assert output(good) == 127
+        with pytest.raises(GemmserveError, match="a holds NaN"):
+            output(bad)
+
+
+class TestLongJobs:
+    @pytest.fixture
+    def device(self):
+        return ScriptedDevice(CPU, slots=1, rates=SLOW)
+
+    @pytest.fixture
+    def engine(self, device):
+        with engine_with(device) as engine:
+            store_weights(engine)
+            device.script.gate.clear()
+            yield engine
+            device.script.gate.set()
+
+    def start(self, engine, device):
+        fields = requests_differing_in_rows("int8", 1000)[1]  # 0.72 s, by the stated rates
+        job = submit(engine, **fields)
+        wait_until(lambda: device.script.runs)
+        return job, fields
+
+    def test_they_take_turns_with_others(self, engine, device):
+        long, fields = self.start(engine, device)
+        other = submit(engine, **requests_differing_in_rows("float32", 50)[1])
+        device.script.gate.set()
+        sliced, _ = output(long), output(other)
+        assert [shape[0] for shape in device.script.runs] == [125, 50, *[125] * 7]
+        assert_array_equal(sliced, engine.gemm(**fields).data)
+
+    def test_short_jobs_pass_them_at_once(self, engine, device):
+        self.start(engine, device)
+        submit(engine, a=[[1]], b=[[1]])
+        wait_until(lambda: len(device.script.runs) == 2)
+        assert device.script.runs[1] == (1, 1)
+
+    def test_they_stop_when_abandoned(self, engine, device):
+        long, _ = self.start(engine, device)
+        engine._core.manager.abandon(long)
+        device.script.gate.set()
+        wait_until(lambda: long.done)
+        assert (long.error.code, len(device.script.runs)) == ("deadline", 1)
+
+
+def test_the_queue_is_bounded_and_late_jobs_are_dropped():
+    with engine_with(device := ScriptedDevice(CPU, slots=1), max_queue=2) as engine:
+        occupy(engine, device)
+        late = submit(engine, deadline=time.perf_counter(), a=[[1]], b=[[1]])
+        kept = submit(engine, a=[[1, 1]], b=[[1], [1]])
+        with pytest.raises(GemmserveError, match="already waiting") as caught:
+            submit(engine, a=[[1]], b=[[1]])
+        device.script.gate.set()
+        assert (output(kept), caught.value.code, late.error.code) == (2, "overloaded", "deadline")
+        assert device.script.runs[1:] == [(1, 2)]
+
+
+def test_closing_finishes_what_was_accepted():
+    engine = engine_with(ScriptedDevice(CPU, slots=1))
+    jobs = [submit(engine, a=[[value]], b=[[value]]) for value in range(20)]
+    engine.close()
+    assert [job.outputs[0].item() for job in jobs] == [value**2 for value in range(20)]
+    with pytest.raises(GemmserveError, match="closed"):
+        engine.gemm([[1]], [[1]])

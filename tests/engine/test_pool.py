@@ -1,0 +1,131 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
+from gemmserve.engine.pool import OverBudgetError, Pool
+from tests.serving import wait_until
+
+
+def entry(nbytes, **weights):
+    """A builder of an entry that uses shared weights of these keys and sizes."""
+
+    def build(cache):
+        used = [cache.get(key, lambda n=n: SimpleNamespace(nbytes=n)) for key, n in weights.items()]
+        return SimpleNamespace(nbytes=nbytes, used=used)
+
+    return build
+
+
+def test_the_least_recently_used_goes_first():
+    pool = Pool(30)
+    for key in "abcad":
+        pool.get(key, entry(10))
+    assert [key for key in "abcd" if pool.peek(key)] == ["a", "c", "d"]
+    assert (pool.nbytes, pool.hits, pool.misses, pool.evictions) == (30, 1, 4, 1)
+
+
+def test_weights_are_counted_once_and_go_with_their_last_user():
+    pool = Pool(150)
+    first, second = pool.get(1, entry(1, w=100)), pool.get(2, entry(1, w=100))
+    assert first.used[0] is second.used[0]
+    assert pool.nbytes == 102
+    pool.get(3, entry(1, other=100))
+    assert (len(pool), pool.nbytes) == (1, 101)
+
+
+def test_a_failed_build_leaves_nothing_behind():
+    pool = Pool(150)
+    with pytest.raises(OverBudgetError):
+        pool.get(1, entry(1, v=100, w=100))
+    with pytest.raises(ZeroDivisionError):
+        pool.get(1, lambda cache: cache.get("w", lambda: 1 / 0))
+    assert pool.nbytes == 0
+    assert pool.get(1, entry(1, w=100)).used[0].nbytes == 100
+
+
+def test_an_entry_is_built_once_for_all_who_want_it():
+    pool, release, builds = Pool(10), threading.Event(), []
+
+    def build(cache):
+        builds.append(release.wait())
+        return SimpleNamespace(nbytes=1)
+
+    with ThreadPoolExecutor(8) as threads:
+        results = [threads.submit(pool.get, "key", build) for _ in range(8)]
+        wait_until(lambda: pool.misses == 8)
+        release.set()
+    assert len(builds) == len({id(result.result()) for result in results}) == 1
+
+
+def pool_bytes(engine):
+    return engine.devices()["devices"][0]["pool"]["bytes"]
+
+
+def test_new_scales_biases_and_batches_never_repack():
+    with Engine(devices="cpu") as engine:
+        engine.weights.put("w", Tensor(np.ones((1024, 1024), np.int8), 0.1))
+        for rows in (1, 2, 40, 200):
+            a = Tensor(np.ones((rows, 1024), np.uint8), 0.1 * rows, rows)
+            engine.gemm(a, "w", bias=np.full(1024, rows), output={"dtype": "int8", "scale": rows})
+        assert 2**20 <= pool_bytes(engine) < 1.5 * 2**20
+        engine.weights.delete("w")
+        assert pool_bytes(engine) == 0
+
+
+def test_weights_past_the_budget_are_refused_and_others_take_turns():
+    with Engine(devices="cpu", memory_budget="1.5MiB") as engine:
+        for value in (1, 2):
+            engine.weights.put(f"w{value}", np.full((512, 512), value, np.float32))
+        for value in (1, 2, 1):
+            assert engine.gemm(np.ones((1, 512)), f"w{value}").data[0, 0] == 512 * value
+            assert pool_bytes(engine) <= 1.5 * 2**20
+        engine.weights.put("large", np.ones((512, 1024), np.float32))
+        with pytest.raises(GemmserveError, match="raise --memory-budget"):
+            engine.gemm(np.ones((1, 512)), "large")
+
+
+class TestFunction:
+    @pytest.fixture
+    def function(self, engine):
+        engine.weights.put("configured", Tensor(np.int8([[1, 2], [3, 4]]), 0.5))
+        a = TensorInfo((1, 2), "uint8", scale=0.5, zero_point=1)
+        return engine.configure("gemm", a=a, b="configured", bias=[2**24 + 1, 0], device="cpu")
+
+    def test_it_keeps_its_weights(self, engine, function):
+        engine.weights.delete("configured")
+        result = function.run(a=np.uint8([[2, 3]]))
+        assert (result.data.tolist(), result.scale) == ([[2**24 + 8, 10]], 0.25)
+        assert function.device == "cpu"
+
+    @pytest.mark.parametrize(
+        "a", [[[2, 3]], np.uint8([[2, 0, 3, 0]])[:, ::2], Tensor(np.uint8([[2, 3]]), 0.5, 1)]
+    )
+    def test_it_converts_what_fits(self, function, a):
+        assert function.run(a=a).data[0, 1] == 10
+
+    @pytest.mark.parametrize(
+        ("inputs", "words"),
+        [
+            ({}, "a is missing"),
+            ({"a": np.uint8([[1], [2]])}, "configured as"),
+            ({"a": [[1, 300]]}, "outside uint8"),
+            ({"a": Tensor(np.uint8([[2, 3]]), 0.7)}, "another type or quantization"),
+            ({"a": np.uint8([[1, 2]]), "b": [[1]]}, "not a known field"),
+        ],
+    )
+    def test_it_refuses_the_rest(self, function, inputs, words):
+        with pytest.raises(GemmserveError, match=words):
+            function.run(**inputs)
+
+    def test_lists_of_inputs_and_fixed_arrays(self, engine):
+        fixed = np.float32([7])
+        join = engine.configure("concat", inputs=[TensorInfo([1]), TensorInfo([2])], axis=0)
+        scale = engine.configure("gemm", a=TensorInfo([1, 1]), b=fixed[None])
+        fixed[0] = 0
+        assert_array_equal(join.run(inputs=[[1], [2, 3]]).data, [1, 2, 3])
+        assert scale.run(a=[[2]]).data == 14

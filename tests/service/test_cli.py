@@ -1,0 +1,99 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve.service.cli import main
+from gemmserve.service.cli.serve import read_settings
+from tests.serving import server_process
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs the command here, and returns what it printed or the message that it failed with."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["gemmserve", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_gemm_on_files(run):
+    a, b, c = np.arange(6.0).reshape(2, 3), np.arange(12, dtype=">f4").reshape(4, 3).T, np.ones(4)
+    for name, array in zip("abc", (a, b, c), strict=True):
+        np.save(name, array)
+    assert run("gemm", "a.npy", "b.npy", "c.npy", "--alpha", 2, "--beta", -1, "-o", "out") == ""
+    assert_array_equal(np.load("out"), np.float32(2 * a @ b - c), strict=True)
+    assert "[[ 5. 14.]" in run("gemm", "a.npy", "a.npy", "--transpose-b")
+    assert "set transpose_b?" in run("gemm", "a.npy", "a.npy")
+    assert "absent.npy" in run("gemm", "a.npy", "absent.npy")
+
+
+def test_push(run, server):
+    np.save("w", np.float32([[127, 0], [0, 254]]))
+    digest = run("push", "pushed", "w.npy", "--url", server.url, "--quantize", "int8", "--axis", 1)
+    stored = server.client.weights.describe("pushed")
+    assert (digest, stored.contents.scale.tolist()) == (f"{stored.digest}\n", [1, 2])
+    assert "not a valid name" in run("push", "a/b", "w.npy", "--url", server.url)
+
+
+def test_devices(run, server):
+    assert run("devices", "--devices", "cpu").startswith("cpu ")
+    assert "No GPU: --devices is cpu" in run("devices", "--url", server.url)
+    assert json.loads(run("devices", "--json", "--url", server.url))["devices"][0]["threads"] == 2
+
+
+def test_flags_overrule_variables(monkeypatch):
+    monkeypatch.setenv("GEMMSERVE_MEMORY_BUDGET", "1.5 GiB")
+    monkeypatch.setenv("GEMMSERVE_THREADS", "3")
+    settings = read_settings(threads="5", devices="OpenCL, CPU", port=None)
+    assert (settings.memory_budget, settings.threads) == (3 << 29, 5)
+    assert (settings.devices, settings.host, settings.port) == ("cpu,opencl", "127.0.0.1", 8000)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--threads=0", "--threads must be greater"),
+        ("--memory-budget=lots", "--memory-budget could not parse"),
+        ("--devices=gpu", "cpu,opencl"),
+        ("--cpu-isa=mmx", "portable"),
+        ("--api-key-file=absent", "cannot be read"),
+        ("--store=s3://bucket", "a folder"),
+    ],
+)
+def test_bad_settings_are_explained(run, tmp_path, monkeypatch, flag, words):
+    monkeypatch.setattr("gemmserve.service.server.configure_logging", lambda: None)
+    assert words in run("serve", "--port=0", f"--store={tmp_path}", flag)
+
+
+def test_a_real_server(tmp_path):
+    with server_process(
+        tmp_path / "store", "--cpu-isa=portable", env={"GEMMSERVE_THREADS": "3"}
+    ) as served:
+        response = served.http.post("/gemm", json={"a": [[1, 2]], "b": [[3], [4]]})
+        assert "portable" in response.headers["gemmserve-kernel"]
+        assert served.client.devices()["devices"][0]["threads"] == 3
+        port = served.url.rpartition(":")[2]
+        command = [
+            sys.executable,
+            "-m",
+            "gemmserve",
+            "serve",
+            "--port",
+            port,
+            "--store",
+            tmp_path / "other",
+        ]
+        second = subprocess.run(command, capture_output=True, text=True)
+        assert "choose another --host or --port" in second.stderr
+        served.process.send_signal(signal.SIGTERM)
+        assert served.process.wait(30) == 0
