@@ -113,7 +113,7 @@ def test_accept_is_weighed(server, accept, kind):
         b'{"a": [[1, 2]], "b": [[3], [4]]}',
         b'\xef\xbb\xbf{"a": [[1, 2]],\r\n "b": [[3.0], [4e0]]}\r\n',
         b'{"A": {"DType": "FP32", "Shape": [1, 2], "Data": [1, 2]}, "B": [[3], [4]], "bias": null}',
-        b'{"a": {"dtype": "float64", "data": [[1, 2]]}, "b": [[3, 4]], "transpose_b": true, "device": "CPU"}',
+        b'{"a": {"dtype": "float64", "data": [[1, 2]]}, "b": [[3], [4]], "device": "CPU"}',
     ],
 )
 def test_json_as_people_write_it(server, body):

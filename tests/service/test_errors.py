@@ -1,4 +1,4 @@
-"""Bad requests: each gets its status, its field and its cure, from the route and /validate alike."""
+"""Bad requests: each gets its status, field and cure, from its route and /validate alike."""
 
 import json
 import math
