@@ -166,7 +166,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     if not find_spec("ai_edge_litert"):
         print("ai-edge-litert is not installed, so qlstm takes no part.")
         return
-    for variant in (Variant(), Variant(peephole=True, projection=True, layer_norm=True)):
+    for variant in (Variant(), Variant(projection=True, layer_norm=True)):
         for batch in (1, 16):
             yield f"qlstm {variant}, {batch}", partial(qlstm, variant=variant, batch=batch)
 

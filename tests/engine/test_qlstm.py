@@ -48,9 +48,10 @@ def test_equals_litert(engine, variant, clips):
     pytest.importorskip("ai_edge_litert")
     from benchmarks.peers.litert_lstm import LiteRtLstm
 
-    # LiteRT reads the wrong peephole weights unless there are as many outputs as cells.
-    outputs = 37 if variant.peephole else 20
-    fields = random_lstm(variant, 200, 3, 29, 37, outputs, seed=VARIANTS.index(variant)) | clips
+    # LiteRT reads the wrong peephole weights unless there are as many outputs as cells. From 16
+    # cells on, its vector loop rounds their ties upward, unlike its own scalar loop.
+    sizes = (15, 15) if variant.peephole else (37, 20)
+    fields = random_lstm(variant, 200, 3, 29, *sizes, seed=VARIANTS.index(variant)) | clips
     litert, results = LiteRtLstm(fields), engine.qlstm(**fields)
     litert.run()
     for name, expected in litert.results().items():
