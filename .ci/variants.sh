@@ -22,7 +22,8 @@ build_variant() {
 
 # kernel_tests COMMAND...: runs the CPU's tests. COMMAND ends with `pytest` and its options.
 # Only Python's own output is captured, so that the last words of a crash still reach the log.
+# NumPy keeps to one thread, because ThreadSanitizer cannot see how its workers synchronize.
 kernel_tests() {
-    PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$@" -q --capture=sys -p no:cacheprovider \
+    OPENBLAS_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$@" -q --capture=sys -p no:cacheprovider \
         --ignore tests/kernels/opencl tests/kernels
 }
