@@ -20,6 +20,7 @@ from gemmserve.kernels.buffers import Array, DType, Shape
 Bytes = bytes | bytearray | memoryview
 
 MAX_HEADER_SIZE = 32 << 20
+_MAX_CONTAINERS = 1 << 17  # JSON lists and objects, which cost far more to parse than to send
 _ALIGNMENT = 64
 _DTYPES: dict[str, DType] = {
     f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}")
@@ -64,8 +65,8 @@ def read_header(start: Bytes, file_size: int) -> Header:
     end = header_end(start)
     if end > file_size:
         raise _unreadable("it ends before its header does")
-    if end > MAX_HEADER_SIZE:
-        raise GemmserveError("a safetensors header may take at most 32 MiB", "too_large")
+    if end > _MAX_CONTAINERS:  # a shorter one cannot be too much
+        check_header_size(start)
     try:
         header = orjson.loads(start[8:end])
     except orjson.JSONDecodeError:
@@ -83,6 +84,18 @@ def read_header(start: Bytes, file_size: int) -> Header:
     if end != file_size:
         raise _unreadable(f"its header describes {end} bytes, but it has {file_size}")
     return Header(entries, metadata)
+
+
+def check_header_size(start: Bytes) -> None:
+    if (end := header_end(start)) > MAX_HEADER_SIZE:
+        raise GemmserveError("a safetensors header may take at most 32 MiB", "too_large")
+    text = bytes(start[8:end])
+    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+        raise GemmserveError(
+            f"a safetensors header may hold at most {_MAX_CONTAINERS} lists and objects; "
+            "send fewer tensors, and their data outside the header",
+            "too_large",
+        )
 
 
 def write(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> list[Bytes]:

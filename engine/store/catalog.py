@@ -80,14 +80,16 @@ class Catalog:
 
     @contextmanager
     def _switching(self, name: str) -> Iterator[None]:
-        with self._lock:
-            old = self._open.pop(name, None)
+        old = None
+        try:
+            with self._lock:
+                if (old := self._open.pop(name, None)) is not None:
+                    old.hold()
+                    old.current = False
+                yield
+        finally:
             if old is not None:
-                old.hold()
-                old.current = False
-            yield
-        if old is not None:
-            self._on_retire(old)
+                self._on_retire(old)
 
     def _not_found(self, name: str, field: str) -> GemmserveError:
         return GemmserveError(

@@ -26,11 +26,18 @@ import orjson
 
 from gemmserve.engine import safetensors
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.store.record import Member, Record, record_digest, tensor_digest
+from gemmserve.engine.store.record import (
+    Member,
+    Record,
+    descriptions_digest,
+    record_digest,
+    tensor_digest,
+)
 from gemmserve.engine.tensor import Tensor, TensorInfo, quantization_of
 from gemmserve.kernels.buffers import Array
 
 FORMAT = 1
+_PARTIAL = ".partial"  # ends the name of a file that is still being written
 _DAMAGE = (GemmserveError, KeyError, TypeError, ValueError, AttributeError)
 
 log = logging.getLogger("gemmserve")
@@ -40,6 +47,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.incoming = root / "incoming"
+        self._durable: set[Path] = set()  # the folders that would survive a crash
         marker = root / "format.json"
         with store_errors():
             if marker.exists():
@@ -50,6 +58,7 @@ class Folder:
                 self._sweep()
             if not marker.exists():
                 self.write(marker, [orjson.dumps({"format": FORMAT})], nullcontext())
+                sync_folder(root.parent)
 
     def write(
         self,
@@ -58,10 +67,11 @@ class Folder:
         commit: AbstractContextManager[object],
     ) -> None:
         """When this returns, the file survives a crash; until then, its old contents do."""
-        if not path.parent.exists():
+        if path.parent not in self._durable:
             path.parent.mkdir(exist_ok=True)
             sync_folder(self.root)
-        descriptor, temporary = tempfile.mkstemp(dir=self.incoming)
+            self._durable.add(path.parent)
+        descriptor, temporary = tempfile.mkstemp(_PARTIAL, dir=self.incoming)
         try:
             with open(descriptor, "wb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)  # tells _sweep that the writer is alive
@@ -78,7 +88,7 @@ class Folder:
 
     def _sweep(self) -> None:
         """Removes what writers left when they were killed."""
-        for path in self.incoming.iterdir():
+        for path in self.incoming.glob(f"*{_PARTIAL}"):
             with suppress(OSError), path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 # A writer locks its file before it writes, so an empty one may be just starting.
@@ -98,10 +108,13 @@ class FolderShelf:
             for path in self._root.glob("*.safetensors"):
                 try:
                     with path.open("rb", buffering=0) as file:
-                        names.append(_read_header(file.fileno()).metadata["name"])
+                        name = _read_header(file.fileno()).metadata["name"]
+                    if path != self._path(name):
+                        raise ValueError(name)
+                    names.append(name)
                 except FileNotFoundError:
                     continue
-                except _DAMAGE:
+                except (*_DAMAGE, IsADirectoryError, PermissionError):
                     log.error("a stored file is corrupt", extra={"file": str(path)})
         return names
 
@@ -126,9 +139,12 @@ class FolderShelf:
             "name": name,
             "digest": record_digest(members),
             "members": orjson.dumps(members).decode(),
+            "descriptions": descriptions_digest({key: one.info for key, one in tensors.items()}),
         }
+        pieces = safetensors.write(arrays, metadata)
+        safetensors.check_header_size(pieces[0])  # never store what could not be read back
         with store_errors():
-            self._folder.write(self._path(name), safetensors.write(arrays, metadata), commit)
+            self._folder.write(self._path(name), pieces, commit)
         return metadata["digest"]
 
     def remove(self, name: str) -> bool:
@@ -169,7 +185,7 @@ class _File:
         try:
             yield descriptor
         except _DAMAGE:
-            log.error("a stored file is corrupt", extra={"file": str(self.path)})
+            log.error("a stored file is corrupt", extra={"file": str(self.path), "of": self.name})
             raise GemmserveError(
                 f"the stored file of {self.name} ({self.path.name}) is corrupt; upload it again",
                 "corrupt",
@@ -177,14 +193,15 @@ class _File:
         finally:
             os.close(descriptor)
 
-    def load(self, key: str, info: TensorInfo, digest: str) -> Array:
+    def load(self, key: str, entry: safetensors.Entry, info: TensorInfo, digest: str) -> Array:
         with store_errors(), suppress(FileNotFoundError), self.open() as descriptor:
-            header = _read_header(descriptor)
-            if orjson.loads(header.metadata["members"]).get(key) == digest:
-                data = _read_array(descriptor, header.entries[f"data:{key}"])
-                if tensor_digest(data, info) != digest:
-                    raise ValueError(digest)
+            if (data := _read_intact(descriptor, entry, info, digest)) is not None:
                 return data
+            # Either it is damaged, or another process has put a new file in its place.
+            header = _read_header(descriptor)
+            stated = orjson.loads(header.metadata["members"]).get(key)
+            if stated == digest and header.entries[f"data:{key}"] == entry:
+                raise ValueError(digest)
         raise GemmserveError(f"{self.name} was changed by another process; try again", "replaced")
 
 
@@ -196,9 +213,12 @@ class _FileRecord(Record):
             members = {}
             for key, digest in orjson.loads(header.metadata["members"]).items():
                 info = _read_info(descriptor, header, key)
-                members[key] = Member(info, digest, partial(file.load, key, info, digest))
+                load = partial(file.load, key, header.entries[f"data:{key}"], info, digest)
+                members[key] = Member(info, digest, load)
             super().__init__(name, members)
-            if (self.name, self.digest) != (header.metadata["name"], header.metadata["digest"]):
+            described = descriptions_digest({key: one.info for key, one in members.items()})
+            stated = [header.metadata[part] for part in ("name", "digest", "descriptions")]
+            if stated != [name, self.digest, described]:
                 raise ValueError(name)
 
     def hold(self) -> None:
@@ -218,6 +238,15 @@ def _read_info(descriptor: int, header: safetensors.Header, key: str) -> TensorI
         if (entry := header.entries.get(f"{part}:{key}"))
     }
     return TensorInfo(data.shape, data.dtype, **parts)
+
+
+def _read_intact(
+    descriptor: int, entry: safetensors.Entry, info: TensorInfo, digest: str
+) -> Array | None:
+    if entry.offset + entry.nbytes > os.fstat(descriptor).st_size:
+        return None
+    data = _read_array(descriptor, entry)
+    return data if tensor_digest(data, info) == digest else None
 
 
 def _read_array(descriptor: int, entry: safetensors.Entry) -> Array:

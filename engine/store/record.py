@@ -60,6 +60,12 @@ def tensor_digest(data: Array, info: TensorInfo) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
+def descriptions_digest(infos: Mapping[str, TensorInfo]) -> str:
+    """Vouches for shapes and quantization alone, which are used before any data is read."""
+    nothing = np.empty(0, np.uint8)
+    return record_digest({key: tensor_digest(nothing, info) for key, info in infos.items()})
+
+
 def record_digest(digests: Mapping[str, str]) -> str:
     if ALONE in digests:
         return digests[ALONE]

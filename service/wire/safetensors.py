@@ -112,10 +112,8 @@ def decode_weights(body: Bytes) -> Tensor | dict[str, Tensor]:
         if key not in arrays:
             raise invalid(f"quantization.{key}", "describes a tensor that the file does not hold")
         for part in ("scale", "zero_point"):
-            if (
-                isinstance(name := fields.get(part), str)
-                and name in arrays.keys() - described.keys()
-            ):
+            name = fields.get(part)
+            if isinstance(name, str) and name in arrays and name not in described:
                 fields[part] = arrays.pop(name)
     tensors = {
         key: read_tensor({**described.get(key, {}), "data": data}, key)

@@ -2,6 +2,7 @@ import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
 from gemmserve.engine.devices.job import Job
 from gemmserve.engine.form import split
 from gemmserve.engine.functions.gemm import Gemm
+from gemmserve.engine.store import folder
 
 W = Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1)
 GROUP = {"layer/1.weight": W, "bias": Tensor(np.int32([5, 6])), "data": Tensor(np.float32(7))}
@@ -156,6 +158,53 @@ def test_no_damaged_byte_is_ever_served(tmp_path):
         assert_same(engine.weights.get("sound"), W)
         engine.weights.put("w", W)
         assert engine.gemm(np.uint8([[1, 1]]), "w").data.tolist() == [[4, 4]]
+
+
+def test_a_damaged_scale_is_caught_though_equal_weights_are_prepared(tmp_path):
+    with open_store(tmp_path) as engine:
+        engine.weights.put("twin", W)
+        [path] = tmp_path.glob("weights/*")
+        path.write_bytes(path.read_bytes().replace(W.scale.tobytes(), (W.scale * 2).tobytes()))
+        engine.weights.put("w", W)
+        a, real = Tensor(np.uint8([[1, 1]]), 1), {"dtype": "float32"}
+        assert engine.gemm(a, "w", output=real).data.tolist() == [[2, 1]]
+        assert code_of(engine.gemm, a, "twin", output=real) == "corrupt"
+        assert code_of(engine.weights.describe, "twin") == "corrupt"
+
+
+def test_a_listing_leaves_out_what_is_damaged(tmp_path, caplog):
+    with open_store(tmp_path) as engine:
+        engine.weights.put("first", W)
+        [path] = tmp_path.glob("weights/*")
+        path.write_bytes(path.read_bytes().replace(b"first", b"fyrst"))
+        (path.parent / "folder.safetensors").mkdir()
+        engine.weights.put("sound", W)
+        assert engine.weights.list() == ["sound"]
+    assert str(path) in [record.file for record in caplog.records]
+
+
+def test_opening_sweeps_away_its_own_leftovers_only(tmp_path):
+    (tmp_path / "incoming").mkdir()
+    for name in ("x.partial", "letter.txt"):
+        (tmp_path / "incoming" / name).write_text("something")
+    open_store(tmp_path).close()
+    assert os.listdir(tmp_path / "incoming") == ["letter.txt"]
+
+
+def test_what_could_not_be_read_back_is_not_stored(tmp_path):
+    with open_store(tmp_path) as engine:
+        assert (
+            code_of(engine.weights.put, "w", {f"{'[' * 250}{n}": W for n in range(300)})
+            == "too_large"
+        )
+        assert engine.weights.list() == []
+
+
+def test_a_groups_header_is_read_once(tmp_path, monkeypatch):
+    with open_store(tmp_path) as engine:
+        engine.weights.put("g", GROUP)
+        monkeypatch.setattr(folder, "_read_header", reads := Mock(wraps=folder._read_header))
+        assert (len(engine.weights.get("g")), reads.call_count) == (3, 1)
 
 
 def test_a_request_in_flight_keeps_the_weights_it_started_with(tmp_path):
