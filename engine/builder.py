@@ -65,6 +65,7 @@ class Builder:
         self.resolve = resolve
         self.inputs: list[Buffer] = []
         self.steps: list[Step] = []
+        self.scratch_bytes = 0  # of the finished program
 
     def input(self, info: TensorInfo, field: str, untyped: bool = False) -> Value:
         self.inputs.append(self.allocate(info.dtype, info.shape, field))
@@ -181,7 +182,8 @@ class Builder:
                 f"{limits.max_operations:.3g}; send less at once, or raise --max-operations",
                 "too_large",
             )
-        self.reserve("the request's scratch memory", plan_arena(program).nbytes)
+        self.scratch_bytes = plan_arena(program).nbytes
+        self.reserve("the request's scratch memory", self.scratch_bytes)
 
 
 def check_size(shape: Sequence[int], field: str | None = None) -> None:

@@ -78,6 +78,6 @@ class Core:
         self.manager.close()
 
     def _retire(self, record: Record) -> None:
-        self.planner.discard_stale()
+        self.planner.retire(record)
         for device in self.manager.devices:
-            device.discard_stale()
+            device.pool.retire(record)

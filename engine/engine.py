@@ -30,6 +30,7 @@ class _Settings(TypedDict, total=False):
     max_scratch_size: int | str
     max_operations: float
     max_queue: int
+    max_wait: float
     max_batch: int
 
 

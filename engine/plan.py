@@ -41,6 +41,7 @@ class Plan:
     device: str
     resolved: Resolved
     row_fields: tuple[str, ...]
+    scratch_bytes: int
     serial: int = field(default_factory=lambda: next(_serials))  # its key in the devices' pools
     uses: int = 0
     forecasts: dict[str, Any] = field(default_factory=dict)  # by device; see devices/forecast.py
@@ -103,7 +104,7 @@ class Planner:
     def __init__(self, limits: EngineSettings, catalogs: Mapping[str, Catalog]) -> None:
         self._limits = limits
         self._catalogs = catalogs
-        self._plans: Pool[Plan] = Pool(_PLAN_BUDGET)
+        self._plans: Pool[Plan] = Pool(_PLAN_BUDGET, lambda plan: plan.records)
 
     def find(self, key: Hashable) -> Plan | None:
         """The plan of a form that was seen before. This never touches the store."""
@@ -117,7 +118,9 @@ class Planner:
             plan = self._cached(key, lambda: self.build(form))
             if plan.is_current:
                 return plan
-            self.discard_stale()
+            for record in plan.records:
+                if not record.current:
+                    self.retire(record)
 
     def resized(self, plan: Plan, rows: int) -> Plan:
         """The plan for another number of rows, with the very same stored contents."""
@@ -144,10 +147,11 @@ class Planner:
         lowered = request.lower(builder)
         results = {name: value.info for name, value in lowered.results.items()}
         program = builder.finish(lowered.results)
-        return Plan(form, program, results, request.device, resolved, _row_fields(form, lowered))
+        rows = _row_fields(form, lowered)
+        return Plan(form, program, results, request.device, resolved, rows, builder.scratch_bytes)
 
-    def discard_stale(self) -> None:
-        self._plans.discard(lambda plan: not plan.is_current)
+    def retire(self, record: Record) -> None:
+        self._plans.retire(record)
 
     def reread(self, plan: Plan) -> None:
         """Has the names in a plan read afresh, after their contents failed to load."""

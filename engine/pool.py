@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Prepared, Sized, WeightCache
+
+# An entry's objects weigh more than it counts, and one form in each request would fill any budget.
+MAX_ENTRIES = 16_384
 
 Entry = TypeVar("Entry", bound=Sized)
 
@@ -34,7 +38,11 @@ class Pool(Generic[Entry]):
     Whoever holds an evicted entry can go on using it. Every method is thread-safe.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(
+        self, budget: int, records_of: Callable[[Entry], Sequence[Record]] = lambda _: ()
+    ) -> None:
+        """`records_of` gives the stored contents that an entry was made from."""
+        self._records_of = records_of
         self.budget = budget
         self.nbytes = 0
         self.hits = self.misses = self.evictions = 0
@@ -42,6 +50,7 @@ class Pool(Generic[Entry]):
         self._entries: OrderedDict[Hashable, tuple[Entry, _Lease]] = OrderedDict()
         self._building: dict[Hashable, Future[Entry]] = {}
         self._shared: dict[Hashable, _Shared] = {}
+        self._made_from: dict[Record, set[Hashable]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -75,7 +84,7 @@ class Pool(Generic[Entry]):
             entry = build(lease)
             with self._lock:
                 lease.own(entry.nbytes)
-                self._entries[key] = entry, lease
+                self._keep(key, entry, lease)
                 del self._building[key]
         except BaseException as error:
             with self._lock:
@@ -86,20 +95,47 @@ class Pool(Generic[Entry]):
         ours.set_result(entry)
         return entry
 
-    def discard(self, unwanted: Callable[[Entry], bool] = lambda _: True) -> None:
+    def discard(self) -> None:
         with self._lock:
-            for key in [key for key, (entry, _) in self._entries.items() if unwanted(entry)]:
-                self._entries.pop(key)[1].release()
+            for key in list(self._entries):
+                self._remove(key)
+
+    def retire(self, record: Record) -> None:
+        """Drops what was made from a record that is no longer current."""
+        with self._lock:
+            for key in list(self._made_from.get(record, ())):
+                self._remove(key)
 
     def evict_all(self) -> None:
         with self._lock:
             self.evictions += len(self._entries)
             self.discard()
 
+    def _keep(self, key: Hashable, entry: Entry, lease: _Lease) -> None:
+        self._entries[key] = entry, lease
+        for record in self._records_of(entry):
+            self._made_from.setdefault(record, set()).add(key)
+        if not all(
+            record.current for record in self._records_of(entry)
+        ):  # retired while it was built
+            self._remove(key)
+        self._evict()
+
+    def _remove(self, key: Hashable) -> None:
+        entry, lease = self._entries.pop(key)
+        lease.release()
+        for record in self._records_of(entry):
+            self._made_from[record].remove(key)
+            if not self._made_from[record]:
+                del self._made_from[record]
+
     def _charge(self, nbytes: int) -> None:
         self.nbytes += nbytes
-        while self.nbytes > self.budget and self._entries:
-            self._entries.popitem(last=False)[1][1].release()
+        self._evict()
+
+    def _evict(self) -> None:
+        while self._entries and (self.nbytes > self.budget or len(self) > MAX_ENTRIES):
+            self._remove(next(iter(self._entries)))
             self.evictions += 1
 
 

@@ -54,12 +54,15 @@ class EngineSettings(BaseModel):
     )
     max_output_size: Size = Field(ByteSize(512 * MIB), description="The results of one request.")
     max_scratch_size: Size = Field(
-        ByteSize(2 * GIB), description="The intermediate tensors of one request."
+        ByteSize(2 * GIB), description="The intermediate tensors of all that runs on a device."
     )
     max_operations: float = Field(
         1e13, gt=0, description="The arithmetic of one request; a multiply-add counts as two."
     )
     max_queue: int = Field(256, ge=1, description="Requests that may wait for each device.")
+    max_wait: float = Field(
+        30.0, gt=0, description="Seconds of work, by forecast, that may wait for each device."
+    )
     max_batch: int = Field(
         64, ge=1, description="Waiting requests that may run as one; 1 turns batching off."
     )

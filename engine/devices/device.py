@@ -43,7 +43,7 @@ class Device(ABC):
         self.id = id
         self.name = name
         self.slots = slots  # jobs that may run at once
-        self.pool: Pool[Configured] = Pool(memory_budget)
+        self.pool: Pool[Configured] = Pool(memory_budget, lambda entry: entry.records)
         self.backend: OpenBackend | None = None
         self.problem: str | None = "it has not been started"
         self.operations = 0
@@ -108,14 +108,9 @@ class Device(ABC):
 
     def configure(self, plan: Plan) -> Configured:
         """From the pool if it is there."""
-        if (configured := self.pool.find(plan.serial)) is None:
-            configured = self.pool.get(plan.serial, lambda cache: self._compile(plan, cache))
-            if not plan.is_current:  # its weights were replaced meanwhile
-                self.discard_stale()
-        return configured
-
-    def discard_stale(self) -> None:
-        self.pool.discard(lambda entry: not all(record.current for record in entry.records))
+        return self.pool.find(plan.serial) or self.pool.get(
+            plan.serial, lambda cache: self._compile(plan, cache)
+        )
 
     def describe(self) -> dict[str, Any]:
         pool = {"bytes": self.pool.nbytes, "budget": self.pool.budget, "functions": len(self.pool)}

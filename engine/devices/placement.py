@@ -30,7 +30,7 @@ def choose(candidates: Sequence[DeviceQueue], plan: Plan, handover: float = 0.0)
         return able[0]
     if not able:
         raise _why_none(candidates, plan)
-    able = [queue for queue in able if not queue.is_full] or able
+    able = [q for q in able if q.has_room(q.device.forecast(plan).seconds)] or able
     ranked = sorted((_finish(queue, plan, handover), i) for i, queue in enumerate(able))
     (soonest, best), *others = ranked
     # Measured rates only go so far, so close calls are settled by trying.

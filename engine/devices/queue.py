@@ -16,11 +16,22 @@ TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 
 
+class QueueFullError(GemmserveError):
+    def __init__(self, queue: DeviceQueue, cost: float) -> None:
+        super().__init__(
+            f"{len(queue)} requests are already waiting for {queue.device.id}; retry shortly",
+            "overloaded",
+        )
+        self.has_passed = lambda: queue.has_room(cost)
+
+
 class DeviceQueue:
     """First come, first served, with two exceptions.
 
     A job takes along those behind it that differ only in their rows; nothing ever waits for such
     company. And when long jobs hold every slot, one extra thread runs the short ones.
+
+    A job also waits while its scratch memory would not fit beside that of the running ones.
     """
 
     def __init__(
@@ -35,6 +46,8 @@ class DeviceQueue:
         self._run = run
         self._waiting: deque[Job] = deque()
         self._running: list[float] = []  # each turn's cost
+        self._free_scratch: int = settings.max_scratch_size
+        self._short_waiting = 0
         self._changed = threading.Condition(threading.Lock())
         self._workers: list[threading.Thread] = []
         self._idle = 0
@@ -43,9 +56,12 @@ class DeviceQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._waiting) >= self._settings.max_queue
+    def has_room(self, cost: float) -> bool:
+        """Short jobs are counted apart, so that a flood of long ones does not shut them out."""
+        limits, waiting = self._settings, len(self._waiting)
+        if cost <= SHORT:
+            return self._short_waiting < limits.max_queue
+        return not waiting or (waiting < limits.max_queue and self.backlog < limits.max_wait)
 
     @property
     def running(self) -> int:
@@ -58,15 +74,17 @@ class DeviceQueue:
 
     def run_here(self, job: Job) -> bool:
         """Runs a job on the caller's thread, if a slot is free and nobody is waiting for it."""
+        scratch = job.plan.scratch_bytes
         with self._changed:
-            if self._waiting or len(self._running) >= self.device.slots:
+            if self._waiting or self.running >= self.device.slots or scratch > self._free_scratch:
                 return False
             self._running.append(cost := job.cost)
+            self._free_scratch -= scratch
             self.backlog += cost
         try:
             self._run(self, [job])
         finally:
-            self._end_turn(cost)
+            self._end_turn(cost, scratch)
         return True
 
     def push(self, job: Job, accepted: bool = False) -> None:
@@ -74,13 +92,11 @@ class DeviceQueue:
         with self._changed:
             if self._closed:
                 raise GemmserveError("the engine has been closed", "draining")
-            if self.is_full and not accepted:
-                raise GemmserveError(
-                    f"{len(self)} requests are already waiting for {self.device.id}; retry shortly",
-                    "overloaded",
-                )
+            if not (accepted or self.has_room(job.cost)):
+                raise QueueFullError(self, job.cost)
             job.waiting_since = time.perf_counter()
             self._waiting.append(job)
+            self._short_waiting += job.cost <= SHORT
             self.backlog += job.cost
             self._wake()
 
@@ -89,7 +105,7 @@ class DeviceQueue:
         with self._changed:
             if job not in self._waiting:
                 return False
-            self._waiting.remove(job)
+            self._take_out(job)
             self.backlog -= job.cost
             return True
 
@@ -123,6 +139,7 @@ class DeviceQueue:
                 self._idle += 1
                 self._changed.wait()
             self._running.append(cost := sum(job.cost for job in jobs))
+            self._free_scratch -= (scratch := sum(job.plan.scratch_bytes for job in jobs))
             if self._waiting and len(self._running) <= self.device.slots:
                 self._wake()
         now = time.perf_counter()
@@ -131,12 +148,13 @@ class DeviceQueue:
         try:
             self._run(self, jobs)
         finally:
-            self._end_turn(cost, wake=False)
+            self._end_turn(cost, scratch, wake=False)
         return True
 
-    def _end_turn(self, cost: float, wake: bool = True) -> None:
+    def _end_turn(self, cost: float, scratch: int, wake: bool = True) -> None:
         with self._changed:
             self._running.remove(cost)
+            self._free_scratch += scratch
             self.backlog = self.backlog - cost if self._running or self._waiting else 0.0
             if wake and self._waiting:
                 self._wake()
@@ -149,16 +167,22 @@ class DeviceQueue:
             first, room = next((job for job in self._waiting if job.cost <= SHORT), None), SHORT
         else:
             first = None
-        if first is None:
+        if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:
             return []
         jobs, room = [first], room - first.cost
         if self.device.can_regroup(first.plan):
             for job in self._waiting:
                 if len(jobs) == self._settings.max_batch:
                     break
-                if job is not first and job.cost <= room and first.can_join(job):
+                fits = job.cost <= room and job.plan.scratch_bytes <= free
+                if job is not first and fits and first.can_join(job):
                     jobs.append(job)
                     room -= job.cost
+                    free -= job.plan.scratch_bytes
         for job in jobs:
-            self._waiting.remove(job)
+            self._take_out(job)
         return jobs
+
+    def _take_out(self, job: Job) -> None:
+        self._waiting.remove(job)
+        self._short_waiting -= job.cost <= SHORT

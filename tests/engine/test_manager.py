@@ -233,6 +233,32 @@ def test_the_queue_is_bounded_and_late_jobs_are_dropped():
         assert device.script.runs[1:] == [(1, 2)]
 
 
+@pytest.mark.parametrize("limit", [{"max_queue": 2}, {"max_wait": 0.9}], ids=str)
+def test_a_queue_that_is_full_of_long_jobs_still_takes_short_ones(limit):
+    with engine_with(device := ScriptedDevice(CPU, slots=1, rates=SLOW), **limit) as engine:
+        occupy(engine, device)
+        half_a_second = {"a": np.ones((1, 500), np.int8), "b": np.ones((500, 500), np.int8)}
+        jobs = [submit(engine, **half_a_second) for _ in range(2)]
+        with pytest.raises(GemmserveError, match="already waiting"):
+            submit(engine, **half_a_second)
+        jobs.append(submit(engine, a=[[2]], b=[[3]]))
+        device.script.gate.set()
+        assert [output(job)[0, 0] for job in jobs] == [500, 500, 6]
+
+
+@pytest.mark.parametrize(("scratch", "at_once"), [("50KB", 1), ("100KB", 2)])
+def test_running_jobs_share_the_scratch_memory(scratch, at_once):
+    with engine_with(device := ScriptedDevice(CPU, slots=3), max_scratch_size=scratch) as engine:
+        device.script.gate.clear()
+        jobs = [submit(engine, a=[[1]] * 100, b=[[n] * 100], top_k=1) for n in range(3)]
+        queue = engine._core.manager.queues[0]
+        wait_until(lambda: len(device.script.runs) >= at_once)
+        time.sleep(0.05)  # for any that should not start
+        assert (queue.running, len(queue)) == (at_once, 3 - at_once)
+        device.script.gate.set()
+        assert [output(job)[0, 0] for job in jobs] == [0, 1, 2]
+
+
 def test_closing_finishes_what_was_accepted():
     engine = engine_with(ScriptedDevice(CPU, slots=1))
     jobs = [submit(engine, a=[[value]], b=[[value]]) for value in range(20)]

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
-from gemmserve.engine.pool import OverBudgetError, Pool
+from gemmserve.engine.pool import MAX_ENTRIES, OverBudgetError, Pool
+from gemmserve.engine.store.record import Record
 from tests.serving import wait_until
 
 
@@ -27,6 +28,28 @@ def test_the_least_recently_used_goes_first():
         pool.get(key, entry(10))
     assert [key for key in "abcd" if pool.peek(key)] == ["a", "c", "d"]
     assert (pool.nbytes, pool.hits, pool.misses, pool.evictions) == (30, 1, 4, 1)
+
+
+def test_tiny_entries_are_bounded_by_their_number():
+    pool = Pool(1 << 30)
+    for key in range(MAX_ENTRIES + 5):
+        pool.get(key, entry(1))
+    assert (len(pool), pool.nbytes, pool.evictions) == (MAX_ENTRIES, MAX_ENTRIES, 5)
+
+
+def test_nothing_made_from_a_retired_record_is_kept():
+    pool = Pool(30, lambda entry: entry.records)
+    old, other = Record("old", {}), Record("other", {})
+
+    def add(key, *records):
+        pool.get(key, lambda _: SimpleNamespace(nbytes=1, records=records))
+
+    add("both", old, other)
+    add("other", other)
+    old.current = False
+    pool.retire(old)
+    add("late", old)
+    assert (len(pool), pool.nbytes, pool._made_from) == (1, 1, {other: {"other"}})
 
 
 def test_weights_are_counted_once_and_go_with_their_last_user():
