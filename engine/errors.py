@@ -63,3 +63,7 @@ def too_large(
         "too_large",
         field,
     )
+
+
+def too_late() -> GemmserveError:
+    return GemmserveError("the request's deadline passed before it was done", "deadline")

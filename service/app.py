@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
@@ -14,8 +15,8 @@ from starlette.exceptions import HTTPException
 from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
 from gemmserve.engine.functions import OPERATORS
+from gemmserve.service.admission import THREADS, Admission
 from gemmserve.service.compute import Compute
-from gemmserve.service.exchange import Budget
 from gemmserve.service.front import Front, internal_error, refuse
 from gemmserve.service.guard import Guard
 from gemmserve.service.metrics import Metrics
@@ -33,18 +34,21 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     """Starts the devices, so the application is ready when this returns. It closes `core`."""
     guard = Guard(settings)
     engine = core or Core(settings)
-    budget = Budget(settings.max_in_flight_size)
-    metrics = Metrics(engine, budget)
+    admission = Admission(settings)
+    metrics = Metrics(engine, admission.budget)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        # A thread for every seat of every lane, and one to close the engine.
+        threads = ThreadPoolExecutor(sum(THREADS.values()) + 1, "offload")
+        asyncio.get_running_loop().set_default_executor(threads)
         yield
         await asyncio.to_thread(engine.close)
 
     app = Front(
         settings,
         guard,
-        budget,
+        admission,
         metrics,
         title="gemmserve",
         version=version("gemmserve"),

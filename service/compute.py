@@ -15,12 +15,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.devices.job import Job
+from gemmserve.engine.devices.queue import QueueFullError
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.form import Purpose, split
 from gemmserve.engine.functions.operator import Operator, tensor_fields
 from gemmserve.engine.plan import Plan
 from gemmserve.engine.safetensors import Bytes, Entry, header_end
 from gemmserve.engine.tensor import Tensor
+from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.metrics import STAGES, Metrics
 from gemmserve.service.reply import Reply, json_reply
@@ -31,7 +33,7 @@ Result = TypeVar("Result")
 
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that the event loop reads or writes itself
 _BINARY_IN_PLACE = 1 << 22
-_JSON_GROWTH = 16  # parsed JSON, its float64 values and their tensors, over the text
+_BULK = 16  # times those sizes
 _WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
 _KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
@@ -73,6 +75,7 @@ class Compute:
             job = self._recall(exchange, body) or await self._learn(exchange, endpoint, body)
         else:
             job = await self.decode(
+                exchange,
                 endpoint.operator,
                 lambda: _fields(exchange, endpoint, encoding, body),
                 len(body),
@@ -89,23 +92,30 @@ class Compute:
     async def validate(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
         encoding, _ = media.formats(exchange.header(b"content-type"), "")
         body = await self.read(exchange, encoding)
-        results = await asyncio.to_thread(
+        results = await exchange.offload(
+            Lane.PLAN if len(body) <= _TEXT_IN_PLACE else Lane.BULK,
             lambda: self._core.validate(
                 endpoint.operator, _fields(exchange, endpoint, encoding, body)
-            )
+            ),
         )
         described = answers.describe(results)
         return json_reply({endpoint.group: described} if endpoint.group else described)
 
     async def read(self, exchange: Exchange, encoding: str) -> Bytes:
+        admission = exchange.admission
+        if admission.turned_away:
+            admission.check(exchange.kind())
         if encoding != media.JSON:
-            return await exchange.read()
-        body = await exchange.read(self._json_limit)
-        exchange.reserve(len(body) * _JSON_GROWTH)
+            body = await exchange.read()
+        else:
+            body = await exchange.read(self._json_limit, json.GROWTH)
+        if admission.turn_is_over():
+            await admission.await_turn()
         return body
 
     async def decode(
         self,
+        exchange: Exchange,
         operator: type[Operator],
         fields: Callable[[], Mapping[str, Any]],
         size: int,
@@ -113,9 +123,13 @@ class Compute:
     ) -> Job:
         """The job for the fields that are in a body of this size and encoding."""
         planner = self._core.planner
-        form, arrays = await _sized(size, encoding, lambda: split(operator, fields(), Purpose.RUN))
-        plan = planner.find(form.key()) or await asyncio.to_thread(planner.plan, form)
-        return Job(plan, await _sized(size, media.BINARY, lambda: plan.feed(arrays)))
+        form, arrays = await _sized(
+            exchange, size, encoding, lambda: split(operator, fields(), Purpose.RUN)
+        )
+        plan = planner.find(form.key()) or await exchange.offload(
+            Lane.PLAN, lambda: planner.plan(form)
+        )
+        return Job(plan, await _sized(exchange, size, media.BINARY, lambda: plan.feed(arrays)))
 
     async def execute(
         self,
@@ -128,14 +142,17 @@ class Compute:
         """Runs a job whose decoding began at `start`, and encodes its results as `wanted`."""
         size = answers.answer_size(job.plan.results, wanted)
         exchange.reserve(size)
-        job.deadline = start + _patience(exchange)
+        job.deadline = exchange.deadline()
         decoded = time.perf_counter()
         try:
             await self._finish(exchange, job)
+        except QueueFullError as refusal:
+            exchange.admission.remember(exchange.kind(), refusal)
+            raise
         finally:
             exchange.device = job.device
         finished, results = time.perf_counter(), job.results()
-        reply = await _sized(size, wanted, lambda: encode(results))
+        reply = await _sized(exchange, size, wanted, lambda: encode(results), accepted=True)
         encoded = time.perf_counter() - finished
         seconds = (decoded - start, job.queue, job.prepare, job.transfer, job.run, encoded)
         self._metrics.observe(job.plan.form.operator.name, seconds)
@@ -182,11 +199,13 @@ class Compute:
         return Job(plan, [entry.view(body) for entry in seen.entries]) if plan else None
 
     async def _learn(self, exchange: Exchange, endpoint: Endpoint, body: Bytes) -> Job:
-        encoding, end = media.SAFETENSORS, header_end(body)
+        encoding, end = media.SAFETENSORS, min(header_end(body), len(body))
+        exchange.reserve(end * json.GROWTH)
         job = await self.decode(
+            exchange,
             endpoint.operator,
             lambda: _fields(exchange, endpoint, encoding, body),
-            len(body) if end <= _KNOWN_HEADER_SIZE else _BINARY_IN_PLACE + 1,
+            max(len(body), end * (_BINARY_IN_PLACE // _KNOWN_HEADER_SIZE)),
             encoding,
         )
         if end <= _KNOWN_HEADER_SIZE and (entries := _plain_inputs(job.plan, body)) is not None:
@@ -228,19 +247,13 @@ def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:
     return inputs if as_needed else None
 
 
-async def _sized(size: int, encoding: str, work: Callable[[], Result]) -> Result:
+async def _sized(
+    exchange: Exchange, size: int, encoding: str, work: Callable[[], Result], accepted: bool = False
+) -> Result:
     limit = _TEXT_IN_PLACE if encoding in (media.JSON, media.MULTIPART) else _BINARY_IN_PLACE
-    return work() if size <= limit else await asyncio.to_thread(work)
-
-
-def _patience(exchange: Exchange) -> float:
-    text = exchange.headers.get(b"gemmserve-deadline")
-    if text is None:
-        return math.inf
-    with suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise invalid("Gemmserve-Deadline", "must be a number of seconds, such as 0.5")
+    if size <= limit:
+        return work()
+    return await exchange.offload(Lane.BULK if size > _BULK * limit else Lane.CODEC, work, accepted)
 
 
 def _settle(done: asyncio.Future[None]) -> None:

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import mmap
 import tempfile
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope
 
-from gemmserve.engine.errors import GemmserveError, too_large
+from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.folder import store_errors
+from gemmserve.service.admission import Admission, Lane, overloaded
 from gemmserve.service.settings import ServerSettings
 
+Result = TypeVar("Result")
+
+FAULT = "gemmserve.fault"  # in the scope: why the connection gave up on the body
 _SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
-
-
-class Budget:
-    """The bytes that requests in progress may hold. Only the event loop touches it."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.reserved = 0
 
 
 class Exchange:
@@ -32,6 +33,8 @@ class Exchange:
         "_budget",
         "_reserved",
         "_settings",
+        "admission",
+        "arrived",
         "device",
         "headers",
         "id",
@@ -41,7 +44,7 @@ class Exchange:
     )
 
     def __init__(
-        self, scope: Scope, receive: Receive, settings: ServerSettings, budget: Budget
+        self, scope: Scope, receive: Receive, settings: ServerSettings, admission: Admission
     ) -> None:
         self.scope = scope
         self.receive = receive
@@ -50,7 +53,9 @@ class Exchange:
         self.label: str | None = None  # its `operator` in the metrics; None is not counted
         self.device = "none"
         self._settings = settings
-        self._budget = budget
+        self.admission = admission
+        self.arrived = time.perf_counter()
+        self._budget = admission.budget
         self._reserved = 0
 
     @staticmethod
@@ -62,15 +67,39 @@ class Exchange:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
+    def kind(self) -> Hashable:
+        """Equal for requests that most likely cost the same."""
+        return self.scope["path"], self.headers.get(b"content-length", self.id)
+
+    def deadline(self) -> float:
+        """By `time.perf_counter`."""
+        text = self.headers.get(b"gemmserve-deadline")
+        if text is None:
+            return math.inf
+        with suppress(ValueError):
+            if float(text) >= 0:
+                return self.arrived + float(text)
+        raise invalid("Gemmserve-Deadline", "must be a number of seconds, such as 0.5")
+
+    async def offload(
+        self, lane: Lane, work: Callable[[], Result], accepted: bool = False
+    ) -> Result:
+        """Runs work on a thread. Unless it was `accepted` before, it may be refused or dropped."""
+        waited = await self.admission.take_seat(lane, accepted)
+        try:
+            if waited and not accepted:
+                await self._check_wanted()
+            return await asyncio.to_thread(work)
+        finally:
+            self.admission.seats[lane].release()
+
     def reserve(self, nbytes: int) -> None:
         """Claims memory before it is used, until the response has been sent."""
         budget = self._budget
         if budget.reserved + nbytes > budget.limit:
             if (total := self._reserved + nbytes) > budget.limit:
                 raise too_large("this request", total, budget.limit, "max_in_flight_size")
-            raise GemmserveError(
-                "the server holds all the requests it can; retry shortly", "overloaded"
-            )
+            raise overloaded()
         budget.reserved += nbytes
         self._reserved += nbytes
 
@@ -82,10 +111,10 @@ class Exchange:
         self._budget.reserved -= self._reserved
         self._reserved = 0
 
-    async def read(self, setting: str = "max_request_size") -> Bytes:
-        """The whole body, if it is within the limit of that name."""
+    async def read(self, setting: str = "max_request_size", growth: int = 1) -> Bytes:
+        """The whole body, if within the limit of that name. `growth` times its size is claimed."""
         declared = self._declared_size(setting)
-        self.reserve(declared)
+        self.reserve(declared * growth)
         chunk, more = await self._next_chunk()
         if not more and len(chunk) == declared:
             return chunk
@@ -93,7 +122,7 @@ class Exchange:
         while True:
             if (size := len(body) + len(chunk)) > declared:  # a chunked body declares nothing
                 self.check_size(size, setting)
-                self.reserve(len(chunk))
+                self.reserve(len(chunk) * growth)
             body += chunk
             if not more:
                 return body
@@ -107,8 +136,8 @@ class Exchange:
         self.reserve(_SPOOL_SIZE)
         with store_errors(), tempfile.TemporaryFile(dir=folder) as file:
             async for piece in self._pieces(setting):
-                await asyncio.to_thread(file.write, piece)
-            await asyncio.to_thread(file.flush)
+                await self.offload(Lane.STORE, partial(file.write, piece), accepted=True)
+            await self.offload(Lane.STORE, file.flush, accepted=True)
             return (
                 memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)) if file.tell() else b""
             )
@@ -141,12 +170,18 @@ class Exchange:
         return size
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
-        try:
-            async with asyncio.timeout(self._settings.stall_timeout):
-                message = await self.receive()
-        except TimeoutError:
-            complaint = f"the body stalled for {self._settings.stall_timeout:g} s; send it again"
-            raise GemmserveError(complaint, "timeout") from None
+        message = await self.receive()
         if message["type"] != "http.request":
             raise GemmserveError("the client left before its body was complete", "unreadable")
-        return message.get("body", b""), message.get("more_body", False)
+        if (more := message.get("more_body", False)) and FAULT in self.scope:
+            raise self.scope.pop(FAULT)
+        return message.get("body", b""), more
+
+    async def _check_wanted(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                while (await self.receive())["type"] != "http.disconnect":
+                    pass
+            raise GemmserveError("the client left before its answer", "deadline")
+        if time.perf_counter() > self.deadline():
+            raise too_late()

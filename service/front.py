@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
-from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.exchange import Budget, Exchange
+from gemmserve.engine.errors import GemmserveError, shorten
+from gemmserve.service.admission import Admission
+from gemmserve.service.exchange import Exchange
 from gemmserve.service.guard import Guard
 from gemmserve.service.logs import request_id
 from gemmserve.service.metrics import Metrics
@@ -38,7 +41,7 @@ class Front(FastAPI):
         self,
         settings: ServerSettings,
         guard: Guard,
-        budget: Budget,
+        admission: Admission,
         metrics: Metrics,
         **options: Any,
     ) -> None:
@@ -46,7 +49,8 @@ class Front(FastAPI):
         self.shortcuts: dict[str, Handler] = {}  # POST, by exact path
         self._settings = settings
         self._guard = guard
-        self._budget = budget
+        self._admission = admission
+        self._logs_access = settings.access_log
         self._metrics = metrics
         self._id_pattern = secrets.token_hex(4).encode() + b"-%x"
         self._serials = itertools.count(1)
@@ -55,7 +59,7 @@ class Front(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = scope["gemmserve"] = Exchange(scope, receive, self._settings, self._budget)
+        exchange = scope["gemmserve"] = Exchange(scope, receive, self._settings, self._admission)
         offered = exchange.headers.get(b"x-request-id")
         usable = offered is not None and _USABLE_ID.fullmatch(offered)
         exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
@@ -69,6 +73,8 @@ class Front(FastAPI):
                 message["headers"].append((b"x-request-id", exchange.id))
                 if exchange.label:
                     self._metrics.count(exchange.label, exchange.device, status)
+                    if status == 503:
+                        await self._admission.pace_refusal()
             await send(message)
 
         try:
@@ -76,7 +82,7 @@ class Front(FastAPI):
             shortcut = self.shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
             application = await shortcut(exchange) if shortcut else super().__call__
             await application(scope, receive, send_with_id)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             refusal = refuse(error)
             if not status:
                 exchange.label = exchange.label or "other"
@@ -84,13 +90,17 @@ class Front(FastAPI):
         finally:
             exchange.release()
             del scope["gemmserve"]
+            if self._logs_access:
+                _log_access(exchange, status)
 
 
-def refuse(error: Exception) -> Reply:
+def refuse(error: BaseException) -> Reply:
     if isinstance(error, GemmserveError):
         return error_reply(error)
     if isinstance(error, MemoryError):
         return error_reply(GemmserveError("the server is out of memory; retry", "out_of_memory"))
+    if isinstance(error, asyncio.CancelledError):  # by a shutdown whose time has run out
+        return error_reply(GemmserveError("the server is shutting down; retry", "draining"))
     log.error("a request failed", exc_info=error)
     return internal_error()
 
@@ -98,3 +108,17 @@ def refuse(error: Exception) -> Reply:
 def internal_error() -> Reply:
     message = "gemmserve failed; its log has the details, under this answer's X-Request-Id"
     return error_reply(GemmserveError(message, "internal"))
+
+
+def _log_access(exchange: Exchange, status: int) -> None:
+    """Without the query or any header, which could hold scales or keys."""
+    scope = exchange.scope
+    fields = {
+        "method": scope["method"],
+        "path": shorten(scope["path"], 200),
+        "status": status,
+        "seconds": round(time.perf_counter() - exchange.arrived, 6),
+        "client": (scope["client"] or [None])[0],
+        "device": exchange.device,
+    }
+    log.info("request", extra=fields)

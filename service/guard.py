@@ -22,7 +22,7 @@ class Guard:
     def __init__(self, settings: ServerSettings) -> None:
         self._keys = _read_keys(settings.api_key_file) if settings.api_key_file else []
         # Otherwise a page could reach us through a name of its own that it points at 127.0.0.1.
-        self._local_names_only = not self._keys and _is_loopback(settings.host)
+        self._local_names_only = not self._keys and is_loopback(settings.host)
 
     def admit(self, exchange: Exchange) -> None:
         headers = exchange.headers
@@ -73,7 +73,7 @@ def _read_keys(path: Path) -> list[tuple[bytes, frozenset[str]]]:
     return keys
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -83,6 +83,6 @@ def _is_loopback(host: str) -> bool:
 @lru_cache(maxsize=64)
 def _names_loopback(host_header: bytes) -> bool:
     try:
-        return _is_loopback(urlsplit("//" + host_header.decode("latin-1")).hostname or "")
+        return is_loopback(urlsplit("//" + host_header.decode("latin-1")).hostname or "")
     except ValueError:
         return False

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.devices.queue import DeviceQueue
-from gemmserve.service.exchange import Budget
+from gemmserve.service.admission import Budget
 
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
 _BUCKETS = [step * 10.0**power for power in range(-5, 2) for step in (1, 2.5, 5)]

@@ -26,6 +26,7 @@ STATUS = {
     "corrupt": 409,
     "too_large": 413,
     "unsupported_encoding": 415,
+    "header_too_large": 431,
     "internal": 500,
     "overloaded": 503,
     "draining": 503,

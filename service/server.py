@@ -5,17 +5,30 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
+import ssl
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.app import create_app
+from gemmserve.service.connection import Connection
 from gemmserve.service.front import Front
+from gemmserve.service.guard import is_loopback
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.settings import ServerSettings
+
+_SWEEP_TICKS, _TICK = 5, 0.1  # uvicorn ticks ten times a second
+_LAST_WORDS = 2  # seconds to close the devices, once requests have had their time
+_SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
 
 log = logging.getLogger("gemmserve")
 
@@ -26,20 +39,55 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="httptools",
+            http=partial(Connection, settings),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than proxies keep theirs, so that they close first
+            timeout_lame_duck=settings.shutdown_delay,
             timeout_graceful_shutdown=settings.shutdown_timeout,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_ca_certs=settings.ssl_ca_certs,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
         )
+        if (settings.ssl_keyfile or settings.ssl_ca_certs) and not settings.ssl_certfile:
+            raise GemmserveError("--ssl-certfile is missing; the other --ssl flags need it")
+        try:
+            config.load()
+        except OSError as error:
+            message = f"the files of the --ssl flags cannot be used as PEM: {error.strerror}"
+            raise GemmserveError(message) from None
         super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _SWEEP_TICKS == 0:
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).sweep(_SWEEP_TICKS * _TICK)
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._app.state.draining = True
         super().handle_exit(sig, frame)
+
+
+class _Process(Server):
+    """A server that has its process to itself, and may end it."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("shutting down")
+        grace = self.config.timeout_lame_duck + (self.config.timeout_graceful_shutdown or 0)
+        watchdog = threading.Timer(grace + _LAST_WORDS, _give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        await super().shutdown(sockets)
+
+
+def _give_up() -> None:
+    """A kernel cannot be interrupted. The store is safe to leave at any moment."""
+    log.error("work was still running at the end of the grace period")
+    os._exit(1)
 
 
 def listen(settings: ServerSettings) -> socket.socket:
@@ -54,18 +102,25 @@ def listen(settings: ServerSettings) -> socket.socket:
         ) from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def serve(settings: ServerSettings) -> None:
     configure_logging()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # the usual 1,024 is fewer than the requests that may wait
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with listen(settings) as listener:
-        server = Server(create_app(settings), settings)
+        server = _Process(create_app(settings), settings)
         gc.freeze()  # what exists now stays, so collections need not walk it
-        log.info("serving", extra={"url": url_of(listener), "store": str(settings.store)})
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
         for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: None)
+            signal.signal(stop, server.handle_exit)
+        url = url_of(listener, "https" if settings.ssl_certfile else "http")
+        log.info("serving", extra={"url": url, "store": str(settings.store)})
+        if not (is_loopback(settings.host) or settings.api_key_file or settings.ssl_ca_certs):
+            log.warning("anyone who can reach this address may use it; set --api-key-file")
         server.run([listener])

@@ -8,7 +8,7 @@ from platformdirs import user_data_path
 from pydantic import ByteSize, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from gemmserve.engine.settings import GIB, MIB, EngineSettings, Size, StoreLocation
+from gemmserve.engine.settings import GIB, KIB, MIB, EngineSettings, Size, StoreLocation
 
 
 class ServerSettings(BaseSettings, EngineSettings):
@@ -23,6 +23,13 @@ class ServerSettings(BaseSettings, EngineSettings):
     api_key_file: Path | None = Field(
         None, description="One key a line. A key followed by `run` cannot change the store."
     )
+    ssl_certfile: Path | None = Field(None, description="A PEM certificate chain: serve HTTPS.")
+    ssl_keyfile: Path | None = Field(None, description="Its private key, if that is apart.")
+    ssl_ca_certs: Path | None = Field(
+        None, description="Authorities, one of which must have signed each client's certificate."
+    )
+    access_log: bool = Field(False, description="Log a line for every request.")
+    max_header_size: Size = Field(ByteSize(64 * KIB), description="A request's URL and headers.")
     max_request_size: Size = Field(ByteSize(256 * MIB), description="The body of one request.")
     max_json_size: Size = Field(ByteSize(32 * MIB), description="The same, if it is JSON.")
     max_upload_size: Size = Field(
@@ -32,8 +39,13 @@ class ServerSettings(BaseSettings, EngineSettings):
         ByteSize(2 * GIB), description="The bodies and results of all requests in progress."
     )
     stall_timeout: float = Field(
-        30.0, gt=0, description="Seconds that a client may send nothing, or read nothing."
+        30.0,
+        gt=0,
+        description="Seconds for a client to send a head or 64 KiB, or to read more.",
+    )
+    shutdown_delay: int = Field(
+        0, ge=0, description="Seconds to go on serving after SIGTERM, with readiness off."
     )
     shutdown_timeout: int = Field(
-        30, ge=0, description="Seconds to finish accepted requests after SIGTERM."
+        30, ge=0, description="Seconds to finish accepted requests after that."
     )

@@ -14,7 +14,7 @@ from gemmserve.engine.devices.device import Device
 from gemmserve.engine.devices.job import Job, joined_inputs, share_outputs
 from gemmserve.engine.devices.placement import choose, eligible
 from gemmserve.engine.devices.queue import TURN, DeviceQueue
-from gemmserve.engine.errors import GemmserveError, invalid, too_large
+from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.plan import Plan, Planner
 from gemmserve.engine.pool import OverBudgetError
 from gemmserve.engine.settings import EngineSettings
@@ -85,7 +85,7 @@ class DeviceManager:
         """Drops what has not run of a job whose result nobody wants."""
         job.abandoned = True
         if any(queue.remove(job) for queue in self.queues):
-            job.finish(_too_late())
+            job.finish(too_late())
 
     def mark_down(self, device: Device, error: BaseException) -> None:
         with self._lock:
@@ -137,7 +137,7 @@ class DeviceManager:
         now, wanted = time.perf_counter(), []
         for job in jobs:
             if job.abandoned or now > job.deadline:
-                job.finish(_too_late())
+                job.finish(too_late())
             else:
                 wanted.append(job)
         if len(wanted) > 1 and self._run_batch(queue, wanted):
@@ -244,7 +244,3 @@ def _rows_per_turn(device: Device, plan: Plan) -> int:
         return plan.rows
     turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
     return math.ceil(plan.rows / math.ceil(forecast.seconds / turn))
-
-
-def _too_late() -> GemmserveError:
-    return GemmserveError("the request's deadline passed before it was done", "deadline")

@@ -22,7 +22,8 @@ class QueueFullError(GemmserveError):
             f"{len(queue)} requests are already waiting for {queue.device.id}; retry shortly",
             "overloaded",
         )
-        self.has_passed = lambda: queue.has_room(cost)
+        self.queue = queue
+        self.cost = cost
 
 
 class DeviceQueue:

@@ -41,7 +41,11 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         metavar="SIZE" if is_size else "VALUE",
         show_default=_shown(field.default),
     )
-    annotation = Annotated[str | None, option]
+    annotation = (
+        Annotated[bool | None, option]
+        if field.annotation is bool
+        else Annotated[str | None, option]
+    )
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
@@ -50,7 +54,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 def _shown(default: object) -> str | bool:
     if isinstance(default, ByteSize):
         return default.human_readable().replace(".0", "")
-    if isinstance(default, int | float):
+    if type(default) in (int, float):
         return f"{default:g}"
     return isinstance(default, str) and default
 

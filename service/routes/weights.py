@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from typing import Annotated, Any
 
@@ -12,11 +11,12 @@ from pydantic import BaseModel
 from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
 from gemmserve.engine.operands import lower_keys, read_tensor
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.safetensors import MAX_HEADER_SIZE, Bytes, header_end
 from gemmserve.engine.store.catalog import check_name
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensor import Tensor, TensorInfo, description_of
 from gemmserve.engine.weights import WeightsInfo, store_weights
+from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.routes import schemas
@@ -24,6 +24,7 @@ from gemmserve.service.wire import answers, json, media, multipart, npy, safeten
 
 Name = Annotated[str, Path(json_schema_extra=schemas.NAME_SCHEMA, examples=["fc1"])]
 
+_BULK_TEXT = 4 << 20
 _QUERY = ("scale", "zero_point", "axis", "dtype", "quantize")
 _EXAMPLE = {"dtype": "int8", "data": [[1, 2], [3, 4]], "scale": [0.1, 0.2], "axis": 1}
 _UPLOAD = {
@@ -73,18 +74,21 @@ def add_routes(app: FastAPI, core: Core) -> None:
         check_name(name)
         query = _read_query(request.query_params.multi_items())
         body = await exchange.spool(core.folder.incoming if core.folder else None)
-        if _format(exchange, body) == media.JSON:
-            exchange.check_size(len(body), "max_json_size")
-        stored = await asyncio.to_thread(
-            lambda: store_weights(core.catalogs["weights"], name, *_read_upload(body, query))
+        kind = _format(exchange, body)
+        text = {media.JSON: len(body), media.SAFETENSORS: header_end(body)}.get(kind, 0)
+        if kind == media.JSON:
+            exchange.check_size(text, "max_json_size")
+        exchange.reserve(min(text, len(body), MAX_HEADER_SIZE) * json.GROWTH)
+        stored = await exchange.offload(
+            Lane.BULK if text > _BULK_TEXT else Lane.UPLOAD,
+            lambda: store_weights(core.catalogs["weights"], name, *_read_upload(body, query)),
         )
         log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
         return json_reply(_describe(stored))
 
     @app.get("/weights", tags=["weights"], response_model=WeightsList)
     async def list_weights(request: Request) -> Reply:
-        Exchange.of(request, "weights")
-        names = await asyncio.to_thread(weights.list)
+        names = await Exchange.of(request, "weights").offload(Lane.STORE, weights.list)
         return json_reply({"weights": [{"name": name} for name in names]})
 
     @app.get(
@@ -97,17 +101,16 @@ def add_routes(app: FastAPI, core: Core) -> None:
         """Describes weights, or with a binary `Accept` downloads them. `group/key` works too."""
         exchange = Exchange.of(request, "weights")
         wanted = media.negotiate(exchange.header(b"accept"), media.JSON, media.ANSWERS)
-        stored = await asyncio.to_thread(weights.describe, name)
+        stored = await exchange.offload(Lane.STORE, lambda: weights.describe(name))
         if wanted == media.JSON:
             return json_reply(_describe(stored))
         infos = stored.contents.values() if isinstance(stored.contents, dict) else [stored.contents]
         exchange.reserve_at_most(sum(info.nbytes for info in infos))
-        return await asyncio.to_thread(lambda: _download(weights.get(name), wanted))
+        return await exchange.offload(Lane.STORE, lambda: _download(weights.get(name), wanted))
 
     @app.delete("/weights/{name:path}", tags=["weights"], response_model=Listed)
     async def delete_weights(request: Request, name: Name) -> Reply:
-        Exchange.of(request, "weights")
-        await asyncio.to_thread(weights.delete, name)
+        await Exchange.of(request, "weights").offload(Lane.STORE, lambda: weights.delete(name))
         log.info("weights were deleted", extra={"weights": name})
         return json_reply({"name": name})
 

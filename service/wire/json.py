@@ -21,6 +21,8 @@ from gemmserve.engine.tensor import MAX_RANK, Literal, Tensor, description_of
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import media
 
+GROWTH = 24  # parsed JSON, its float64 values and their tensors, over the text at its densest
+
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 # Python's json module writes these bare. Strings are matched so that they are passed over.
 _BARE_NON_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)', re.DOTALL)

@@ -1,0 +1,102 @@
+"""What the server takes on, and how it turns the rest away cheaply. Only the event loop is here."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Hashable
+from enum import Enum
+
+from gemmserve.engine.devices.queue import QueueFullError
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.settings import ServerSettings
+
+_TURN = 0.008  # seconds of requests in one turn of the event loop; a probe needs about four turns
+_REFUSAL_GAP, _LONGEST_HOLD = 0.002, 1.0  # seconds
+_KINDS_REMEMBERED = 256
+
+
+class Lane(Enum):
+    """Kinds of work that leave the event loop, so that none waits behind another."""
+
+    CODEC = 1  # bodies and answers
+    BULK = 2  # those so large that they hold the interpreter, and much memory, for long
+    PLAN = 3
+    UPLOAD = 4  # decoding, hashing and writing weights and models
+    STORE = 5  # all other use of the disk
+
+
+THREADS = {Lane.CODEC: 2, Lane.BULK: 1, Lane.PLAN: 2, Lane.UPLOAD: 4, Lane.STORE: 4}
+
+
+class Budget:
+    """The bytes that requests in progress may hold."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.reserved = 0
+
+
+class Admission:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.budget = Budget(settings.max_in_flight_size)
+        self.seats = {lane: asyncio.Semaphore(count) for lane, count in THREADS.items()}
+        self.turned_away: dict[Hashable, QueueFullError] = {}
+        self._max_waiting = settings.max_queue
+        self._waiting = dict.fromkeys(Lane, 0)
+        self._deferred = 0
+        self._turn = self._turn_ends = self._next_refusal = 0.0
+
+    def turn_is_over(self) -> bool:
+        """Whether this turn of the event loop has done its share. uvloop's clock ticks by turns."""
+        if (turn := asyncio.get_running_loop().time()) == self._turn:
+            return time.perf_counter() > self._turn_ends
+        self._turn, self._turn_ends = turn, time.perf_counter() + _TURN
+        return False
+
+    async def await_turn(self) -> None:
+        """Small requests run on the event loop, so a flood of them has to queue for it."""
+        if self._deferred >= self._max_waiting:
+            raise overloaded()
+        self._deferred += 1
+        try:
+            while self.turn_is_over():
+                await asyncio.sleep(0)
+        finally:
+            self._deferred -= 1
+
+    async def take_seat(self, lane: Lane, accepted: bool) -> bool:
+        """Whether it had to wait. What was `accepted` before is never turned away."""
+        waits = self.seats[lane].locked()
+        if self._waiting[lane] >= self._max_waiting and not accepted:
+            raise overloaded()
+        self._waiting[lane] += 1
+        try:
+            await self.seats[lane].acquire()
+        finally:
+            self._waiting[lane] -= 1
+        return waits
+
+    def remember(self, kind: Hashable, refusal: QueueFullError) -> None:
+        """Has requests of this kind refused unread, for as long as that queue stays full."""
+        if len(self.turned_away) == _KINDS_REMEMBERED:
+            self.turned_away.clear()
+        self.turned_away[kind] = QueueFullError(refusal.queue, refusal.cost)  # without its frames
+
+    def check(self, kind: Hashable) -> None:
+        if (last := self.turned_away.get(kind)) is not None:
+            if not last.queue.has_room(last.cost):
+                raise QueueFullError(last.queue, last.cost)
+            del self.turned_away[kind]
+
+    async def pace_refusal(self) -> None:
+        """Spaces refusals out, or clients that retry at once would take the time of real work."""
+        now = time.perf_counter()
+        hold = min(self._next_refusal - now, _LONGEST_HOLD)
+        self._next_refusal = now + max(hold, 0) + _REFUSAL_GAP
+        if hold > 0:
+            await asyncio.sleep(hold)
+
+
+def overloaded() -> GemmserveError:
+    return GemmserveError("the server holds all the requests it can; retry shortly", "overloaded")
