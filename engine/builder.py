@@ -10,11 +10,12 @@ import numpy as np
 
 from gemmserve.engine.dtypes import convert
 from gemmserve.engine.errors import GemmserveError, invalid, too_large
+from gemmserve.engine.fusion import fuse
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Member, Record
 from gemmserve.engine.tensor import Tensor, TensorInfo, reshaped, transposed
 from gemmserve.engine.weights import select
-from gemmserve.kernels.buffers import INT32, Array, Buffer, Constant, DType, Shape
+from gemmserve.kernels.buffers import Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.program import Program, plan_arena
 from gemmserve.kernels.steps import Concat, Copy, Step
 
@@ -28,7 +29,7 @@ class Value:
 
     buffer: Buffer
     info: TensorInfo
-    untyped: bool = False  # bare numbers in a request; see Builder.as_int32
+    untyped: bool = False  # bare numbers in a request; see Builder.as_type
     literal: Array | None = None  # those numbers as they were typed, if they are a constant
 
     @classmethod
@@ -80,15 +81,15 @@ class Builder:
         check_size(member.info.shape, field)
         return Value.stored(member)
 
-    def as_int32(self, value: Value, field: str) -> Value:
-        """Has bare numbers read as int32. Any other value is returned as it is."""
+    def as_type(self, value: Value, dtype: DType, field: str) -> Value:
+        """Has bare numbers read as `dtype`. Any other value is returned as it is."""
         if not value.untyped:
             return value
         if value.literal is not None:
-            return Value.constant(Tensor(convert(value.literal, INT32, field)))
-        buffer = replace(value.buffer, dtype=INT32)
+            return Value.constant(Tensor(convert(value.literal, dtype, field)))
+        buffer = replace(value.buffer, dtype=dtype)
         self.inputs[self.inputs.index(value.buffer)] = buffer
-        return Value(buffer, TensorInfo(value.shape, INT32))
+        return Value(buffer, TensorInfo(value.shape, dtype))
 
     def allocate(self, dtype: DType, shape: Sequence[int], field: str | None = None) -> Buffer:
         check_size(shape, field)
@@ -168,7 +169,7 @@ class Builder:
                 buffer = copy
             unclaimed.discard(buffer.memory)
             outputs.append(buffer.reshape(*value.shape))
-        program = Program(tuple(self.inputs), tuple(outputs), tuple(self.steps))
+        program = Program(tuple(self.inputs), tuple(outputs), fuse(self.steps, outputs))
         self._check_limits(program)
         return program
 

@@ -12,6 +12,7 @@ from gemmserve.engine.devices.manager import DeviceManager
 from gemmserve.engine.devices.opencl import find_opencl_devices
 from gemmserve.engine.form import Purpose, split
 from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.models import Models
 from gemmserve.engine.plan import Planner
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.catalog import Catalog
@@ -34,6 +35,7 @@ class Core:
             for kind in ("weights", "models")
         }
         self.weights = Weights(self.catalogs["weights"])
+        self.models = Models(self)
         self.planner = Planner(settings, self.catalogs)
         self.no_gpu: str | None = None  # why there is none, and how to get one
         if devices is None:

@@ -12,9 +12,8 @@ from gemmserve.engine.core import Core
 from gemmserve.engine.errors import unknown_field
 from gemmserve.engine.form import Purpose, split
 from gemmserve.engine.function import Function
-from gemmserve.engine.functions import find_operator
 from gemmserve.engine.functions.operator import explain
-from gemmserve.engine.methods import OperatorMethods
+from gemmserve.engine.methods import OperatorMethods, find_operator
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.tensor import Tensor, TensorInfo
 
@@ -50,6 +49,7 @@ class Engine(OperatorMethods):
             raise explain(error) from None
         self._core = Core(checked)
         self.weights = self._core.weights
+        self.models = self._core.models
 
     def configure(self, operator: str, /, **fields: Any) -> Function:
         """Validates, configures and prepares once, for the least overhead in each call.

@@ -8,6 +8,9 @@ from typing import Any, TypedDict, Unpack, overload
 
 from numpy.typing import ArrayLike
 
+from gemmserve.engine import functions
+from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.graph.infer import Infer
 from gemmserve.engine.tensor import Tensor, TensorInfo
 
 # An array, nested lists, a tensor object of the HTTP API, or the name of stored weights.
@@ -138,6 +141,22 @@ class OperatorMethods(ABC):
     def requantize(self, input: TensorLike, **fields: Unpack[_Staged]) -> Tensor:
         """Quantizes, dequantizes or rescales, with a bias and an activation on the way."""
         return self._run("requantize", {"input": input, **fields})["output"]
+
+    def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, TensorLike],
+        *,
+        outputs: Sequence[str] | None = None,
+        **fields: Unpack[_Common],
+    ) -> dict[str, Tensor]:
+        """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
+        return self._run("infer", {"model": name, "inputs": inputs, "outputs": outputs, **fields})
+
+
+def find_operator(name: str) -> type[Operator]:
+    """An operator, or `infer`, which can be validated and configured like one."""
+    return Infer if name.lower() == Infer.name else functions.find_operator(name)
 
 
 def _one_or_all(results: dict[str, Any]) -> Any:

@@ -42,6 +42,7 @@ class Plan:
     resolved: Resolved
     row_fields: tuple[str, ...]
     scratch_bytes: int
+    writers: Mapping[object, str]
     serial: int = field(default_factory=lambda: next(_serials))  # its key in the devices' pools
     uses: int = 0
     forecasts: dict[str, Any] = field(default_factory=dict)  # by device; see devices/forecast.py
@@ -147,8 +148,9 @@ class Planner:
         lowered = request.lower(builder)
         results = {name: value.info for name, value in lowered.results.items()}
         program = builder.finish(lowered.results)
-        rows = _row_fields(form, lowered)
-        return Plan(form, program, results, request.device, resolved, rows, builder.scratch_bytes)
+        rows, scratch = _row_fields(form, lowered), builder.scratch_bytes
+        writers = lowered.writers or {}
+        return Plan(form, program, results, request.device, resolved, rows, scratch, writers)
 
     def retire(self, record: Record) -> None:
         self._plans.retire(record)

@@ -15,13 +15,14 @@ from starlette.exceptions import HTTPException
 from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
 from gemmserve.engine.functions import OPERATORS
+from gemmserve.engine.graph.infer import Infer
 from gemmserve.service.admission import THREADS, Admission
 from gemmserve.service.compute import Compute
 from gemmserve.service.front import Front, internal_error, refuse
 from gemmserve.service.guard import Guard
 from gemmserve.service.metrics import Metrics
 from gemmserve.service.reply import Reply, error_reply
-from gemmserve.service.routes import operators, schemas, status, weights
+from gemmserve.service.routes import models, operators, schemas, status, weights
 from gemmserve.service.settings import ServerSettings
 
 _DESCRIPTION = """Quantized operators and models, with the same bytes on every device.
@@ -72,8 +73,9 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     compute = Compute(engine, settings, metrics)
     operators.add_routes(app, compute)
     weights.add_routes(app, engine)
+    models.add_routes(app, engine, compute)
     status.add_routes(app, engine, metrics, why_unready)
-    schemas.describe_operators(app, list(OPERATORS.values()))
+    schemas.describe_operators(app, [*OPERATORS.values(), Infer])
     return app
 
 
@@ -99,5 +101,7 @@ async def _no_such_route(request: Request, error: HTTPException) -> Reply:
         reply = error_reply(GemmserveError(message, "method_not_allowed"))
         reply.raw_headers.append((b"allow", allowed.encode()))
         return reply
-    cure = suggest(path, [*request.app.shortcuts, "/weights", "/devices", "/health", "/docs"])
+    cure = suggest(
+        path, [*request.app.shortcuts, "/weights", "/models", "/devices", "/health", "/docs"]
+    )
     return error_reply(GemmserveError(f"there is no route {path}; {cure}", "not_found"))

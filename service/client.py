@@ -7,12 +7,18 @@ from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
+import numpy as np
 import orjson
 
-from gemmserve.engine.functions import find_operator
 from gemmserve.engine.functions.operator import tensor_fields
-from gemmserve.engine.methods import OperatorMethods
-from gemmserve.engine.store.catalog import check_name
+from gemmserve.engine.graph.files import ModelSource, model_bytes
+from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.methods import OperatorMethods, find_operator
+from gemmserve.engine.models import ModelInfo, StepInfo
+from gemmserve.engine.operands import lower_keys
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensor import Tensor, TensorInfo
 from gemmserve.engine.weights import WeightsInfo, read_weights
 from gemmserve.service.transport import Transport
@@ -40,6 +46,7 @@ class Client(OperatorMethods):
         key = api_key or os.environ.get("GEMMSERVE_API_KEY")
         self._transport = Transport(url, key, timeout, retries)
         self.weights = RemoteWeights(self._transport)
+        self.models = RemoteModels(self._transport)
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -56,16 +63,26 @@ class Client(OperatorMethods):
         self.close()
 
     def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        body = safetensors.encode_request(fields, tensor_fields(find_operator(operator)))
-        return safetensors.decode_results(
-            self._transport.request("POST", f"/{operator}", body, _BINARY)
-        )
+        path, body, group = _request(operator, fields, with_data=True)
+        answer = self._transport.request("POST", path, body, _BINARY)
+        return safetensors.decode_results(answer, group)
 
     def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
-        definition = find_operator(operator)
-        body = safetensors.encode_request(fields, tensor_fields(definition), with_data=False)
-        answer = self._transport.request("POST", f"/{definition.name}/validate", body, _BINARY)
-        return {name: TensorInfo(**fields) for name, fields in orjson.loads(answer).items()}
+        path, body, group = _request(operator, fields, with_data=False)
+        answer = orjson.loads(self._transport.request("POST", f"{path}/validate", body, _BINARY))
+        results = answer[group] if group else answer
+        return {name: TensorInfo(**described) for name, described in results.items()}
+
+
+def _request(
+    operator: str, fields: Mapping[str, Any], with_data: bool
+) -> tuple[str, list[Bytes], str | None]:
+    """The path, the body, and the field that the results will stand under."""
+    definition, fields = find_operator(operator), lower_keys(fields)
+    path, group = f"/{definition.name}", None
+    if definition is Infer:
+        path, group = f"{_model_path(fields.pop('model', ''), 'model')}/infer", "outputs"
+    return path, safetensors.encode_request(fields, tensor_fields(definition), with_data), group
 
 
 class RemoteWeights:
@@ -106,6 +123,47 @@ class RemoteWeights:
 
     def delete(self, name: str) -> None:
         self._transport.request("DELETE", f"/weights/{check_name(name)}")
+
+
+class RemoteModels:
+    """The server's stored models, with the methods of `Engine.models`."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def put(self, name: str, model: ModelSource) -> str:
+        """Stores an ONNX file, given its path or its bytes, and returns the digest."""
+        path = f"/models/{check_name(name)}"
+        answer = self._transport.request("PUT", path, [model_bytes(model)])
+        digest: str = orjson.loads(answer)["digest"]
+        return digest
+
+    def get(self, name: str) -> bytes:
+        """The ONNX file."""
+        accept = {"Accept": media.BINARY}
+        return bytes(self._transport.request("GET", _model_path(name), (), accept))
+
+    def describe(self, name: str) -> ModelInfo:
+        """Its inputs and outputs, and the kernel of each step."""
+        fields = orjson.loads(self._transport.request("GET", _model_path(name)))
+        for side in ("inputs", "outputs"):
+            fields[side] = {
+                key: TensorSpec(np.dtype(spec["dtype"]), tuple(spec["shape"]))
+                for key, spec in fields[side].items()
+            }
+        steps = (StepInfo(**step | {"shape": tuple(step["shape"])}) for step in fields["steps"])
+        return ModelInfo(**fields | {"steps": tuple(steps)})
+
+    def list(self) -> list[str]:
+        listed = orjson.loads(self._transport.request("GET", "/models"))["models"]
+        return [entry["name"] for entry in listed]
+
+    def delete(self, name: str) -> None:
+        self._transport.request("DELETE", f"/models/{check_name(name)}")
+
+
+def _model_path(reference: str, field: str = "name") -> str:
+    return f"/models/{quote(check_reference(reference, field), safe='')}"
 
 
 def _path(reference: str) -> str:

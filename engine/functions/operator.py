@@ -5,7 +5,7 @@ Its route, its schema, `/validate` and every encoding follow from that one defin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -81,6 +81,7 @@ class Lowered:
     # Fields whose tensors share their first axis with every result, and whose rows along it do
     # not affect each other. Such requests can be joined into batches and cut into slices.
     row_fields: tuple[str, ...] = ()
+    writers: Mapping[object, str] | None = None  # by Buffer.memory: the model's node that wrote it
 
 
 class Operator(Options):

@@ -97,7 +97,7 @@ def read_bias(
     if bias.info.size != channels or bias.shape[-1:] not in ((channels,), ()):
         raise invalid("bias", f"has shape {list(bias.shape)}, but must be [{channels}]")
     if types[0] == INT32:
-        bias = builder.as_int32(bias, "bias")
+        bias = builder.as_type(bias, INT32, "bias")
     if bias.dtype not in types:
         cure = (
             "a float bias goes with float results; send int32 in units of the scales' product"

@@ -193,7 +193,7 @@ class _Layer:
         return value
 
     def _bias(self, name: str, length: int, unit: float) -> Buffer:
-        value = self.builder.as_int32(getattr(self.request, name), name)
+        value = self.builder.as_type(getattr(self.request, name), INT32, name)
         if value.dtype != INT32:
             raise invalid(f"{name}.dtype", f"is {value.dtype}; send int32 in units of {unit:.7g}")
         _check_shape(value, (length,), name)

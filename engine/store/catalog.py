@@ -14,6 +14,7 @@ from gemmserve.engine.tensor import Tensor
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_BAD_PIN = "must end in @sha256: and the 64 digits of a digest, or no @"
 
 
 def check_name(name: object, field: str = "name") -> str:
@@ -24,6 +25,14 @@ def check_name(name: object, field: str = "name") -> str:
             "starting with a letter or a digit",
         )
     return name
+
+
+def check_reference(reference: object, field: str = "name") -> str:
+    """For records that have no members: a name, and perhaps the digest that it must have."""
+    name, at, pin = reference.partition("@") if isinstance(reference, str) else (reference, "", "")
+    if at and not _DIGEST.fullmatch(pin.lower()):
+        raise invalid(field, _BAD_PIN)
+    return check_name(name, field) + at + pin
 
 
 class Catalog:
@@ -56,7 +65,7 @@ class Catalog:
         digest, slash, rest = pin.partition("/")  # the pin may also follow a group's name
         name, member, key = (path + slash + rest).partition("/")
         if at and not _DIGEST.fullmatch(digest := digest.lower()):
-            raise invalid(field, "must end in @sha256: and the 64 digits of a digest, or no @")
+            raise invalid(field, _BAD_PIN)
         record = self.get(name, field)
         if at and record.digest != digest:
             message = f"{name} now has the digest {record.digest}; pin that, or upload it again"

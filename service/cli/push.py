@@ -12,6 +12,7 @@ import orjson
 import typer
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.graph.files import model_bytes
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.catalog import check_name
 from gemmserve.service.client import DEFAULT_URL
@@ -20,7 +21,9 @@ from gemmserve.service.transport import Transport
 
 def push(
     name: str,
-    file: Annotated[Path, typer.Argument(help="Weights as .npy, .safetensors or a JSON tensor.")],
+    file: Annotated[
+        Path, typer.Argument(help="A .onnx model, or weights as .npy, .safetensors or JSON.")
+    ],
     url: Annotated[str, typer.Option(envvar="GEMMSERVE_URL")] = DEFAULT_URL,
     scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,
     zero_point: str | None = None,
@@ -30,7 +33,12 @@ def push(
     """Store a file under NAME, and print its digest. A key is read from GEMMSERVE_API_KEY."""
     given = {"scale": scale, "zero_point": zero_point, "axis": axis, "quantize": quantize}
     query = urlencode({key: value for key, value in given.items() if value is not None})
-    print(_upload(url, f"/weights/{check_name(name)}?{query}", _map(file), name))
+    if file.suffix.lower() != ".onnx":
+        print(_upload(url, f"/weights/{check_name(name)}?{query}", _map(file), name))
+    elif query:
+        raise GemmserveError("a model takes no quantization options; quantize it beforehand")
+    else:
+        print(_upload(url, f"/models/{check_name(name)}", model_bytes(file), name))
 
 
 def _map(path: Path) -> Bytes:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gemmserve.engine.errors import GemmserveError
     from gemmserve.engine.function import Function
     from gemmserve.engine.lstm_converter import convert_lstm
+    from gemmserve.engine.models import ModelInfo
     from gemmserve.engine.tensor import Tensor, TensorInfo
     from gemmserve.engine.weights import WeightsInfo
     from gemmserve.service.client import Client
@@ -20,6 +21,7 @@ __all__ = [
     "Engine",
     "Function",
     "GemmserveError",
+    "ModelInfo",
     "Tensor",
     "TensorInfo",
     "WeightsInfo",
@@ -32,6 +34,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Function": "engine.function",
     "GemmserveError": "engine.errors",
+    "ModelInfo": "engine.models",
     "Tensor": "engine.tensor",
     "TensorInfo": "engine.tensor",
     "WeightsInfo": "engine.weights",

@@ -1,0 +1,123 @@
+"""Stored ONNX models, as an engine's users see them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.form import Purpose, split
+from gemmserve.engine.graph.files import ModelSource, model_bytes
+from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
+from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.store.record import ALONE, Record
+from gemmserve.engine.tensor import Tensor
+from gemmserve.kernels.buffers import UINT8, Shape
+
+if TYPE_CHECKING:
+    from gemmserve.engine.core import Core
+    from gemmserve.engine.graph.model import Model
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    step: str  # its kind, such as Conv
+    node: str | None  # the last of the model's nodes that it computes
+    shape: Shape  # of its result, as that lies in memory
+    kernel: str
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    digest: str
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    batched: bool  # whether requests that differ only in their first axis can run as one
+    # For one sample, on the device that would run it.
+    device: str | None = None
+    steps: tuple[StepInfo, ...] = ()
+
+
+class Models:
+    """onnx is imported when the first model is used, so that an idle server stays small."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._catalog = core.catalogs["models"]
+
+    def put(self, name: str, model: ModelSource) -> str:
+        """Stores an ONNX file, given its path or its bytes, and returns the digest.
+
+        A model that cannot run is refused, and the name keeps what it had.
+        """
+        check_name(name)
+        return store_model(self._core, name, model_bytes(model)).digest
+
+    def get(self, name: str) -> bytes:
+        """The ONNX file."""
+        return self._record(name).members[ALONE].load().tobytes()
+
+    def signature(self, name: str) -> ModelInfo:
+        """`describe` without the steps. It prepares nothing, and is quick after its first call."""
+        record = self._record(name)
+        return _signature(record.name, record.digest, self._model(record))
+
+    def describe(self, name: str) -> ModelInfo:
+        """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
+        record, core = self._record(name), self._core
+        model = self._model(record)
+        info = _signature(record.name, record.digest, model)
+        fields = {"model": record.name, "inputs": model.sample_inputs()}
+        try:
+            plan = core.planner.plan(split(Infer, fields, Purpose.VALIDATE)[0])
+        except GemmserveError:
+            if record.current and not any(DYNAMIC in s.shape[1:] for s in info.inputs.values()):
+                raise
+            plan = None  # the lengths of the sample were a guess
+        if not record.current:
+            return self.describe(name)
+        if plan is None:
+            return info
+        device = core.manager.place(plan)
+        try:
+            kernels = device.configure(plan).executable.kernels
+        except Exception as error:
+            raise core.manager.explain(device, plan, error) from None
+        steps = tuple(
+            StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
+            for s, kernel in zip(plan.program.steps, kernels, strict=True)
+        )
+        return replace(info, device=device.id, steps=steps)
+
+    def list(self) -> list[str]:
+        return self._catalog.names()
+
+    def delete(self, name: str) -> None:
+        self._catalog.delete(name)
+
+    def _record(self, name: str) -> Record:
+        return self._catalog.resolve(check_reference(name), "name")[0]
+
+    def _model(self, record: Record) -> Model:
+        from gemmserve.engine.graph.model import Model
+
+        return Model.of(record, self._core.settings)
+
+
+def store_model(core: Core, name: str, data: Bytes) -> ModelInfo:
+    """Takes bytes only, so that nothing in a request can make it open a file."""
+    from gemmserve.engine.graph.model import Model
+
+    stored = np.frombuffer(data, UINT8)
+    info = _signature(name, "", Model(stored, core.settings))
+    return replace(info, digest=core.catalogs["models"].put(name, {ALONE: Tensor(stored)}))
+
+
+def _signature(name: str, digest: str, model: Model) -> ModelInfo:
+    interface = model.interface
+    return ModelInfo(name, digest, dict(model.graph.inputs), interface.outputs, interface.batched)
