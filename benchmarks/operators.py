@@ -44,7 +44,7 @@ class Race:
 Case = Callable[[Engine], Race]
 
 
-def _random(dtype: str, nbytes: int = _SIZE) -> Array:
+def _random(dtype: str, nbytes: int) -> Array:
     """[rows, columns]; 32-bit values span about ±32768."""
     raw = np.random.default_rng(nbytes).integers(0, 2**64, nbytes // 8, np.uint64)
     wide = np.dtype(dtype).itemsize == 4
@@ -59,7 +59,7 @@ def _against_memcpy(run: Callable[[], Tensor], nbytes: int, right: Callable[[Arr
 
 
 def concat(engine: Engine, dtype: str, width: int, scales: tuple[float | None, ...]) -> Race:
-    halves = _random(dtype).reshape(2, -1, width)
+    halves = _random(dtype, _SIZE).reshape(2, -1, width)
     inputs = [Tensor(half, scale) for half, scale in zip(halves, scales, strict=True)]
     function = engine.configure("concat", inputs=[part.info for part in inputs], axis=1)
     expected = [half[_SAMPLE] for half in halves]
@@ -71,7 +71,7 @@ def concat(engine: Engine, dtype: str, width: int, scales: tuple[float | None, .
 
 
 def reduce(engine: Engine, dtype: str, width: int, axis: int) -> Race:
-    x = _random(dtype).reshape(-1, width)
+    x = _random(dtype, _SIZE).reshape(-1, width)
     run = partial(engine.configure("reduce", input=Tensor(x).info, axis=axis).run, input=x)
     return _against_memcpy(run, _SIZE, lambda y: np.array_equal(y, x.sum(axis, np.int32)))
 

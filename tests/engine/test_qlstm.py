@@ -7,6 +7,8 @@ import pytest
 
 from benchmarks.random_lstm import Variant, random_lstm
 from gemmserve import GemmserveError, Tensor, TensorInfo
+from gemmserve.engine.form import split
+from gemmserve.engine.functions.qlstm import Qlstm
 from tests.reference import ReferenceBackend
 from tests.serving import BorrowedDevice, engine_with
 
@@ -122,6 +124,22 @@ def test_the_rows_of_a_single_step_do_not_affect_each_other(engine):
     second = {name: like(fields[name], fields[name].data[1:]) for name in ("input", *STATES)}
     for name, tensor in engine.qlstm(**fields | second).items():
         np.testing.assert_array_equal(tensor.data, both[name].data[1:])
+
+
+def test_single_steps_can_join_a_batch_unless_a_fixed_state_has_rows(server):
+    def row_fields(**fields):
+        return server.core.planner.plan(split(Qlstm, fields)[0]).row_fields
+
+    fields = small()
+    sequence = fields.pop("input")
+    step = like(sequence, sequence.data[0])
+    states = {name: fields[name] for name in STATES}
+    server.client.weights.put("two-rows", fields)
+    server.client.weights.put("one-row", fields | {k: like(v, v.data[0]) for k, v in states.items()})
+    assert row_fields(input=step, weights="two-rows", **states) == ("input", *STATES)
+    assert row_fields(input=step, weights="one-row") == ("input",)
+    assert row_fields(input=step, weights="two-rows") == ()
+    assert row_fields(input=sequence, weights="one-row") == ()
 
 
 def test_validate_describes_the_results(api):
