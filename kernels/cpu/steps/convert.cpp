@@ -5,89 +5,10 @@
 
 #include "products/bytes.h"
 #include "products/rescale.h"
-#include "steps/chunks.h"
-#include "steps/lanes.h"
+#include "steps/levels.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
-
-constexpr int32_t kFarOut = 1 << 29;  // beyond any 16-bit range, yet safe to add a zero point to
-
-// `Levels` of kernels/steps.py, and the output that they lead to.
-struct Levels {
-  explicit Levels(const Fields& fields)
-      : type(fields.type("output")),
-        zero_point(channel_cycle(fields, "levels.zero_point")),
-        low(channel_cycle(fields, "levels.low")),
-        high(channel_cycle(fields, "levels.high")) {}
-
-  bool uniform() const { return zero_point.count == 1 && low.count == 1 && high.count == 1; }
-
-  Type type;
-  Cycle zero_point, low, high;
-};
-
-class LevelWriter {
- public:
-  // The input is only fetched ahead: these loops take long enough to hide the wait.
-  LevelWriter(const Levels& levels, uint8_t* output, const uint8_t* input, Type input_type)
-      : type_(levels.type),
-        input_(input),
-        input_element_(size_of(input_type)),
-        output_(output),
-        zero_point_(levels.zero_point),
-        low_(levels.low),
-        high_(levels.high) {}
-
-  // For 8 and 16 bits. `value(i)` is the vector at element i of the chunk, within ±kFarOut.
-  template <class Value>
-  GEMMSERVE_INLINE void write(Chunk chunk, const Value& value) {
-    const int32_t* zero_point = zero_point_.at(chunk.first);
-    const int32_t *low = low_.at(chunk.first), *high = high_.at(chunk.first);
-    const size_t element = input_element_;
-    const uint8_t* input = input_ + chunk.first * element;
-    const bool words = type_ == Type::kInt16;
-    const uint8_t flip = sign_flip(type_);
-    spare_.write(output_, size_of(type_), chunk, [=](uint8_t* to) __attribute__((always_inline)) {
-      for (size_t i = 0; i < chunk.count; i += 4 * kLanes) {
-        GEMMSERVE_UNROLL
-        for (size_t line = 0; line < 4 * kVectorBytes; line += kCacheLine)
-          fetch_ahead(input + i * element + line);
-        I32 x[4];
-        GEMMSERVE_UNROLL
-        for (size_t v = 0, at = i; v < 4; ++v, at += kLanes) {
-          x[v] = clamp(value(at) + load<I32>(zero_point + at), load<I32>(low + at),
-                       load<I32>(high + at));
-        }
-        if (words) {
-          store(to + 2 * i, to_words(x[0], x[1]));
-          store(to + 2 * i + kVectorBytes, to_words(x[2], x[3]));
-        } else {
-          store(to + i, to_bytes(x[0], x[1], x[2], x[3], splat<I16>(flip)) ^ flip);
-        }
-      }
-    });
-  }
-
-  // For int32. `value(i)` is element i of the chunk, within ±2^62.
-  template <class Value>
-  void write_wide(Chunk chunk, const Value& value) {
-    const int32_t* zero_point = zero_point_.at(chunk.first);
-    const int32_t *low = low_.at(chunk.first), *high = high_.at(chunk.first);
-    int32_t* to = reinterpret_cast<int32_t*>(output_) + chunk.first;
-    for (size_t i = 0; i < chunk.count; ++i) {
-      to[i] = clamp<int64_t>(value(i) + zero_point[i], low[i], high[i]);
-    }
-  }
-
- private:
-  Type type_;
-  const uint8_t* input_;
-  size_t input_element_;
-  uint8_t* output_;
-  CycleReader zero_point_, low_, high_;
-  Spare spare_;
-};
 
 // NaN becomes a bound.
 template <class V>
@@ -230,6 +151,11 @@ struct Integers {
   size_t bias_count;
 };
 
+struct Centred {
+  const int32_t* values;
+  bool tame;  // all are within ±kTameSum
+};
+
 class IntegerReader {
  public:
   IntegerReader(const Integers& integers, const uint8_t* input, const int32_t* bias)
@@ -240,7 +166,7 @@ class IntegerReader {
         bias_(Cycle{bias, integers.bias_count}) {}
 
   // sat32(q - zero point + bias)
-  const int32_t* read(Chunk chunk) {
+  Centred read(Chunk chunk) {
     const uint8_t* q = spare_.read(input_, size_of(type_), chunk);
     const int32_t *zero_point = zero_point_.at(chunk.first), *bias = bias_.at(chunk.first);
     return with_integer_type(type_, [&](auto zero) {
@@ -249,23 +175,31 @@ class IntegerReader {
   }
 
  private:
+  // Saturation is rare, so a chunk is first summed without, and again if any term was large.
   template <class T>
-  const int32_t* centre(const T* q, const int32_t* zero_point, const int32_t* bias) {
-    if constexpr (sizeof(T) == 4) {
-      if (centred_ && !bias) return q;
-      if (!centred_) {
-        for (size_t i = 0; i < kChunk; ++i) {
-          const int64_t x = int64_t{q[i]} - zero_point[i] + (bias ? bias[i] : 0);
-          values_[i] = clamp<int64_t>(x, INT32_MIN, INT32_MAX);
-        }
-        return values_;
-      }
-    }
+  Centred centre(const T* q, const int32_t* zero_point, const int32_t* bias) {
+    constexpr bool kWide = sizeof(T) == 4;
+    constexpr uint32_t kLarge = kTameSum / 4;
+    const bool in_place = kWide && centred_ && !bias;
+    U32 terms{};  // all bits of term + kLarge
     for (size_t i = 0; i < kChunk; i += kLanes) {
-      const I32 x = widen_first(q + i, kLanes) - load<I32>(zero_point + i);
-      store(values_ + i, bias ? add_saturated(x, load<I32>(bias + i)) : x);
+      I32 x = widen_first(q + i, kLanes);
+      if (kWide) terms |= U32(x) + kLarge;
+      if (in_place) continue;
+      if (!kWide) x -= load<I32>(zero_point + i);
+      if (bias) {
+        terms |= load<U32>(bias + i) + kLarge;
+        x += load<I32>(bias + i);
+      }
+      store(values_ + i, x);
     }
-    return values_;
+    const bool tame = (centred_ || !kWide) && !any(I32(terms >= 2 * kLarge));
+    if (in_place) return {reinterpret_cast<const int32_t*>(q), tame};
+    for (size_t i = 0; !tame && i < kChunk; ++i) {
+      const int64_t x = int64_t{q[i]} - zero_point[i] + (bias ? bias[i] : 0);
+      values_[i] = clamp<int64_t>(x, INT32_MIN, INT32_MAX);
+    }
+    return {values_, tame};
   }
 
   Type type_;
@@ -292,7 +226,7 @@ class Dequantize final : public Step {
       CycleReader scales(scale_);
       Spare spare;
       for_chunks(begin, end, [&](Chunk chunk) {
-        const int32_t *x = reader.read(chunk), *scale = scales.at(chunk.first);
+        const int32_t *x = reader.read(chunk).values, *scale = scales.at(chunk.first);
         spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
           for (size_t i = 0; i < chunk.count; i += kLanes) {
             fetch_ahead(to + 4 * i);
@@ -330,6 +264,9 @@ class Requantize final : public Step {
         rule_(fields.has("rescale") ? Rule(fields.integer("rescale.rule")) : Rule::kDouble),
         multiplier_(channel_cycle(fields, "rescale.multiplier")),
         exponent_(channel_cycle(fields, "rescale.exponent")) {
+    const auto* exponents = static_cast<const int32_t*>(exponent_.values);
+    shrinks_ = exponents && rule_ != Rule::kFloat &&
+               *std::max_element(exponents, exponents + exponent_.count) <= 0;
     const bool bytes = size_of(integers_.type) == 1 && size_of(levels_.type) == 1;
     tabulated_ = bytes && !integers_.bias_count && integers_.zero_point.count == 1 &&
                  multiplier_.count == 1 && exponent_.count == 1 && levels_.uniform();
@@ -362,15 +299,18 @@ class Requantize final : public Step {
     });
   }
 
-  void write(const int32_t* x, const int32_t* m, const int32_t* e, LevelWriter& writer,
+  void write(Centred centred, const int32_t* m, const int32_t* e, LevelWriter& writer,
              Chunk chunk) const {
     const Rule rule = rule_;
+    const int32_t* x = centred.values;
     if (levels_.type == Type::kInt32) {
       return writer.write_wide(
           chunk, [=](size_t i) { return m ? rescale_wide(rule, x[i], m[i], e[i]) : x[i]; });
     }
-    if (m && rule == Rule::kDouble && write_quickly<Rule::kDouble>(x, m, e, writer, chunk)) return;
-    if (m && rule == Rule::kSingle && write_quickly<Rule::kSingle>(x, m, e, writer, chunk)) return;
+    if (shrinks_ && centred.tame) {
+      return rule == Rule::kDouble ? write_quickly<Rule::kDouble>(x, m, e, writer, chunk)
+                                   : write_quickly<Rule::kSingle>(x, m, e, writer, chunk);
+    }
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
       const I32 value = load<I32>(x + i);
       return bounded(m ? rescale(rule, value, load<I32>(m + i), load<I32>(e + i)) : value,
@@ -378,22 +318,13 @@ class Requantize final : public Step {
     });
   }
 
-  // Returns false if the chunk turns out to be beyond the quick form, and must be written again.
   template <Rule TheRule>
-  static bool write_quickly(const int32_t* x, const int32_t* m, const int32_t* e,
+  static void write_quickly(const int32_t* x, const int32_t* m, const int32_t* e,
                             LevelWriter& writer, Chunk chunk) {
-    I32 largest{}, least{}, exponents{};
-    for (size_t i = 0; i < chunk.count; i += kLanes) {
-      largest = max(largest, load<I32>(x + i));
-      least = min(least, load<I32>(x + i));
-      exponents = max(exponents, load<I32>(e + i));
-    }
-    if (any((largest >= kTameSum) | (least <= -kTameSum) | (exponents > 0))) return false;
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
       return QuickFixed<TheRule == Rule::kDouble>(TheRule, load<I32>(m + i),
                                                   load<I32>(e + i))(load<I32>(x + i));
     });
-    return true;
   }
 
   Operand input_, output_;
@@ -401,6 +332,7 @@ class Requantize final : public Step {
   Levels levels_;
   Rule rule_;
   Cycle multiplier_, exponent_;
+  bool shrinks_;    // by fixed-point multipliers under 1
   bool tabulated_;  // 8 bits to 8 bits, alike in all channels
   uint8_t table_[256];
 };
