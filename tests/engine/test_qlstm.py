@@ -135,7 +135,9 @@ def test_single_steps_can_join_a_batch_unless_a_fixed_state_has_rows(server):
     step = like(sequence, sequence.data[0])
     states = {name: fields[name] for name in STATES}
     server.client.weights.put("two-rows", fields)
-    server.client.weights.put("one-row", fields | {k: like(v, v.data[0]) for k, v in states.items()})
+    server.client.weights.put(
+        "one-row", fields | {k: like(v, v.data[0]) for k, v in states.items()}
+    )
     assert row_fields(input=step, weights="two-rows", **states) == ("input", *STATES)
     assert row_fields(input=step, weights="one-row") == ("input",)
     assert row_fields(input=step, weights="two-rows") == ()
