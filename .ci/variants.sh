@@ -6,6 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=$(realpath -s "${VENV:-.venv}/bin/python")
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 PATH=$(dirname "$python"):$PATH
+unset PYTHONDONTWRITEBYTECODE  # under emulation, compiling the imports takes longer than the tests
 
 # build_variant NAME CMAKE_OPTION...: makes build/NAME/site, which holds gemmserve.kernels.
 build_variant() {
