@@ -22,7 +22,7 @@ class Lane(Enum):
     CODEC = 1  # bodies and answers
     BULK = 2  # those so large that they hold the interpreter, and much memory, for long
     PLAN = 3
-    UPLOAD = 4  # decoding, hashing and writing weights and models
+    UPLOAD = 4  # importing, hashing and writing weights and models
     STORE = 5  # all other use of the disk
 
 
@@ -45,13 +45,14 @@ class Admission:
         self._max_waiting = settings.max_queue
         self._waiting = dict.fromkeys(Lane, 0)
         self._deferred = 0
-        self._turn = self._turn_ends = self._next_refusal = 0.0
+        self._turn_ends = self._next_refusal = 0.0
 
     def turn_is_over(self) -> bool:
-        """Whether this turn of the event loop has done its share. uvloop's clock ticks by turns."""
-        if (turn := asyncio.get_running_loop().time()) == self._turn:
+        """Whether this turn of the event loop has done its share of requests."""
+        if self._turn_ends:
             return time.perf_counter() > self._turn_ends
-        self._turn, self._turn_ends = turn, time.perf_counter() + _TURN
+        self._turn_ends = time.perf_counter() + _TURN
+        asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", 0.0)
         return False
 
     async def await_turn(self) -> None:

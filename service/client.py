@@ -32,7 +32,8 @@ class Client(OperatorMethods):
     """Talks to a gemmserve server. Any number of threads may share one.
 
     `api_key` defaults to the variable GEMMSERVE_API_KEY. A request is tried up to `retries` more
-    times, with back-off, while the server is overloaded, restarting or out of reach.
+    times, with back-off, while the server is overloaded, restarting or out of reach. `timeout` is
+    in seconds, for each try; the server is told it, and drops the work when it has passed.
     """
 
     def __init__(

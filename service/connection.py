@@ -80,6 +80,8 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if self._in_body:
             self._in_body = False
+            if self.flow.read_paused and not self.pipeline:
+                self.flow.resume_reading()  # or the client could leave unnoticed
             self.cycle.more_body = False
             self.cycle.message_event.set()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import random
+import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -43,6 +44,8 @@ class Transport:
         self._prefix = parts.path.rstrip("/")
         self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        if timeout is not None:  # the server need not finish what nobody waits for
+            self._headers["Gemmserve-Deadline"] = f"{timeout:g}"
         self._timeout = timeout
         self._retries = retries
         self._idle: list[http.client.HTTPConnection] = []
@@ -56,22 +59,31 @@ class Transport:
         progress: Progress | None = None,
     ) -> bytearray:
         """The body of a successful answer. Any other raises its error."""
-        attempt = 0
+        attempt, maybe_done = 0, False
         while True:
-            least = 0.0
+            least, reusing = 0.0, bool(self._idle)
             try:
                 answer = self._exchange(method, path, body, headers or {}, progress)
             except TimeoutError:
                 message = f"{self._url} did not answer within {self._timeout} s; raise timeout"
                 raise GemmserveError(message, "deadline") from None
+            except ssl.SSLCertVerificationError as cause:
+                cure = "name its authority in the variable SSL_CERT_FILE"
+                message = f"{self._url} is not trusted: {cause.verify_message}; {cure}"
+                raise GemmserveError(message, "untrusted") from None
             except (OSError, http.client.HTTPException) as cause:
                 self.close()  # the other idle connections are likely as dead as this one
+                maybe_done |= not isinstance(cause, ConnectionRefusedError)
+                if reusing:  # the server closes connections that lie idle
+                    continue
                 message = f"cannot reach {self._url} ({cause}); is `gemmserve serve` running there?"
                 error = GemmserveError(message, "unavailable")
             else:
                 if answer.status == 200:
                     return answer.body
                 error = _read_error(answer)
+                if method == "DELETE" and maybe_done and error.code == "not_found":
+                    return answer.body  # it was the answer that got lost
                 with suppress(ValueError):
                     least = min(float(answer.headers.get("Retry-After", 0)), 30)
             if error.code not in _PASSING or attempt == self._retries:
@@ -103,7 +115,7 @@ class Transport:
             for name, value in {**self._headers, **headers, "Content-Length": str(size)}.items():
                 connection.putheader(name, value)
             # A server that refuses a large body says why before it has read it all.
-            with suppress(BrokenPipeError, ConnectionResetError):
+            with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
                 _send(connection, [b"".join(body)] if size <= _JOINED_AT_MOST else body, progress)
             response = connection.getresponse()
             answer = Answer(response.status, response.headers, _read(response))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -17,6 +19,7 @@ from gemmserve.engine.core import Core
 from gemmserve.engine.devices.device import Device
 from gemmserve.engine.devices.forecast import Rates
 from gemmserve.service.app import create_app
+from gemmserve.service.front import Front
 from gemmserve.service.server import Server, listen, url_of
 from gemmserve.service.settings import ServerSettings
 
@@ -56,6 +59,7 @@ class Served:
     http: httpx.Client
     client: Client
     core: Core | None = None
+    app: Front | None = None
     process: subprocess.Popen | None = None
 
 
@@ -73,13 +77,13 @@ def serving(store, devices=None, **settings):
     """A server on a thread of this process."""
     settings = ServerSettings(**{"port": 0, "store": store, "devices": "cpu", **settings})
     core = Core(settings, devices)
-    server = Server(create_app(settings, core), settings)
+    server = Server(app := create_app(settings, core), settings)
     with listen(settings) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
-            with _connected(url, core=core) as served:
+            with _connected(url, core=core, app=app) as served:
                 yield served
         finally:
             server.should_exit = True
@@ -102,6 +106,27 @@ def server_process(store, *flags, env=None):
     finally:
         process.kill()
         process.wait()
+
+
+def dial(served):
+    address = urlsplit(served.url)
+    return socket.create_connection((address.hostname, address.port), timeout=30)
+
+
+def connect(served, head, body=b""):
+    connection = dial(served)
+    connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + body)
+    return connection
+
+
+def post(served, fields):
+    body = json.dumps(fields).encode()
+    return connect(served, f"POST /gemm HTTP/1.1\r\nContent-Length: {len(body)}", body)
+
+
+def status(connection):
+    with connection:
+        return int(connection.recv(4096).split()[1])
 
 
 def wait_until(condition, seconds=30):

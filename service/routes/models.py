@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.infer import Infer
 from gemmserve.engine.models import ModelInfo, StepInfo, store_model
 from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute, Endpoint
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.reply import Reply, json_reply
@@ -70,14 +70,13 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
             raise GemmserveError(message, "unsupported_encoding")
         body = await exchange.spool(core.folder.incoming if core.folder else None)
         exchange.reserve_at_most(len(body) * _IMPORT_GROWTH)
-        stored = await asyncio.to_thread(store_model, core, name, body)
+        stored = await exchange.offload(Lane.UPLOAD, lambda: store_model(core, name, body))
         log.info("a model was stored", extra={"model": name, "digest": stored.digest})
         return json_reply(_describe(stored))
 
     @app.get("/models", tags=["models"], response_model=ModelList)
     async def list_models(request: Request) -> Reply:
-        Exchange.of(request, "models")
-        names = await asyncio.to_thread(models.list)
+        names = await Exchange.of(request, "models").offload(Lane.STORE, models.list)
         return json_reply({"models": [{"name": name} for name in names]})
 
     @app.get(
@@ -91,16 +90,18 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
         exchange = Exchange.of(request, "models")
         wanted = media.negotiate(exchange.header(b"accept"), media.JSON, (media.JSON, *files))
         if wanted == media.JSON:
-            return json_reply(_describe(await asyncio.to_thread(models.describe, name)))
+            described = await exchange.offload(Lane.UPLOAD, lambda: models.describe(name))
+            return json_reply(_describe(described))
         resolve = core.catalogs["models"].resolve
-        record, _ = await asyncio.to_thread(resolve, check_reference(name), "name")
+        record, _ = await exchange.offload(
+            Lane.STORE, lambda: resolve(check_reference(name), "name")
+        )
         exchange.reserve_at_most(2 * record.nbytes)
-        return Reply([await asyncio.to_thread(models.get, name)], wanted)
+        return Reply([await exchange.offload(Lane.STORE, lambda: models.get(name))], wanted)
 
     @app.delete("/models/{name}", tags=["models"], response_model=Listed)
     async def delete_model(request: Request, name: Name) -> Reply:
-        Exchange.of(request, "models")
-        await asyncio.to_thread(models.delete, name)
+        await Exchange.of(request, "models").offload(Lane.STORE, lambda: models.delete(name))
         log.info("a model was deleted", extra={"model": name})
         return json_reply({"name": name})
 

@@ -1,9 +1,6 @@
 """Faults that similar systems have shipped. Device faults are in test_faults.py."""
 
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -13,7 +10,7 @@ from gemmserve import Engine, Tensor
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
-from tests.serving import serving, wait_until
+from tests.serving import connect, post, serving, status, wait_until
 
 UNIT = {"dtype": "uint8", "scale": 1}
 
@@ -97,23 +94,6 @@ def served(device, tmp_path):
     with serving(tmp_path, [device], stall_timeout=1, **limits) as served:
         yield served
         device.script.gate.set()
-
-
-def connect(served, head, body=b""):
-    address = urlsplit(served.url)
-    connection = socket.create_connection((address.hostname, address.port), timeout=30)
-    connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + body)
-    return connection
-
-
-def post(served, fields):
-    body = json.dumps(fields).encode()
-    return connect(served, f"POST /gemm HTTP/1.1\r\nContent-Length: {len(body)}", body)
-
-
-def status(connection):
-    with connection:
-        return int(connection.recv(4096).split()[1])
 
 
 def test_health_answers_during_a_long_product(served, device):

@@ -1,0 +1,176 @@
+"""More work than the server can take, and what `Client` does about it."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import uvloop
+
+from gemmserve import Client, GemmserveError
+from gemmserve.kernels.cpu import CpuBackend
+from gemmserve.service import admission, transport
+from gemmserve.service.admission import Admission, Lane
+from gemmserve.service.settings import ServerSettings
+from gemmserve.service.wire import json as wire_json
+from tests.engine.faults import ScriptedDevice
+from tests.serving import RATES, connect, post, serving, status, wait_until
+
+REQUEST = {"a": [[1]], "b": [[1]]}
+
+
+@pytest.fixture
+def device():
+    return ScriptedDevice(CpuBackend(threads=1), slots=1, rates=replace(RATES, overhead=0.005))
+
+
+@pytest.fixture
+def served(device, tmp_path):
+    with serving(tmp_path, [device], max_queue=2, max_in_flight_size="64MiB") as served:
+        yield served
+        device.script.gate.set()
+
+
+def fill_the_queue(served, device):
+    device.script.gate.clear()
+    accepted = [post(served, REQUEST)]
+    wait_until(lambda: device.script.runs)
+    accepted += [post(served, REQUEST) for _ in range(2)]
+    wait_until(lambda: len(served.core.manager.queues[0]) == 2)
+    return accepted
+
+
+def test_the_excess_is_refused_and_then_without_reading_it(served, device):
+    accepted, body = fill_the_queue(served, device), json.dumps(REQUEST)
+    refused = served.http.post("/gemm", content=body)
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert status(connect(served, f"POST /gemm HTTP/1.1\r\nContent-Length: {len(body)}")) == 503
+    assert served.http.get("/health/ready").is_success
+    device.script.gate.set()
+    assert [status(connection) for connection in accepted] == [200] * 3
+    assert served.http.post("/gemm", content=body).is_success
+
+
+def test_memory_is_claimed_before_a_body_is_read(served):
+    head = "POST /gemm HTTP/1.1\r\nContent-Type: application/x-safetensors\r\nContent-Length: "
+    with connect(served, f"{head}{40 << 20}"):
+        wait_until(lambda: "in_flight_bytes 4.19" in served.http.get("/metrics").text)
+        assert status(connect(served, f"{head}{40 << 20}")) == 503
+        assert status(connect(served, f"{head}{65 << 20}")) == 413
+        assert served.http.post("/gemm", json=REQUEST).is_success
+        text = json.dumps([0] * 500_000)  # 1.5 MB, which takes far more once it is parsed
+        assert served.http.post("/gemm", content=text).status_code == 503
+        assert served.http.put("/weights/w", content=text).status_code == 503
+    wait_until(lambda: "in_flight_bytes 0.0" in served.http.get("/metrics").text)
+
+
+def test_bodies_that_wait_to_be_decoded_are_bounded_and_dropped(served, monkeypatch):
+    decode, gate, parsed = wire_json.decode, threading.Event(), []
+
+    def slow(body, *arguments):
+        if len(body) > 1000:
+            parsed.append(len(body))
+            assert gate.wait(30)
+        return decode(body, *arguments)
+
+    def send(*headers):
+        body = json.dumps(REQUEST).encode().ljust(300_000)
+        head = ["POST /gemm HTTP/1.1", f"Content-Length: {len(body)}", *headers]
+        return connect(served, "\r\n".join(head), body)
+
+    monkeypatch.setattr(wire_json, "decode", slow)
+    running = [send() for _ in range(admission.THREADS[Lane.CODEC])]
+    wait_until(lambda: len(parsed) == len(running))
+    gone, late = send(), send("Gemmserve-Deadline: 0.001")
+    wait_until(lambda: served.app._admission._waiting[Lane.CODEC] == 2)
+    assert status(send()) == 503
+    gone.close()
+    # The other lanes are free.
+    assert served.http.put("/weights/w", json=[[2]]).is_success
+    assert served.http.post("/gemm", json={"a": [[1]], "b": "w"}).is_success
+    gate.set()
+    assert [status(connection) for connection in [*running, late]] == [200, 200, 504]
+    wait_until(lambda: "in_flight_bytes 0.0" in served.http.get("/metrics").text)
+    assert len(parsed) == len(running)
+
+
+def test_a_flood_of_small_requests_leaves_turns_to_others():
+    gate, events = Admission(ServerSettings(max_queue=20)), []
+
+    async def request():
+        if gate.turn_is_over():
+            await gate.await_turn()
+        time.sleep(admission._TURN / 2)
+        events.append("request")
+
+    async def flood():
+        requests = asyncio.gather(*(request() for _ in range(30)), return_exceptions=True)
+        await asyncio.sleep(0)
+        events.append("probe")
+        return [error.code for error in await requests if error]
+
+    refusals = uvloop.run(flood())
+    assert events.index("probe") <= 2
+    assert events.count("request") == 20 + events.index("probe")
+    assert refusals == ["overloaded"] * (30 - events.count("request"))
+
+
+def test_refusals_are_spaced_out_but_never_held_for_long(monkeypatch):
+    gate, holds = Admission(ServerSettings()), []
+
+    async def sleep(seconds):
+        holds.append(seconds)
+
+    async def refuse():
+        for _ in range(1000):
+            await gate.pace_refusal()
+
+    monkeypatch.setattr(admission, "time", type("Frozen", (), {"perf_counter": lambda: 5.0}))
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(refuse())
+    assert (holds[:2], len(holds), max(holds)) == (pytest.approx([0.002, 0.004]), 999, 1)
+
+
+class TestClient:
+    @pytest.fixture
+    def pauses(self, monkeypatch):
+        pauses = []
+        monkeypatch.setattr(transport, "time", type("Quick", (), {"sleep": pauses.append}))
+        return pauses
+
+    def test_it_backs_off_and_then_gives_up(self, served, device, pauses):
+        accepted = fill_the_queue(served, device)
+        with Client(served.url, retries=3) as client, pytest.raises(GemmserveError) as caught:
+            client.gemm([[1]], [[1]])
+        assert (caught.value.code, len(pauses), min(pauses) >= 1) == ("overloaded", 3, True)
+        device.script.gate.set()
+        assert [status(connection) for connection in accepted] == [200] * 3
+
+    def test_it_does_not_repeat_its_own_mistakes(self, served, pauses):
+        with pytest.raises(GemmserveError, match="no stored weights"):
+            served.client.weights.delete("absent")
+        assert pauses == []
+
+    def test_the_server_learns_its_timeout(self, served, monkeypatch):
+        submit, jobs = served.core.manager.submit, []
+        monkeypatch.setattr(served.core.manager, "submit", lambda j: jobs.append(j) or submit(j))
+        with Client(served.url, timeout=40) as client:
+            client.gemm([[1]], [[1]])
+        assert 0 < jobs[0].deadline - time.perf_counter() < 40
+
+    def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(self, served):
+        with Client(served.url, retries=0) as client:
+            client.weights.put("w", [[1]])
+            [idle] = client._transport._idle
+
+            def lose_the_answer():
+                wait_until(lambda: not served.core.weights.list())
+                idle.sock.shutdown(socket.SHUT_RDWR)
+                raise ConnectionResetError
+
+            idle.getresponse = lose_the_answer
+            client.weights.delete("w")
+            assert client.weights.list() == []

@@ -1,0 +1,140 @@
+"""A real server process: signals, a full disk, TLS and its log."""
+
+import json
+import os
+import resource
+import signal
+import ssl
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import trustme
+
+from gemmserve import Client, GemmserveError
+from tests.serving import connect, server_process, serving, status, wait_until
+
+BODY = b'{"a": [[1]], "b": [[1]]}'
+CPU = ("--devices=cpu", "--threads=1")
+
+
+def log_of(store):
+    return [json.loads(line) for line in store.with_suffix(".log").read_text().splitlines()]
+
+
+def begin(served):
+    """A request that the server has accepted, and whose body it awaits."""
+    head = f"POST /gemm HTTP/1.1\r\nContent-Length: {len(BODY)}\r\nExpect: 100-continue"
+    connection = connect(served, head)
+    assert b"100 Continue" in connection.recv(100)
+    return connection
+
+
+def test_sigterm_turns_readiness_off_and_finishes_what_was_accepted(tmp_path):
+    flags = ("--shutdown-delay=2", "--shutdown-timeout=1")
+    with server_process(tmp_path / "store", *CPU, *flags) as served:
+        prompt, tardy = begin(served), begin(served)
+        served.process.terminate()
+        wait_until(lambda: served.http.get("/health/ready").status_code == 503)
+        assert served.http.post("/gemm", content=BODY).is_success
+        with pytest.raises(httpx.TransportError):
+            wait_until(lambda: not served.http.get("/health/live").is_success)
+        prompt.sendall(BODY)
+        assert (status(prompt), status(tardy), served.process.wait(30)) == (200, 503, 0)
+
+
+def test_a_kernel_that_outlasts_the_grace_period_is_left_behind(tmp_path):
+    flags = ("--shutdown-timeout=0", "--cpu-isa=portable")
+    with server_process(tmp_path / "store", *CPU, *flags) as served:
+        served.client.weights.put("w", np.ones((1, 1, 700, 700), np.float32))
+        body = b'{"input": [[[[1]]]], "weights": "w", "pads": 1000}'
+        with connect(served, f"POST /conv HTTP/1.1\r\nContent-Length: {len(body)}", body):
+            wait_until(lambda: served.client.devices()["devices"][0]["pool"]["functions"])
+            served.process.terminate()
+            assert served.process.wait(20) == 1
+    assert "still running" in log_of(tmp_path / "store")[-1]["message"]
+
+
+def test_an_upload_is_whole_or_absent_after_a_kill(tmp_path):
+    store, acknowledged = tmp_path / "store", []
+
+    def upload(url):
+        with Client(url, retries=0) as client, suppress(GemmserveError):
+            for version in range(1, 1000):
+                client.weights.put("w", np.full(1_200_000, version, np.int32))
+                acknowledged.append(version)
+
+    with server_process(store, *CPU) as served:
+        (uploader := threading.Thread(target=upload, args=[served.url])).start()
+        wait_until(lambda: acknowledged and any(store.glob("incoming/*.partial")))
+        served.process.send_signal(signal.SIGKILL)
+        uploader.join()
+    with serving(store) as served:
+        [found] = np.unique(served.client.weights.get("w").data)
+    assert found - acknowledged[-1] in (0, 1)
+    assert not any(path.stat().st_size for path in store.glob("incoming/*"))
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_loses_nothing_and_space_comes_back(tmp_path):
+    with server_process(store := tmp_path / "store", *CPU) as served:
+        client, pid = served.client, served.process.pid
+        for value in (1, 2):
+            client.weights.put("w", [[value]])
+            assert client.gemm([[1]], "w").data == value
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        for size in (2 << 20, 20 << 20):  # held in memory, and spooled
+            with pytest.raises(GemmserveError, match="store is full"):
+                client.weights.put("w", np.zeros(size, np.int8))
+        assert client.weights.get("w").data == 2
+        client.weights.delete("w")
+        assert not list(store.glob("*/*"))
+        held = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+        assert not [path for path in held if path.startswith(f"{store}/")]
+
+
+def test_the_log_has_ids_and_no_secrets(tmp_path):
+    (keys := tmp_path / "keys").write_text("open-sesame\n")
+    flags = (f"--api-key-file={keys}", "--access-log")
+    with server_process(store := tmp_path / "store", *CPU, *flags) as served:
+        headers = {"authorization": "Bearer open-sesame", "x-request-id": "mine"}
+        served.http.put("/weights/w?scale=0.31337&dtype=int32", json=[271828], headers=headers)
+        served.http.post("/gemm", content=b'{"a": [[271828, "x"]]}', headers=headers)
+        served.http.post("/gemm", headers={"authorization": "Bearer wrong-sesame"})
+        wait_until(lambda: len(log_of(store)) == 5)
+    lines = [
+        (line["message"], line.get("status"), line["request_id"]) for line in log_of(store)[1:]
+    ]
+    assert lines[:3] == [
+        ("weights were stored", None, "mine"),
+        ("request", 200, "mine"),
+        ("request", 422, "mine"),
+    ]
+    assert not any(word in str(log_of(store)) for word in ("sesame", "271828", "0.31337"))
+
+
+def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
+    authority, ours, trusted = trustme.CA(), tmp_path / "ours.pem", tmp_path / "trusted.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
+    authority.cert_pem.write_to_path(trusted)
+    with serving(tmp_path / "store", ssl_certfile=ours, max_request_size="1MiB") as served:
+        url = served.url.replace("http", "https")
+        with Client(url) as client:
+            with pytest.raises(GemmserveError, match="SSL_CERT_FILE"):
+                client.devices()
+            monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
+            assert client.gemm([[2]] * 1000, [[3] * 1000]).data.mean() == 6
+            with pytest.raises(GemmserveError, match="max-request-size"):
+                client.gemm(np.ones((1, 5_000_000), np.int8), "w")
+    with serving(tmp_path / "store", ssl_certfile=ours, ssl_ca_certs=trusted) as served:
+        url, context = served.url.replace("http", "https"), ssl.create_default_context()
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{url}/health", verify=context, trust_env=False)
+        context.load_cert_chain(ours)
+        assert httpx.get(f"{url}/health", verify=context, trust_env=False).is_success
+    for wrong in ({"ssl_keyfile": ours}, {"ssl_certfile": trusted}):
+        with pytest.raises(GemmserveError, match="--ssl"), serving(tmp_path / "store", **wrong):
+            pass
