@@ -7,7 +7,7 @@ C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-package lint format bench clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-package lint format bench clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -27,6 +27,13 @@ test-arm: build $(VENV)/.with-test
 
 test-old-x86: build $(VENV)/.with-test
 	.ci/emulate x86
+
+# Unoptimized, so that every access is made, and because Oclgrind lacks some of LLVM's intrinsics.
+test-oclgrind: build $(VENV)/.with-test
+	OCL_ICD_VENDORS=/usr/lib/oclgrind/liboclgrind-rt-icd.so PYOPENCL_NO_CACHE=1 \
+	OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -Dalways_inline=noinline" \
+	OCLGRIND_DATA_RACES=1 OCLGRIND_UNIFORM_WRITES=1 OCLGRIND_NUM_THREADS=1 \
+	$(BIN)/pytest -q -n auto tests/kernels/opencl/under_oclgrind.py $(ARGS)
 
 test-package: $(VENV)/.created
 	.ci/package

@@ -7,16 +7,16 @@ import logging
 import pyopencl as cl
 
 from gemmserve.kernels import steps
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, WeightCache
-from gemmserve.kernels.buffers import FLOAT32, Constant
+from gemmserve.kernels.backend import DeviceFaultError, WeightCache
+from gemmserve.kernels.buffers import FLOAT32
 from gemmserve.kernels.opencl.compiler import divides_exactly
 from gemmserve.kernels.opencl.device import Device
 from gemmserve.kernels.opencl.discovery import DeviceInfo
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.selftest import self_test
-from gemmserve.kernels.opencl.tuning import paths_offered, tuning_for
-from gemmserve.kernels.program import Program, plan_arena
+from gemmserve.kernels.opencl.selftest import open_tested, rehearse
+from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, paths_offered
+from gemmserve.kernels.program import Program
 
 _log = logging.getLogger(__name__)
 
@@ -72,13 +72,9 @@ class OpenClBackend:
 
 
 def _open(info: DeviceInfo, path: str) -> Device:
-    try:
-        with translated_errors():
-            device = Device(info, tuning_for(info.handle, path, info.is_gpu))
-        self_test(device)
-    except DeviceMemoryError as error:
-        raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
-    return device
+    if path in TENSOR_PATHS:
+        rehearse(info, path)
+    return open_tested(info, path)
 
 
 def _divides(step: steps.Step) -> bool:
@@ -97,7 +93,5 @@ def _rounds_floats(step: steps.Step) -> bool:
 
 
 def _largest_block(program: Program) -> int:
-    """The arena, or the largest constant, before any padding."""
-    ends = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs))
-    constants = (b.nbytes for step in program.steps for b in step.reads if isinstance(b, Constant))
-    return max([ends + plan_arena(program).nbytes, *constants])
+    """Before any padding."""
+    return max((b.nbytes for step in program.steps for b in step.reads + step.writes), default=0)

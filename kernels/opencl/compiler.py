@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pyopencl as cl
 
 from gemmserve.kernels.opencl.library import Module
+from gemmserve.kernels.opencl.tuning import compute_capability
+
+_HIDDEN = "//sm_90a "
 
 
 def build_all(context: cl.Context, modules: Iterable[Module]) -> dict[Module, cl.Program]:
     modules = list(modules)
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    # Other compilers take turns anyway, or crash when they do not.
+    is_nvidia = compute_capability(context.devices[0]) > (0, 0)
+    threads = min(os.cpu_count() or 1, 8) if is_nvidia else 1
+    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always leave a log
         programs = pool.map(lambda module: _build(context, module), modules)
         return dict(zip(modules, programs, strict=True))
@@ -24,10 +31,23 @@ def divides_exactly(device: cl.Device) -> bool:
     return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
 
 
+def edit_ptx(ptx: str, module: Module) -> str:
+    """Says what OpenCL C has no words for."""
+    if _HIDDEN in ptx:  # see cl/multiply_wgmma.cl
+        ptx = re.sub(r"\.target sm_90\w*", ".target sm_90a", ptx).replace(_HIDDEN, "")
+    return re.sub(r"\.reqntid.*", rf"\g<0>\n.minnctapersm {module.residents}", ptx)
+
+
 def _build(context: cl.Context, module: Module) -> cl.Program:
-    options = ["-w", "-cl-std=CL1.2"]
+    # Compilers declare the Khronos dot product only for later versions of the language.
+    is_later = "KHRONOS=1" in module.macros and context.devices[0].version.startswith("OpenCL 3")
+    options = ["-w", "-cl-std=CL3.0" if is_later else "-cl-std=CL1.2"]
     if divides_exactly(context.devices[0]):
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     program = cl.Program(context, module.source)
     program.build(options)
+    if module.residents > 1 or _HIDDEN in module.source:
+        ptx = edit_ptx(bytes(program.binaries[0]).decode(), module)  # NVIDIA's binary is text
+        program = cl.Program(context, context.devices, [ptx.encode()])
+        program.build(options)
     return program

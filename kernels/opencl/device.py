@@ -23,7 +23,6 @@ _POCL_LARGE_GRID = 1 << 16
 class Device:
     def __init__(self, info: DeviceInfo, tuning: Tuning) -> None:
         self.tuning = tuning
-        self.alignment = max(info.handle.mem_base_addr_align // 8, 128)
         self.max_bytes = min(info.max_allocation_bytes, 1 << 35)  # chunks are counted in an int
         self.token = object()  # keeps its weights apart from another context's in a cache
         self._context = cl.Context([info.handle])
@@ -50,4 +49,4 @@ class Device:
     def run_now(self, launches: Sequence[Launch]) -> None:
         """Runs launches that touch only resident memory, and waits for them."""
         with self.lanes.borrow() as lane:
-            lane.run(Plan(0, (), tuple(launches), ()), (), ())
+            lane.run(Plan({}, (), tuple(launches), ()), (), ())

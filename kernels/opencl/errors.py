@@ -17,10 +17,13 @@ _NO_ROOM = (
 )
 
 
+def error_for(status: int, message: str) -> Exception:
+    return DeviceMemoryError(message) if status in _NO_ROOM else DeviceFaultError(message)
+
+
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        kind = DeviceMemoryError if error.code in _NO_ROOM else DeviceFaultError
-        raise kind(str(error)) from error
+        raise error_for(error.code, str(error)) from error

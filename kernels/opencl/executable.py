@@ -36,6 +36,8 @@ class OpenClExecutable:
         return outputs, Timing(transfer, events.kernel_seconds)
 
     def _run(self, inputs: Sequence[Array]) -> tuple[list[Array], Events]:
+        if not self.plan.launches:
+            return [], Events([], 0.0)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         failure = [np.empty_like(NO_FAILURE)] if self._labels else []
         with self._lanes.borrow() as lane:

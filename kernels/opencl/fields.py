@@ -15,7 +15,7 @@ from gemmserve.kernels.opencl.tuning import Tuning
 from gemmserve.kernels.stage import QuantizedSum
 from gemmserve.kernels.steps import Window
 
-_ITEMS_TO_FILL_A_UNIT = 4  # work-groups' worth
+_GROUPS_TO_FILL_A_UNIT = 3
 
 
 def window_record(window: Window, plane: Sequence[int], output: Sequence[int]) -> ctypes.Structure:
@@ -47,8 +47,8 @@ def team_bits(tuning: Tuning, tasks: int, length: int, coalescing: int) -> int:
 
     A GPU wants `coalescing` of them to read neighbouring memory, and more while it has idle units.
     """
-    to_fill = tuning.compute_units * tuning.group * _ITEMS_TO_FILL_A_UNIT // tasks
-    wanted = max(to_fill, coalescing if tuning.unrolls else 1)
+    to_fill = tuning.compute_units * tuning.group * _GROUPS_TO_FILL_A_UNIT // tasks
+    wanted = max(to_fill, coalescing if tuning.is_gpu else 1)
     return max(min(wanted, length // 2, tuning.group), 1).bit_length() - 1
 
 

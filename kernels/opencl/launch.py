@@ -12,9 +12,9 @@ from gemmserve.kernels.opencl.library import Module, argument_record, ceil_div
 
 
 class Region(NamedTuple):
-    """Part of the arena of whichever lane runs the launch."""
+    """The start of one block in the arena of whichever lane runs the launch."""
 
-    offset: int
+    block: int
     nbytes: int
 
 
@@ -55,7 +55,7 @@ class Launch:
 class Plan:
     """All that a lane needs to run a program."""
 
-    arena_bytes: int
+    blocks: dict[int, int]  # the size of each, largest first
     inputs: tuple[Region | None, ...]  # None for one that nothing reads
     launches: tuple[Launch, ...]
     outputs: tuple[Region, ...]

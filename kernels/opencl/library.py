@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8
-from gemmserve.kernels.opencl.tuning import Tile, Tuning
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from gemmserve.kernels.opencl.tuning import NVIDIA_PATHS, Tile, Tuning
 
 _FOLDER = Path(__file__).parent / "cl"
 
@@ -31,6 +30,7 @@ class Module:
     files: tuple[str, ...]
     macros: tuple[str, ...]  # NAME=value
     threads: int  # in a work-group of each of its kernels
+    residents: int = 1  # as in Tile
 
     @property
     def source(self) -> str:
@@ -44,9 +44,17 @@ class Module:
 
 
 def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str) -> Module:
-    shared = (f"UNROLLS={tuning.unrolls:d}", f"FLOAT_SUMS={floats:d}", f"THREADS={threads}")
-    dot = () if floats else (f"DOT_{tuning.path.upper()}=1",)
-    return Module(("common", "dot", *files.split()), shared + dot + macros, threads)
+    path = "portable" if floats else tuning.path
+    switches = {
+        "IS_GPU": tuning.is_gpu,
+        "FLOAT_SUMS": floats,
+        "THREADS": threads,
+        "NVIDIA": path in NVIDIA_PATHS,
+        "KHRONOS": path == "khronos",
+        "ARM": path == "arm",
+    }
+    shared = tuple(f"{name}={value:d}" for name, value in switches.items())
+    return Module(("common", "dot", *files.split()), shared + macros, threads)
 
 
 def steps_module(tuning: Tuning) -> Module:
@@ -57,19 +65,43 @@ def untiled_module(tuning: Tuning, floats: bool) -> Module:
     return _module(tuning, floats, tuning.group, "stage operands skinny depthwise")
 
 
-def tiled_module(tuning: Tuning, floats: bool, tile: Tile) -> Module:
-    sizes = (f"TILE_M={tile.rows}", f"TILE_N={tile.columns}", f"TILE_K={tile.depth}")
-    part = (f"PART_M={tile.part_rows}", f"PART_N={tile.part_columns}")
-    files = "stage operands multiply_portable tiled"
-    return _module(tuning, floats, tile.threads, files, *sizes, *part)
+def tiled_module(tuning: Tuning, dtype: DType, tile: Tile) -> Module:
+    """Only tensor cores need one for each 8-bit type of input."""
+    sizes = {"TILE_M": tile.rows, "TILE_N": tile.columns, "TILE_K": tile.depth}
+    sizes |= {"PART_M": tile.part[0], "PART_N": tile.part[1], "STAGES": tile.stages}
+    macros = [f"{name}={size}" for name, size in sizes.items()]
+    multiply = f"multiply_{tile.multiply}"
+    if tile.uses_tensor_cores:
+        multiply = f"tensor_cores {multiply}"
+        macros += [f'INPUT_CACHE="{tile.cache[:2]}"', f'WEIGHT_CACHE="{tile.cache[2:]}"']
+        macros.append(f'INPUT_TYPE="{"u8" if dtype == UINT8 else "s8"}"')
+    if tile.multiply == "wgmma":
+        macros += _wgmma_operands(tile.part[1])
+    files = f"stage operands feed {multiply} tiled"
+    module = _module(tuning, dtype == FLOAT32, tile.threads, files, *macros)
+    return replace(module, residents=tile.residents)
 
 
-def all_modules(tuning: Tuning) -> Iterator[Module]:
-    yield steps_module(tuning)
-    for floats, tiles in ((False, tuning.integer_tiles), (True, tuning.float_tiles)):
-        yield untiled_module(tuning, floats)
-        for tile in tiles:
-            yield tiled_module(tuning, floats, tile)
+def _wgmma_operands(columns: int) -> list[str]:
+    """One instruction names up to 128 registers, which C's preprocessor cannot count out."""
+    count = columns // 2
+    names = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f'"+r"(sums[{i // 4}][{i % 4}])' for i in range(count))
+    return [
+        f'SHAPE="m64n{columns}k32"',
+        f'SUM_NAMES="{{{names}}}, %{count}, %{count + 1}"',
+        f"SUM_OPERANDS(sums)={operands}",
+    ]
+
+
+def all_modules(tuning: Tuning) -> list[Module]:
+    tiled = (
+        tiled_module(tuning, dtype, tile)
+        for dtype in (UINT8, INT8, FLOAT32)
+        for tile in tuning.tiles(dtype)
+    )
+    untiled = (untiled_module(tuning, floats) for floats in (False, True))
+    return [steps_module(tuning), *untiled, *dict.fromkeys(tiled)]
 
 
 def record(name: str, /, **fields: object) -> ctypes.Structure:

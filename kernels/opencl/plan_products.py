@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Buffer, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
 from gemmserve.kernels.opencl import fields
 from gemmserve.kernels.opencl.fields import WeightLayout, window_record
 from gemmserve.kernels.opencl.launch import Launch, Memory
@@ -46,11 +46,11 @@ class _Matrices:
     output_plane: Pair
     groups: int
     channels: int  # of one group, in each tap
-    itemsize: int
+    dtype: DType
 
     @property
     def chunks_per_tap(self) -> int:
-        return ceil_div(self.channels * self.itemsize, CHUNK)
+        return ceil_div(self.channels * self.dtype.itemsize, CHUNK)
 
     @property
     def taps(self) -> int:
@@ -60,12 +60,16 @@ class _Matrices:
     def depth(self) -> int:
         return self.taps * self.chunks_per_tap
 
+    @property
+    def gathers(self) -> bool:
+        """Whether a row is anything but the pixel of the same number."""
+        return self.window != _ONE_TAP or self.output_plane != self.image[1:]
+
 
 @dataclass(frozen=True)
 class _Input:
     memory: Memory
     matrices: _Matrices
-    is_unsigned: bool
     zero_point: int
     row_zero_points: Memory | None = None
 
@@ -77,7 +81,7 @@ def plan_gemm(planner: Planner, step: Gemm) -> str:
         count, rows = 1, count * rows
     dtype = step.weights.dtype
     matrices = _Matrices(
-        count, rows, columns, (count * rows, 1, 1), _ONE_TAP, (1, 1), 1, depth, dtype.itemsize
+        count, rows, columns, (count * rows, 1, 1), _ONE_TAP, (1, 1), 1, depth, step.input.dtype
     )
     source = _gatherable_input(planner, step, matrices)
     if step.row_zero_point is not None:
@@ -100,7 +104,7 @@ def plan_conv(planner: Planner, step: Conv) -> str:
         output_plane=(output_height, output_width),
         groups=step.groups,
         channels=channels // step.groups,
-        itemsize=step.input.dtype.itemsize,
+        dtype=step.input.dtype,
     )
     source = _gatherable_input(planner, step, matrices)
     m = source.matrices
@@ -111,8 +115,8 @@ def plan_conv(planner: Planner, step: Conv) -> str:
 def _gatherable_input(planner: Planner, step: Product, m: _Matrices) -> _Input:
     """The input as it is if each tap is whole chunks, and otherwise a padded copy."""
     memory = planner.memory(step.input)
-    source = _Input(memory, m, step.input.dtype == UINT8, step.input_zero_point)
-    if m.channels * m.itemsize % CHUNK == 0:
+    source = _Input(memory, m, step.input_zero_point)
+    if m.channels * m.dtype.itemsize % CHUNK == 0:
         return source
     fold, packed = _fold_window_row(m)
     chunks = math.prod(packed.image) * m.groups * packed.chunks_per_tap
@@ -212,7 +216,7 @@ def _best_tile(tuning: Tuning, m: _Matrices) -> Tile | None:
         cost = tile.rows * tile.columns * (depth * tile.depth_cost + tile.stage_cost)
         return ceil_div(tiles, tuning.compute_units) * cost
 
-    return min(tuning.float_tiles if m.itemsize == 4 else tuning.integer_tiles, key=time)
+    return min(tuning.tiles(m.dtype), key=time)
 
 
 def _multiply(
@@ -227,25 +231,26 @@ def _multiply(
 ) -> None:
     """Adds the launch. The matrices' results lie side by side, or one below the other."""
     m, tuning = source.matrices, planner.tuning
-    floats = m.itemsize == 4
     height, width = (tile.rows, tile.columns) if tile else (4, 4)
     across = ceil_div(m.columns, width)
     per_matrix = ceil_div(m.rows, height) * across
     tiles = m.count * per_matrix
+    operands: list[Memory | None] = [source.memory, weights]
     if tile:
-        module, kernel = tiled_module(tuning, floats, tile), "tiled"
+        module, kernel = tiled_module(tuning, m.dtype, tile), "tiled"
+        operands.append(_padding(planner, source, tile))
         team_bits, items = 0, tiles * tile.threads
     else:
-        module, kernel = untiled_module(tuning, floats), "skinny"
+        module, kernel = untiled_module(tuning, m.dtype == FLOAT32), "skinny"
         team_bits = fields.team_bits(tuning, tiles, m.depth, coalescing=8)
         items = tiles << team_bits
-    flips = source.is_unsigned
+    flips = m.dtype == UINT8 and not (tile and tile.uses_tensor_cores)
     stage.zero_point_in = source.zero_point - 128 * flips
     launch = Launch.of(
         module,
         kernel,
         items,
-        [source.memory, weights, *buffers._replace(row_zero_points=source.row_zero_points)],
+        [*operands, *buffers._replace(row_zero_points=source.row_zero_points)],
         rows=m.rows,
         columns=m.columns,
         depth=m.depth,
@@ -257,7 +262,7 @@ def _multiply(
         row_step=0 if side_by_side else m.rows,
         channel_step=m.columns if side_by_side else 0,
         pixel_pitch=m.groups * m.chunks_per_tap,
-        gathers=m.window != _ONE_TAP or m.output_plane != m.image[1:],
+        gathers=m.gathers,
         window=window_record(m.window, m.image[1:], m.output_plane),
         chunks_per_tap=divisor(m.chunks_per_tap),
         taps_per_row=divisor(m.window.size[1]),
@@ -267,6 +272,12 @@ def _multiply(
         stage=stage,
     )
     planner.add(launch)
+
+
+def _padding(planner: Planner, source: _Input, tile: Tile) -> Memory | None:
+    if not (tile.uses_tensor_cores and source.matrices.gathers):
+        return None
+    return planner.parameter(np.full(tile.threads * CHUNK, source.zero_point & 0xFF, UINT8))
 
 
 def _plan_depthwise(planner: Planner, step: Conv) -> str:

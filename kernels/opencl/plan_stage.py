@@ -46,7 +46,9 @@ def plan_stage(planner: Planner, step: Product) -> tuple[StageBuffers, ctypes.St
 def _integer_stage(
     planner: Planner, stage: IntegerStage, buffers: StageBuffers, fields: ctypes.Structure
 ) -> StageBuffers:
-    fields.zero_point, fields.low, fields.high = stage.zero_point, stage.low, stage.high
+    fields.low, fields.high = stage.low, stage.high
+    # Further out, every result is the same bound, and `to_level` would overflow.
+    fields.zero_point = min(max(stage.zero_point, stage.low - 2**31 + 1), stage.high + 2**31)
     if rescale := stage.rescale:
         fields.rule, fields.shifts_left = rescale.rule, bool(rescale.exponent.max() > 0)
         buffers = buffers._replace(

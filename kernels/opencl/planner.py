@@ -10,8 +10,8 @@ from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
 from gemmserve.kernels.opencl.device import Device
 from gemmserve.kernels.opencl.launch import Launch, Memory, Plan, Region, Resident
-from gemmserve.kernels.opencl.library import ceil_div, steps_module
-from gemmserve.kernels.program import Program, plan_arena
+from gemmserve.kernels.opencl.library import steps_module
+from gemmserve.kernels.program import Program
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,11 @@ class _Packed:
 
 
 class Planner:
-    """The arena holds intermediates, then inputs and outputs, then one step's scratch memory."""
+    """Each buffer has a block of the arena to itself, from its first use to its last.
+
+    Blocks are separate allocations rather than sub-buffers of one. NVIDIA's driver launches more
+    slowly with overlapping sub-buffers, and can crash when they are released.
+    """
 
     def __init__(self, device: Device, program: Program, cache: WeightCache) -> None:
         self.tuning = device.tuning
@@ -35,23 +39,28 @@ class Planner:
         self._steps_module = steps_module(device.tuning)
         self._launches: list[Launch] = []
 
-        intermediates = plan_arena(program, device.alignment)
-        self._offsets = dict(intermediates.offsets)
-        self._top = self._peak = intermediates.nbytes
-        for buffer in (*program.inputs, *program.outputs):
-            self._offsets[buffer.memory] = self.scratch(buffer.nbytes).offset
-        self._failure = self.scratch(4)
-        self._scratch_start = self._top
+        self._step = 0
+        self._last_uses = {
+            buffer.memory: index
+            for index, step in enumerate(program.steps)
+            for buffer in step.reads + step.writes
+        }
+        self._last_uses |= {buffer.memory: len(program.steps) for buffer in program.outputs}
+        self._sizes: list[int] = []  # of each block
+        self._taken_until: list[int] = []  # the last step that uses it
+        self._regions: dict[object, Region] = {}
+        self._failure = self._take(4, len(program.steps))
+        self._inputs = tuple(
+            self._region(buffer) if buffer.memory in self._last_uses else None
+            for buffer in program.inputs
+        )
 
     def scratch(self, nbytes: int) -> Region:
         """Memory that lasts until the end of the step."""
-        region = Region(self._top, nbytes)
-        self._top += ceil_div(nbytes, self._device.alignment) * self._device.alignment
-        self._peak = max(self._peak, self._top)
-        return region
+        return self._take(nbytes, self._step)
 
     def end_step(self) -> None:
-        self._top = self._scratch_start
+        self._step += 1
 
     @overload
     def memory(self, buffer: Buffer) -> Memory: ...
@@ -107,22 +116,32 @@ class Planner:
         self._launches += launches
 
     def finish(self) -> Plan:
-        if self._peak > self._device.max_bytes:
-            raise DeviceMemoryError(f"{self._peak} bytes are more than the device's largest block")
-        read = {buffer.memory for step in self._program.steps for buffer in step.reads}
+        if (largest := max(self._sizes)) > self._device.max_bytes:
+            raise DeviceMemoryError(f"{largest} bytes are more than the device's largest block")
         return Plan(
-            arena_bytes=self._peak,
-            inputs=tuple(
-                self._region(buffer) if buffer.memory in read else None
-                for buffer in self._program.inputs
-            ),
+            blocks=dict(sorted(enumerate(self._sizes), key=lambda item: -item[1])),
+            inputs=self._inputs,
             launches=tuple(self._launches),
             outputs=tuple(self._region(buffer) for buffer in self._program.outputs),
             failure=self._failure if self.labels else None,
         )
 
     def _region(self, buffer: Buffer) -> Region:
-        return Region(self._offsets[buffer.memory], buffer.nbytes)
+        if buffer.memory not in self._regions:
+            self._regions[buffer.memory] = self._take(buffer.nbytes, self._last_uses[buffer.memory])
+        return self._regions[buffer.memory]
+
+    def _take(self, nbytes: int, until: int) -> Region:
+        """The free block that has to grow least, and then wastes least; or else a new one."""
+        sizes = self._sizes
+        free = [block for block, last in enumerate(self._taken_until) if last < self._step]
+        if not free:
+            free = [len(sizes)]
+            sizes.append(0)
+            self._taken_until.append(until)
+        block = min(free, key=lambda block: (max(nbytes - sizes[block], 0), sizes[block]))
+        sizes[block], self._taken_until[block] = max(sizes[block], nbytes), until
+        return Region(block, nbytes)
 
     def _shared(
         self, constant: Constant, packing: Hashable, prepare: Callable[[], list[Resident]]

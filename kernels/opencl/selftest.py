@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import subprocess
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import DeviceFaultError, Prepared
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, Prepared
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array, Buffer, Constant, DType
 from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.discovery import DeviceInfo, discover
+from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.tuning import Tile
+from gemmserve.kernels.opencl.tuning import Tile, paths_offered, tuning_for
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Gemm
+
+_REHEARSAL_SECONDS = 300
 
 
 class _NoCache:
@@ -27,16 +32,45 @@ class _NoCache:
         return True
 
 
+def open_tested(info: DeviceInfo, path: str) -> Device:
+    try:
+        with translated_errors():
+            device = Device(info, tuning_for(info.handle, path, info.is_gpu))
+        self_test(device)
+    except DeviceMemoryError as error:
+        raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
+    return device
+
+
+def rehearse(info: DeviceInfo, path: str) -> None:
+    """Tests a path in another process, since a kernel that crashes can spoil a driver for good.
+
+    The driver caches what that process compiles, so this one need not compile it again.
+    """
+    index = discover(gpus_only=info.is_gpu).devices.index(info)
+    command = [sys.executable, "-P", "-m", __name__, str(index), path]
+    try:
+        subprocess.run(command, capture_output=True, check=True, timeout=_REHEARSAL_SECONDS)
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.decode(errors="replace").strip()[-500:]
+        raise DeviceFaultError(f"its self-test ended with {error.returncode}: {cause}") from error
+    except (subprocess.TimeoutExpired, OSError) as error:
+        raise DeviceFaultError(f"its self-test did not finish: {error}") from error
+
+
+def with_one_tile(device: Device, tile: Tile) -> Device:
+    """The same device, made to use one of its tiles whatever the shape."""
+    narrowed = copy.copy(device)
+    narrowed.tuning = replace(device.tuning, float_tiles=(tile,), integer_tiles=(tile,))
+    return narrowed
+
+
 def self_test(device: Device) -> None:
     """Runs each tile and the skinny kernel on ragged shapes that span more than one tile."""
-    tuning = device.tuning
-    integer_cases = itertools.product((UINT8, INT8), tuning.integer_tiles)
-    for dtype, tile in (*integer_cases, *((FLOAT32, tile) for tile in tuning.float_tiles)):
-        with_one_tile = copy.copy(device)
-        with_one_tile.tuning = replace(tuning, float_tiles=(tile,), integer_tiles=(tile,))
-        _check(with_one_tile, dtype, tile, tile.rows + 5)
-    for dtype in (UINT8, FLOAT32):
-        _check(device, dtype, tuning.float_tiles[-1], rows=3)
+    for dtype in (UINT8, INT8, FLOAT32):
+        for tile in device.tuning.tiles(dtype):
+            _check(with_one_tile(device, tile), dtype, tile, tile.rows + 5)
+        _check(device, dtype, tile, rows=3)
 
 
 def _check(device: Device, dtype: DType, tile: Tile, rows: int) -> None:
@@ -65,3 +99,10 @@ def _check(device: Device, dtype: DType, tile: Tile, rows: int) -> None:
     )
     if not np.array_equal(executable.run([x])[0], expected):
         raise DeviceFaultError(f"{executable.kernels[0]} gave a wrong answer in its self-test")
+
+
+if __name__ == "__main__":
+    _info, _path = discover().devices[int(sys.argv[1])], sys.argv[2]
+    if _path not in paths_offered(_info.handle):
+        sys.exit(f"{_info.name} has no path {_path}")
+    open_tested(_info, _path)

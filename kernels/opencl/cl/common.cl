@@ -7,15 +7,19 @@
 
 #pragma OPENCL FP_CONTRACT OFF
 
-#define INLINE static inline __attribute__((always_inline))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define KERNEL(threads) kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 
 // A GPU keeps an array in registers only if every index is a constant. A CPU gains little from
-// unrolling, and takes much longer to compile.
-#if UNROLLS
+// that, and would take several times as long to compile.
+#if IS_GPU
 #define UNROLL _Pragma("unroll")
+#define INLINE static inline __attribute__((always_inline))
+#define INLINE_ON_GPU INLINE
 #else
 #define UNROLL _Pragma("nounroll")
+#define INLINE static
+#define INLINE_ON_GPU __attribute__((noinline))
 #endif
 
 enum { UINT8, INT8, INT16, INT32, FLOAT32 };
@@ -82,6 +86,13 @@ INLINE void store(global void* data, uint index, int type, int value) {
   }
 }
 
+// Brings a line into the cache ahead of its use.
+INLINE void fetch_early(global const uchar* address) {
+#if NVIDIA
+  __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Four neighbours in one access: the index is a multiple of 4.
 INLINE int4 load4(global const void* data, uint index, int type) {
   if (type == UINT8) return convert_int4(((global const uchar4*)data)[index / 4]);
@@ -103,9 +114,12 @@ INLINE void store4(global void* data, uint index, int type, int4 values) {
 // Four neighbours at any index. Only `count` need exist; the last of those stands in for the rest.
 INLINE int4 load_up_to4(global const void* data, uint index, int count, int type) {
   if (count >= 4 && index % 4 == 0) return load4(data, index, type);
-  uint4 at = index + convert_uint4(min((int4)(0, 1, 2, 3), count - 1));
-  return (int4)(load(data, at.x, type), load(data, at.y, type), load(data, at.z, type),
-                load(data, at.w, type));
+  int4 values = 0;
+#pragma nounroll
+  for (int i = 0; i < 4; i++) {
+    values = (int4)(values.yzw, load(data, index + min(i, count - 1), type));
+  }
+  return values;
 }
 
 INLINE void store_up_to4(global void* data, uint index, int count, int type, int4 values) {
@@ -120,6 +134,16 @@ INLINE void store_up_to4(global void* data, uint index, int count, int type, int
 }
 
 // -------------------------------------------------------------------------------- arithmetic
+
+// NVIDIA's compiler would multiply all 64 bits, at three times the cost.
+INLINE long multiply_add_wide(int a, int b, long sum) {
+#if NVIDIA
+  __asm__("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
+  return sum;
+#else
+  return (long)a * b + sum;
+#endif
+}
 
 INLINE long up(long x, int bits) { return (x + ((1L << bits) >> 1)) >> bits; }
 INLINE long away(long x, int bits) { return up(x - (x < 0 && bits > 0), bits); }
@@ -143,9 +167,10 @@ INLINE long rescale(int x, int rule, int multiplier, int exponent) {
 
 // clamp(nearest(x) + zero_point, low, high) with ties to even, for bounds within 2^21. Adding
 // 1.5·2^23 leaves the rounded value in the low bits, several times faster than a conversion.
+// Beyond that range the bits still keep their order.
 INLINE int round_into(float x, int zero_point, int low, int high) {
-  float bounded = fmin(fmax(x, (float)(low - zero_point)), (float)(high - zero_point));
-  return as_int(bounded + 0x1.8p23f) - (as_int(0x1.8p23f) - zero_point);
+  int origin = as_int(0x1.8p23f) - zero_point;
+  return min(max(as_int(x + 0x1.8p23f), origin + low) - origin, high);
 }
 
 INLINE float bound(float x, float low, float high) { return x < low ? low : x > high ? high : x; }

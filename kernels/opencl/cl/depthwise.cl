@@ -38,7 +38,9 @@ depthwise(global const void* input, global const void* weights, STAGE_ARGUMENTS,
   UNROLL for (int r = 0; r < 4; r++) {
     corners[r] = corner_of(rows.index + min(r, rows.count - 1), p.window);
   }
-  int4 weight_zero_point = load_or_zeros(weight_zero_points, channel, count);
+  int4 weight_zero_point = 0;
+  if (weight_zero_points)
+    weight_zero_point = load_up_to4(weight_zero_points, channel, count, INT32);
 
   Block block = {{{0}}};
   for (int y = 0; y < p.window.size_y; y++) {
@@ -62,5 +64,6 @@ depthwise(global const void* input, global const void* weights, STAGE_ARGUMENTS,
     }
   }
   StageBuffers buffers = STAGE_BUFFERS;
-  emit(block, buffers, p.stage, rows, load_columns(buffers, p.stage, channel, 0, count));
+  Columns columns = {channel, 0, count};
+  emit(block, buffers, p.stage, rows, load_columns(buffers, p.stage, columns));
 }

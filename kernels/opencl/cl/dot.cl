@@ -11,17 +11,17 @@ INLINE Sum dot_add(uint a, uint b, Sum sum) { return fma(as_float(a), as_float(b
 typedef uint Sum;  // partial sums may wrap
 #define AS_SUMS4 as_uint4
 
-#if defined(DOT_ARM)
+#if ARM
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #endif
 
 INLINE Sum dot_add(uint a, uint b, Sum sum) {
-#if defined(DOT_DP4A)
-  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#if NVIDIA
+  __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
-#elif defined(DOT_KHRONOS)
+#elif KHRONOS
   return sum + dot_4x8packed_ss_int(a, b);
-#elif defined(DOT_ARM)
+#elif ARM
   return sum + arm_dot(as_char4(a), as_char4(b));
 #else
   int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));

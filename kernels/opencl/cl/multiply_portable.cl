@@ -4,22 +4,19 @@
 // TILE_K chunks of depth at a time pass through local memory, turned so that one read gives the
 // same word of four neighbouring rows:
 //
-//   panel[chunk][word][row]     8 spare words after each chunk spread the stores over the banks
+//   panel[chunk][word][row]     spare words after each chunk spread the stores over the banks
 //
 // There are two such pairs of panels. While one is multiplied, the other's data is on its way.
 
 #define ITEMS_DOWN (TILE_M / PART_M)
 #define ITEMS_ACROSS (TILE_N / PART_N)
-#define ROWS_PER_PASS (THREADS / TILE_K)
-#define INPUT_PASSES (TILE_M / ROWS_PER_PASS)
-#define WEIGHT_PASSES (TILE_N / ROWS_PER_PASS)
 
 // In units of uint4.
-#define PLANE(rows) ((rows) + 2)
+#define PLANE(rows) ((rows) + 8 / TILE_K)
 #define PANELS (TILE_K * (PLANE(TILE_M) + PLANE(TILE_N)))
 #define SLAB_ROWS (4 * ITEMS_DOWN)
 #define SLAB_PITCH (TILE_N / 4)
-#define LOCAL_CHUNKS (2 * PANELS > SLAB_ROWS * SLAB_PITCH ? 2 * PANELS : SLAB_ROWS * SLAB_PITCH)
+#define LOCAL_CHUNKS MAX(2 * PANELS, SLAB_ROWS * SLAB_PITCH)
 
 typedef struct {
   Sum at[PART_M][PART_N];
@@ -32,8 +29,7 @@ INLINE int item_column(void) { return get_local_id(0) % 8 + get_local_id(0) / 8 
 INLINE local uint4* align_memory(local uint4* memory) { return memory; }
 
 INLINE void store_turned(local uint4* panel, int rows, int pass, uint4 chunk) {
-  int row = get_local_id(0) / TILE_K + pass * ROWS_PER_PASS;
-  local uint* words = (local uint*)(panel + get_local_id(0) % TILE_K * PLANE(rows)) + row;
+  local uint* words = (local uint*)(panel + feed_chunk() * PLANE(rows)) + feed_row(pass);
   words[0] = chunk.x;
   words[rows] = chunk.y;
   words[2 * rows] = chunk.z;
@@ -62,28 +58,23 @@ INLINE void multiply_panels(Sums* sums, local const uint4* panels) {
   }
 }
 
-INLINE void multiply(Sums* sums, global const uint4* input, global const uint4* weights, Tile tile,
-                     local uint4* memory, Product p) {
-  int first_row = get_local_id(0) / TILE_K;
-  InputRow rows[INPUT_PASSES];
-  uint columns[WEIGHT_PASSES];
-  UNROLL for (int i = 0; i < INPUT_PASSES; i++) {
-    rows[i] = input_row(tile, first_row + i * ROWS_PER_PASS, p);
-  }
-  UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
-    columns[i] = weight_row_chunk(tile, first_row + i * ROWS_PER_PASS, p);
-  }
+INLINE void begin(const Feed* feed, local uint4* memory, Product p) {}
+
+INLINE void multiply(Sums* sums, const Feed* feed, local uint4* memory, Product p) {
   UNROLL for (int i = 0; i < PART_M; i++) UNROLL for (int j = 0; j < PART_N; j++) {
     sums->at[i][j] = 0;
   }
 
-  int steps = (p.depth + TILE_K - 1) / TILE_K;
-  for (int step = 0; step <= steps; step++) {
-    int k = step * TILE_K + get_local_id(0) % TILE_K;
+  for (int step = 0; step <= count_steps(p); step++) {
+    int k = step * TILE_K + feed_chunk();
     Tap tap = locate_tap(k, p);
     uint4 a[INPUT_PASSES], b[WEIGHT_PASSES];
-    UNROLL for (int i = 0; i < INPUT_PASSES; i++) a[i] = read_input(input, rows[i], tap, k, p);
-    UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) b[i] = read_weights(weights, columns[i], k, p);
+    UNROLL for (int i = 0; i < INPUT_PASSES; i++) {
+      a[i] = read_input(feed->input, feed->rows[i], tap, k, p);
+    }
+    UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
+      b[i] = read_weights(feed->weights, feed->columns[i], k, p);
+    }
 
     if (step > 0) multiply_panels(sums, memory + (~step & 1) * PANELS);
 

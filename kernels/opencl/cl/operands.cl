@@ -58,8 +58,7 @@ INLINE uint weight_row_chunk(Tile tile, int offset, Product p) {
   return (tile.weight_row + min((uint)tile.column + offset, (uint)p.columns - 1)) * p.depth;
 }
 
-// Where one chunk of depth lies, from the start of any input row. Past the depth's end it lies
-// outside every image, and meets weights of zero.
+// Where one chunk of depth lies, from the start of any input row.
 typedef struct {
   uint dy, dx, chunk;
 } Tap;
@@ -76,12 +75,9 @@ INLINE Tap locate_tap(uint k, Product p) {
   return tap;
 }
 
-INLINE bool is_in_image(InputRow row, Tap tap, int k, Product p) {
-  return (k < p.depth) & is_inside(row.corner, tap.dy, tap.dx, p.window);
-}
-
 INLINE uint4 read_input(global const uint4* input, InputRow row, Tap tap, int k, Product p) {
-  return is_in_image(row, tap, k, p) ? input[row.chunk + tap.chunk] : (uint4)p.padding;
+  bool exists = (k < p.depth) & is_inside(row.corner, tap.dy, tap.dx, p.window);
+  return exists ? input[row.chunk + tap.chunk] : (uint4)p.padding;
 }
 
 INLINE uint4 as_signed(uint4 chunk, Product p) { return FLOAT_SUMS ? chunk : chunk ^ p.flip; }
@@ -90,10 +86,12 @@ INLINE uint4 read_weights(global const uint4* weights, uint row_chunk, int k, Pr
   return k < p.depth ? weights[row_chunk + k] : (uint4)0;
 }
 
-INLINE Columns columns_at(Tile tile, int offset, StageBuffers b, Product p) {
+// Only their places.
+INLINE Columns columns_at(Tile tile, int offset, Product p) {
   int column = min((uint)tile.column + offset, (uint)p.columns - 1);
-  return load_columns(b, p.stage, tile.matrix * p.channel_step + column, tile.weight_row + column,
-                      p.columns - column);
+  Columns columns = {tile.matrix * p.channel_step + column, tile.weight_row + column,
+                     p.columns - column};
+  return columns;
 }
 
 INLINE Rows rows_at(Tile tile, int offset, Product p) {

@@ -177,10 +177,40 @@ typedef struct {
   int input_zero_point, output_zero_point, low, high;
 } Pool;
 
+#define TAPS_AT_ONCE (IS_GPU ? 9 : 1)
+
+INLINE Pool with_type(Pool p, int type) {
+  p.type = type;
+  return p;
+}
+
 INLINE int4 pool_tap(int4 so_far, int4 x, bool averages, Pool p) {
   if (p.type != FLOAT32) return averages ? so_far + (x - p.input_zero_point) : max(so_far, x);
   if (averages) return as_int4(as_float4(so_far) + as_float4(x));
   return select(so_far, x, as_float4(x) > as_float4(so_far));
+}
+
+// Padding is read from a harmless place and then dropped, so that no load waits for a branch.
+INLINE int4 scan_window(global const void* input, Corner corner, int channel, bool averages,
+                        bool is_vector, Pool p) {
+  int4 result = averages ? 0 : p.type == FLOAT32 ? as_int(-INFINITY) : p.low;
+  int taps = p.window.size_y * p.window.size_x, y = 0, x = 0;
+  for (int tap = 0; tap < taps; tap += TAPS_AT_ONCE) {
+    int4 values[TAPS_AT_ONCE];
+    bool counts[TAPS_AT_ONCE];
+    UNROLL for (int i = 0; i < TAPS_AT_ONCE; i++) {
+      uint dy = y * p.window.dilation_y, dx = x * p.window.dilation_x;
+      counts[i] = (tap + i < taps) & is_inside(corner, dy, dx, p.window);
+      uint at = (counts[i] ? corner.pixel + dy * p.window.width + dx : 0) * p.channels + channel;
+      values[i] = is_vector ? load4(input, at, p.type)
+                            : load_up_to4(input, at, p.channels - channel, p.type);
+      if (++x == p.window.size_x) x = 0, y++;
+    }
+    UNROLL for (int i = 0; i < TAPS_AT_ONCE; i++) {
+      if (counts[i]) result = pool_tap(result, values[i], averages, p);
+    }
+  }
+  return result;
 }
 
 KERNEL(THREADS)
@@ -189,14 +219,15 @@ pool(global const void* input, global const float* factors, global void* output,
   if (pixel >= p.count) return;
   int channel = 4 * split_off(&pixel, p.quads), count = p.channels - channel;
   Corner corner = corner_of(pixel, p.window);
-  int4 result = factors ? 0 : p.type == FLOAT32 ? as_int(-INFINITY) : p.low;
-  for (int y = 0; y < p.window.size_y; y++) {
-    for (int x = 0; x < p.window.size_x; x++) {
-      uint dy = y * p.window.dilation_y, dx = x * p.window.dilation_x;
-      if (!is_inside(corner, dy, dx, p.window)) continue;
-      uint at = (corner.pixel + dy * p.window.width + dx) * p.channels + channel;
-      result = pool_tap(result, load_up_to4(input, at, count, p.type), factors != 0, p);
-    }
+  // The types of quantized models each get a copy in which the compiler knows them.
+  bool is_quick = IS_GPU && p.channels % 4 == 0;
+  int4 result;
+  if (is_quick && p.type == UINT8) {
+    result = scan_window(input, corner, channel, factors != 0, true, with_type(p, UINT8));
+  } else if (is_quick && p.type == INT8) {
+    result = scan_window(input, corner, channel, factors != 0, true, with_type(p, INT8));
+  } else {
+    result = scan_window(input, corner, channel, factors != 0, false, p);
   }
   if (factors) {
     float factor = factors[modulo(pixel, p.plane)];

@@ -27,9 +27,10 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
       a[r] = r < height ? read_input(input, rows[r], tap, k, p) : (uint4)0;
     }
     UNROLL for (int r = 0; r < 4; r++) {
-      if (r >= height) break;
-      UNROLL for (int c = 0; c < 4; c++) {
-        sums[r][c] = dot_add_chunks(as_signed(a[r], p), b[c], sums[r][c]);
+      if (r < height) {
+        UNROLL for (int c = 0; c < 4; c++) {
+          sums[r][c] = dot_add_chunks(as_signed(a[r], p), b[c], sums[r][c]);
+        }
       }
     }
   }
@@ -50,6 +51,7 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
   }
   if (member == 0 && index < p.tiles) {
     StageBuffers buffers = STAGE_BUFFERS;
-    emit(block, buffers, p.stage, rows_at(tile, 0, p), columns_at(tile, 0, buffers, p));
+    emit(block, buffers, p.stage, rows_at(tile, 0, p),
+         load_columns(buffers, p.stage, columns_at(tile, 0, p)));
   }
 }

@@ -9,13 +9,17 @@ from gemmserve.kernels import opencl
 from gemmserve.kernels.opencl.tuning import paths_offered
 
 
+def missing(what):
+    """CI must have everything; elsewhere a test that cannot run is skipped."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(what)
+
+
 @cache
 def first_device():
-    """A GPU if there is one. CI must have some device; elsewhere its absence only skips."""
+    """A GPU if there is one."""
     found = opencl.discover()
     if not found.devices:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"no OpenCL device, not even PoCL. {found.problem}")
+        missing(f"no OpenCL device, not even PoCL. {found.problem}")
     return found.devices[0]
 
 
@@ -27,8 +31,11 @@ def default_backend():
 def opencl_makers():
     """Every path of every GPU, or else one device that runs on the CPU."""
     makers = {
-        f"opencl{index}-{path}": partial(opencl.OpenClBackend, info, path)
+        f"opencl{index}-{path}": cache(partial(opencl.OpenClBackend, info, path))
         for index, info in enumerate(opencl.discover(gpus_only=True).devices)
         for path in paths_offered(info.handle)
     }
     return makers or {"opencl": default_backend}
+
+
+OPENCL_BACKENDS = opencl_makers()

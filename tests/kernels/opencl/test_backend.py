@@ -1,0 +1,213 @@
+"""What the OpenCL backend adds to the step tests: memory, faults, fallbacks and refusals."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.kernels.buffers import INT8, INT32, Buffer, Constant
+from gemmserve.kernels.opencl import OpenClBackend, backend, binding, lanes, library, selftest
+from gemmserve.kernels.program import Program
+from gemmserve.kernels.stage import IntegerStage
+from gemmserve.kernels.steps import Copy, Gemm
+from tests.kernels.cases import FAMILIES
+from tests.kernels.harness import Cache, Expectation
+from tests.kernels.opencl.devices import default_backend, first_device
+
+
+@pytest.fixture
+def opencl():
+    """The shared device, with lanes of its own."""
+    own = copy.copy(default_backend())
+    own.device = copy.copy(own.device)
+    shared = own.device.lanes
+    own.device.lanes = lanes.Lanes(shared._context, shared._programs)
+    yield own
+    own.close()
+
+
+def copies(length, count=1):
+    """A chain of copies of int32, and an input for it."""
+    buffers = [Buffer(INT32, (length,)) for _ in range(count + 1)]
+    steps = (Copy(input=buffers[i], output=buffers[i + 1], strides=(1,)) for i in range(count))
+    return Program((buffers[0],), (buffers[-1],), tuple(steps)), np.arange(length, dtype=INT32)
+
+
+def cl_error(status):
+    def fail(*arguments, **keywords):
+        raise cl.RuntimeError(cl._cl._ErrorRecord(msg="injected", code=status, routine="test"))
+
+    return fail
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_division_by_multiplying(value, x):
+    by = library.divisor(value)
+    for dividend in (x, x - x % value, max(x - x % value - 1, 0), 2**31 - 1):
+        assert (
+            (dividend * by.multiplier >> 32) + dividend
+        ) % 2**32 >> by.shift == dividend // value
+
+
+def test_a_misspelt_field_is_an_error():
+    with pytest.raises(AttributeError):
+        library.record("Divisor", valeu=1)
+
+
+def test_tensors_larger_than_the_staging_memory_arrive_whole(opencl):
+    program, x = copies(2_500_003)
+    assert np.array_equal(opencl.compile(program, Cache()).run([x])[0], x)
+
+
+def test_a_program_still_runs_after_another_has_grown_the_arena(opencl):
+    (small, x), (large, y) = copies(10, 3), copies(100_000)
+    executable = opencl.compile(small, Cache())
+    executable.run([x])
+    opencl.compile(large, Cache()).run([y])
+    assert np.array_equal(executable.run([x + 1])[0], x + 1)
+
+
+def test_intermediates_share_memory(opencl):
+    program, x = copies(1000, 20)
+    assert sum(opencl.compile(program, Cache()).plan.blocks.values()) < 3 * x.nbytes
+
+
+def test_a_large_arena_is_given_back_when_idle(opencl, monkeypatch):
+    timers = []
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    monkeypatch.setattr(lanes, "KEPT_ARENA_BYTES", 500_000)
+    program, x = copies(100_000)
+    executable = opencl.compile(program, Cache())
+    executable.run([x])
+    timers.pop().function()
+    assert opencl.device.lanes.idle_bytes >= 2 * x.nbytes, "it was needed just now"
+    monkeypatch.setattr(lanes, "LARGE_ARENA_SECONDS", 0)
+    timers.pop().function()
+    assert (opencl.device.lanes.idle_bytes, timers) == (0, [])
+    assert np.array_equal(executable.run([x])[0], x)
+
+
+def test_weights_are_packed_once_and_freed_with_their_last_user(opencl):
+    loads, cache = [], Cache()
+    weights = Constant(INT8, (1, 40, 24), "w", lambda: loads.append(1) or np.ones((40, 24), INT8))
+    for rows in (1, 50):
+        x, y = Buffer(INT8, (1, rows, 40)), Buffer(INT32, (1, rows, 24))
+        stage = IntegerStage(low=-999, high=999)
+        step = Gemm(input=x, weights=weights, input_zero_point=-rows % 7, stage=stage, output=y)
+        executable = opencl.compile(Program((x,), (y,), (step,)), cache)
+        assert (executable.run([np.zeros(x.shape, INT8)])[0] == -40 * (-rows % 7)).all()
+    assert len(loads) == len(cache) == 1
+    packed = weakref.ref(cache.popitem()[1].parts[0])
+    del executable
+    gc.collect()
+    assert packed() is None
+
+
+def test_a_new_shape_builds_nothing(opencl, monkeypatch):
+    monkeypatch.setattr(cl.Program, "build", cl_error(cl.status_code.COMPILER_NOT_AVAILABLE))
+    case = FAMILIES["network_classifier"].case(0)
+    executable = opencl.compile(case.program, Cache())
+    Expectation(case).check(executable.run(case.inputs), executable.kernels)
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, DeviceMemoryError),
+        (cl.status_code.OUT_OF_RESOURCES, DeviceFaultError),
+    ],
+)
+@pytest.mark.parametrize("call", ["Buffer", "enqueue_copy", "enqueue_nd_range_kernel", "direct"])
+def test_a_driver_error_is_translated_and_the_next_run_works(
+    opencl, call, status, expected, monkeypatch
+):
+    program, x = copies(1000, 3)
+    executable = opencl.compile(program, Cache())
+    with monkeypatch.context() as patch:
+        if call == "direct":
+            patch.setattr(binding, "_enqueue", lambda *arguments: status)
+        else:
+            patch.setattr(cl, call, cl_error(status))
+        with pytest.raises(expected):
+            executable.run([x])
+    assert np.array_equal(executable.run([x])[0], x)
+
+
+def test_running_out_of_memory_frees_idle_arenas(opencl, monkeypatch):
+    program, x = copies(1000)
+    opencl.compile(program, Cache()).run([x])
+    assert opencl.device.lanes.idle_bytes > 0
+    monkeypatch.setattr(cl, "Buffer", cl_error(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE))
+    with pytest.raises(DeviceMemoryError):
+        opencl.compile(FAMILIES["network_classifier"].case(0).program, Cache())
+    assert opencl.device.lanes.idle_bytes == 0
+
+
+def test_a_closed_backend_runs_nothing(opencl):
+    program, x = copies(10)
+    executable = opencl.compile(program, Cache())
+    opencl.close()
+    with pytest.raises(DeviceFaultError, match="closed"):
+        executable.run([x])
+
+
+@pytest.mark.parametrize(
+    ("lacking", "family", "words"),
+    [("_divides_exactly", "quantize", "division"), ("_has_denormals", "dequantize", "subnormal")],
+)
+def test_floats_that_cannot_be_exact_are_refused(opencl, lacking, family, words):
+    setattr(opencl, lacking, False)
+    assert words in opencl.refusal(FAMILIES[family].case(0).program)
+    for harmless in ("gemm_float", "copy", "add", "lstm"):
+        assert opencl.refusal(FAMILIES[harmless].case(0).program) is None
+
+
+def test_a_buffer_past_the_allocation_limit_is_refused(opencl):
+    opencl.device.max_bytes = 4000
+    assert opencl.refusal(copies(1000)[0]) is None
+    assert "at most 4000 bytes" in opencl.refusal(copies(1001)[0])
+
+
+def test_the_self_test_notices_a_wrong_answer(opencl, monkeypatch):
+    run = selftest.OpenClExecutable.run
+
+    def one_bit_off(executable, inputs):
+        (output,) = run(executable, inputs)
+        output.view(INT32)[0, -1, -1] ^= 1
+        return [output]
+
+    monkeypatch.setattr(selftest.OpenClExecutable, "run", one_bit_off)
+    with pytest.raises(DeviceFaultError, match="wrong answer"):
+        selftest.self_test(opencl.device)
+
+
+def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
+    """The tensor path fails in a real child process, since no such path exists."""
+    tried, working = [], default_backend().device
+
+    def open_tested(info, path):
+        tried.append(path)
+        if path != "portable":
+            raise DeviceFaultError("it does not compile")
+        return working
+
+    monkeypatch.setattr(backend, "paths_offered", lambda device: ["absent", "dp4a", "portable"])
+    monkeypatch.setattr(backend, "TENSOR_PATHS", ["absent"])
+    monkeypatch.setattr(backend, "open_tested", open_tested)
+    assert OpenClBackend(first_device()).device is working
+    assert tried == ["dp4a", "portable"]
+    assert "cannot use absent" in caplog.text
+    with pytest.raises(DeviceFaultError, match="does not compile"):
+        OpenClBackend(first_device(), "dp4a")
+
+
+def test_a_path_that_the_device_lacks_is_refused():
+    with pytest.raises(DeviceFaultError, match=r"choose one of .*portable"):
+        OpenClBackend(first_device(), "abacus")

@@ -1,0 +1,69 @@
+"""Paths that need a GPU can at least be compiled without one."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gemmserve.kernels.buffers import INT8, UINT8
+from gemmserve.kernels.opencl import tuning
+from gemmserve.kernels.opencl.compiler import edit_ptx
+from gemmserve.kernels.opencl.library import tiled_module, untiled_module
+from tests.kernels.opencl.devices import missing
+
+BUILTINS = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # Debian's libclc-15
+
+
+def clang(module, *options):
+    if not (compiler := shutil.which("clang-15")):
+        missing("clang-15 is not installed")
+    command = [compiler, "-x", "cl", "-Wall", "-Wno-unused-function", *options, "-o", "-", "-"]
+    result = subprocess.run(command, input=module.source, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "function"),
+    [
+        ("khronos", ["-cl-std=CL3.0"], "dot_4x8packed_ss_int"),
+        ("arm", ["-cl-std=CL1.2", "-Dcl_arm_integer_dot_product_int8"], "arm_dot"),
+    ],
+)
+def test_dot_product_extension(path, options, function):
+    module = untiled_module(replace(tuning.ANY_GPU, path=path), floats=False)
+    header = ["-cl-no-stdinc", "-include", "opencl-c.h"]
+    assert function in clang(
+        module, "-target", "spir64", "-S", "-emit-llvm", "-O0", *header, *options
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype", "instruction", "target"),
+    [
+        ("wgmma", UINT8, "wgmma.mma_async.sync.aligned.m64n256k32.s32.u8.s8", "sm_90a"),
+        ("mma", INT8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", "sm_80"),
+        ("dp4a", UINT8, "dp4a.s32.s32", "sm_80"),
+    ],
+)
+def test_nvidia_path(path, dtype, instruction, target, tmp_path):
+    """NVIDIA's assembler, if it is installed, then checks the inline PTX."""
+    if not BUILTINS.exists():
+        missing("libclc is not installed")
+    nvidia = tuning.NVIDIA[path]
+    module = tiled_module(nvidia, dtype, nvidia.integer_tiles[0])
+    builtins = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(BUILTINS)]
+    ptx = clang(module, "-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-O2", "-S", *builtins)
+    # Clang knows only older versions than the driver's compiler would name.
+    ptx = re.sub(r"\.version .*", ".version 8.4", ptx).replace("sm_80", target.rstrip("a"))
+    ptx = edit_ptx(ptx, module)
+    assert re.search(rf"^\s*{instruction} ", ptx, re.MULTILINE)
+    if ptxas := shutil.which("ptxas"):
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        command = [ptxas, f"-arch={target}", "kernel.ptx"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert "serialized" not in result.stderr  # wgmma that waits for each instruction

@@ -1,0 +1,26 @@
+"""Small cases would only ever reach a GPU's smallest tile, so each tile is forced in turn."""
+
+import pytest
+
+from gemmserve.kernels.buffers import FLOAT32, INT8
+from gemmserve.kernels.opencl.executable import OpenClExecutable
+from gemmserve.kernels.opencl.selftest import with_one_tile
+from tests.kernels.cases import FAMILIES
+from tests.kernels.harness import Cache, Expectation
+from tests.kernels.opencl.devices import OPENCL_BACKENDS
+
+PRODUCTS = [name for name in FAMILIES if name.startswith(("gemm", "conv"))]
+
+
+@pytest.mark.parametrize("family", [name for name in PRODUCTS if "depthwise" not in name])
+@pytest.mark.parametrize("name", OPENCL_BACKENDS)
+def test_every_tile(name, family):
+    device = OPENCL_BACKENDS[name]().device
+    if max(len(device.tuning.tiles(dtype)) for dtype in (FLOAT32, INT8)) == 1:
+        pytest.skip("this device has one tile, which the step tests cover")
+    for case in FAMILIES[family].cases():
+        expectation = Expectation(case)
+        dtypes = {step.input.dtype for step in case.program.steps}
+        for tile in set.intersection(*(set(device.tuning.tiles(dtype)) for dtype in dtypes)):
+            executable = OpenClExecutable(with_one_tile(device, tile), case.program, Cache())
+            expectation.check(executable.run(case.inputs), executable.kernels)

@@ -1,0 +1,76 @@
+"""Small cases on Oclgrind, a simulator that reports out-of-bounds accesses and data races.
+
+`make test-oclgrind` runs this file, in an environment that selects the simulator.
+"""
+
+from functools import cache
+
+import pytest
+
+from gemmserve.kernels.opencl import arena, discover, library, tuning
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.executable import OpenClExecutable
+from tests.kernels.cases import FAMILIES
+from tests.kernels.harness import Cache, Expectation
+
+SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
+MOST_OPERATIONS, CASES_EACH = 40_000, 6
+# A GPU's code, with groups small enough to simulate and a tile that spills in two slabs.
+TILES = (tuning.Tile(32, 64, 2, (8, 4)),)
+TUNING = tuning.Tuning(64, TILES, TILES)
+
+
+@cache
+def simulator():
+    (info,) = (info for info in discover().devices if info.platform == "Oclgrind")
+    return info
+
+
+@cache
+def device():
+    return Device(simulator(), TUNING)
+
+
+@pytest.fixture(autouse=True)
+def exact_blocks(monkeypatch):
+    """Headroom would hide an access just past the end of a buffer."""
+    monkeypatch.setattr(arena, "with_headroom", lambda nbytes, limit: nbytes)
+
+
+def small_cases(family):
+    cases = (case for case in FAMILIES[family].cases() if case.program.operations < MOST_OPERATIONS)
+    return [case for case, _ in zip(cases, range(CASES_EACH), strict=False)]
+
+
+def run(on, case):
+    executable = OpenClExecutable(on, case.program, Cache())
+    with on.lanes.borrow() as lane:
+        lane.drop_arena()
+    return executable.run(case.inputs), executable.kernels
+
+
+@pytest.mark.parametrize("family", SMALL_FAMILIES)
+def test_no_report(family, capfd):
+    cases = small_cases(family) or [
+        min(FAMILIES[family].cases(), key=lambda c: c.program.operations)
+    ]
+    for case in cases:
+        results = run(device(), case)
+        assert not capfd.readouterr().err, case.name
+        Expectation(case).check(*results)
+
+
+@pytest.mark.parametrize(
+    ("family", "right", "wrong", "report"),
+    [
+        ("add", "if (i < p.count) output", "if (p.count && i <= p.count) output", "Invalid write"),
+        ("softmax", "barrier(CLK_LOCAL_MEM_FENCE);", ";", "data race"),
+    ],
+)
+def test_a_planted_fault_is_reported(family, right, wrong, report, monkeypatch, capfd):
+    read = library._read
+    monkeypatch.setattr(library, "_read", lambda name: read(name).replace(right, wrong))
+    faulty = Device(simulator(), TUNING)
+    for case in small_cases(family):
+        run(faulty, case)
+    assert report in capfd.readouterr().err
