@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ import pytest
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant
 from gemmserve.kernels.steps import Product
 from tests.reference import evaluate
-from tests.reference.products import float_error_bound
+from tests.reference.products import float_error_bound, winograd_error_bound
 
 # A float32 kernel whose name holds one of these words has that bound, a function of (step, load),
 # in place of `float_error_bound`.
-OWN_ERROR_BOUNDS = {}
+OWN_ERROR_BOUNDS = {
+    "winograd2": partial(winograd_error_bound, tile=2, gain=8),
+    "winograd4": partial(winograd_error_bound, tile=4, gain=88),
+}
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

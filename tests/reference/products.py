@@ -3,7 +3,7 @@
 import numpy as np
 
 from gemmserve.kernels.stage import IntegerStage
-from gemmserve.kernels.steps import Gemm
+from gemmserve.kernels.steps import Gemm, Window
 from tests.reference.fixed_point import nearest, rescale, sat, wide
 from tests.reference.floats import clamp, f32, fma
 
@@ -114,3 +114,17 @@ def float_error_bound(step, load):
     magnitudes += sum(np.abs(term) for term in float_terms(step.stage, shape, load))
     depth = step.operations // (2 * step.output.size)
     return (depth + 4) * 2.0**-23 * magnitudes
+
+
+def winograd_error_bound(step, load, tile, gain):
+    """The same for Winograd's method, whose error comes from all the input under a tile."""
+    x, weights = centred_operands(step, load)
+    images, height, width, _ = shape = step.output.shape
+    tiles = images, -(-height // tile), -(-width // tile)
+    window = Window((tile + 2, tile + 2), (tile, tile), padding=step.window.padding)
+    largest = np.max(list(taps(np.abs(x), window, tiles, 0)), axis=0)
+    magnitudes = largest @ np.abs(weights).sum(axis=(1, 2)).T
+    magnitudes = gain * magnitudes.repeat(tile, axis=1).repeat(tile, axis=2)[:, :height, :width]
+    magnitudes *= np.abs(float_factor(step.stage, shape, load))
+    magnitudes += sum(np.abs(term) for term in float_terms(step.stage, shape, load))
+    return (x.shape[-1] + 16) * 2.0**-23 * magnitudes

@@ -1,6 +1,7 @@
 #include "core/isa.h"
 
 #include "core/arm.h"
+#include "core/x86.h"
 
 namespace gemmserve {
 
@@ -14,6 +15,16 @@ namespace avx2 {
 extern const MatrixKernels kernels;
 MakeStep make_step;
 }  // namespace avx2
+namespace avx_vnni {
+extern const MatrixKernels kernels;
+}  // namespace avx_vnni
+namespace avx512_vnni {
+extern const MatrixKernels kernels;
+MakeStep make_step;
+}  // namespace avx512_vnni
+namespace amx {
+extern const MatrixKernels kernels;
+}  // namespace amx
 namespace neon {
 extern const MatrixKernels kernels;
 MakeStep make_step;
@@ -29,10 +40,19 @@ namespace {
 
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
-#ifdef GEMMSERVE_HAS_AVX2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    isas.push_back({"avx2", avx2::kernels, avx2::make_step});
+#ifdef GEMMSERVE_HAS_AMX
+  if (x86::enable_amx()) isas.push_back({"amx", amx::kernels, avx512_vnni::make_step});
+#endif
+#ifdef GEMMSERVE_HAS_AVX512_VNNI
+  if (x86::has_avx512_vnni()) {
+    isas.push_back({"avx512_vnni", avx512_vnni::kernels, avx512_vnni::make_step});
   }
+#endif
+#ifdef GEMMSERVE_HAS_AVX_VNNI
+  if (x86::has_avx_vnni()) isas.push_back({"avx_vnni", avx_vnni::kernels, avx2::make_step});
+#endif
+#ifdef GEMMSERVE_HAS_AVX2
+  if (x86::has_avx2()) isas.push_back({"avx2", avx2::kernels, avx2::make_step});
 #endif
 #ifdef GEMMSERVE_HAS_NEON_I8MM
   if (arm::has_i8mm()) isas.push_back({"neon_i8mm", neon_i8mm::kernels, neon::make_step});

@@ -9,7 +9,7 @@ namespace gemmserve {
 
 using std::size_t;
 
-// sums[rows × panels·panel_columns] (+)= a[rows × depth] · b[depth × panels·panel_columns]
+// sums[rows × panels·panel_columns] = a[rows × depth] · b[depth × panels·panel_columns]
 //
 // `a` is row-major, and may be a caller's buffer: nothing past a row's `depth` is read. `b` is
 // packed in panels of `panel_columns` columns. A panel interleaves `group` steps of depth:
@@ -21,12 +21,11 @@ using std::size_t;
 struct Block {
   const uint8_t* a;
   const uint8_t* b;
-  uint8_t* sums;                               // aligned to a vector
+  uint8_t* sums;
   size_t a_stride, panel_stride, sums_stride;  // in bytes
   size_t rows;                                 // `a` and `sums` have room for whole row_steps
   size_t panels;
-  size_t depth;     // a multiple of depth_step
-  bool accumulate;  // add to the sums instead of replacing them
+  size_t depth;  // a multiple of depth_step
 };
 
 // How a kernel wants the elements of `a`. Its `b` is float32, int16 or int8 as its slot says.
@@ -52,10 +51,43 @@ struct MatrixKernel {
   void (*leave)() = nullptr;
 };
 
+// The part of some weights that a SplitKernel multiplies separately. Column c has the pairs from
+// starts[c] to starts[c + 1].
+struct Outliers {
+  // Each names a weight in a panel of 8 columns, as 8·k + column.
+  struct Pair {
+    uint16_t positive, negative;
+  };
+  static constexpr size_t kDeepest = UINT16_MAX / 8 - 8;
+
+  struct Builder {
+    std::vector<uint32_t> starts{0};
+    std::vector<Pair> pairs;
+  };
+
+  const uint32_t* starts;
+  const Pair* pairs;
+};
+
+// A quicker way for many rows, if few weights are large. See avx2/split.cpp.
+struct SplitKernel {
+  static constexpr size_t kBandRows = 64;
+
+  MatrixKernel few_rows;   // needs no outliers
+  MatrixKernel many_rows;  // reads the same panels, but through `multiply` below
+  size_t fewest_rows;      // from which many_rows is quicker
+  // Appends the outliers of a packed panel's columns.
+  void (*find_outliers)(const uint8_t* panel, size_t depth, Outliers::Builder& outliers);
+  // Writes a block's `a` in depth + 1 bytes for each row of whole bands.
+  void (*transpose)(const Block& block, uint8_t* transposed);
+  void (*multiply)(const Block& block, const uint8_t* transposed, const Outliers& outliers);
+};
+
 struct MatrixKernels {
-  MatrixKernel floats;  // float32 × float32
-  MatrixKernel bytes;   // 8 bits × int8
-  MatrixKernel words;   // int16 × int16, for Winograd's transformed operands
+  MatrixKernel floats;                 // float32 × float32
+  MatrixKernel bytes;                  // 8 bits × int8
+  MatrixKernel words;                  // int16 × int16, for Winograd's transformed operands
+  const SplitKernel* split = nullptr;  // for constant weights, in place of `bytes`
 };
 
 class Fields;

@@ -13,6 +13,12 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
 
+// A stride for rows of `size` bytes. An odd number of cache lines spreads them over all cache sets.
+constexpr size_t spread(size_t size) { return (divide_up(size, kCacheLine) | 1) * kCacheLine; }
+
+// About how long one core takes to read weights once. Many come from a shared cache or from memory.
+constexpr size_t streaming_cycles(size_t size) { return size / (size > (1 << 20) ? 6 : 24); }
+
 // Uninitialized bytes on a cache line's boundary, and on huge pages where they are many.
 class Memory {
  public:

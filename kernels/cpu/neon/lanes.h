@@ -19,7 +19,8 @@ template <class Op>
 struct DepthLoop<ByLane<Op>> {
   template <class Sum, size_t Rows, size_t Panels>
   static GEMMSERVE_INLINE void run(Sum (&sums)[Rows][Panels], const uint8_t* a, size_t a_stride,
-                                   const uint8_t* b, size_t panel_stride, size_t steps) {
+                                   const uint8_t* b, size_t panel_stride, size_t steps,
+                                   Prefetcher&) {
     U8 rows[Rows];
     for (; steps >= 4; steps -= 4, a += 4 * Op::kABytes, b += 4 * Op::kBBytes) {
       GEMMSERVE_UNROLL

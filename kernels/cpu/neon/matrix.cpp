@@ -28,15 +28,16 @@ struct LaneWords : Words<kWords.tile_rows, 4> {
 struct BytePairs {
   using Sum = I32;
   static constexpr Operands kA = Operands::kInt8;
-  static constexpr size_t kGroup = 2, kRows = 5, kPanels = 4;
+  static constexpr size_t kGroup = 2, kBBytes = kGroup * kLanes, kRows = 5, kPanels = 4;
 };
 
 template <>
 struct DepthLoop<BytePairs> {
   template <size_t Rows, size_t Panels>
   static GEMMSERVE_INLINE void run(I32 (&sums)[Rows][Panels], const uint8_t* a, size_t a_stride,
-                                   const uint8_t* b, size_t panel_stride, size_t steps) {
-    for (; steps > 0; --steps, a += BytePairs::kGroup, b += BytePairs::kGroup * kLanes) {
+                                   const uint8_t* b, size_t panel_stride, size_t steps,
+                                   Prefetcher&) {
+    for (; steps > 0; --steps, a += BytePairs::kGroup, b += BytePairs::kBBytes) {
       int8x8_t columns[Panels];
       GEMMSERVE_UNROLL
       for (size_t p = 0; p < Panels; ++p) columns[p] = load<int8x8_t>(b + p * panel_stride);

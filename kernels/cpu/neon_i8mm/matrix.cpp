@@ -10,7 +10,7 @@ namespace {
 struct ByteSquares {
   using Sum = I32;
   static constexpr Operands kA = Operands::kUint8;
-  static constexpr size_t kGroup = 8, kRows = 6, kPanels = 4;
+  static constexpr size_t kGroup = 8, kBBytes = kGroup * kLanes, kRows = 6, kPanels = 4;
 };
 
 GEMMSERVE_INLINE void add_square(I32& sums, uint8x16_t rows, int8x16_t columns) {
@@ -28,7 +28,8 @@ template <>
 struct DepthLoop<ByteSquares> {
   template <size_t Rows, size_t Panels>
   static GEMMSERVE_INLINE void run(I32 (&sums)[Rows][Panels], const uint8_t* a, size_t a_stride,
-                                   const uint8_t* b, size_t panel_stride, size_t steps) {
+                                   const uint8_t* b, size_t panel_stride, size_t steps,
+                                   Prefetcher&) {
     // An odd last row pairs with itself.
     constexpr size_t kPairs = (Rows + 1) / 2;
     const auto lower = [](size_t pair) { return min(2 * pair + 1, Rows - 1); };
@@ -57,7 +58,7 @@ struct DepthLoop<ByteSquares> {
         }
       }
       a += ByteSquares::kGroup;
-      b += 2 * kVectorBytes;
+      b += ByteSquares::kBBytes;
     } while (--steps);
     GEMMSERVE_UNROLL
     for (size_t i = 0; i < kPairs; ++i) {

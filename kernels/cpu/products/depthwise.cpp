@@ -215,7 +215,7 @@ class Depthwise final : public Step {
           for (size_t p = 0; p < kPixelsAtOnce; ++p) sums[(x + p) * vectors + v] = totals[p];
         }
       }
-      stage.finish({reinterpret_cast<const uint8_t*>(sums), vectors * sizeof(Sum),
+      stage.finish({reinterpret_cast<uint8_t*>(sums), vectors * sizeof(Sum),
                     (region.image * g_.output[0] + y) * g_.output[1] + region.x, region.width,
                     region.channel, region.channels});
     }

@@ -12,29 +12,31 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-constexpr size_t kBlockBytes = 192 << 10;  // of gathered rows
+constexpr size_t kBlockBytes = 256 << 10;  // of gathered rows
 constexpr size_t kLargestBlockBytes = 4 << 20;
-constexpr size_t kFewestRows = 48;  // over which to spread the cost of fetching weights
-constexpr size_t kMostRows = 144;
+constexpr size_t kFewestRows = 64;  // over which to spread the cost of fetching weights
+constexpr size_t kMostRows = 192;
 constexpr size_t kStripColumns = 64;
 constexpr size_t kStripSums = 4096;  // a block of few rows takes wider strips, up to this
-constexpr size_t kPanelBytes = 512;  // of each column, multiplied with all rows before the next
 
 // The work of one call, and how it is cut up.
 struct Plan {
-  Plan(Pool& pool, const Rows& rows, const Packing& packing) {
-    const MatrixKernel& kernel = packing.kernel;
+  Plan(Pool& pool, const Rows& rows, const Weights& weights)
+      : packing(weights.packing()),
+        kernel(weights.kernel(rows.count)),
+        split(weights.split(kernel)) {
     const size_t depth = packing.shape.depth, columns = packing.shape.columns;
     const size_t row_size = packing.padded_depth * size_of(kernel.a);
     in_place = !rows.geometry && size_of(kernel.a) == size_of(rows.type) &&
                shift_for(kernel, rows.type) == 0 && depth == packing.padded_depth &&
-               rows.count % kernel.row_step == 0;
-    // An odd number of cache lines spreads the rows over all cache sets.
-    row_stride = in_place ? row_size : (divide_up(row_size, kCacheLine) | 1) * kCacheLine;
+               kernel.row_step == 1;
+    // Rows a few pages apart would evict one another, over and over.
+    if (row_size % 1024 == 0 && rows.count > kernel.tile_rows && columns > 256) in_place = false;
+    row_stride = in_place ? row_size : spread(row_size);
 
     const size_t outputs = rows.count * columns;
-    const size_t cycles =
-        outputs * depth / kernel.macs_per_cycle + outputs / 4 + packing.matrix_stride / 16;
+    const size_t cycles = outputs * depth / kernel.macs_per_cycle + outputs / 4 +
+                          streaming_cycles(packing.matrix_stride);
     threads = pool.threads_for(rows.matrices * cycles);
 
     size_t most = clamp(kBlockBytes / row_size, kFewestRows, kMostRows);
@@ -56,20 +58,16 @@ struct Plan {
     const double aspect = double(packing.matrix_stride) / (rows.count * row_size);
     const size_t bands = std::lround(std::sqrt(aspect * threads / rows.matrices));
     band_strips = divide_up(strips, clamp(bands, size_t{1}, threads));
-
-    depth_block = block_rows > kernel.tile_rows ? kPanelBytes * 2 / size_of(packing.shape.type)
-                                                : packing.padded_depth;
-    depth_block =
-        round_up(divide_up(packing.padded_depth, divide_up(packing.padded_depth, depth_block)),
-                 kernel.depth_step);
   }
 
+  const Packing& packing;
+  const MatrixKernel& kernel;
+  const SplitKernel* split;
   bool in_place;  // the kernel can read the rows where they are
   size_t row_stride;
   size_t threads;
   size_t blocks, block_rows;
   size_t strips, strip_columns, band_strips;
-  size_t depth_block;
 };
 
 template <class T>
@@ -85,16 +83,18 @@ class Multiplier {
              const int32_t* weight_zero_points, const Stage& stage)
       : plan_(plan),
         rows_(rows),
-        packing_(weights.packing),
-        kernel_(packing_.kernel),
-        weights_(weights.data),
+        packing_(plan.packing),
+        kernel_(plan.kernel),
+        weights_(weights),
         weight_zero_points_(weight_zero_points),
         weight_shift_(packing_.shape.type == Type::kUint8 ? -128 : 0),
         stage_(stage),
-        sums_size_(plan.block_rows * plan.strip_columns * 4),
-        row_sums_size_(round_up(plan.block_rows * 4, kCacheLine)),
-        scratch_(round_up(sums_size_, kCacheLine) + row_sums_size_ +
-                 (plan.in_place ? 0 : plan.block_rows * plan.row_stride + kVectorBytes)) {
+        sums_(plan.block_rows * plan.strip_columns * 4),
+        gathered_(plan.in_place ? 0 : plan.block_rows * plan.row_stride + kVectorBytes),
+        row_sums_(asymmetric() ? plan.block_rows * 4 : 0),
+        transposed_(plan.split ? round_up(plan.block_rows, SplitKernel::kBandRows) *
+                                     (packing_.padded_depth + 1)
+                               : 0) {
     if (kernel_.enter) kernel_.enter();
   }
 
@@ -110,50 +110,63 @@ class Multiplier {
       loaded_ = key;
     }
     const WeightShape& shape = packing_.shape;
-    const uint8_t* weights = weights_ + matrix % shape.matrices * packing_.matrix_stride;
     const size_t column = strip * plan_.strip_columns;
-    Sums sums{scratch_.data(), plan_.strip_columns * 4,
-              first,           count,
-              column,          min(plan_.strip_columns, shape.columns - column)};
+    Sums sums{sums_.data(), plan_.strip_columns * 4,
+              first,        count,
+              column,       min(plan_.strip_columns, shape.columns - column)};
     if (rows_.geometry) {
       sums.column += matrix * shape.columns;
     } else {
       sums.row += matrix * rows_.count;
     }
+    // The misses of writing a large output are hidden among the multiplications, if the kernel is
+    // the one that writes it.
+    if (size_of(stage_.output_type) == 4 && kernel_.row_step == 1 &&
+        sums.columns % kernel_.panel_columns == 0) {
+      sums.stride = stage_.columns * 4;
+      sums.data = static_cast<uint8_t*>(stage_.output) + sums.row * sums.stride + sums.column * 4;
+    }
 
-    const uint8_t* panels = weights + column / kernel_.panel_columns * packing_.panel_stride;
-    for (size_t k = 0; k < packing_.padded_depth; k += plan_.depth_block) {
-      kernel_.multiply({block_ + k * size_of(kernel_.a),
-                        panels + k * kernel_.panel_columns * size_of(shape.type), scratch_.data(),
-                        plan_.row_stride, packing_.panel_stride, sums.stride, count,
-                        divide_up(sums.columns, kernel_.panel_columns),
-                        min(plan_.depth_block, packing_.padded_depth - k), k > 0});
+    const size_t index = matrix % shape.matrices;
+    const uint8_t* weights = weights_.data + index * packing_.matrix_stride;
+    block_.b = weights + column / kernel_.panel_columns * packing_.panel_stride;
+    block_.panels = divide_up(sums.columns, kernel_.panel_columns);
+    block_.sums = sums.data;
+    block_.sums_stride = sums.stride;
+    if (plan_.split) {
+      Outliers outliers = weights_.weights.outliers();
+      outliers.starts += index * packing_.panels * kernel_.panel_columns + column;
+      plan_.split->multiply(block_, transposed_.data(), outliers);
+    } else {
+      kernel_.multiply(block_);
     }
     if (shape.type != Type::kFloat32) correct(sums, packing_.column_sums(weights) + column);
     stage_.finish(sums);
   }
 
  private:
-  int32_t* row_sums() const {
-    return reinterpret_cast<int32_t*>(scratch_.data() + round_up(sums_size_, kCacheLine));
-  }
-
   bool asymmetric() const { return weight_zero_points_ || weight_shift_; }
 
   void load_block(size_t matrix, size_t first, size_t count) {
     const size_t depth = packing_.shape.depth;
+    block_.a = gathered_.data();
+    block_.a_stride = plan_.row_stride;
+    block_.panel_stride = packing_.panel_stride;
+    block_.rows = count;
+    block_.depth = packing_.padded_depth;
     if (plan_.in_place) {
-      block_ = rows_.data + (matrix * rows_.count + first) * plan_.row_stride;
+      block_.a = rows_.data + (matrix * rows_.count + first) * plan_.row_stride;
     } else {
-      uint8_t* block = reinterpret_cast<uint8_t*>(row_sums()) + row_sums_size_;
-      gather(rows_, kernel_, depth, matrix, first, count, block, plan_.row_stride);
-      block_ = block;
+      gather(rows_, kernel_, depth, matrix, first, count, gathered_.data(), plan_.row_stride);
     }
+    if (plan_.split) plan_.split->transpose(block_, transposed_.data());
     if (!asymmetric()) return;
     const auto sum = kernel_.a == Operands::kInt16  ? sum_of<int16_t>
                      : kernel_.a == Operands::kInt8 ? sum_of<int8_t>
                                                     : sum_of<uint8_t>;
-    for (size_t r = 0; r < count; ++r) row_sums()[r] = sum(block_ + r * plan_.row_stride, depth);
+    for (size_t r = 0; r < count; ++r) {
+      row_sums_.data<int32_t>()[r] = sum(block_.a + r * plan_.row_stride, depth);
+    }
   }
 
   // The stage takes the usual term, za·Σb, at no cost. The others need a pass of their own.
@@ -170,11 +183,11 @@ class Multiplier {
       if (weight_zero_points_) {
         zb += load_first<I32>(weight_zero_points_ + sums.column + c, (sums.columns - c) * 4);
       }
-      uint8_t* at = scratch_.data() + c * 4;
+      uint8_t* at = sums.data + c * 4;
       for (size_t r = 0; r < sums.rows; ++r, at += sums.stride) {
         const int32_t za =
             (rows_.zero_points ? rows_.zero_points[sums.row + r] : rows_.zero_point) + shift;
-        const int32_t centred = asymmetric() ? row_sums()[r] - depth * za : 0;
+        const int32_t centred = asymmetric() ? row_sums_.data<int32_t>()[r] - depth * za : 0;
         store(at, load<I32>(at) - za * column_sum - zb * centred);
       }
     }
@@ -184,13 +197,12 @@ class Multiplier {
   const Rows& rows_;
   const Packing& packing_;
   const MatrixKernel& kernel_;
-  const uint8_t* weights_;
+  const Weights::Packed& weights_;
   const int32_t* weight_zero_points_;
   const int32_t weight_shift_;
   const Stage& stage_;
-  const size_t sums_size_, row_sums_size_;
-  const Scratch scratch_;  // the sums, the rows' sums, the gathered rows
-  const uint8_t* block_ = nullptr;
+  const Scratch sums_, gathered_, row_sums_, transposed_;
+  Block block_{};
   size_t loaded_ = SIZE_MAX;
 };
 
@@ -198,7 +210,7 @@ class Multiplier {
 
 void multiply(Pool& pool, const Rows& rows, const Weights::Packed& weights,
               const int32_t* weight_zero_points, const Stage& stage) {
-  const Plan plan(pool, rows, weights.packing);
+  const Plan plan(pool, rows, weights.weights);
   const size_t matrix_tasks = plan.blocks * plan.strips,
                band_tasks = plan.blocks * plan.band_strips;
   pool.share(plan.threads, rows.matrices * matrix_tasks, [&](Tasks& tasks) {

@@ -174,6 +174,10 @@ int32_t tame_bias(const Fields& fields, const Stage& stage, size_t depth) {
 }  // namespace
 
 void Stage::finish(const Sums& sums) const {
+  const bool changes_nothing = float_sums && !scale && !row_scale && !addend && !bias &&
+                               float_low == -INFINITY && float_high == INFINITY;
+  const size_t origin = sums.row * columns + sums.column;
+  if (changes_nothing && sums.data == static_cast<uint8_t*>(output) + origin * 4) return;
   for (size_t first = 0; first < sums.columns;) {
     const size_t left = sums.columns - first;
     const size_t vectors = left > 3 * kLanes ? 4 : left > kLanes ? 2 : 1;
@@ -183,7 +187,6 @@ void Stage::finish(const Sums& sums) const {
   }
   if (!residual && !table) return;
 
-  const size_t origin = sums.row * columns + sums.column;
   const bool dense = sums.columns == columns;
   const size_t rows = dense ? 1 : sums.rows, count = dense ? sums.rows * columns : sums.columns;
   uint8_t* const values = static_cast<uint8_t*>(output) + origin;

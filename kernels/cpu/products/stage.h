@@ -9,9 +9,10 @@
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-// Part of a product. Its rows can be read up to the next whole vector.
+// Part of a product. Its rows can be read up to the next whole vector. They may lie in their place
+// in the output, if that has four bytes to an element.
 struct Sums {
-  const uint8_t* data;
+  uint8_t* data;
   size_t stride;  // in bytes
   size_t row, rows, column, columns;
   // Unless this is null, the true sum is data[r][c] - zero_point·column_sums[c].

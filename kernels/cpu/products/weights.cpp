@@ -24,7 +24,7 @@ struct PanelPacker {
 
   // From [columns, depth], a group at a time.
   void transpose(size_t index, size_t depth) const {
-    const size_t width = packing.kernel.panel_columns, stride = packing.shape.depth;
+    const size_t width = packing.kernel->panel_columns, stride = packing.shape.depth;
     const T* from = weights + index * width * stride;
     T* to = panel(index);
     using Word = std::conditional_t<sizeof(T) * Group == 2, uint16_t,
@@ -43,7 +43,7 @@ struct PanelPacker {
   // From [depth, columns], in bands of rows, so that each line that is read is used in full.
   void interleave(size_t begin, size_t end, size_t depth) const {
     constexpr size_t kBand = 8;
-    const size_t width = packing.kernel.panel_columns, stride = packing.shape.columns;
+    const size_t width = packing.kernel->panel_columns, stride = packing.shape.columns;
     const T mask = flip;
     for (size_t band = 0; band < depth; band += kBand) {
       const size_t band_end = min(band + kBand, depth);
@@ -67,7 +67,7 @@ struct PanelPacker {
   // From step `first` on, an element at a time, with the padding.
   void finish(size_t index, size_t first) const {
     const WeightShape& shape = packing.shape;
-    const size_t width = packing.kernel.panel_columns;
+    const size_t width = packing.kernel->panel_columns;
     const size_t columns = min(width, shape.columns - index * width);
     T* to = panel(index);
     std::memset(to + first * width, 0, (packing.padded_depth - first) * width * sizeof(T));
@@ -80,7 +80,7 @@ struct PanelPacker {
   }
 
   void sum_columns(size_t index) const {
-    const size_t width = packing.kernel.panel_columns, steps = packing.padded_depth / Group;
+    const size_t width = packing.kernel->panel_columns, steps = packing.padded_depth / Group;
     int32_t* sums = const_cast<int32_t*>(packing.column_sums(packed)) + index * width;
     for (size_t c = 0; c < width; c += kLanes) {
       const int8_t* from = reinterpret_cast<const int8_t*>(panel(index)) + c * Group;
@@ -100,7 +100,7 @@ struct PanelPacker {
   }
 
   void pack(size_t begin, size_t end) const {
-    const size_t whole_panels = packing.shape.columns / packing.kernel.panel_columns;
+    const size_t whole_panels = packing.shape.columns / packing.kernel->panel_columns;
     const size_t whole_depth = packing.shape.depth / Group * Group;
     if (!packing.shape.transposed) interleave(begin, min(end, whole_panels), whole_depth);
     for (size_t index = begin; index < end; ++index) {
@@ -127,10 +127,52 @@ void pack_panels(const Packing& packing, const void* weights, uint8_t* packed, s
   }
 }
 
+// A split costs time for each row, column and outlier, which only a fairly large matrix wins back.
+// The very widest mostly meet a few rows, and are not worth the search.
+bool may_split(const WeightShape& shape) {
+  return shape.type != Type::kFloat32 && shape.depth >= 96 && shape.columns >= 32 &&
+         shape.depth <= Outliers::kDeepest && shape.columns <= (1 << 16);
+}
+
+// Constant weights start with this, on a cache line of its own.
+struct alignas(kCacheLine) Header {
+  bool split;
+};
+
+Memory pack_whole(const Packing& packing, const void* weights) {
+  Memory packed(sizeof(Header) + packing.size());
+  *packed.data<Header>() = {false};
+  packing.pack(weights, packed.data() + sizeof(Header), 0, packing.all_panels());
+  return packed;
+}
+
+// The panels, then the outliers' starts and pairs. Empty if there are too many outliers.
+Memory pack_split(const SplitKernel& kernel, const WeightShape& shape, const void* weights) {
+  constexpr size_t kWeightsPerPair = 18;  // at the least; a pair takes four bytes
+  const Packing packing(kernel.few_rows, shape);
+  const Memory panels = pack_whole(packing, weights);
+  const size_t panel_weights = shape.depth * kernel.few_rows.panel_columns;
+  Outliers::Builder outliers;
+  for (size_t i = 0; i < packing.all_panels(); ++i) {
+    const size_t offset =
+        i / packing.panels * packing.matrix_stride + i % packing.panels * packing.panel_stride;
+    kernel.find_outliers(panels.data() + sizeof(Header) + offset, packing.padded_depth, outliers);
+    const size_t judged = min(i + 16, packing.all_panels());  // a few wild panels may come first
+    if (outliers.pairs.size() * kWeightsPerPair > judged * panel_weights) return {};
+  }
+  Memory packed(panels.size() + (outliers.starts.size() + outliers.pairs.size()) * 4);
+  uint8_t* end = std::copy_n(panels.data(), panels.size(), packed.data());
+  uint32_t* pairs =
+      std::copy(outliers.starts.begin(), outliers.starts.end(), reinterpret_cast<uint32_t*>(end));
+  std::copy(outliers.pairs.begin(), outliers.pairs.end(), reinterpret_cast<Outliers::Pair*>(pairs));
+  *packed.data<Header>() = {true};
+  return packed;
+}
+
 }  // namespace
 
 Packing::Packing(const MatrixKernel& kernel, const WeightShape& shape)
-    : kernel(kernel),
+    : kernel(&kernel),
       shape(shape),
       padded_depth(round_up(shape.depth, kernel.depth_step)),
       panels(divide_up(shape.columns, kernel.panel_columns)),
@@ -141,35 +183,46 @@ Packing::Packing(const MatrixKernel& kernel, const WeightShape& shape)
 
 void Packing::pack(const void* weights, uint8_t* packed, size_t begin, size_t end) const {
   const auto pack = shape.type == Type::kFloat32 ? pack_panels<uint32_t, 1>
-                    : kernel.group == 2          ? pack_panels<uint8_t, 2>
-                    : kernel.group == 4          ? pack_panels<uint8_t, 4>
+                    : kernel->group == 2         ? pack_panels<uint8_t, 2>
+                    : kernel->group == 4         ? pack_panels<uint8_t, 4>
                                                  : pack_panels<uint8_t, 8>;
   pack(*this, weights, packed, begin, end);
 }
 
 Weights::Weights(const Fields& fields, Fields::Path path, const Isa& isa, const WeightShape& shape)
-    : packing(shape.type == Type::kFloat32 ? isa.kernels.floats : isa.kernels.bytes, shape) {
+    : packing_(shape.type == Type::kFloat32 ? isa.kernels.floats : isa.kernels.bytes, shape) {
   if (!fields.is_constant(path)) {
     variable_ = fields.operand(path);
     return;
   }
   const std::string name = std::string(isa.name) + " panels of " + std::to_string(shape.matrices) +
                            (shape.transposed ? " transposed" : "");
-  constant_ = fields.prepared(path, name, [&](const void* weights) {
-    Memory packed(packing.size());
-    packing.pack(weights, packed.data(), 0, shape.matrices * packing.panels);
-    return packed;
+  const SplitKernel* const split = may_split(shape) ? isa.kernels.split : nullptr;
+  const uint8_t* const prepared = fields.prepared(path, name, [&](const void* weights) {
+    Memory packed = split ? pack_split(*split, shape, weights) : Memory();
+    return packed.size() > 0 ? std::move(packed) : pack_whole(packing_, weights);
   });
+  constant_ = prepared + sizeof(Header);
+  if (!reinterpret_cast<const Header*>(prepared)->split) return;
+  split_ = split;
+  packing_ = Packing(split->few_rows, shape);
+  outliers_.starts = reinterpret_cast<const uint32_t*>(constant_ + packing_.size());
+  outliers_.pairs = reinterpret_cast<const Outliers::Pair*>(
+      outliers_.starts + packing_.all_panels() * split->few_rows.panel_columns + 1);
+}
+
+const MatrixKernel& Weights::kernel(size_t rows) const {
+  return split_ && rows >= split_->fewest_rows ? split_->many_rows : *packing_.kernel;
 }
 
 Weights::Packed::Packed(const Weights& weights, const Run& run)
-    : packing(weights.packing), data(weights.constant_), scratch_(data ? 0 : packing.size()) {
+    : weights(weights), data(weights.constant_), scratch_(data ? 0 : weights.packing_.size()) {
   if (data) return;
+  const Packing& packing = weights.packing_;
   data = scratch_.data();
-  run.pool.for_ranges(packing.shape.matrices * packing.panels, 4, packing.size() / 4,
-                      [&](size_t begin, size_t end) {
-                        packing.pack(run.at(weights.variable_), scratch_.data(), begin, end);
-                      });
+  run.pool.for_ranges(packing.all_panels(), 4, packing.size() / 4, [&](size_t begin, size_t end) {
+    packing.pack(run.at(weights.variable_), scratch_.data(), begin, end);
+  });
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -17,13 +17,14 @@ struct Packing {
   Packing(const MatrixKernel& kernel, const WeightShape& shape);
 
   size_t size() const { return shape.matrices * matrix_stride; }
+  size_t all_panels() const { return shape.matrices * panels; }
   const int32_t* column_sums(const uint8_t* matrix) const {
     return reinterpret_cast<const int32_t*>(matrix + panels * panel_stride);
   }
   // Packs panels [begin, end), counted through all the matrices.
   void pack(const void* weights, uint8_t* packed, size_t begin, size_t end) const;
 
-  const MatrixKernel& kernel;
+  const MatrixKernel* kernel;
   WeightShape shape;
   size_t padded_depth, panels, panel_stride, matrix_stride;
 };
@@ -38,16 +39,27 @@ class Weights {
    public:
     Packed(const Weights& weights, const Run& run);
 
-    const Packing& packing;
+    const Weights& weights;
     const uint8_t* data;
 
    private:
     Scratch scratch_;
   };
 
-  const Packing packing;
+  const Packing& packing() const { return packing_; }
+  // The kernel for matrices of this many rows.
+  const MatrixKernel& kernel(size_t rows) const;
+  // Null unless `kernel` runs through it.
+  const SplitKernel* split(const MatrixKernel& kernel) const {
+    return kernel.multiply ? nullptr : split_;
+  }
+  // Of all matrices, counting the padding of their last panels.
+  const Outliers& outliers() const { return outliers_; }
 
  private:
+  Packing packing_;
+  const SplitKernel* split_ = nullptr;
+  Outliers outliers_{};
   const uint8_t* constant_ = nullptr;
   Operand variable_;
 };

@@ -213,7 +213,7 @@ class Lstm final : public Step {
   }
 
   std::string kernel() const override {
-    return std::string("lstm_") + weights_.packing.kernel.name;
+    return std::string("lstm_") + weights_.kernel(batch_).name;
   }
 
   void run(const Run& run) const override {

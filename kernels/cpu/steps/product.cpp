@@ -3,6 +3,7 @@
 
 #include "products/depthwise.h"
 #include "products/multiply.h"
+#include "products/winograd.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
@@ -31,7 +32,7 @@ class Product final : public Step {
     multiply(run.pool, rows, {weights_, run}, weight_zero_points_, stage_.bind(run));
   }
 
-  std::string kernel() const override { return name_ + "_" + weights_.packing.kernel.name; }
+  std::string kernel() const override { return name_ + "_" + weights_.kernel(rows_.count).name; }
 
  private:
   std::string name_;
@@ -66,6 +67,7 @@ Step* make_conv(const Fields& fields, const Isa& isa) {
   const Shape weights = fields.shape("weights");
   const size_t groups = fields.integer("groups");
   if (groups > 1 && weights[3] == 1) return make_depthwise(fields, isa);
+  if (Step* step = groups == 1 ? make_winograd(fields, isa) : nullptr) return step;
   const WeightShape shape{fields.type("weights"), groups, geometry.taps() * weights[3],
                           weights[0] / groups, true};
   const bool plain = groups == 1 && is_pointwise(geometry);

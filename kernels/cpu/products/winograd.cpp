@@ -1,0 +1,353 @@
+// 3×3 convolution by winograd_transforms.h. A block of tiles goes through three phases:
+//
+//   input    [position][tile][channel] = Bᵀ·x·B
+//   multiply [position][tile][column]  = one matrix product for each position
+//   output   Aᵀ·…·A, and the output stage
+//
+// With blocks enough, each thread takes its own, and runs the last two phases strip by strip of
+// columns. Otherwise all threads share each phase.
+#include "products/winograd.h"
+
+#include <numeric>
+
+#include "products/rows.h"
+#include "products/stage.h"
+#include "products/winograd_transforms.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+constexpr size_t kBlockBytes = 128 << 10;  // of transformed input
+constexpr size_t kFewestTiles = 24, kMostTiles = 48;
+constexpr size_t kRunPixels = 32;  // the width that goes through the output stage at once
+
+// A filter's taps, less its zero point.
+class Filters {
+ public:
+  explicit Filters(const Fields& fields)
+      : type_(fields.type("weights")),
+        count_(fields.shape("weights")[0]),
+        size_(fields.size("weights") / count_),
+        zero_points_(fields.array<int32_t>("weight_zero_point")) {}
+
+  // What, besides the weights, decides the taps.
+  std::string key() const {
+    return zero_points_ ? std::string(reinterpret_cast<const char*>(zero_points_), count_ * 4) : "";
+  }
+
+  std::vector<float> taps(const void* weights, size_t filter) const {
+    const auto copy = [&](const auto* all) {
+      return std::vector<float>(all + filter * size_, all + (filter + 1) * size_);
+    };
+    if (type_ == Type::kFloat32) return copy(static_cast<const float*>(weights));
+    std::vector<float> taps = type_ == Type::kInt8 ? copy(static_cast<const int8_t*>(weights))
+                                                   : copy(static_cast<const uint8_t*>(weights));
+    for (float& tap : taps) tap -= zero_points_ ? zero_points_[filter] : 0;
+    return taps;
+  }
+
+  struct Magnitudes {
+    int64_t tap = 0, filter = 0;  // the largest |w|, and the largest Σ|w|
+  };
+
+  Magnitudes magnitudes(const Fields& fields) const {
+    const auto measure = [&](const void* weights) {
+      Magnitudes largest;
+      for (size_t n = 0; n < count_; ++n) {
+        int64_t total = 0;
+        for (const int64_t tap : taps(weights, n)) {
+          largest.tap = max(largest.tap, std::abs(tap));
+          total += std::abs(tap);
+        }
+        largest.filter = max(largest.filter, total);
+      }
+      Memory memory(sizeof largest);
+      *memory.data<Magnitudes>() = largest;
+      return memory;
+    };
+    return *reinterpret_cast<const Magnitudes*>(
+        fields.prepared("weights", "magnitudes " + key(), measure));
+  }
+
+ private:
+  Type type_;
+  size_t count_, size_;
+  const int32_t* zero_points_;
+};
+
+// The sizes of one method on one layer. Weights are [strip][position][panel], and then for integers
+// the sum of each filter.
+struct Layout {
+  Layout(const Fields& fields, const Isa& isa, size_t tile)
+      : g(fields),
+        is_float(fields.type("input") == Type::kFloat32),
+        kernel(is_float ? isa.kernels.floats : isa.kernels.words),
+        columns(fields.shape("output")[3]),
+        positions((tile + 2) * (tile + 2)),
+        tiles_down(divide_up(g.output[0], tile)),
+        tiles_across(divide_up(g.output[1], tile)),
+        depth(round_up(g.channels, kernel.depth_step)),
+        row_size(depth * size_of(kernel.a)),
+        panel_size(row_size * kernel.panel_columns),
+        strip_columns(max(4 * kLanes, kernel.panel_columns)),
+        panels_size(positions * row_size * round_up(columns, kernel.panel_columns)),
+        packing(std::string(isa.name) + " winograd " + std::to_string(tile) + " " +
+                Filters(fields).key()) {}
+
+  size_t packed_size() const { return panels_size + (is_float ? 0 : columns * 4); }
+
+  size_t strip_width(size_t strip) const {
+    return min(strip_columns, columns - strip * strip_columns);
+  }
+
+  size_t panels_at(size_t strip, size_t position) const {
+    const size_t width = round_up(strip_width(strip), kernel.panel_columns);
+    return (strip * strip_columns * positions + position * width) * row_size;
+  }
+
+  // For one image, so that a batch never changes the method.
+  size_t cycles() const {
+    const size_t tiles = tiles_down * tiles_across;
+    const size_t products = tiles * positions * depth * columns / kernel.macs_per_cycle;
+    const size_t transforms = tiles * positions * (row_size + 4 * columns) * 4 / kVectorBytes;
+    return max(products, streaming_cycles(panels_size)) + transforms;
+  }
+
+  Geometry g;
+  bool is_float;
+  const MatrixKernel& kernel;
+  size_t columns, positions, tiles_down, tiles_across;
+  size_t depth, row_size, panel_size, strip_columns, panels_size;
+  std::string packing;
+};
+
+template <size_t M, bool Float>
+class Winograd final : public Step, Layout {
+  static constexpr size_t kSide = M + 2;
+  using Math = Transforms<M, Float>;
+  using Operands = std::conditional_t<Float, F32, I16>;
+  using Sum = std::conditional_t<Float, F32, I32>;
+
+ public:
+  Winograd(const Fields& fields, const Layout& layout)
+      : Layout(layout),
+        input_(fields.operand("input")),
+        flip_(sign_flip(fields.type("input"))),
+        zero_point_(fields.integer("input_zero_point")),
+        padding_(g.channels * (Float ? 4 : 1), uint8_t(zero_point_)),
+        stage_(fields, 9 * g.channels) {
+    const Filters filters(fields);
+    weights_ = fields.prepared("weights", packing,
+                               [&](const void* weights) { return pack(filters, weights); });
+  }
+
+  std::string kernel() const override {
+    return "conv_winograd" + std::to_string(M) + "_" + Layout::kernel.name;
+  }
+
+  void run(const Run& run) const override {
+    const Stage stage = stage_.bind(run);
+    const size_t tiles = g.images * tiles_down * tiles_across;
+    const size_t threads = run.pool.threads_for(g.images * cycles());
+    const size_t most = clamp(kBlockBytes / (positions * row_size), kFewestTiles, kMostTiles);
+    if (threads > 1 && tiles < threads * kFewestTiles / 2) {
+      return convolve(run, stage, 0, tiles, threads);
+    }
+    const size_t blocks = round_up(divide_up(tiles, most), threads);
+    run.pool.share(threads, blocks, [&](Tasks& tasks) {
+      for (size_t i; tasks.next(i);) {
+        convolve(run, stage, tiles * i / blocks, tiles * (i + 1) / blocks, 1);
+      }
+    });
+  }
+
+ private:
+  Memory pack(const Filters& filters, const void* weights) const {
+    using Element = Lane<Operands>;
+    const size_t width = Layout::kernel.panel_columns, channels = g.channels;
+    constexpr size_t kGroup = 4 / sizeof(Element);
+    Memory packed(packed_size());
+    std::memset(packed.data(), 0, packed.size());
+    std::vector<double> sums(channels);
+    for (size_t n = 0; n < columns; ++n) {
+      const std::vector<float> taps = filters.taps(weights, n);
+      for (size_t position = 0; position < positions; ++position) {
+        std::fill(sums.begin(), sums.end(), 0);
+        for (size_t tap = 0; tap < 9; ++tap) {
+          double factor = Math::kG[position / kSide][tap / 3] * Math::kG[position % kSide][tap % 3];
+          if (!Float) factor = std::round(factor * Math::kScale * Math::kScale);
+          if (factor == 0) continue;
+          for (size_t c = 0; c < channels; ++c) sums[c] += factor * taps[tap * channels + c];
+        }
+        const size_t panel =
+            panels_at(n / strip_columns, position) + n % strip_columns / width * panel_size;
+        Element* to = reinterpret_cast<Element*>(packed.data() + panel) + n % width * kGroup;
+        for (size_t c = 0; c < channels; ++c)
+          to[c / kGroup * width * kGroup + c % kGroup] = sums[c];
+      }
+      if (!Float) {
+        store<int32_t>(packed.data() + panels_size + n * 4,
+                       std::accumulate(taps.begin(), taps.end(), 0.0));
+      }
+    }
+    return packed;
+  }
+
+  // Tiles [begin, end) on up to `threads` threads.
+  void convolve(const Run& run, const Stage& stage, size_t begin, size_t end,
+                size_t threads) const {
+    const size_t tiles = end - begin, rows = round_up(tiles, Layout::kernel.row_step);
+    const size_t strips = divide_up(columns, strip_columns), batch = threads > 1 ? strips : 1;
+    const size_t row_stride = spread(row_size), input_stride = spread(rows * row_stride);
+    const size_t sums_stride = spread(rows * strip_columns * 4);
+    const Scratch scratch(positions * (input_stride + batch * sums_stride));
+    uint8_t* const inputs = scratch.data();
+    uint8_t* const sums = inputs + positions * input_stride;
+    const auto each = [&](size_t count, const auto& work) {
+      run.pool.share(threads, count, [&](Tasks& tasks) {
+        for (size_t i; tasks.next(i);) work(i);
+      });
+    };
+
+    each(tiles, [&](size_t i) {
+      transform_input(run.at(input_), begin + i, inputs + i * row_stride, input_stride);
+    });
+    for (size_t first = 0; first < strips; first += batch) {
+      each(batch * positions, [&](size_t i) {
+        const size_t position = i / batch, strip = first + i % batch;
+        Layout::kernel.multiply(
+            {inputs + position * input_stride, weights_ + panels_at(strip, position),
+             sums + (i % batch * positions + position) * sums_stride, row_stride, panel_size,
+             strip_columns * 4, tiles, divide_up(strip_width(strip), Layout::kernel.panel_columns),
+             depth});
+      });
+      const size_t length = threads > 1 ? kRunPixels / 2 / M : tiles;
+      each(batch * divide_up(tiles, length), [&](size_t i) {
+        const size_t tile = i / batch * length;
+        transform_output(stage, first + i % batch, begin + tile, min(begin + tile + length, end),
+                         sums + i % batch * positions * sums_stride + tile * strip_columns * 4,
+                         sums_stride);
+      });
+    }
+  }
+
+  void transform_input(const uint8_t* input, size_t tile, uint8_t* to, size_t stride) const {
+    constexpr size_t kElement = Float ? 4 : 1,
+                     kChannels = sizeof(Operands) / sizeof(Lane<Operands>);
+    const size_t channels = g.channels, tile_row = tile / tiles_across;
+    const ptrdiff_t top = tile_row % tiles_down * M - g.padding[0];
+    const ptrdiff_t left = tile % tiles_across * M - g.padding[1];
+    const size_t first_line = tile_row / tiles_down * g.input[0];
+    const uint8_t* pixels[kSide][kSide];
+    for (size_t i = 0; i < kSide; ++i) {
+      for (size_t j = 0; j < kSide; ++j) {
+        const size_t y = top + i, x = left + j;
+        const bool inside = y < size_t(g.input[0]) && x < size_t(g.input[1]);
+        pixels[i][j] = inside ? input + ((first_line + y) * g.input[1] + x) * channels * kElement
+                              : padding_.data();
+      }
+    }
+    const I16 flip = splat<I16>(flip_);
+    for (size_t next = 0; next < channels; next += kChannels) {
+      const size_t c = min(next, channels - kChannels);  // the last vector overlaps
+      uint8_t* at = to + c * sizeof(Lane<Operands>);
+      transform_tile<Operands, kSide, kSide, Math::template input<Operands>>(
+          [&](size_t i, size_t j) {
+            if constexpr (Float) {
+              return load<F32>(pixels[i][j] + c * 4);
+            } else {
+              return widen_to_words(pixels[i][j] + c) ^ flip;
+            }
+          },
+          [&](size_t i, size_t j, Operands x) {
+            // Centres integer inputs on 128, which halves the largest result.
+            if (!Float && i == 1 && j == 1) x -= splat<Operands>(128 * Math::kOnes);
+            store(at, x);
+            at += stride;
+          });
+    }
+  }
+
+  void transform_output(const Stage& stage, size_t strip, size_t begin, size_t end,
+                        const uint8_t* sums, size_t stride) const {
+    const size_t column = strip * strip_columns, width = strip_width(strip);
+    const size_t pixel_size = strip_columns * 4, line_size = (kRunPixels * pixel_size) | kCacheLine;
+    const Scratch pixels(M * line_size);
+    while (begin < end) {
+      const size_t tile_row = begin / tiles_across, across = begin % tiles_across;
+      const size_t count = min(min(end - begin, tiles_across - across), kRunPixels / M);
+      for (size_t tile = 0; tile < count; ++tile, sums += pixel_size) {
+        for (size_t c = 0; c < width; c += kLanes) {
+          const uint8_t* const from = sums + c * 4;
+          uint8_t* const to = pixels.data() + tile * M * pixel_size + c * 4;
+          transform_tile<Sum, kSide, M, Math::template output<Sum>>(
+              [&](size_t i, size_t j) { return load<Sum>(from + (i * kSide + j) * stride); },
+              [&](size_t i, size_t j, Sum x) {
+                if constexpr (!Float) x = Math::unscale(x);
+                store(to + i * line_size + j * pixel_size, x);
+              });
+        }
+      }
+      const size_t x = across * M, y = tile_row % tiles_down * M;
+      Sums line{pixels.data(),
+                pixel_size,
+                (tile_row / tiles_down * g.output[0] + y) * g.output[1] + x,
+                min(count * M, g.output[1] - x),
+                column,
+                width,
+                Float ? nullptr : reinterpret_cast<const int32_t*>(weights_ + panels_size) + column,
+                zero_point_ + flip_ - 128};
+      for (size_t i = 0; i < min(M, g.output[0] - y); ++i) {
+        stage.finish(line);
+        line.data += line_size;
+        line.row += g.output[1];
+      }
+      begin += count;
+    }
+  }
+
+  Operand input_;
+  uint8_t flip_;
+  int32_t zero_point_;
+  std::vector<uint8_t> padding_;  // one pixel
+  StagePlan stage_;
+  const uint8_t* weights_;
+};
+
+template <size_t M>
+Step* make_if_possible(const Fields& fields, const Layout& layout) {
+  using Math = Transforms<M, false>;
+  if (!fields.has_room("weights", layout.packing, layout.packed_size())) return nullptr;
+  if (layout.is_float) return new Winograd<M, true>(fields, layout);
+  const Filters::Magnitudes largest = Filters(fields).magnitudes(fields);
+  const bool exact =
+      largest.tap <= Math::kLargestWeight && largest.filter * 128 << Math::kShift <= INT32_MAX;
+  return exact ? new Winograd<M, false>(fields, layout) : nullptr;
+}
+
+}  // namespace
+
+Step* make_winograd(const Fields& fields, const Isa& isa) {
+  const Geometry g(fields);
+  const Type type = fields.type("input");
+  const auto fits = [&](int axis) {
+    return g.window[axis] == 3 && g.strides[axis] == 1 && g.dilations[axis] == 1;
+  };
+  const size_t fewest_channels = type == Type::kFloat32 ? kLanes : 2 * kLanes;
+  if (!fits(0) || !fits(1) || size_t(g.channels) < fewest_channels ||
+      !fields.is_constant("weights")) {
+    return nullptr;
+  }
+  const MatrixKernel& direct = type == Type::kFloat32 ? isa.kernels.floats : isa.kernels.bytes;
+  const size_t weights = fields.size("weights");
+  const size_t direct_cycles = max(g.output[0] * g.output[1] * weights / direct.macs_per_cycle,
+                                   streaming_cycles(weights * size_of(type)));
+  const Layout large(fields, isa, 4), small(fields, isa, 2);
+  Step* step = nullptr;
+  if (large.cycles() < min(small.cycles(), direct_cycles))
+    step = make_if_possible<4>(fields, large);
+  if (!step && small.cycles() < direct_cycles) step = make_if_possible<2>(fields, small);
+  return step;
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

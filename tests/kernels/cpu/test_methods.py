@@ -1,0 +1,108 @@
+"""The quick methods: when each is chosen, and that it holds at the very edge of its conditions."""
+
+import numpy as np
+import pytest
+
+from gemmserve.kernels.cpu import CpuBackend, available_isas
+from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, run
+from tests.kernels.harness import Cache
+
+each_isa = pytest.mark.parametrize("isa", available_isas())
+needs_avx2 = pytest.mark.skipif("avx2" not in available_isas(), reason="no AVX2")
+# These have no product of bytes that is quicker than the one of words.
+WINOGRAD_ISAS = [isa for isa in available_isas() if isa in ("portable", "avx2")]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("isa", WINOGRAD_ISAS)
+@pytest.mark.parametrize(("total", "method"), [(2**18 - 1, "winograd4"), (2**18, "winograd2")])
+def test_integer_winograd_is_exact_up_to_its_largest_sum(isa, total, method):
+    taps = np.clip(total - 127 * np.arange(9 * 232), 0, 127).astype(np.int8).reshape(3, 3, 232)
+    x = np.zeros((1, 16, 16, 232), np.uint8)
+    x[:, 8:] = 255
+    case = conv(x, np.stack([taps, -taps] * 8), input_zero_point=255)
+    assert method in checked_kernel(CpuBackend(1, isa), case)
+
+
+@pytest.mark.parametrize("isa", WINOGRAD_ISAS)
+@pytest.mark.parametrize(("reach", "method"), [(227, "winograd4"), (228, "winograd2")])
+def test_integer_winograd_is_exact_up_to_its_largest_operands(isa, reach, method, rng):
+    x = rng.choice(np.int8([-128, 127]), (1, 16, 16, 32))
+    weights = np.full((32, 3, 3, 32), 255, np.uint8)
+    case = conv(x, weights, weight_zero_point=np.full(32, 255 - reach, np.int32))
+    assert method in checked_kernel(CpuBackend(1, isa), case)
+
+
+@each_isa
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(1, 15, 13, 67, 70), (2, 23, 42, 32, 24), (3, 7, 7, 64, 40)])
+def test_three_by_three_on_ragged_tiles(isa, threads, shape, rng):
+    x = rng.integers(0, 256, shape[:4], np.uint8)
+    weights = gaussian_bytes(rng, (shape[4], 3, 3, shape[3]))
+    backend = CpuBackend(threads, isa)
+    checked_kernel(backend, conv(x, weights, input_zero_point=7))
+    assert "winograd" in checked_kernel(backend, conv(np.float32(x), np.float32(weights)))
+
+
+@each_isa
+def test_winograd_gives_way_when_memory_is_tight(isa, rng):
+    x, weights = gaussian_bytes(rng, (1, 16, 16, 64)), gaussian_bytes(rng, (64, 3, 3, 64))
+    cache = Cache(roomy=False)
+    assert "winograd" not in checked_kernel(CpuBackend(1, isa), conv(x, weights), cache)
+    assert sum(entry.nbytes for entry in cache.values()) <= 1.3 * weights.nbytes
+
+
+@needs_avx2
+@pytest.mark.parametrize("rows", [24, 33, 65, 73, 112, 200])
+def test_split_is_exact_on_the_inputs_that_would_saturate(rows, rng):
+    weights = gaussian_bytes(rng, (1203, 53), spread=20)
+    # Lists of outliers too long for 16 bits, and weights that must lose 64 twice.
+    weights[::4, 3], weights[1::8, 3], weights[:200, 50], weights[:, 51] = 127, 127, -128, 32
+    x = np.where(weights.T > 0, 255, 0).astype(np.uint8)
+    x = np.concatenate([x[[3, 50, 51]], ~x[[3, 50]], x, ~x, rng.integers(0, 256, x.shape, x.dtype)])
+    x = np.resize(x, (rows, len(weights)))
+    assert "split" in checked_kernel(CpuBackend(1, "avx2"), gemm(x, weights))
+
+
+@needs_avx2
+def test_split_needs_many_rows_and_few_outliers(rng):
+    backend, x = CpuBackend(1, "avx2"), rng.integers(0, 256, (64, 256), np.uint8)
+    gaussian, uniform = gaussian_bytes(rng, (256, 72)), rng.integers(-128, 128, (256, 72), np.int8)
+    assert "split" in checked_kernel(backend, gemm(x, gaussian))
+    assert "split" not in checked_kernel(backend, gemm(x, uniform))
+    for rows in range(1, 9):
+        assert "split" not in checked_kernel(backend, gemm(x[:rows], gaussian))
+
+
+@each_isa
+@pytest.mark.parametrize("spread", [10, 40, 45, 100])
+def test_one_small_packing_serves_every_request(isa, spread, rng):
+    backend, cache, weights = CpuBackend(1, isa), Cache(), gaussian_bytes(rng, (256, 128), spread)
+    for rows, dtype in [(1, np.uint8), (70, np.int8)]:
+        x = rng.integers(0, 128, (rows, 256), dtype)
+        checked_kernel(backend, gemm(x, weights, input_zero_point=rows), cache)
+    (prepared,) = cache.values()
+    assert prepared.nbytes <= 1.3 * weights.nbytes
+
+
+@each_isa
+def test_float_bits_depend_on_neither_batch_nor_threads(isa, rng):
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    images = normal(5, 12, 12, 32)
+    for build, x, weights, options in [
+        (gemm, normal(70, 1100), normal(1100, 83), {}),
+        (conv, images, normal(40, 3, 3, 32), {}),
+        (conv, images, normal(40, 3, 3, 32), {"stride": 2}),
+        (conv, images, normal(32, 5, 5, 1), {"groups": 32}),
+    ]:
+        whole = run(CpuBackend(1, isa), build(x, weights, **options))
+        whole = whole.reshape(len(x), -1)
+        for threads, part in [(1, slice(2, 3)), (3, slice(1, 3)), (3, slice(None))]:
+            got = run(CpuBackend(threads, isa), build(x[part], weights, **options))
+            assert got.tobytes() == whole[part].tobytes()
