@@ -95,6 +95,10 @@ class _Reduce(_Common, total=False):
     multiplier: int
 
 
+class _Infer(_Common, total=False):
+    allow_nan: bool
+
+
 class OperatorMethods(ABC):
     """Fields are those of the HTTP API. One result is a `Tensor`; several come as a dict."""
 
@@ -148,7 +152,7 @@ class OperatorMethods(ABC):
         inputs: Mapping[str, TensorLike],
         *,
         outputs: Sequence[str] | None = None,
-        **fields: Unpack[_Common],
+        **fields: Unpack[_Infer],
     ) -> dict[str, Tensor]:
         """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
         return self._run("infer", {"model": name, "inputs": inputs, "outputs": outputs, **fields})

@@ -152,7 +152,8 @@ class Levels:
 class Quantize(Step):
     """float32 [outer, C, inner] → any integer type: `f32(x / scale)` to the nearest integer.
 
-    Infinities clamp. A NaN makes the run raise `NotFiniteError(label)`.
+    Infinities clamp. A NaN makes the run raise `NotFiniteError(label)`; with an empty label, it
+    counts as minus infinity.
     """
 
     input: Buffer

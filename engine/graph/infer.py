@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -12,6 +13,7 @@ from gemmserve.engine.form import check_count
 from gemmserve.engine.functions.operator import Lowered, Operand, Operator
 from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted
 from gemmserve.engine.store.catalog import check_reference
+from gemmserve.kernels.steps import Quantize
 
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -26,6 +28,9 @@ class Infer(Operator):
     inputs: dict[str, Operand] = Field(description="Each of the model's inputs, by name.")
     outputs: _Names | None = Field(
         None, description="Any of the model's tensors, by name. By default, its outputs."
+    )
+    allow_nan: bool = Field(
+        False, description="Quantize NaN to the lowest level, instead of refusing it."
     )
 
     def lower(self, builder: Builder) -> Lowered:
@@ -44,6 +49,11 @@ class Infer(Operator):
         walk = Walk(model.graph, builder, self._conformed(builder, model.graph.inputs))
         results = walk.lower(names, refusals := Refusals())
         refusals.raise_any("the model cannot be run on inputs of these shapes", "inputs")
+        if self.allow_nan:
+            builder.steps = [
+                replace(step, label="") if isinstance(step, Quantize) else step
+                for step in builder.steps
+            ]
         return Lowered(results, ("inputs",) if walk.keeps_rows(names) else (), walk.writers)
 
     def _conformed(self, builder: Builder, specs: dict[str, TensorSpec]) -> dict[str, Value]:

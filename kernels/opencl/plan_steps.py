@@ -87,7 +87,7 @@ def _convert(
 
 
 def _quantize(planner: Planner, step: steps.Quantize) -> None:
-    failure, number = planner.failure(step.label)
+    failure, number = planner.failure(step.label) if step.label else (None, 0)
     by_channel = {"multiplier": step.scale, **vars(step.levels)}
     _convert(planner, step, by_channel, failure, ties_away=step.ties_away, number=number)
 

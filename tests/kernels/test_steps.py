@@ -78,9 +78,9 @@ def test_timed_run_gives_the_same_results(backend):
     ],
 )
 def test_what_cannot_be_quantized_is_refused_by_label(name, value, backend):
-    for case in map(FAMILIES[name].case, range(3)):
+    for case in map(FAMILIES[name].case, range(5)):
         step = case.program.steps[0]
-        if isinstance(step.input, Constant):
+        if isinstance(step.input, Constant) or not step.label:
             continue
         executable = compile_or_skip(backend, case.program)
         for position in (0, step.input.size // 2, -1):

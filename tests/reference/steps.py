@@ -35,8 +35,9 @@ def to_levels(x, levels):
 
 def quantize(step, load):
     x = load(step.input)
-    if np.isnan(x).any():
+    if step.label and np.isnan(x).any():
         raise NotFiniteError(step.label)
+    x = np.where(np.isnan(x), -np.inf, x)
     return to_levels(nearest(x / step.scale[:, None], step.ties_away), step.levels)
 
 

@@ -10,10 +10,10 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-// NaN becomes a bound.
+// NaN becomes the lower bound.
 template <class V>
 GEMMSERVE_INLINE V bounded(V x, V limit) {
-  return min(max(x, -limit), limit);
+  return min(x > -limit ? x : -limit, limit);
 }
 
 GEMMSERVE_INLINE I32 round_ties_away(F32 x) {
@@ -47,7 +47,8 @@ class Quantize final : public Step {
       Spare spare;
       for_chunks(begin, end, [&](Chunk chunk) {
         const uint8_t* x = spare.read(run.at(input_), sizeof(float), chunk);
-        if (!quantize(x, scales.at(chunk.first), writer, chunk)) throw NotFinite{label_};
+        const bool numbers = quantize(x, scales.at(chunk.first), writer, chunk);
+        if (!numbers && !label_.empty()) throw NotFinite{label_};
       });
     });
   }

@@ -59,7 +59,8 @@ convert(global const void* input, global const Channel* channels, global const i
   long level;
   if (p.input_type == FLOAT32) {
     float x = as_float(raw) / as_float(channel.multiplier);
-    if (isnan(x)) report(failure, p.number), x = 0;
+    if (isnan(x) && failure) report(failure, p.number);
+    x = fmax(x, -INFINITY);
     level = rounded_to_long(p.ties_away ? round(x) : rint(x));
   } else {
     int addend = bias ? bias[modulo(i, p.bias_length)] : 0;

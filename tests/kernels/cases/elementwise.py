@@ -106,12 +106,15 @@ def quantize(draw, large=False):
     x = draw.sprinkle(
         np.choose(draw.rng.integers(3, size=shape), [ties, beside, anywhere]), NUMBERS
     )
+    label = draw.pick("input", "input", "")
+    if not label:
+        x = draw.sprinkle(x, [np.nan, -np.nan])
     return steps.Quantize(
         input=draw.operand(x),
         scale=scale,
         levels=levels(draw, dtype, shape[1]),
         ties_away=draw.chance(0.3),
-        label="input",
+        label=label,
         output=Buffer(dtype, shape),
     )
 
