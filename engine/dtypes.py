@@ -48,6 +48,13 @@ def nearest_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype.kind == "f" else INT32
 
 
+def is_ready(value: object) -> bool:
+    """Whether this is an array that needs no conversion, and has no empty dimension."""
+    if type(value) is not np.ndarray:
+        return False
+    return value.dtype in DTYPES and value.flags.c_contiguous and 0 < value.size < 2**31
+
+
 def convert(array: Array, dtype: DType, field: str = "data") -> Array:
     """`array` as a dense, aligned array of `dtype`, copied only if it must be."""
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:

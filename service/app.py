@@ -22,7 +22,7 @@ from gemmserve.service.front import Front, internal_error, refuse
 from gemmserve.service.guard import Guard
 from gemmserve.service.metrics import Metrics
 from gemmserve.service.reply import Reply, error_reply
-from gemmserve.service.routes import models, operators, schemas, status, weights
+from gemmserve.service.routes import models, operators, schemas, status, v2, weights
 from gemmserve.service.settings import ServerSettings
 
 _DESCRIPTION = """Quantized operators and models, with the same bytes on every device.
@@ -74,6 +74,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     operators.add_routes(app, compute)
     weights.add_routes(app, engine)
     models.add_routes(app, engine, compute)
+    v2.add_routes(app, engine, compute, why_unready)
     status.add_routes(app, engine, metrics, why_unready)
     schemas.describe_operators(app, [*OPERATORS.values(), Infer])
     return app
