@@ -11,7 +11,7 @@ from gemmserve.engine.devices.queue import QueueFullError
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.settings import ServerSettings
 
-_TURN = 0.008  # seconds of requests in one turn of the event loop; a probe needs about four turns
+TURN = 0.008  # seconds of requests in one turn of the event loop; a probe needs about four turns
 _REFUSAL_GAP, _LONGEST_HOLD = 0.002, 1.0  # seconds
 _KINDS_REMEMBERED = 256
 
@@ -51,7 +51,7 @@ class Admission:
         """Whether this turn of the event loop has done its share of requests."""
         if self._turn_ends:
             return time.perf_counter() > self._turn_ends
-        self._turn_ends = time.perf_counter() + _TURN
+        self._turn_ends = time.perf_counter() + TURN
         asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", 0.0)
         return False
 

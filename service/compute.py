@@ -22,7 +22,7 @@ from gemmserve.engine.functions.operator import Operator, tensor_fields
 from gemmserve.engine.plan import Plan
 from gemmserve.engine.safetensors import Bytes, Entry, header_end
 from gemmserve.engine.tensor import Tensor
-from gemmserve.service.admission import Lane
+from gemmserve.service.admission import TURN, Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.metrics import STAGES, Metrics
 from gemmserve.service.reply import Reply, json_reply
@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that the event loop reads or writes itself
 _BINARY_IN_PLACE = 1 << 22
 _BULK = 16  # times those sizes
+_WORTH_A_BATCH = 0.00004  # seconds of one job, above which joining rows repays its copies
 _WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
 _KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
@@ -62,6 +63,7 @@ class Compute:
         self._metrics = metrics
         self._json_limit = min("max_json_size", "max_request_size", key=vars(settings).__getitem__)
         self._seen: dict[tuple[str, bytes], _Seen] = {}
+        self._gathered: list[Job] = []
 
     async def run(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
         """A request in any of our encodings."""
@@ -86,7 +88,7 @@ class Compute:
             job,
             start,
             wanted,
-            lambda results: answers.answer(results, wanted, endpoint.group),
+            lambda results: answers.answer(results, wanted, endpoint.group, job.plan.memo),
         )
 
     async def validate(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
@@ -164,11 +166,18 @@ class Compute:
         return reply
 
     async def _finish(self, exchange: Exchange, job: Job) -> None:
-        manager, loop = self._core.manager, asyncio.get_running_loop()
+        manager = self._core.manager
+        if manager.is_brief(job):
+            if job.cost < _WORTH_A_BATCH:
+                manager.run_in_place([job])
+            else:
+                await self._run_with_others(job)
+            if job.done:
+                return
+        loop = asyncio.get_running_loop()
         done = loop.create_future()
         job.on_done = lambda: loop.call_soon_threadsafe(_settle, done)
-        if manager.submit(job):
-            return
+        manager.submit(job)
         watchers: list[asyncio.Task[None]] = []
         timer = loop.call_later(
             _WATCH_AFTER, lambda: watchers.append(loop.create_task(self._watch(exchange, job)))
@@ -181,6 +190,14 @@ class Compute:
                 watcher.cancel()
             if not job.done:
                 manager.abandon(job)
+
+    async def _run_with_others(self, job: Job) -> None:
+        """Requests that arrived together are in this same turn of the event loop: let them join."""
+        self._gathered.append(job)
+        await asyncio.sleep(0)
+        jobs, self._gathered = self._gathered, []
+        if sum(job.cost for job in jobs) < TURN:
+            self._core.manager.run_in_place(jobs)
 
     async def _watch(self, exchange: Exchange, job: Job) -> None:
         """Drops a job when its client leaves or its deadline passes."""

@@ -2,54 +2,92 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+import numpy as np
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.devices.queue import DeviceQueue
 from gemmserve.service.admission import Budget
 
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
-_BUCKETS = [step * 10.0**power for power in range(-5, 2) for step in (1, 2.5, 5)]
+_BOUNDS = [*(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)), math.inf]
+_PENDING = 256
+
+
+class _StageHistograms:
+    """Sorts observations in bulk. One by one, they cost a tenth of a small request."""
+
+    def __init__(self) -> None:
+        self.pending: list[tuple[float, ...]] = []
+        self._counts = np.zeros((len(STAGES) + 1, len(_BOUNDS)), np.int64)
+        self._sums = np.zeros(len(STAGES) + 1)
+
+    def settle(self) -> None:
+        stages = np.reshape(self.pending, (-1, len(STAGES)))
+        seconds = np.column_stack([stages, stages.sum(axis=1)])
+        self._counts += (seconds[:, :, None] <= _BOUNDS).sum(axis=0)
+        self._sums += seconds.sum(axis=0)
+        self.pending.clear()
+
+    def add_to(self, family: HistogramMetricFamily, operator: str) -> None:
+        self.settle()
+        bounds = [floatToGoString(bound) for bound in _BOUNDS]  # type: ignore[no-untyped-call]
+        for stage, counts, total in zip((*STAGES, "total"), self._counts, self._sums, strict=True):
+            family.add_metric([operator, stage], list(zip(bounds, counts, strict=True)), total)
 
 
 class Metrics(Collector):
+    """Only the event loop touches it, so it needs no locks."""
+
     def __init__(self, core: Core, budget: Budget) -> None:
         self._core = core
         self._budget = budget
         self.registry = CollectorRegistry()
-        requests = Counter(
-            "gemmserve_requests",
-            "Requests, by HTTP status.",
-            ["operator", "device", "code"],
-            registry=self.registry,
-        )
-        seconds = Histogram(
-            "gemmserve_request_seconds",
-            "Time in each stage of a successful request, and in total.",
-            ["operator", "stage"],
-            buckets=[float(f"{bound:.2g}") for bound in _BUCKETS],
-            registry=self.registry,
-        )
-        self._requests = cache(requests.labels)
-        self._stages = cache(lambda name: [seconds.labels(name, s) for s in (*STAGES, "total")])
+        self._requests: Counter[tuple[str, str, int]] = Counter()
+        self._seconds: defaultdict[str, _StageHistograms] = defaultdict(_StageHistograms)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def count(self, operator: str, device: str, status: int) -> None:
-        self._requests(operator, device, status).inc()
+        self._requests[operator, device, status] += 1
 
     def observe(self, operator: str, seconds: tuple[float, ...]) -> None:
         """`seconds` has an entry for each of STAGES."""
-        for histogram, value in zip(self._stages(operator), (*seconds, sum(seconds)), strict=True):
-            histogram.observe(value)
+        histograms = self._seconds[operator]
+        histograms.pending.append(seconds)
+        if len(histograms.pending) == _PENDING:
+            histograms.settle()
 
     def collect(self) -> Iterator[Metric]:
-        """What the engine keeps count of anyway."""
+        requests = CounterMetricFamily(
+            "gemmserve_requests", "Requests, by HTTP status.", labels=["operator", "device", "code"]
+        )
+        for labels, count in self._requests.items():
+            requests.add_metric([str(label) for label in labels], count)
+        yield requests
+        seconds = HistogramMetricFamily(
+            "gemmserve_request_seconds",
+            "Time in each stage of a successful request, and in total.",
+            labels=["operator", "stage"],
+        )
+        for operator, histograms in self._seconds.items():
+            histograms.add_to(seconds, operator)
+        yield seconds
+        yield from self._engine_metrics()
+
+    def _engine_metrics(self) -> Iterator[Metric]:
         queues = self._core.manager.queues
         for kind, name, meaning, read in _PER_DEVICE:
             family = kind(f"gemmserve_{name}", meaning, labels=["device"])

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import http.client
 import random
+import socket
 import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
+import httptools
 import orjson
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
@@ -21,12 +21,33 @@ Progress = Callable[[int], object]  # told each number of bytes that has been se
 _PASSING = ("overloaded", "draining", "replaced", "out_of_memory", "unavailable", "timeout")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _JOINED_AT_MOST, _CHUNK = 1 << 16, 1 << 22
+_RECEIVED_AT_ONCE = 100_000  # under the size for which malloc maps fresh pages
 
 
-class Answer(NamedTuple):
-    status: int
-    headers: http.client.HTTPMessage
-    body: bytearray
+class Answer:
+    """Read by httptools. The standard library's client would take longer than the server does."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.body = bytearray()  # writable, so that results can be changed in place
+        self.headers: dict[bytes, bytes] = {}
+        self.keep_alive = self._complete = False
+        self.on_body = self.body.extend
+        self.on_header = self.headers.__setitem__
+        self._parser = httptools.HttpResponseParser(self)
+        while not self._complete:
+            if not (data := connection.recv(_RECEIVED_AT_ONCE)):
+                raise ConnectionError("the connection closed before the answer's end")
+            self._parser.feed_data(data)
+        self.status: int = self._parser.get_status_code()
+        del self._parser  # it refers back to this
+
+    def on_message_complete(self) -> None:
+        self._complete = self._parser.get_status_code() >= 200
+        self.keep_alive = self._parser.should_keep_alive()
+
+    def retry_after(self) -> float:
+        values = [value for name, value in self.headers.items() if name.lower() == b"retry-after"]
+        return min(int(values[0][:9]), 30) if values and values[0].isdigit() else 0
 
 
 class Transport:
@@ -35,20 +56,26 @@ class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float | None, retries: int) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._address = parts.hostname or "", parts.port
+            self._address = (
+                parts.hostname or "",
+                parts.port or (443 if parts.scheme == "https" else 80),
+            )
         except ValueError:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise invalid("url", "must be like http://localhost:8000")
-        self._secure = parts.scheme == "https"
-        self._prefix = parts.path.rstrip("/")
-        self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        host, key = parts.netloc.rpartition("@")[2], (api_key or "").strip()
+        if not key.isprintable():
+            raise invalid("api_key", "must be one line of text")
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._prefix = quote(parts.path.rstrip("/"), safe="/%")
+        self._url = f"{parts.scheme}://{host}"
+        self._common = f"Host: {host}\r\n" + (f"Authorization: Bearer {key}\r\n" if key else "")
         if timeout is not None:  # the server need not finish what nobody waits for
-            self._headers["Gemmserve-Deadline"] = f"{timeout:g}"
+            self._common += f"Gemmserve-Deadline: {timeout:g}\r\n"
         self._timeout = timeout
         self._retries = retries
-        self._idle: list[http.client.HTTPConnection] = []
+        self._idle: list[socket.socket] = []
 
     def request(
         self,
@@ -71,7 +98,7 @@ class Transport:
                 cure = "name its authority in the variable SSL_CERT_FILE"
                 message = f"{self._url} is not trusted: {cause.verify_message}; {cure}"
                 raise GemmserveError(message, "untrusted") from None
-            except (OSError, http.client.HTTPException) as cause:
+            except (OSError, httptools.HttpParserError) as cause:
                 self.close()  # the other idle connections are likely as dead as this one
                 maybe_done |= not isinstance(cause, ConnectionRefusedError)
                 if reusing:  # the server closes connections that lie idle
@@ -84,8 +111,7 @@ class Transport:
                 error = _read_error(answer)
                 if method == "DELETE" and maybe_done and error.code == "not_found":
                     return answer.body  # it was the answer that got lost
-                with suppress(ValueError):
-                    least = min(float(answer.headers.get("Retry-After", 0)), 30)
+                least = answer.retry_after()
             if error.code not in _PASSING or attempt == self._retries:
                 raise error
             time.sleep(least + min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.random())
@@ -104,52 +130,45 @@ class Transport:
         headers: Mapping[str, str],
         progress: Progress | None,
     ) -> Answer:
+        size = sum(map(len, body))
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._common}{lines}"
+        pieces = [f"{head}Content-Length: {size}\r\n\r\n".encode(), *body]
+        connection = self._connection()
         try:
-            connection = self._idle.pop()
-        except IndexError:
-            kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-            connection = kind(*self._address, timeout=self._timeout)
-        try:
-            size = sum(map(len, body))
-            connection.putrequest(method, self._prefix + path, skip_accept_encoding=True)
-            for name, value in {**self._headers, **headers, "Content-Length": str(size)}.items():
-                connection.putheader(name, value)
             # A server that refuses a large body says why before it has read it all.
             with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
-                _send(connection, [b"".join(body)] if size <= _JOINED_AT_MOST else body, progress)
-            response = connection.getresponse()
-            answer = Answer(response.status, response.headers, _read(response))
+                _send(
+                    connection, [b"".join(pieces)] if size <= _JOINED_AT_MOST else pieces, progress
+                )
+            answer = Answer(connection)
         except BaseException:
             connection.close()
             raise
-        self._idle.append(connection)
+        if answer.keep_alive:
+            self._idle.append(connection)
+        else:
+            connection.close()
         return answer
 
+    def _connection(self) -> socket.socket:
+        with suppress(IndexError):
+            return self._idle.pop()
+        connection = socket.create_connection(self._address, self._timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls is None:
+            return connection
+        return self._tls.wrap_socket(connection, server_hostname=self._address[0])
 
-def _send(
-    connection: http.client.HTTPConnection, body: Sequence[Bytes], progress: Progress | None
-) -> None:
-    connection.endheaders()
+
+def _send(connection: socket.socket, pieces: Sequence[Bytes], progress: Progress | None) -> None:
     sent = 0
-    for piece in (memoryview(piece) for piece in body):
+    for piece in (memoryview(piece) for piece in pieces):
         for start in range(0, len(piece), _CHUNK):
-            connection.send(chunk := piece[start : start + _CHUNK])
+            connection.sendall(chunk := piece[start : start + _CHUNK])
             sent += len(chunk)
             if progress:
                 progress(sent)
-
-
-def _read(response: http.client.HTTPResponse) -> bytearray:
-    """Into writable memory, so that results can be changed in place."""
-    if not response.length:
-        return bytearray(response.read())
-    body = bytearray(response.length)
-    rest = memoryview(body)
-    while rest:
-        if not (count := response.readinto(rest)):
-            raise http.client.IncompleteRead(b"")
-        rest = rest[count:]
-    return body
 
 
 def _read_error(answer: Answer) -> GemmserveError:

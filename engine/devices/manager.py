@@ -22,6 +22,7 @@ from gemmserve.kernels.backend import DeviceFaultError, NotFiniteError
 from gemmserve.kernels.buffers import Array
 
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
+_LONGEST_IN_PLACE = 0.001
 _SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
 _FIRST_PROBE, _LONGEST_PROBE = 0.5, 30.0  # seconds between attempts to bring a device back
 
@@ -34,6 +35,7 @@ class DeviceManager:
     ) -> None:
         self.queues = [DeviceQueue(device, settings, self._take_turn) for device in devices]
         self._planner = planner
+        self._max_batch = settings.max_batch
         self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
         self._closing = threading.Event()
         self._lock = threading.Lock()
@@ -66,20 +68,42 @@ class DeviceManager:
             queue.push(job)
         finished.acquire()
 
-    def submit(self, job: Job) -> bool:
-        """Queues a job, unless running it takes less than that would. Returns whether it is done.
+    def submit(self, job: Job) -> None:
+        """Queues a job, and returns at once. Its `on_done` tells when it is done."""
+        self._assign(job, HANDOVER).push(job)
 
-        `on_done` is called only for a job that was queued.
-        """
+    def is_brief(self, job: Job) -> bool:
+        """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
         queue = self._assign(job, HANDOVER)
         device = queue.device
-        if device.kind == "cpu" and job.cost < HANDOVER and device.pool.peek(job.plan.serial):
+        # With few cores, there is little that a thread could do meanwhile.
+        limit = HANDOVER if queue.running else max(HANDOVER, _LONGEST_IN_PLACE / device.slots)
+        return job.cost < limit and device.kind == "cpu" and bool(device.pool.peek(job.plan.serial))
+
+    def run_in_place(self, jobs: list[Job]) -> None:
+        """Runs brief jobs on this thread, as batches where they can be.
+
+        Those that would need anything slow are left undone, for their owners to `submit`.
+        """
+        while jobs:
+            first, *others = jobs
+            [queue] = self._eligible(first.device)
+            company = [job for job in others if first.can_join(job)][: self._max_batch - 1]
+            jobs = [job for job in others if job not in company]
             with suppress(Exception):  # a worker will meet the same, and has time to deal with it
-                job.outputs = _run_plan(queue, job.plan, job.inputs, [job])
-                job.done = True
-                return True
-        queue.push(job)
-        return False
+                self._run_prepared(queue, [first, *company])
+
+    def _run_prepared(self, queue: DeviceQueue, jobs: list[Job]) -> None:
+        first = jobs[0]
+        if len(jobs) == 1:
+            first.outputs = _run_plan(queue, first.plan, first.inputs, jobs)
+        else:
+            plan = self._planner.find((first.plan.family, sum(job.plan.rows for job in jobs)))
+            if plan is None or not queue.device.pool.peek(plan.serial):
+                return
+            share_outputs(jobs, _run_plan(queue, plan, joined_inputs(jobs), jobs))
+        for job in jobs:
+            job.done = True
 
     def abandon(self, job: Job) -> None:
         """Drops what has not run of a job whose result nobody wants."""
@@ -123,7 +147,7 @@ class DeviceManager:
         if self._closing.is_set() and not job.passed_over:
             raise GemmserveError("the engine has been closed", "draining")
         plan = job.plan
-        plan.uses += 1
+        plan.uses += job.device == "none"  # once, however often it is placed
         candidates = self._eligible(plan.device)
         if job.passed_over:
             candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json as python_json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
+from gemmserve.engine.safetensors import raw_bytes
 from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of
 from gemmserve.service.reply import Reply
 from gemmserve.service.wire import json, media, npy, safetensors
@@ -13,10 +15,22 @@ JSON_BYTES_PER_ELEMENT = 12  # about the most that a number and its comma take
 _MAX_HEADER_SIZE = 7000  # what common proxies pass on
 
 
-def answer(results: Mapping[str, Tensor], format: str, group: str | None = None) -> Reply:
-    """`group` is the field that the results stand under, if any."""
+def answer(
+    results: Mapping[str, Tensor],
+    format: str,
+    group: str | None = None,
+    memo: dict[Hashable, Any] | None = None,
+) -> Reply:
+    """`group` is the field that the results stand under, if any.
+
+    `memo` saves work among calls whose results have the same descriptions.
+    """
     if format == media.SAFETENSORS:
-        return Reply(safetensors.encode_results(results, group), format)
+        memo = {} if memo is None else memo
+        if (format, group) not in memo:
+            memo[format, group] = safetensors.results_header(results, group)
+        header, order = memo[format, group]
+        return Reply([header, *[raw_bytes(results[name].data) for name in order]], format)
     if format == media.JSON:
         pieces = json.encode(results)
         return Reply([b'{"%s":' % group.encode(), *pieces, b"}"] if group else pieces, format)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import json as python_json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import orjson
 
 from gemmserve.engine import safetensors
+from gemmserve.engine.dtypes import is_ready
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.form import MAX_TENSORS, places
 from gemmserve.engine.functions.operator import Arity
 from gemmserve.engine.operands import Untyped, lower_keys, read_operand, read_tensor
-from gemmserve.engine.safetensors import Bytes, Header
+from gemmserve.engine.safetensors import Bytes, Entry, Header
 from gemmserve.engine.store.record import ALONE
-from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of
+from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of, tensor_of
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import dotted, json
 
+_REMEMBERED_SIZE = 4096  # of an answer's header, which mostly repeats
 _LONG_LIST = 4096  # scales that are better off as a tensor than in the header
 
 
@@ -43,6 +46,9 @@ def encode_request(
     request = lower_keys(fields)
 
     def set_aside(value: Any, name: str) -> Any:
+        if with_data and is_ready(value):
+            arrays[name] = value
+            return {}
         if isinstance(value, Mapping) and not {"data", "shape"} & lower_keys(value).keys():
             return value
         operand = read_operand(value, name)
@@ -65,21 +71,33 @@ def encode_request(
     return safetensors.write(arrays, {"request": _dump_fields(request)})
 
 
-def encode_results(results: Mapping[str, Tensor], group: str | None) -> list[Bytes]:
-    """`group` is the field that the results stand under, if any."""
-    arrays = {f"{group}.{name}" if group else name: one.data for name, one in results.items()}
+def results_header(results: Mapping[str, Tensor], group: str | None) -> tuple[Bytes, list[str]]:
+    """An answer's header, and the order in which the results must follow it."""
+    order = sorted(results, key=lambda name: -results[name].dtype.itemsize)
+    arrays = {f"{group}.{name}" if group else name: results[name].data for name in order}
     response = {name: quantization_of(tensor.info) for name, tensor in results.items()}
     text = json.dumps({group: response} if group else response)
-    return safetensors.write(arrays, {"response": text.decode()})
+    return safetensors.write(arrays, {"response": text.decode()})[0], order
 
 
 def decode_results(body: Bytes, group: str | None = None) -> dict[str, Tensor]:
-    header = read_header(body)
+    header = bytes(body[: safetensors.header_end(body)])
+    read = _results_in if len(header) > _REMEMBERED_SIZE else _remembered_results_in
+    described = read(header, len(body), group)
+    return {name: tensor_of(entry.view(body), info) for name, entry, info in described}
+
+
+def _results_in(start: bytes, size: int, group: str | None) -> list[tuple[str, Entry, TensorInfo]]:
+    header = safetensors.read_header(start, size)
     response = orjson.loads(header.metadata["response"])
-    return {
-        name: Tensor(header.entries[f"{group}.{name}" if group else name].view(body), **fields)
-        for name, fields in (response[group] if group else response).items()
-    }
+    results = []
+    for name, quantization in (response[group] if group else response).items():
+        entry = header.entries[f"{group}.{name}" if group else name]
+        results.append((name, entry, TensorInfo(entry.shape, entry.dtype, **quantization)))
+    return results
+
+
+_remembered_results_in = lru_cache(maxsize=256)(_results_in)
 
 
 def encode_weights(tensors: Mapping[str, Tensor]) -> list[Bytes]:
@@ -123,18 +141,17 @@ def decode_weights(body: Bytes) -> Tensor | dict[str, Tensor]:
     return next(iter(tensors.values())) if single else tensors
 
 
-def _dump_fields(fields: dict[str, Any]) -> str:
-    """Not by orjson, which would turn a NaN that the server must refuse into a null."""
+def _plain(value: object) -> object:
+    if isinstance(value, TensorInfo):
+        return description_of(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    raise GemmserveError(f"a {type(value).__name__} cannot be sent as a field")
 
-    def plain(value: object) -> object:
-        if isinstance(value, TensorInfo):
-            return description_of(value)
-        if isinstance(value, np.ndarray | np.generic):
-            return value.tolist()
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, np.dtype | type):
-            return np.dtype(value).name
-        raise GemmserveError(f"a {type(value).__name__} cannot be sent as a field")
 
-    return python_json.dumps(fields, default=plain, separators=(",", ":"))
+# Not orjson, which would turn a NaN that the server must refuse into a null.
+_dump_fields = python_json.JSONEncoder(default=_plain, separators=(",", ":")).encode

@@ -22,11 +22,14 @@ SLOW = replace(RATES, overhead=1e-3, integer=1e6, floating=1e6)
 RNG = np.random.default_rng(0)
 
 
-def submit(engine, operator="gemm", deadline=np.inf, **fields):
+def job_for(engine, operator="gemm", deadline=np.inf, **fields):
     form, arrays = split(OPERATORS[operator], fields)
     plan = engine._core.planner.plan(form)
-    job = Job(plan, plan.feed(arrays), deadline)
-    engine._core.manager.submit(job)
+    return Job(plan, plan.feed(arrays), deadline)
+
+
+def submit(engine, *arguments, **fields):
+    engine._core.manager.submit(job := job_for(engine, *arguments, **fields))
     return job
 
 
@@ -38,6 +41,7 @@ def output(job):
 def occupy(engine, device):
     """Stalls a device of one slot on a job that no other can join."""
     device.script.gate.clear()
+    device.script.runs.clear()
     submit(engine, "reduce", input=np.uint8([1]), axis=0, device=device.id)
     wait_until(lambda: device.script.runs)
 
@@ -266,3 +270,29 @@ def test_closing_finishes_what_was_accepted():
     assert [job.outputs[0].item() for job in jobs] == [value**2 for value in range(20)]
     with pytest.raises(GemmserveError, match="closed"):
         engine.gemm([[1]], [[1]])
+
+
+def test_brief_jobs_run_in_place_once_they_are_prepared():
+    with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
+        engine.weights.put("w", [[2]])
+        manager = engine._core.manager
+
+        def arrive():
+            return [job_for(engine, a=[[value]], b="w") for value in (1, 2, 3)]
+
+        assert not manager.is_brief(arrive()[0])
+        engine.gemm([[1]], "w")
+        jobs = arrive()
+        assert all(manager.is_brief(job) for job in jobs)
+        manager.run_in_place(jobs)
+        assert not any(job.done for job in jobs)  # nothing is prepared for three rows yet
+        occupy(engine, device)
+        for job in jobs:
+            manager.submit(job)
+        device.script.gate.set()
+        assert [output(job).item() for job in jobs] == [2, 4, 6]
+
+        device.script.runs.clear()
+        manager.run_in_place(jobs := [job for job in arrive() if manager.is_brief(job)])
+        assert [job.outputs[0].item() for job in jobs] == [2, 4, 6]
+        assert device.script.runs == [(3, 1)]
