@@ -9,13 +9,14 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.cli.bench import bench
 from gemmserve.service.cli.devices import devices
 from gemmserve.service.cli.gemm import gemm
 from gemmserve.service.cli.push import push
 from gemmserve.service.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, devices, gemm, push):
+for command in (serve, devices, gemm, push, bench):
     app.command()(command)
 
 

@@ -97,3 +97,13 @@ def test_a_real_server(tmp_path):
         assert "choose another --host or --port" in second.stderr
         served.process.send_signal(signal.SIGTERM)
         assert served.process.wait(30) == 0
+
+
+def test_bench_prints_and_saves_its_figures(run, tmp_path):
+    printed = run("bench", "--devices=cpu", "--threads=1", "--seconds=0", "--json=saved")
+    results = json.loads((tmp_path / "saved").read_text())["results"]
+    assert {row["dtype"] for row in results} == {"int8", "float32"}
+    for row in results:
+        assert f"{row['gigaops']:.1f}  {row['kernel']}" in printed
+    [cube, _] = (row for row in results if row["case"] == "gemm 64×64×64")
+    assert cube["gigaops"] * cube["microseconds"] * 1e3 == pytest.approx(2 * 64**3)

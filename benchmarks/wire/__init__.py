@@ -1,0 +1,1 @@
+"""Requests a second over HTTP, beside other servers. Run as `python -m benchmarks.wire`."""
