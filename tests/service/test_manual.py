@@ -1,0 +1,31 @@
+"""The snippets of the README and the manual run, and print what their comments say."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("snippet", snippets("docs/python.md", "python"), ids=lambda _: "")
+def test_python_snippets(snippet, capsys):
+    exec(snippet, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_curl_snippets(server, page):
+    text = "".join(snippets(page, "sh")).replace("\n  ", " ")
+    commands = re.findall(r"^curl (.*)\n(?:# (\{.*))?", text, re.MULTILINE)
+    assert commands
+    for arguments, stated in commands:
+        command = "curl -sS --noproxy '*' --fail-with-body " + arguments
+        command = command.replace("localhost:8000", server.url)
+        printed = subprocess.check_output(command, shell=True, text=True)
+        assert stated in printed
