@@ -10,7 +10,7 @@ import numpy as np
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.form import Purpose, split
 from gemmserve.engine.graph.files import ModelSource, model_bytes
-from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
+from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.graph.infer import Infer
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.catalog import check_name, check_reference
@@ -72,14 +72,14 @@ class Models:
         record, core = self._record(name), self._core
         model = self._model(record)
         info = _signature(record.name, record.digest, model)
-        fields = {"model": record.name, "inputs": model.sample_inputs()}
+        form, _ = split(Infer, {"model": name, "inputs": model.sample_inputs()}, Purpose.VALIDATE)
         try:
-            plan = core.planner.plan(split(Infer, fields, Purpose.VALIDATE)[0])
-        except GemmserveError:
-            if record.current and not any(DYNAMIC in s.shape[1:] for s in info.inputs.values()):
+            plan = core.planner.plan(form)
+        except GemmserveError as error:
+            if record.current and not model.is_blameless(error):
                 raise
-            plan = None  # the lengths of the sample were a guess
-        if not record.current:
+            plan = None
+        if not record.current:  # the plan may be that of its successor
             return self.describe(name)
         if plan is None:
             return info

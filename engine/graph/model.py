@@ -33,15 +33,16 @@ class Interface:
 class Model:
     def __init__(self, stored: Array, limits: EngineSettings) -> None:
         self._limits = limits
-        self._refusals = Refusals()
         self.graph = graph = read.read(stored)
-        quantized.expand(graph, self._refusals)
-        signatures.check_nodes(graph, self._refusals)
-        fold.fold_constants(graph, self._refusals)
+        quantized.expand(graph, refusals := Refusals())
+        signatures.check_nodes(graph, refusals)
+        fold.fold_constants(graph, refusals)
+        if refusals.labels:
+            with suppress(GemmserveError):  # so that those that would fail later are named too
+                self._walk(_FIRST_TRIAL)[0].visit(graph.nodes, refusals)
+            refusals.raise_any(_REFUSED, "model")
         norms.fold_norms(graph)
         quantized.absorb(graph)
-        if self._refusals.labels:
-            self._try(_FIRST_TRIAL, self._refusals)  # to name those that fail later as well
 
     @staticmethod
     def of(record: Record, limits: EngineSettings) -> Model:
@@ -70,33 +71,33 @@ class Model:
     @cached_property
     def interface(self) -> Interface:
         """Lowers the whole model, and raises what is wrong with it."""
-        first = second = self._try(_FIRST_TRIAL, Refusals())
-        if first is None:
+        try:
+            first = second = self._try(_FIRST_TRIAL)
+        except GemmserveError as error:
+            if not self.is_blameless(error):
+                raise
             return Interface(self._declared_outputs(), batched=False)
         if any(DYNAMIC in spec.shape for spec in self.graph.inputs.values()):
             with suppress(GemmserveError):
-                second = self._try(_SECOND_TRIAL, Refusals())
-        others = (second or first).outputs
-        outputs = {name: _common(spec, others[name]) for name, spec in first.outputs.items()}
+                second = self._try(_SECOND_TRIAL)
+        outputs = {name: _common(one, second.outputs[name]) for name, one in first.outputs.items()}
         return Interface(outputs, first.batched)
 
-    def _try(self, lengths: tuple[int, int], refusals: Refusals) -> Interface | None:
-        """None if it fails in a way that the guessed lengths may be to blame for."""
-        graph, builder = self.graph, Builder(self._limits, _no_store)
-        names, known = list(graph.outputs), bool(refusals.labels)
-        try:
-            samples = self.sample_inputs(lengths).items()
-            walk = Walk(graph, builder, {name: builder.input(info, name) for name, info in samples})
-            results = walk.lower(names, refusals)
-            refusals.raise_any(_REFUSED, "model")
-            builder.finish(results)
-        except GemmserveError as error:
-            if known:
-                refusals.raise_any(_REFUSED, "model")
-            guessed = any(DYNAMIC in spec.shape[1:] for spec in graph.inputs.values())
-            if guessed and error.code != "unsupported":
-                return None
-            raise
+    def is_blameless(self, error: GemmserveError) -> bool:
+        """Whether a sample may have failed only because its lengths were a guess."""
+        guessed = any(DYNAMIC in spec.shape[1:] for spec in self.graph.inputs.values())
+        return guessed and error.code in ("invalid", "too_large")
+
+    def _walk(self, lengths: tuple[int, int]) -> tuple[Walk, Builder]:
+        builder, samples = Builder(self._limits, _no_store), self.sample_inputs(lengths)
+        inputs = {name: builder.input(info, name) for name, info in samples.items()}
+        return Walk(self.graph, builder, inputs), builder
+
+    def _try(self, lengths: tuple[int, int]) -> Interface:
+        (walk, builder), names = self._walk(lengths), list(self.graph.outputs)
+        results = walk.lower(names, refusals := Refusals())
+        refusals.raise_any(_REFUSED, "model")
+        builder.finish(results)
         outputs = {name: TensorSpec(value.dtype, value.shape) for name, value in results.items()}
         return Interface(outputs, walk.keeps_rows(names))
 

@@ -68,6 +68,10 @@ class Placed:
         value = Value(self.value.buffer, transposed(info, self.order))
         return Placed(value, self.order, dequantized)
 
+    def transposed(self, axes: Sequence[int]) -> Placed:
+        """What the model's own Transpose gives. Nothing moves."""
+        return Placed(self.value, tuple(map(axes.index, self.order)), self.dequantized)
+
     def arranged(self, builder: Builder, order: Sequence[int] | None = None) -> Placed:
         """By default in the model's own order."""
         wanted = tuple(range(self.rank) if order is None else order)

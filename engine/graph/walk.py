@@ -11,7 +11,7 @@ from gemmserve.engine.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.call import Call, Tensors, as_operand
 from gemmserve.engine.graph.fold import FOLDS, Folder
-from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, Refusals, unsupported
+from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, Refusals, held, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import RULES, linear
 from gemmserve.engine.settings import MIB
@@ -41,20 +41,23 @@ class Walk:
 
     def lower(self, names: Sequence[str], refusals: Refusals) -> dict[str, Value]:
         """The named tensors, apart from those that depend on a refused node."""
+        self.visit(self._graph.needed_for(names), refusals)
         found, builder = self._tensors.found, self._builder
-        for node in self._graph.needed_for(names):
-            if all(name in found for name in node.inputs if name):
-                first = len(builder.steps)
-                try:
-                    self._visit(node)
-                except GemmserveError as error:
-                    refusals.add(node, error)
-                self._account(node, first)
         return {
             name: as_operand(found[name]).arranged(builder).literal(builder).value
             for name in names
             if name in found
         }
+
+    def visit(self, nodes: Sequence[Node], refusals: Refusals) -> None:
+        for node in nodes:
+            if all(name in self._tensors.found for name in node.inputs if name):
+                first = len(self._builder.steps)
+                try:
+                    self._visit(node)
+                except GemmserveError as error:
+                    refusals.add(node, error)
+                self._account(node, first)
 
     def keeps_rows(self, names: Sequence[str]) -> bool:
         """Whether each row of these tensors comes from that row of the inputs alone."""
@@ -118,7 +121,7 @@ class Walk:
     def _know(self, name: str, value: Array, grown: Array) -> None:
         if value.nbytes > _SHAPE_BUDGET // 16:
             raise unsupported("a constant that depends on a shape may take at most 1 MiB")
-        self._tensors.found[name] = Constant.of(value)
+        self._tensors.found[name] = held(value)
         if not np.array_equal(value, grown):
             self._tensors.grown[name] = grown
 

@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve.service.cli import main
 from gemmserve.service.cli.serve import read_settings
+from tests.engine.graph.networks import float_model
 from tests.serving import server_process
 
 
@@ -43,6 +45,16 @@ def test_push(run, server):
     stored = server.client.weights.describe("pushed")
     assert (digest, stored.contents.scale.tolist()) == (f"{stored.digest}\n", [1, 2])
     assert "not a valid name" in run("push", "a/b", "w.npy", "--url", server.url)
+
+
+def test_push_a_model(run, server):
+    model = onnx.load_from_string(float_model("resnet"))
+    onnx.save(model, "net.ONNX", "protobuf", save_as_external_data=True, location="weights")
+    digest = run("push", "pushed", "net.ONNX", "--url", server.url)
+    assert digest == f"{server.client.models.describe('pushed').digest}\n"
+    assert "beforehand" in run(
+        "push", "pushed", "net.ONNX", "--url", server.url, "--quantize", "int8"
+    )
 
 
 def test_devices(run, server):

@@ -40,7 +40,7 @@ def transpose(call: Call) -> Placed:
     source = call.operand(0)
     order = shapes.permutation(call.node, source.rank)
     call.mixes_rows |= order[:1] != [0]
-    return Placed(source.value, tuple(map(order.index, source.order)), source.dequantized)
+    return source.transposed(order)
 
 
 def dropout(call: Call) -> Placed:

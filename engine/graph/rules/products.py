@@ -39,17 +39,17 @@ def gemm(call: Call) -> Placed:
         _transposed(call.operand(index)) if call[flag] else call.operand(index)
         for index, flag in enumerate(("transA", "transB"))
     )
-    if a.rank != 2 or b.rank != 2:
-        raise malformed("its operands must be matrices")
+    if b.rank != 2:
+        raise malformed("B must be a matrix")
     call.mixes_rows |= bool(call["transA"])
     c = call.operand(2) if call.has(2) and call["beta"] else None
     a, b, fields = _scaled_operands(call, a, b, call["alpha"])
-    if c is None or (call["beta"] == 1 and c.shape in (b.shape[1:], (1, *b.shape[1:]))):
+    if c is None or (call["beta"] == 1 and c.shape in (b.shape[1:], (1, *b.shape[1:]))[: a.rank]):
         return _multiply(call, a, b, fields | _stage(call, a, b, c))
     product = _multiply(call, a, b, fields | {"output": "float32"}).value
     if shapes.broadcast(product.shape, c.shape) != product.shape:
         raise malformed(f"C has shape {list(c.shape)}, but the product {list(product.shape)}")
-    call.mixes_rows |= c.rank == 2 and c.shape[0] > 1
+    call.mixes_rows |= c.rank == a.rank and c.shape[0] > 1
     addend = c.floats(call.builder).arranged(call.builder).value
     if call["beta"] != 1:
         addend = pointwise.affine(call.builder, addend, scale=pointwise.scalar(call["beta"]))
@@ -107,8 +107,10 @@ def _check_channels(channels: int) -> None:
         raise unsupported(f"a product may have at most {_MOST_CHANNELS} output channels")
 
 
-def _transposed(matrix: Placed) -> Placed:
-    return Placed(matrix.value, matrix.order[::-1], matrix.dequantized)
+def _transposed(tensor: Placed) -> Placed:
+    """With its last two axes swapped."""
+    axes = list(range(tensor.rank))
+    return tensor.transposed(axes[:-2] + axes[-2:][::-1])
 
 
 def _scaled_operands(

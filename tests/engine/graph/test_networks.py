@@ -1,0 +1,174 @@
+"""Small networks of each family, in every form that ONNX Runtime's quantizer writes."""
+
+import gc
+import tracemalloc
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gemmserve import Engine, TensorInfo
+from tests.engine.graph.networks import (
+    NETWORKS,
+    Net,
+    float_model,
+    images,
+    onnx_runtime,
+    quantized_model,
+    run,
+)
+from tests.reference import ReferenceBackend
+from tests.serving import BorrowedDevice, engine_with
+
+X = images()
+# The quantizer gives the others other scales, or other quantized nodes, in the two forms.
+SAME_IN_BOTH_FORMS = ["resnet", "mobilenet", "squeezenet"]
+
+
+@cache
+def reference(model):
+    with engine_with(BorrowedDevice(ReferenceBackend())) as engine:
+        return run(engine, model, X)
+
+
+def steps(engine, model):
+    engine.models.put("model", model)
+    return Counter(step.step for step in engine.models.describe("model").steps)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_floats_agree_with_onnx_runtime(each_engine, name):
+    [expected] = onnx_runtime(float_model(name), {"x": X})
+    assert_allclose(run(each_engine, float_model(name), X), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_quantized_bytes_are_the_same_everywhere(each_engine, name, form):
+    model = quantized_model(name, form)
+    assert_array_equal(run(each_engine, model, X), reference(model), strict=True)
+    assert_array_equal(each_engine.infer("model", {"x": X[1:2]})["y"].data, reference(model)[1:2])
+
+
+@pytest.mark.parametrize("name", ["resnet", "squeezenet"])
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_qoperator_equals_onnx_runtime(engine, name, per_channel):
+    model = quantized_model(name, per_channel=per_channel)
+    assert_array_equal(run(engine, model, X), onnx_runtime(model, {"x": X})[0], strict=True)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(("form", "kind"), [("QOperator", "QUInt8"), ("QDQ", "QInt8")])
+def test_each_node_is_within_a_step_of_onnx_runtime(engine, name, form, kind):
+    """A difference of one grows from layer to layer, so each starts from our own integers."""
+    model = onnx.load_model_from_string(quantized_model(name, form, kind))
+    engine.models.put("model", model.SerializeToString())
+    names = [node.output[0] for node in model.graph.node if node.op_type.startswith("Q")]
+    ours = {key: one.data for key, one in engine.infer("model", {"x": X}, outputs=names).items()}
+    del model.graph.output[:], model.graph.value_info[:]
+    for node in model.graph.node:
+        if (key := node.output[0]) in ours:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(ours[key].dtype)
+            node.output[0] = f"their {key}"
+            model.graph.input.append(onnx.helper.make_tensor_value_info(key, kind, None))
+            model.graph.output.append(
+                onnx.helper.make_tensor_value_info(node.output[0], kind, None)
+            )
+    theirs = onnx_runtime(model.SerializeToString(), {"x": X, **ours}, optimize=form != "QDQ")
+    for (key, data), expected in zip(ours.items(), theirs, strict=True):
+        errors = np.abs(data.astype(int) - expected)
+        # A quarter of the averages of four values are ties, which float sums break either way.
+        assert errors.max() <= 1 and errors.mean() < (0.2 if "pool" in key else 0.01), key
+
+
+@pytest.mark.parametrize("name", SAME_IN_BOTH_FORMS)
+@pytest.mark.parametrize("kind", ["QUInt8", "QInt8"])
+def test_the_form_makes_no_difference(engine, name, kind):
+    answers = [run(engine, quantized_model(name, form, kind), X) for form in ("QDQ", "QOperator")]
+    assert_array_equal(*answers)
+
+
+def test_symmetric_activations_keep_their_relus_but_cost_no_step(engine):
+    model = quantized_model("resnet", "QDQ", "QInt8", ActivationSymmetric=True)
+    [expected] = onnx_runtime(model, {"x": X}, optimize=False)
+    assert_allclose(run(engine, model, X), expected, atol=0.02 * np.ptp(expected))
+    assert b"Relu" in model and steps(engine, model) == steps(engine, quantized_model("resnet"))
+
+
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_a_resnet_is_one_step_for_each_product_and_pool(engine, form):
+    inside = {"Conv": 7, "MaxPool": 1, "AveragePool": 1, "Gemm": 1}
+    edges = {"Quantize": 1, "Copy": 1, "Dequantize": 1}
+    assert steps(engine, quantized_model("resnet", form)) == inside | edges
+    assert [step.step for step in engine.models.describe("model").steps[:2]] == ["Quantize", "Copy"]
+
+
+def test_norms_fold_into_products_and_merge_with_activations(engine):
+    counted = steps(engine, float_model("densenet"))
+    assert (counted["Conv"], counted["Pointwise"], counted["Copy"]) == (6, 4, 1)
+    net = Net(("batch", 5))
+    net.norm(net.Gemm(net.norm(net.linear("x", 5, 4), 4), net.normal(4, 3)), 3)
+    assert steps(engine, net.bytes()) == {"Gemm": 2}
+    x = net.normal(2, 5)
+    assert_allclose(run(engine, net.bytes(), x), onnx_runtime(net.bytes(), {"x": x})[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("form", [None, "QDQ"])
+def test_asking_for_every_tensor_changes_no_byte(engine, name, form):
+    """It also leaves no step that could be fused."""
+    model = quantized_model(name, form) if form else float_model(name)
+    expected, nodes = run(engine, model, X), onnx.load_model_from_string(model).graph.node
+    shapes = ("shape", "gather", "unsqueeze", *["concat"] * (name == "mobilenet"))
+    names = [node.output[0] for node in nodes if not node.output[0].startswith(shapes)]
+    results = engine.infer("model", {"x": X}, outputs=names)
+    assert list(results) == names
+    assert_array_equal(results["y"].data, expected)
+
+
+def test_intermediates_come_in_the_models_layout_with_their_quantization(engine):
+    engine.models.put("model", float_model("densenet"))
+    model = onnx.load_model_from_string(float_model("densenet"))
+    names = ["conv0", "batchnormalization1", "concat9"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    results = engine.infer("model", {"x": X}, outputs=names).values()
+    expected = onnx_runtime(model.SerializeToString(), {"x": X}, names)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_allclose(result.data, wanted, atol=1e-4)
+
+    engine.models.put("model", quantized_model("resnet"))
+    results = engine.infer("model", {"x": X}, outputs=["y_quantized", "y"])
+    reals = engine.requantize(results["y_quantized"], output="float32")
+    assert_array_equal(reals.data, results["y"].data)
+
+
+def test_a_model_holds_its_bytes_once_and_shares_weights_among_batch_sizes():
+    net = Net(("batch", 1024))
+    net.norm(net.linear(net.Relu(net.linear("x", 1024, 1024)), 1024, 1024), 1024)
+    model = net.bytes()
+    with Engine(devices="cpu", threads=1) as engine:
+        run(engine, float_model("resnet"), X)  # imports all that is needed
+        engine.models.delete("model")
+        tracemalloc.start()
+        try:
+            run(engine, model, net.normal(1, 1024))
+            prepared = engine.devices()["devices"][0]["pool"]["bytes"]
+            for rows in range(2, 6):
+                engine.infer("model", {"x": net.normal(rows, 1024)})
+            gc.collect()
+            held = tracemalloc.get_traced_memory()[0]  # the kernels' own memory is not traced
+        finally:
+            tracemalloc.stop()
+        assert len(model) <= held < 1.05 * len(model)
+        assert engine.devices()["devices"][0]["pool"]["bytes"] < 1.01 * prepared
+        engine.models.delete("model")
+        assert engine.devices()["devices"][0]["pool"]["bytes"] == 0
+
+
+def test_a_configured_model_runs_like_infer(engine):
+    expected = run(engine, quantized_model("resnet"), X)
+    function = engine.configure("infer", model="model", inputs={"x": TensorInfo(X.shape)})
+    assert_array_equal(function.run(inputs={"x": X}).data, expected)

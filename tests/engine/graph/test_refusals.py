@@ -1,0 +1,200 @@
+"""Models that are damaged, absurd or beyond what is supported."""
+
+import random
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from gemmserve import GemmserveError, Tensor
+from gemmserve.engine.graph import walk
+from tests.engine.graph.networks import NETWORKS, Net, float_model, images, quantized_model, run
+
+CLIENT_ERRORS = ("unreadable", "unsupported", "invalid", "too_large")
+
+
+def refusal(engine, model):
+    with pytest.raises(GemmserveError) as caught:
+        engine.models.put("refused", model if isinstance(model, bytes) else model.bytes())
+    assert caught.value.code in CLIENT_ERRORS and "refused" not in engine.models.list()
+    return str(caught.value)
+
+
+def test_all_unsupported_nodes_are_listed_at_once(engine):
+    net = Net()
+    whole = net.Cast("x", to=onnx.TensorProto.INT32)
+    x = net.LRN(net.Relu(net.LRN(net.Add("x", net.Erf(whole)), size=3)), size=3)
+    x = net.Pad(net.MaxPool(x, kernel_shape=[1, 1, 1]), [0] * 8, mode="edge")
+    net.Relu(net.Div(x, x), sharpness=2)
+    message = refusal(engine, net)
+    for node in net.nodes:
+        assert (f"'{node.name}'" in message) == (node.name not in ("/add2", "/relu4")), node.name
+    assert "LRN '/lrn3', LRN '/lrn5': not a supported operator" in message
+
+
+def test_nodes_that_no_output_needs_are_ignored(engine):
+    net = Net((2,))
+    output, _ = net.Relu("x"), net.Erf("x")
+    assert run(engine, net.bytes(output), [-1, 1]).tolist() == [0, 1]
+
+
+def test_every_truncation(engine):
+    model = quantized_model("resnet")
+    opsets = len(
+        onnx.ModelProto(opset_import=onnx.load_from_string(model).opset_import).SerializeToString()
+    )
+    for length in range(0, model.rindex(b"com.microsoft") - opsets, 97):
+        assert "cut short" in refusal(engine, model[:length])
+
+
+def test_broken_wiring(engine):
+    net = Net()
+    net.Relu(net.Add("x", "y"))
+    assert "cycle" in refusal(engine, net)
+    net = Net()
+    net.Add("x", "z")
+    assert "needs 'z', which nothing in it defines" in refusal(engine, net)
+    net = Net()
+    net.nodes += [helper.make_node("Relu", ["x"], ["y"])] * 2
+    assert "defines 'y' twice" in refusal(engine, net)
+    for opset in (8, 1000):
+        net = Net(opset=opset)
+        net.Relu("x")
+        assert f"opset {opset}" in refusal(engine, net)
+
+
+def doubling(net, x, times=60):
+    for _ in range(times):
+        x = net.Concat(x, x, axis=0)
+    return x
+
+
+def chain(net, count):
+    x = "x"
+    for _ in range(count):
+        x = net.Add(x, "x")
+
+
+def lying(net):
+    net.Add("x", np.float32([1]))
+    net.initializers[0].dims[:] = [1 << 20] * 3
+
+
+WIDE = 1 << 15
+ABSURD = {
+    "a huge input": lambda net: (net.input("z", [1 << 40, 1 << 40]), net.Add("x", "z")),
+    "a huge fill": lambda net: net.Add("x", net.ConstantOfShape([1 << 20] * 3)),
+    "a fill that overflows": lambda net: net.Add("x", net.ConstantOfShape([1 << 62] * 4)),
+    "a huge fill from a shape": lambda net: net.ConstantOfShape(net.Mul(net.Shape("x"), [999])),
+    "doubling a constant": lambda net: net.Add("x", doubling(net, np.float32([1]))),
+    "doubling a shape": lambda net: net.Reshape("x", doubling(net, net.Shape("x"))),
+    "doubling the input": lambda net: doubling(net, "x"),
+    "an outer sum": lambda net: net.Add("x", net.Add(net.normal(WIDE, 1), net.normal(WIDE))),
+    "an outer gather": lambda net: net.Gather(net.normal(1, WIDE), np.zeros(WIDE, int)),
+    "huge padding": lambda net: net.Conv("x", net.normal(1, 3, 1, 1), pads=[60000] * 4),
+    "a huge pad": lambda net: net.Pad("x", [1 << 40] * 8),
+    "a huge window": lambda net: net.AveragePool("x", kernel_shape=[60000] * 2, pads=[40000] * 4),
+    "no stride": lambda net: net.MaxPool("x", kernel_shape=[1, 1], strides=[0, 0]),
+    "no groups": lambda net: net.Conv("x", net.normal(1, 3, 1, 1), group=0),
+    "many axes": lambda net: net.Unsqueeze("x", list(range(9))),
+    "a negative scale": lambda net: net.QuantizeLinear("x", np.float32(-1)),
+    "too many nodes": lambda net: chain(net, 10001),
+    "less data than its shape": lying,
+}
+
+
+@pytest.mark.parametrize("name", ABSURD)
+def test_absurd_models_are_refused_in_little_memory(engine, name):
+    ABSURD[name](net := Net())
+    model = net.bytes()
+    tracemalloc.start()
+    try:
+        refusal(engine, model)
+        assert tracemalloc.get_traced_memory()[1] < 300 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_steps_are_limited(engine, monkeypatch):
+    monkeypatch.setattr(walk, "MAX_STEPS", 50)
+    chain(net := Net(), 51)
+    assert "at most 50 steps" in refusal(engine, net)
+
+
+def mutate(model, choose):
+    graph, numbers = model.graph, (-(2**62), -5, -1, 0, 1, 2, 3, 7, 2**31, 2**62)
+    node, tensor = choose(graph.node), choose(graph.initializer)
+    names = [*(one.output[0] for one in graph.node), *(one.name for one in graph.initializer), ""]
+    attribute = choose([*node.attribute, *choose(graph.node).attribute, onnx.AttributeProto()])
+    match choose(range(8)):
+        case 0:
+            node.op_type, node.domain = (other := choose(graph.node)).op_type, other.domain
+        case 1 | 2:
+            node.input[choose(range(len(node.input)))] = choose(names)
+        case 3:
+            node.input[:] = node.input[:-1] or ["x"]
+        case 4:
+            attribute.i, attribute.f = choose(numbers), choose([0, -1, np.nan, np.inf])
+            attribute.ints[:] = [choose(numbers) for _ in range(choose([len(attribute.ints), 1]))]
+        case 5:
+            tensor.data_type = choose(range(30))
+        case 6:
+            tensor.dims[:] = choose([[], [1, *tensor.dims], tensor.dims[::-1], [0], [-1]])
+        case 7:
+            node.attribute.append(attribute)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_mutated_model_is_refused_or_runs(engine, name):
+    choose, outcomes = random.Random(name).choice, set()
+    for form in (None, "QOperator", "QDQ") * 6:
+        model = onnx.load_from_string(quantized_model(name, form) if form else float_model(name))
+        for _ in range(choose([1, 2])):
+            mutate(model, choose)
+        try:
+            run(engine, model.SerializeToString(), images(1))
+        except GemmserveError as error:
+            outcomes.add(error.code)
+    assert outcomes and outcomes <= set(CLIENT_ERRORS)
+
+
+def test_external_data_is_folded_in_for_a_path_and_never_opened_for_bytes(
+    api, tmp_path, monkeypatch
+):
+    model, path = onnx.load_from_string(float_model("resnet")), tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=100)
+    monkeypatch.chdir(tmp_path)
+    assert "gemmserve push" in refusal(api, path.read_bytes())
+    expected = run(api, float_model("resnet"), images())
+    np.testing.assert_array_equal(run(api, path, images()), expected)
+    (tmp_path / "weights").unlink()
+    with pytest.raises(GemmserveError, match="weights"):
+        api.models.put("model", path)
+
+
+def test_requests_that_do_not_fit_the_model(api):
+    api.models.put("model", quantized_model("resnet"))
+    x = images(1)
+    for inputs, options, field, words in (
+        ({"X": x}, {}, "inputs.X", "did you mean x?"),
+        ({"x": x[0]}, {}, "inputs.x", "add a batch axis"),
+        ({"x": x.transpose(0, 2, 3, 1)}, {}, "inputs.x", "move the channels"),
+        ({"x": x.astype(np.int8)}, {}, "inputs.x.dtype", "takes float32"),
+        ({"x": x * np.nan}, {}, "inputs.x", "NaN"),
+        ({"x": x}, {"outputs": ["z"]}, "outputs", "the model lacks"),
+        ({"x": x}, {"outputs": []}, "outputs", "from 1 to"),
+    ):
+        with pytest.raises(GemmserveError) as caught:
+            api.infer("model", inputs, **options)
+        assert caught.value.field == field and words in str(caught.value)
+
+
+def test_an_input_cannot_contradict_the_models_scale(engine):
+    net = Net((2,), np.uint8)
+    net.DequantizeLinear("x", np.float32(0.5))
+    data = np.uint8([2, 4])
+    assert run(engine, net.bytes(), Tensor(data, scale=0.5)).tolist() == [1, 2]
+    with pytest.raises(GemmserveError, match="another scale"):
+        engine.infer("model", {"x": Tensor(data, scale=0.25)})
