@@ -1,0 +1,1 @@
+"""Overload, crashes, a soak and growth, against real server processes on loopback (Linux)."""

@@ -1,0 +1,82 @@
+"""What becomes of time and memory when tensors, or the number of names, grow tenfold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from benchmarks.endurance.harness import MIB, memory, pid_of, server
+from gemmserve import Tensor
+from tests.serving import Served
+
+_WEIGHTS = np.ones((64, 64), np.int8)
+
+
+def _request(served: Served, mebibytes: int) -> None:
+    data = Tensor(np.ones((mebibytes, MIB), np.uint8), 1)
+    assert served.client.requantize(data, output={"dtype": "int8", "scale": 0.5}).data[-1, -1] == 2
+
+
+def _json(served: Served, mebibytes: int) -> None:
+    body = b'{"input": [%s1]}' % (b"0.12345," * (mebibytes * MIB // 8))
+    served.http.post("/requantize", content=body).raise_for_status()
+
+
+def _upload(served: Served, mebibytes: int) -> None:
+    served.client.weights.put("w", np.ones((4096, mebibytes * 256), np.int8))
+    assert served.client.gemm(np.ones((1, 4096), np.uint8), "w").data[0, -1] == 4096
+
+
+def _names(served: Served, count: int) -> None:
+    """Each is stored, used, listed and replaced."""
+    client, row = served.client, np.ones((1, 64), np.uint8)
+    for number in range(count):
+        client.weights.put(f"w{number}", Tensor(_WEIGHTS, 1 + number))
+        assert client.gemm(row, f"w{number}").data[0, 0] == 64
+    for name in client.weights.list():
+        client.weights.put(name, _WEIGHTS)
+
+
+def _members(served: Served, count: int) -> None:
+    served.client.weights.put("g", {f"w{number}": Tensor(_WEIGHTS, 0.5) for number in range(count)})
+    group = served.client.weights.get("g")
+    assert isinstance(group, dict) and len(group) == count
+
+
+_TRIALS: dict[str, tuple[Callable[[Served, int], None], int, str]] = {
+    "request": (_request, 25, "MiB"),
+    "json": (_json, 3, "MiB"),
+    "upload": (_upload, 50, "MiB"),
+    "names": (_names, 1000, "names"),
+    "members": (_members, 1000, "members"),
+}
+
+
+def growth(trials: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """The server's processor time and the rise of its peak memory, at one size and ten times it."""
+    for name in trials or _TRIALS:
+        trial, size, unit = _TRIALS[name]
+        (time, grown), (time_10, grown_10) = (_measure(trial, n) for n in (size, 10 * size))
+        print(
+            f"{name}: {size} to {10 * size} {unit}: {time:.2f} to {time_10:.2f} s "
+            f"({time_10 / time:.1f}×), {grown:.0f} to {grown_10:.0f} MiB ({grown_10 / grown:.1f}×)"
+        )
+
+
+def _measure(trial: Callable[[Served, int], None], size: int) -> tuple[float, float]:
+    with server("--threads=1") as served:
+        trial(served, 1)
+        Path(f"/proc/{pid_of(served)}/clear_refs").write_text("5")  # forgets the peak
+        seconds, before = _processor_seconds(served), memory(served)
+        trial(served, size)
+        return _processor_seconds(served) - seconds, memory(served, "VmHWM") - before
+
+
+def _processor_seconds(served: Served) -> float:
+    user, system = Path(f"/proc/{pid_of(served)}/stat").read_text().split()[13:15]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,87 @@
+"""A server to try out, and a client that costs far less than it does."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+from gemmserve.engine.functions import find_operator
+from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.service.wire import media, safetensors
+from tests.serving import Served, server_process
+
+MIB = 1 << 20
+_LENGTH = re.compile(rb"content-length: (\d+)")
+
+
+@contextmanager
+def scratch_store(within: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=within) as folder:
+        yield Path(folder, "store")
+
+
+@contextmanager
+def server(*flags: str) -> Iterator[Served]:
+    with scratch_store() as store, server_process(store, "--devices=cpu", *flags) as served:
+        yield served
+
+
+def pid_of(served: Served) -> int:
+    assert served.process
+    return served.process.pid
+
+
+def memory(served: Served, measure: str = "VmRSS") -> float:
+    """Resident MiB now, or with `VmHWM` at the peak."""
+    status = Path(f"/proc/{pid_of(served)}/status").read_text()
+    return int(status.partition(f"{measure}:")[2].split()[0]) / 1024
+
+
+def http_request(line: str, body: bytes = b"", content_type: str = media.JSON) -> bytes:
+    head = f"{line} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {content_type}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def binary_request(operator: str, fields: Mapping[str, Any]) -> bytes:
+    body = b"".join(safetensors.encode_request(fields, tensor_fields(find_operator(operator))))
+    return http_request(f"POST /{operator}", body, media.SAFETENSORS)
+
+
+class Line(asyncio.Protocol):
+    """A kept connection that sends requests that are already encoded, one at a time."""
+
+    transport: asyncio.Transport
+    _answer: asyncio.Future[tuple[int, bytes]] | None = None
+
+    @staticmethod
+    async def to(served: Served) -> Line:
+        address, loop = urlsplit(served.url), asyncio.get_running_loop()
+        _, line = await loop.create_connection(Line, str(address.hostname), address.port or 0)
+        return line
+
+    def ask(self, request: bytes) -> asyncio.Future[tuple[int, bytes]]:
+        """The status, and the whole answer with its head."""
+        self._answer = asyncio.get_running_loop().create_future()
+        self._received, self._size = bytearray(), 0
+        self.transport.write(request)
+        return self._answer
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if not self._size and (end := self._received.find(b"\r\n\r\n")) >= 0:
+            self._size = end + 4 + int(_LENGTH.findall(self._received, 0, end)[0])
+        if len(self._received) == self._size and self._answer and not self._answer.done():
+            self._answer.set_result((int(self._received[9:12]), bytes(self._received)))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result((0, b""))

@@ -1,0 +1,50 @@
+"""Every release must open the stores of those before it. Never rewrite what is in stores/."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve import Engine, Tensor
+
+DIGESTS = {
+    "floats": "sha256:307f4f7f6f91dffd3f28b32095652f40875a1d5a1f1f0bb7dc2b622cf08116b2",
+    "Channels.v1": "sha256:2c70709a11103e345d2500f40530981cd1e5118708318d2598198c5cb32507d3",
+    "group": "sha256:5b8484297954869416a61a71aa7c981a0ce40505447d3af4155f2303c9bba96d",
+}
+MODEL_DIGEST = "sha256:5f756f019034565d719c2fd5dc5495553be82ae20a96cfabfed7390d22b2e668"
+TENSORS = {
+    "floats": Tensor([[1.5, -2], [3, 4]]),
+    "Channels.v1": Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1),
+    "group/layer/1.weight": Tensor(np.uint8([[130, 7]]), 0.125, 128),
+    "group/bias": Tensor(np.int32([5, 6])),
+    "group/état": Tensor(np.int16([-300]), 2),
+}
+
+
+@pytest.fixture
+def engine(tmp_path):
+    store = shutil.copytree(Path(__file__).parent / "stores" / "format1", tmp_path / "store")
+    with Engine(store=store, devices="cpu", threads=1) as engine:
+        yield engine
+
+
+def test_its_weights_are_as_they_were(engine):
+    assert {name: engine.weights.describe(name).digest for name in engine.weights.list()} == DIGESTS
+    for name, expected in TENSORS.items():
+        got = engine.weights.get(name)
+        assert got.info == expected.info
+        assert_array_equal(got.data, expected.data, strict=True)
+
+
+def test_its_model_runs(engine):
+    assert engine.models.list() == ["tiny"]
+    got = engine.infer(f"tiny@{MODEL_DIGEST}", {"x": [[1, 1], [-1, 0]]})
+    assert got["y"].data.tolist() == [[4, 0], [0, 2]]
+
+
+def test_the_same_contents_still_get_the_same_digest(engine):
+    for name, digest in DIGESTS.items():
+        assert engine.weights.put(name, engine.weights.get(name)) == digest
