@@ -15,10 +15,8 @@ from gemmserve.engine.functions.operator import Operator
 from gemmserve.engine.models import Models
 from gemmserve.engine.plan import Planner
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store.catalog import Catalog
-from gemmserve.engine.store.folder import Folder, FolderShelf
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.shelf import MemoryShelf
+from gemmserve.engine.store.store import Store
 from gemmserve.engine.tensor import Tensor, TensorInfo
 from gemmserve.engine.weights import Weights
 
@@ -27,13 +25,8 @@ class Core:
     def __init__(self, settings: EngineSettings, devices: Sequence[Device] | None = None) -> None:
         """`devices` stands in for those that the settings would find."""
         self.settings = settings
-        self.folder = Folder(settings.store.expanduser()) if settings.store else None
-        self.catalogs = {
-            kind: Catalog(
-                kind, FolderShelf(self.folder, kind) if self.folder else MemoryShelf(), self._retire
-            )
-            for kind in ("weights", "models")
-        }
+        self.store = Store(settings.store, settings.store_refresh, self._retire)
+        self.catalogs = self.store.catalogs
         self.weights = Weights(self.catalogs["weights"])
         self.models = Models(self)
         self.planner = Planner(settings, self.catalogs)
@@ -45,6 +38,7 @@ class Core:
         self.manager = DeviceManager(
             devices, self.planner, settings, self.no_gpu or "none was found"
         )
+        self.store.start()
 
     def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:
         form, arrays = split(operator, fields)
@@ -77,6 +71,7 @@ class Core:
         return None
 
     def close(self) -> None:
+        self.store.close()
         self.manager.close()
 
     def _retire(self, record: Record) -> None:

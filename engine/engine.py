@@ -20,6 +20,7 @@ from gemmserve.engine.tensor import Tensor, TensorInfo
 
 class _Settings(TypedDict, total=False):
     store: str | os.PathLike[str] | None
+    store_refresh: float
     threads: int | None
     devices: str
     cpu_isa: str | None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_BUCKET = re.compile(r"s3://?([\w.-]+(/.*)?)", re.IGNORECASE)  # a Path keeps only one slash
 
 Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -19,19 +22,34 @@ def _device_list(text: object) -> object:
     return "cpu,opencl" if kinds - {"cpu"} == {"opencl"} else ",".join(kinds)
 
 
-def _folder(path: object) -> object:
-    if isinstance(path, str) and "://" in path:
-        raise ValueError("must be a folder")
-    return path
+def _location(given: object) -> Path | str | None:
+    """A folder's path, or a bucket's URL."""
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike):
+        text = os.fspath(given)
+        if bucket := _BUCKET.fullmatch(text.strip()):
+            return "/".join(["s3:/", *filter(None, bucket[1].split("/"))])
+        if "://" not in text and not text.lower().startswith("s3:"):
+            return Path(text)
+    raise ValueError("must be a folder, or s3://BUCKET/PREFIX with any host in AWS_ENDPOINT_URL")
 
 
-StoreLocation = Annotated[Path | None, BeforeValidator(_folder)]
+StoreLocation = Annotated[Path | str | None, PlainValidator(_location)]
 
 
 class EngineSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    store: StoreLocation = Field(None, description="The folder that keeps weights and models.")
+    store: StoreLocation = Field(
+        None, description="The folder or s3://BUCKET/PREFIX that keeps weights and models."
+    )
+    store_refresh: float = Field(
+        1.0,
+        ge=0.01,
+        le=86400,
+        description="Seconds within which another replica's replacement or deletion is seen.",
+    )
     threads: int | None = Field(
         None,
         ge=1,

@@ -21,6 +21,7 @@ from gemmserve.service.compute import Compute
 from gemmserve.service.front import Front, internal_error, refuse
 from gemmserve.service.guard import Guard
 from gemmserve.service.metrics import Metrics
+from gemmserve.service.preload import Preload, read_names
 from gemmserve.service.reply import Reply, error_reply
 from gemmserve.service.routes import models, operators, schemas, status, v2, weights
 from gemmserve.service.settings import ServerSettings
@@ -34,7 +35,9 @@ object with `dtype`, `data`, `scale` and `zero_point`."""
 def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     """Starts the devices, so the application is ready when this returns. It closes `core`."""
     guard = Guard(settings)
+    names = read_names(settings.preload)
     engine = core or Core(settings)
+    preload = Preload(engine, names)
     admission = Admission(settings)
     metrics = Metrics(engine, admission.budget)
 
@@ -44,6 +47,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
         threads = ThreadPoolExecutor(sum(THREADS.values()) + 1, "offload")
         asyncio.get_running_loop().set_default_executor(threads)
         yield
+        await asyncio.to_thread(preload.close)
         await asyncio.to_thread(engine.close)
 
     app = Front(
@@ -68,7 +72,9 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     app.state.draining = False
 
     def why_unready() -> str | None:
-        return "the server is shutting down" if app.state.draining else engine.why_unready()
+        if app.state.draining:
+            return "the server is shutting down"
+        return engine.why_unready() or preload.problem
 
     compute = Compute(engine, settings, metrics)
     operators.add_routes(app, compute)

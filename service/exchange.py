@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope
 
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.safetensors import Bytes
-from gemmserve.engine.store.folder import store_errors
+from gemmserve.engine.store.file import store_errors
 from gemmserve.service.admission import Admission, Lane, overloaded
 from gemmserve.service.settings import ServerSettings
 

@@ -106,6 +106,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "gemmserve_in_flight_bytes", "Held by requests in progress.", self._budget.reserved
         )
+        store_up = not self._core.store.problem
+        yield GaugeMetricFamily("gemmserve_store_up", "1 if the store answers.", store_up)
 
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]

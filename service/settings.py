@@ -18,7 +18,11 @@ class ServerSettings(BaseSettings, EngineSettings):
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port.")
     store: StoreLocation = Field(
         default_factory=lambda: user_data_path("gemmserve") / "store",
-        description="The folder that keeps weights and models. By default, in the user's data.",
+        description="The folder or s3://BUCKET/PREFIX that keeps weights and models. By default, "
+        "a folder in the user's data.",
+    )
+    preload: str = Field(
+        "", description="Names of weights and models, with commas, to load before being ready."
     )
     api_key_file: Path | None = Field(
         None, description="One key a line. A key followed by `run` cannot change the store."

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.shelf import Shelf
+from gemmserve.engine.store.watch import Watch
 from gemmserve.engine.tensor import Tensor
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
@@ -36,27 +39,35 @@ def check_reference(reference: object, field: str = "name") -> str:
 
 
 class Catalog:
-    """Remembers the records that it has opened, so that serving them makes no call to the shelf."""
+    """Remembers the records that it has opened, so that serving them makes no call to the shelf.
 
-    def __init__(self, kind: str, shelf: Shelf, on_retire: Callable[[Record], None]) -> None:
+    It does not remember that a name was missing, so one that another process adds is found at once.
+    """
+
+    def __init__(
+        self, kind: str, shelf: Shelf, watch: Watch, on_retire: Callable[[Record], None]
+    ) -> None:
         self.kind = kind
         self._shelf = shelf
+        self._watch = watch
         self._on_retire = on_retire
         self._open: dict[str, Record] = {}
-        # Held while a name is opened or switched, so that no old record is remembered as current.
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()  # never held during a call to the shelf
+        self._name_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def names(self) -> list[str]:
-        return sorted(self._shelf.names())
+        with self._watch.reading():
+            return sorted(self._shelf.names())
 
     def get(self, name: str, field: str = "name") -> Record:
         if (record := self._open.get(check_name(name, field))) is not None:
             return record
-        with self._lock:
-            record = self._open.get(name) or self._shelf.read(name)
+        with self._watch.reading(), self._lock_of(name):
+            record = self._open.get(name) or self._read(name)
             if record is None:
                 raise self._not_found(name, field)
-            self._open[name] = record
+            with self._lock:
+                self._open[name] = record
             return record
 
     def resolve(self, reference: str, field: str) -> tuple[Record, str | None]:
@@ -67,38 +78,66 @@ class Catalog:
         if at and not _DIGEST.fullmatch(digest := digest.lower()):
             raise invalid(field, _BAD_PIN)
         record = self.get(name, field)
-        if at and record.digest != digest:
-            message = f"{name} now has the digest {record.digest}; pin that, or upload it again"
-            raise GemmserveError(message, "digest_mismatch", field)
+        if at and record.digest != digest:  # the caller may know of a change before we do
+            with self._watch.reading():
+                self._forget_changed([record])
+            if (record := self.get(name, field)).digest != digest:
+                cure = "pin that, or upload it again"
+                message = f"{name} now has the digest {record.digest}; {cure}"
+                raise GemmserveError(message, "digest_mismatch", field)
         return record, key if member else None
 
     def put(self, name: str, tensors: Mapping[str, Tensor]) -> str:
         return self._shelf.write(check_name(name), tensors, self._switching(name))
 
     def delete(self, name: str) -> None:
-        with self._switching(check_name(name)):
-            if not self._shelf.remove(name):
-                raise self._not_found(name, "name")
+        if not self._shelf.remove(check_name(name), self._switching(name)):
+            if (record := self._open.get(name)) is not None:
+                self.forget(record)  # another process was first
+            raise self._not_found(name, "name")
+
+    def refresh(self) -> None:
+        """Drops the records that other processes have replaced or deleted."""
+        with self._lock:
+            records = list(self._open.values())
+        if records:
+            self._forget_changed(records)
 
     def forget(self, record: Record) -> None:
         """Drops a record that proved stale or damaged, so that its name is read afresh."""
         with self._lock:
-            if self._open.get(record.name) is record:
-                with self._switching(record.name):
-                    pass
+            if self._open.get(record.name) is not record:
+                return
+            record.current = False
+            del self._open[record.name]
+        self._on_retire(record)
+
+    def _forget_changed(self, records: Sequence[Record]) -> None:
+        for record in self._shelf.changed(records):
+            self.forget(record)
+
+    def _read(self, name: str) -> Record | None:
+        while True:
+            start, record = time.monotonic(), self._shelf.read(name)
+            # The watch has not seen to it during a long download.
+            quick = time.monotonic() - start < self._watch.period
+            if record is None or quick or not self._shelf.changed([record]):
+                return record
+
+    def _lock_of(self, name: str) -> threading.Lock:
+        """Held while a name is opened or switched, so that no old record is kept as current."""
+        with self._lock:
+            return self._name_locks.setdefault(name, threading.Lock())
 
     @contextmanager
     def _switching(self, name: str) -> Iterator[None]:
-        old = None
-        try:
-            with self._lock:
-                if (old := self._open.pop(name, None)) is not None:
-                    old.hold()
-                    old.current = False
-                yield
-        finally:
+        """If the switch fails, the old record goes on serving."""
+        with self._lock_of(name):
+            if (old := self._open.get(name)) is not None:
+                old.hold()
+            yield
             if old is not None:
-                self._on_retire(old)
+                self.forget(old)
 
     def _not_found(self, name: str, field: str) -> GemmserveError:
         return GemmserveError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,10 @@ class Member:
 class Record:
     """Immutable contents. They stay readable after their name has moved on."""
 
-    def __init__(self, name: str, members: Mapping[str, Member]) -> None:
+    def __init__(self, name: str, members: Mapping[str, Member], version: Hashable = None) -> None:
         self.name = name
         self.members = members
+        self.version = version  # by which its shelf tells that it has been replaced
         self.digest = record_digest({key: member.digest for key, member in members.items()})
         self.current = True  # until the name is replaced or deleted
         self.derived: Any = None  # what its owner worked out from the contents, such as a graph

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from gemmserve.engine.store.record import Member, Record, tensor_digest
 from gemmserve.engine.tensor import Tensor
 
+Commit = AbstractContextManager[object]
+
 
 class Shelf(Protocol):
+    """A shelf that is out of reach raises `store_down`. It never passes for an empty one."""
+
     def names(self) -> list[str]: ...
 
     def read(self, name: str) -> Record | None: ...
 
-    def write(
-        self, name: str, tensors: Mapping[str, Tensor], commit: AbstractContextManager[object]
-    ) -> str:
+    def changed(self, records: Sequence[Record]) -> list[Record]:
+        """Those of its records whose names have since been replaced or removed."""
+
+    def write(self, name: str, tensors: Mapping[str, Tensor], commit: Commit) -> str:
         """Replaces the name's contents, wholly or not at all, and returns their digest.
 
-        The switch from old to new, and nothing slow, is made inside `commit`.
+        It enters `commit` when the switch from old to new is made, and does nothing slow there.
         """
 
-    def remove(self, name: str) -> bool:
+    def remove(self, name: str, commit: Commit) -> bool:
         """Whether there was anything to remove."""
 
 
@@ -38,16 +43,18 @@ class MemoryShelf:
         members = self._members.get(name)
         return Record(name, members) if members else None
 
-    def write(
-        self, name: str, tensors: Mapping[str, Tensor], commit: AbstractContextManager[object]
-    ) -> str:
+    def changed(self, records: Sequence[Record]) -> list[Record]:
+        return []  # nobody else can reach it
+
+    def write(self, name: str, tensors: Mapping[str, Tensor], commit: Commit) -> str:
         members = {key: _snapshot(tensor) for key, tensor in tensors.items()}
         with commit:
             self._members[name] = members
         return Record(name, members).digest
 
-    def remove(self, name: str) -> bool:
-        return self._members.pop(name, None) is not None
+    def remove(self, name: str, commit: Commit) -> bool:
+        with commit:
+            return self._members.pop(name, None) is not None
 
 
 def _snapshot(tensor: Tensor) -> Member:

@@ -68,7 +68,7 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
         if media.media_type(exchange.header(b"content-type")) == media.MULTIPART:
             message = "a model must be an ONNX file, sent as the whole body: curl -T FILE"
             raise GemmserveError(message, "unsupported_encoding")
-        body = await exchange.spool(core.folder.incoming if core.folder else None)
+        body = await exchange.spool(core.store.incoming)
         exchange.reserve_at_most(len(body) * _IMPORT_GROWTH)
         stored = await exchange.offload(Lane.UPLOAD, lambda: store_model(core, name, body))
         log.info("a model was stored", extra={"model": name, "digest": stored.digest})

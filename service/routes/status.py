@@ -20,13 +20,15 @@ def add_routes(
 ) -> None:
     @app.get("/health", tags=["status"], response_model=dict[str, Any])
     async def health() -> Reply:
-        """A summary: `ok`, `degraded` while a device is down, or `unready`."""
+        """A summary: `ok`, `degraded` while a device or the store is down, or `unready`."""
         devices, problem = core.manager.devices, why_unready()
-        status = "unready" if problem else "ok" if all(d.up for d in devices) else "degraded"
+        whole = all(device.up for device in devices) and not core.store.problem
+        status = "unready" if problem else "ok" if whole else "degraded"
         summary = {
             "status": status,
             "version": app.version,
             "devices": {device.id: "up" if device.up else "down" for device in devices},
+            "store": "down" if core.store.problem else "up",
         }
         return json_reply(summary | ({"problem": problem} if problem else {}))
 

@@ -73,7 +73,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         exchange = Exchange.of(request, "weights")
         check_name(name)
         query = _read_query(request.query_params.multi_items())
-        body = await exchange.spool(core.folder.incoming if core.folder else None)
+        body = await exchange.spool(core.store.incoming)
         kind = _format(exchange, body)
         text = {media.JSON: len(body), media.SAFETENSORS: header_end(body)}.get(kind, 0)
         if kind == media.JSON:

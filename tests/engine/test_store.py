@@ -13,7 +13,7 @@ from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
 from gemmserve.engine.devices.job import Job
 from gemmserve.engine.form import split
 from gemmserve.engine.functions.gemm import Gemm
-from gemmserve.engine.store import folder
+from gemmserve.engine.store import file
 
 W = Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1)
 GROUP = {"layer/1.weight": W, "bias": Tensor(np.int32([5, 6])), "data": Tensor(np.float32(7))}
@@ -203,7 +203,7 @@ def test_what_could_not_be_read_back_is_not_stored(tmp_path):
 def test_a_groups_header_is_read_once(tmp_path, monkeypatch):
     with open_store(tmp_path) as engine:
         engine.weights.put("g", GROUP)
-        monkeypatch.setattr(folder, "_read_header", reads := Mock(wraps=folder._read_header))
+        monkeypatch.setattr(file, "read_header", reads := Mock(wraps=file.read_header))
         assert (len(engine.weights.get("g")), reads.call_count) == (3, 1)
 
 

@@ -1,1 +1,2 @@
 from tests.fixtures import api, each_engine, each_server, engine, server  # noqa: F401
+from tests.sharing import s3, shared  # noqa: F401

@@ -79,7 +79,7 @@ def test_flags_overrule_variables(monkeypatch):
         ("--devices=gpu", "cpu,opencl"),
         ("--cpu-isa=mmx", "portable"),
         ("--api-key-file=absent", "cannot be read"),
-        ("--store=s3://bucket", "a folder"),
+        ("--store=gs://bucket", "a folder"),
     ],
 )
 def test_bad_settings_are_explained(run, tmp_path, monkeypatch, flag, words):

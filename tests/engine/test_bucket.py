@@ -1,0 +1,163 @@
+"""What is particular to a bucket. tests/service/test_replicas.py has the rest."""
+
+import resource
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gemmserve import Engine, GemmserveError
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.engine.store import bucket
+from gemmserve.engine.store.file import File, file_name
+from tests.engine.test_store import GROUP, W, assert_same, code_of
+from tests.service.test_replicas import NEVER, SOON, value
+from tests.serving import wait_until
+
+KEY = f"weights/{file_name('w')}"
+
+
+def open_store(store="s3://bucket", refresh=NEVER):
+    return Engine(store=store, store_refresh=refresh, devices="cpu", threads=1)
+
+
+@pytest.fixture
+def stored(s3):
+    with open_store() as engine:
+        engine.weights.put("w", [[2]])
+        yield engine
+
+
+@pytest.mark.parametrize("given", ["s3://b/p", "S3://b/p/", " s3://b//p\n", Path("s3://b/p")])
+def test_spellings_of_a_bucket(given):
+    assert EngineSettings(store=given).store == "s3://b/p"
+
+
+@pytest.mark.parametrize("given", ["s3://", "s3:b", "s3://host:9000/b", "https://b", 7])
+def test_what_is_neither_folder_nor_bucket(given):
+    with pytest.raises(ValueError, match="s3://BUCKET/PREFIX"):
+        EngineSettings(store=given)
+
+
+def test_a_bucket_holds_the_same_files_as_a_folder(s3, tmp_path):
+    for store in ("s3://bucket", tmp_path):
+        with open_store(store) as engine:
+            engine.weights.put("g", GROUP)
+            engine.weights.put("w", W)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert s3.objects == {str(path.relative_to(tmp_path)): path.read_bytes() for path in files}
+
+
+def test_a_start_that_fails_says_why(s3):
+    with pytest.raises(GemmserveError, match="create the bucket"):
+        open_store("s3://another")
+    s3.objects["format.json"] = b'{"format": 2}'
+    with pytest.raises(GemmserveError, match="upgrade gemmserve"):
+        open_store()
+    s3.before = lambda method, key: 403
+    with pytest.raises(GemmserveError, match="refuses this server's credentials"):
+        open_store()
+
+
+def test_the_hot_path_makes_no_call(s3, stored):
+    pinned = f"w@{stored.weights.describe('w').digest}"
+    s3.calls.clear()
+    for rows in range(1, 20):
+        for name in ("w", pinned):
+            assert stored.gemm(np.ones((rows, 1)), name).data.sum() == 2 * rows
+    assert s3.calls == []
+
+
+def test_watching_takes_no_call_for_each_name(s3, stored):
+    for name in "xy":
+        stored.weights.put(name, [[1]])
+    assert [value(stored, name) for name in "wxy"] == [2, 1, 1]
+    s3.calls.clear()
+    stored._core.store._look()
+    assert s3.calls == [("GET", ""), ("HEAD", "format.json")]
+
+
+def test_a_bucket_that_vanished_is_down_not_empty(s3, stored):
+    assert value(stored, "w") == 2
+    s3.objects.clear()
+    assert code_of(stored._core.store._look) == value(stored, "other") == "store_down"
+    assert value(stored, "w") == 2
+
+
+def test_a_passing_fault_is_retried(s3, stored):
+    faults = [503, None, 500]
+    s3.before = lambda method, key: faults.pop() if faults else None
+    assert (value(stored, "w"), faults) == (2, [503])
+    stored.weights.put("w", [[3]])
+    assert (value(stored, "w"), faults) == (3, [])
+
+
+def test_an_upload_that_breaks_off_changes_nothing(s3, stored, monkeypatch):
+    monkeypatch.setattr(bucket, "PART", 64)
+    s3.before = lambda method, key: 403 if method == "PUT" and any(s3.uploads.values()) else None
+    assert code_of(stored.weights.put, "w", np.ones((99, 99))) == "store_down"
+    assert value(stored, "w") == 2
+
+
+def test_a_silent_bucket_holds_up_one_thread_at_most(s3, monkeypatch):
+    monkeypatch.setattr(bucket, "READ_STALL", 1.0)
+    speaks = threading.Event()
+    with open_store(refresh=SOON) as engine, ThreadPoolExecutor(1) as thread:
+        s3.before = lambda method, key: speaks.wait(30) and None
+        wait_until(lambda: engine._core.store.problem)
+        waiting = thread.submit(value, engine, "w")
+        wait_until(lambda: ("GET", KEY) in s3.calls)
+        assert value(engine, "x") == "store_down"
+        assert ("GET", f"weights/{file_name('x')}") not in s3.calls
+        speaks.set()
+        assert waiting.result() in ("not_found", "store_down")
+
+
+def test_a_slow_download_holds_up_no_other_name_and_is_not_left_stale(s3, stored):
+    stored.weights.put("x", [[7]])
+    fetched, go_on = threading.Event(), threading.Event()
+    s3.after = lambda *call: call == ("GET", KEY) and (fetched.set(), go_on.wait(30))
+    with open_store(refresh=SOON) as other, ThreadPoolExecutor(2) as threads:
+        answers = threads.map(value, [other] * 2, "ww")
+        fetched.wait(30)
+        assert value(other, "x") == 7
+        stored.weights.put("w", [[3]])
+        time.sleep(SOON)
+        go_on.set()
+        assert list(answers) == [3, 3]
+    assert s3.calls.count(("GET", KEY)) == 2
+
+
+def test_damage_is_neither_served_nor_listed(s3, stored):
+    stored.weights.put("sound", W)
+    sound = s3.objects[KEY]
+    for damaged in (sound[:-1] + b"\0", sound[:-1], b""):
+        s3.objects[KEY] = damaged
+        assert value(stored, "w") == "corrupt"
+    s3.objects |= {"weights/notes.txt": b"hello", "weights/copy.safetensors": sound}
+    assert stored.weights.list() == ["sound"]
+    assert_same(stored.weights.get("sound"), W)
+
+
+def test_a_folder_leaves_most_descriptors_to_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(File, "held", type(File.held)())
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (8, 8))
+    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
+        for name in "abcd":
+            engine.weights.put(name, [[1]])
+            engine.weights.describe(name)
+        assert len(File.held) == 2
+        other.weights.put("d", [[5]])
+        assert [value(engine, "d"), value(engine, "d")] == ["replaced", 5]
+
+
+def test_a_folder_does_not_load_obstore(tmp_path):
+    code = "import sys, gemmserve; gemmserve.Engine(store=sys.argv[1], devices='cpu').close()"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'obstore' not in sys.modules", tmp_path], check=True
+    )
