@@ -1,4 +1,4 @@
-"""JSON. Tensor data goes between text and arrays without becoming Python numbers."""
+"""Reads JSON. Tensor data goes from text to arrays without becoming Python numbers."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.form import MAX_NESTING, MAX_TENSORS, check_count
 from gemmserve.engine.functions.operator import Arity
 from gemmserve.engine.safetensors import Bytes
-from gemmserve.engine.tensor import MAX_RANK, Literal, Tensor, description_of
+from gemmserve.engine.tensor import MAX_RANK, Literal
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import media
 
@@ -28,7 +28,6 @@ _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 _BARE_NON_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)', re.DOTALL)
 _SHORT_LIST = 8
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
-_PIECE = 1 << 16  # elements written at once, so that other threads get their turn
 
 
 def dumps(value: object) -> bytes:
@@ -64,7 +63,7 @@ class Document:
     def __init__(self, text: Bytes, subject: str = "the body") -> None:
         text = bytes(text)
         self.root = _parse(text, subject)
-        self._brackets = text.count(b"[")  # not yet accounted for
+        self._brackets = np.count_nonzero(np.frombuffer(text, np.uint8) == ord("["))  # unexplained
         self._arrays: list[tuple[simdjson.Array, int, str]] = []
         self._plain_items = 0
 
@@ -197,39 +196,3 @@ def _number(item: Any, field: str) -> float:
     if isinstance(item, str) and item.lower() in _NON_FINITE:
         return _NON_FINITE[item.lower()]
     raise invalid(field, 'must hold numbers only, or the strings "NaN", "Infinity" and "-Infinity"')
-
-
-def encode(results: Mapping[str, Tensor]) -> list[Bytes]:
-    """An object of tensor objects, in pieces."""
-    pieces: list[Bytes] = []
-    for name, tensor in results.items():
-        pieces += [b"," if pieces else b"{", dumps(name), b":", *encode_tensor(tensor)]
-    return [*pieces, b"}"]
-
-
-def encode_tensor(tensor: Tensor) -> list[Bytes]:
-    return [dumps(description_of(tensor.info))[:-1], b',"data":', *encode_array(tensor.data), b"}"]
-
-
-def encode_array(array: Array) -> Iterator[bytes]:
-    if array.size <= _PIECE:
-        yield _write(array)
-        return
-    step = _PIECE // array[0].size
-    for start in range(0, len(array), step or 1):
-        yield b"," if start else b"["
-        yield from (
-            [_write(array[start : start + step])[1:-1]] if step else encode_array(array[start])
-        )
-    yield b"]"
-
-
-def _write(array: Array) -> bytes:
-    text = dumps(array if array.ndim else array[()])
-    if array.dtype.kind != "f" or b"n" not in text:
-        return text
-    # orjson writes null for whatever is not finite.
-    special = array[~np.isfinite(array)]
-    signs = np.where(np.isnan(special), 0, np.where(special > 0, 1, 2)).tolist()
-    names = (b'"NaN"', b'"Infinity"', b'"-Infinity"')
-    return text.replace(b"null", b"%b") % tuple(names[sign] for sign in signs)

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 from gemmserve import Tensor
 from gemmserve.service.wire import json as wire_json
+from gemmserve.service.wire import json_results
 
 SAFETENSORS = {"content-type": "application/x-safetensors"}
 RNG = np.random.default_rng(0)
@@ -140,8 +141,8 @@ def test_non_finite_floats_are_strings(server, special):
 @given(hnp.arrays(np.float32, hnp.array_shapes(min_dims=1, max_dims=4)), st.integers(1, 40))
 def test_json_keeps_every_float(array, piece):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wire_json, "_PIECE", piece)
-        text = b"".join(wire_json.encode_array(array))
+        patch.setattr(json_results, "_PIECE", piece)
+        text = b"".join(json_results.encode_array(array))
     assert_array_equal(
         np.asarray(wire_json.decode_tensor(text, "a"), np.float32), array, strict=True
     )

@@ -7,6 +7,7 @@
 
 #include <stdexcept>
 
+#include "core/decimal.h"
 #include "core/program.h"
 
 namespace nb = nanobind;
@@ -166,6 +167,18 @@ class Executable {
   std::vector<Output> outputs_;
 };
 
+nb::bytes floats_as_text(nb::ndarray<const float, nb::c_contig, nb::device::cpu> array) {
+  if (array.size() == 0) throw std::invalid_argument("the array is empty");
+  const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  const Scratch scratch(nested_text_bound(shape));
+  char *text = scratch.data<char>(), *end;
+  {
+    const nb::gil_scoped_release released;
+    end = write_nested(array.data(), shape, text);
+  }
+  return nb::bytes(text, end - text);
+}
+
 void translate_not_finite(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
@@ -189,6 +202,7 @@ NB_MODULE(_native, module) {
     for (const Isa& isa : available_isas()) names.emplace_back(isa.name);
     return names;
   });
+  module.def("floats_as_text", &floats_as_text);
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
