@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from gemmserve.engine.dtypes import convert
 from gemmserve.engine.errors import GemmserveError, invalid, too_large
@@ -115,14 +116,25 @@ class Builder:
         strides = [0 if n == 1 else s for n, s in zip(padded, _strides(padded), strict=True)]
         return self.gather(buffer, shape, strides)
 
-    def gather(self, source: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Buffer:
-        """`result[i, j, …] = source.flat[i·strides[0] + j·strides[1] + …]`."""
+    def cut(self, buffer: Buffer, axis: int, span: range) -> Buffer:
+        """Keeps the indices of a rising span along one axis."""
+        shape, strides = list(buffer.shape), _strides(buffer.shape)
+        start = span.start * strides[axis]
+        shape[axis], strides[axis] = len(span), strides[axis] * span.step
+        return self.gather(buffer, shape, strides, start)
+
+    def gather(
+        self, source: Buffer, shape: Sequence[int], strides: Sequence[int], start: int = 0
+    ) -> Buffer:
+        """`result[i, j, …] = source.flat[start + i·strides[0] + j·strides[1] + …]`."""
         output = self.allocate(source.dtype, shape)
         lengths, steps = _merge_axes(shape, strides)
         if steps == (1,) and lengths == (source.size,):
             return source.reshape(*shape)
         if not isinstance(source, Constant):
-            self.emit(Copy(input=source, strides=steps, output=output.reshape(*lengths)))
+            self.emit(
+                Copy(input=source, strides=steps, start=start, output=output.reshape(*lengths))
+            )
             return output
         if output.size > source.size:
             self.reserve("a broadcast operand", output.nbytes)
@@ -130,12 +142,14 @@ class Builder:
         return Constant(
             source.dtype,
             output.shape,
-            (source.key, lengths, steps),
-            lambda: np.lib.stride_tricks.as_strided(source.load(), lengths, byte_steps),
+            (source.key, start, lengths, steps),
+            lambda: as_strided(source.load().ravel()[start:], lengths, byte_steps),
         )
 
     def concat(self, parts: Sequence[Buffer], axis: int) -> Buffer:
         """Joins buffers of one type, whose shapes differ at most along `axis`."""
+        if len(parts) == 1:
+            return parts[0]
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         output, rows = self.allocate(parts[0].dtype, shape), math.prod(shape[:axis])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from gemmserve.kernels.buffers import Buffer
 from gemmserve.kernels.steps import Step
 
@@ -43,22 +45,18 @@ class _Lifetime:
 
 def plan_arena(program: Program, alignment: int = 64) -> Arena:
     """Places the largest intermediates first, each in the lowest gap that is free all its life."""
-    lifetimes = _lifetimes(program, alignment)
+    lifetimes = sorted(_lifetimes(program, alignment).items(), key=lambda item: -item[1].nbytes)
+    placed = np.zeros((4, len(lifetimes)), np.int64)
     offsets: dict[object, int] = {}
-    for memory, life in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
-        taken = sorted(
-            (start, start + other.nbytes)
-            for placed, start in offsets.items()
-            if (other := lifetimes[placed]).first <= life.last and life.first <= other.last
-        )
-        offset = 0
-        for start, end in taken:
-            if offset + life.nbytes <= start:
-                break
-            offset = max(offset, end)
-        offsets[memory] = offset
-    ends = (offset + lifetimes[memory].nbytes for memory, offset in offsets.items())
-    return Arena(max(ends, default=0), offsets)
+    for count, (memory, life) in enumerate(lifetimes):
+        firsts, lasts, starts, ends = placed[:, :count]
+        alive = (firsts <= life.last) & (life.first <= lasts)
+        # The n-th gap lies between the n-th lowest end and the next start, if it has any width.
+        floors, ceilings = np.append(0, np.sort(ends[alive])), np.sort(starts[alive])
+        fits = np.append(floors[:-1] + life.nbytes <= ceilings, True)
+        offsets[memory] = offset = int(floors[fits.argmax()])
+        placed[:, count] = life.first, life.last, offset, offset + life.nbytes
+    return Arena(int(placed[3].max(initial=0)), offsets)
 
 
 def _lifetimes(program: Program, alignment: int) -> dict[object, _Lifetime]:

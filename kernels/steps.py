@@ -109,13 +109,14 @@ class Conv(Product):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Copy(Step):
-    """`output[i, j, …] = input.flat[i·strides[0] + j·strides[1] + …]`, for a rank of 1 to 8.
+    """`output[i, j, …] = input.flat[start + i·strides[0] + j·strides[1] + …]`, of rank 1 to 8.
 
-    This transposes and, with a stride of 0, broadcasts. Neighbouring axes arrive merged.
+    This transposes, slices and, with a stride of 0, broadcasts. Neighbouring axes arrive merged.
     """
 
     input: Buffer
     strides: tuple[int, ...]
+    start: int = 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

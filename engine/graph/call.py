@@ -9,6 +9,7 @@ from typing import Any
 from gemmserve.engine.builder import Builder, Value, check_size
 from gemmserve.engine.dtypes import DTYPES
 from gemmserve.engine.graph import shapes
+from gemmserve.engine.graph.budget import Budget
 from gemmserve.engine.graph.graph import Node, malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.tensor import TensorInfo
@@ -30,6 +31,7 @@ class Call:
     builder: Builder
     node: Node
     tensors: Tensors
+    budget: Budget
     stated: Mapping[str, TensorInfo]  # the inputs, as the request describes them
     target: TensorInfo | None = None  # a scalar in 8 bits; a rule may quantize its result so
     mixes_rows: bool = False  # a rule sets this if the first axis stops being a mere batch
@@ -63,6 +65,7 @@ class Call:
             raise unsupported(f"its {role} cannot be {found.dtype}")
         if found.size > _LONGEST_PARAMETER:
             raise unsupported(f"its {role} may have at most {_LONGEST_PARAMETER} elements")
+        self.budget.spend(found.nbytes)
         return found.load()
 
     def numbers(self, index: int, attribute: str) -> tuple[int, ...]:

@@ -113,15 +113,8 @@ def _gather(node: Node, inputs: Arrays, claim: Claim) -> Array:
 
 
 def _slice(node: Node, inputs: Arrays, claim: Claim) -> Array:
-    data, given = _present(inputs)[0], [*inputs[1:], *[None] * 4]
-    starts, ends, axes, steps = (
-        node.attributes.get(name) or shapes.whole_numbers(array)
-        for name, array in zip(("starts", "ends", "axes", "steps"), given, strict=False)
-    )
-    spans, count = [slice(None)] * data.ndim, len(starts)
-    for axis, *span in zip(axes or range(count), starts, ends, steps or [1] * count, strict=True):
-        spans[axis] = slice(*span)
-    return data[tuple(spans)]
+    data = _present(inputs)[0]
+    return data[shapes.spans(node, data.ndim, inputs[1:])]
 
 
 def _divide(a: Array, b: Array) -> Array:

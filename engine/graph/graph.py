@@ -52,6 +52,8 @@ class Graph:
     outputs: dict[str, TensorSpec | None]  # as declared
     nodes: list[Node]  # each after those that it reads
     constants: dict[str, Constant]
+    nbytes: int  # of the file
+    computed: set[str] = field(default_factory=set)  # from the inputs' data, even by refused nodes
 
     def needed_for(self, names: Iterable[str]) -> list[Node]:
         wanted, nodes = set(names), []

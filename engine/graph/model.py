@@ -19,7 +19,7 @@ from gemmserve.engine.tensor import TensorInfo
 from gemmserve.kernels.buffers import Array
 
 # A model is tried with these lengths for a dynamic first axis, and for other dynamic axes.
-_FIRST_TRIAL, _SECOND_TRIAL = (1, 224), (2, 256)
+_FIRST_TRIAL, _SECOND_TRIAL, _LARGE_TRIAL = (1, 224), (2, 256), (1, 600)
 _REFUSED = "the model cannot be run"
 _importing = threading.Lock()
 
@@ -74,7 +74,7 @@ class Model:
         try:
             first = second = self._try(_FIRST_TRIAL)
         except GemmserveError as error:
-            if not self.is_blameless(error):
+            if not self.is_blameless(error) or self._fails_alike(error):
                 raise
             return Interface(self._declared_outputs(), batched=False)
         if any(DYNAMIC in spec.shape for spec in self.graph.inputs.values()):
@@ -87,6 +87,14 @@ class Model:
         """Whether a sample may have failed only because its lengths were a guess."""
         guessed = any(DYNAMIC in spec.shape[1:] for spec in self.graph.inputs.values())
         return guessed and error.code in ("invalid", "too_large")
+
+    def _fails_alike(self, error: GemmserveError) -> bool:
+        """A complaint that other lengths leave unchanged is not about them."""
+        try:
+            self._try(_LARGE_TRIAL)
+        except GemmserveError as other:
+            return str(other) == str(error)
+        return False
 
     def _walk(self, lengths: tuple[int, int]) -> tuple[Walk, Builder]:
         builder, samples = Builder(self._limits, _no_store), self.sample_inputs(lengths)

@@ -15,6 +15,7 @@ from onnx import AttributeProto, TensorProto
 
 from gemmserve.engine.dtypes import DTYPES
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.graph.census import check_fields
 from gemmserve.engine.graph.graph import (
     DYNAMIC,
     Graph,
@@ -38,6 +39,7 @@ _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS)
 
 def parse(data: bytes) -> onnx.ModelProto:
     try:
+        check_fields(data, onnx.ModelProto.DESCRIPTOR)
         model = onnx.load_model_from_string(data)
     except (DecodeError, UnicodeDecodeError):
         model = onnx.ModelProto()
@@ -60,7 +62,7 @@ def read(stored: Array) -> Graph:
         raise unsupported("the model has no inputs")
     outputs = {_name(one.name): _spec(one) for one in proto.output}
     nodes = [_node(node, opset) for node in proto.node if any(node.output)]
-    graph = Graph(inputs, outputs, nodes, constants)
+    graph = Graph(inputs, outputs, nodes, constants, len(data))
     graph.nodes = _in_order(graph)
     nodes = graph.needed_for(outputs)
     used = {name for node in nodes for name in node.inputs if name} | outputs.keys()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -36,6 +37,19 @@ def permutation(node: Node, rank: int) -> list[int]:
     if len(order) != rank:
         raise malformed(f"perm must have {rank} entries")
     return order
+
+
+def spans(node: Node, rank: int, operands: Sequence[Array | None]) -> tuple[slice, ...]:
+    """What a Slice keeps of each axis. `operands` are its inputs after the first."""
+    starts, ends, axes, steps = (
+        node.attributes.get(name) or whole_numbers(array)
+        for name, array in zip_longest(("starts", "ends", "axes", "steps"), operands)
+    )
+    axes, steps = axes_of(axes or range(len(starts)), rank), steps or [1] * len(starts)
+    if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
+        raise malformed("each of its axes needs a start, an end, and a step that is not 0")
+    found = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+    return tuple(found.get(axis, slice(0, None, 1)) for axis in range(rank))
 
 
 def broadcast(*shapes: Shape) -> Shape:

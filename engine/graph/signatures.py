@@ -60,22 +60,23 @@ SIGNATURES = {
     "Reshape": Signature(2, 2, allowzero=0),
     "Transpose": Signature(1, 1, perm=()),
     **dict.fromkeys(("Squeeze", "Unsqueeze"), Signature(1, 2, axes=())),
+    "Gather": Signature(2, 2, axis=0),
+    "Slice": Signature(1, 5, starts=(), ends=(), axes=()),
     # These are for constants and shapes only.
     "Constant": Signature(
         0, 0, value=_ARRAY, value_float=0.0, value_floats=_ARRAY, value_int=0, value_ints=()
     ),
     "ConstantOfShape": Signature(1, 1, value=_ARRAY),
     "Shape": Signature(1, 1, start=0, end=2**31),
-    "Gather": Signature(2, 2, axis=0),
-    "Slice": Signature(1, 5, starts=(), ends=(), axes=()),
     "Div": Signature(2, 2),
 }
-_ON_CONSTANTS_ONLY = ("ConstantOfShape", "Gather", "Slice", "Div")
+_ON_CONSTANTS_ONLY = ("ConstantOfShape", "Div")
 
 
 def check_nodes(graph: Graph, refusals: Refusals) -> None:
     """Fills in defaults, and drops the nodes that cannot run."""
-    nodes, computed = [], set(graph.inputs)
+    nodes, computed = [], graph.computed
+    computed.update(graph.inputs)
     for node in graph.nodes:
         on_data = node.op != "Shape" and not computed.isdisjoint(node.inputs)
         computed.update(filter(None, node.outputs) if on_data else ())

@@ -9,17 +9,16 @@ import numpy as np
 
 from gemmserve.engine.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.graph.budget import Budget, TooCostlyError
 from gemmserve.engine.graph.call import Call, Tensors, as_operand
 from gemmserve.engine.graph.fold import FOLDS, Folder
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, Refusals, held, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import RULES, linear
 from gemmserve.engine.settings import MIB
-from gemmserve.kernels.buffers import Array, Constant
-from gemmserve.kernels.steps import leaves
+from gemmserve.engine.tensor import TensorInfo
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
 
-MAX_STEPS = 4096
-_PARAMETER_BUDGET = 256 * MIB  # of multipliers and tables, which are derived on the host
 _SHAPE_BUDGET = 16 * MIB
 
 
@@ -31,7 +30,7 @@ class Walk:
         placed = {name: Placed.plain(value) for name, value in inputs.items()}
         self._tensors = Tensors({**graph.constants, **placed}, set(inputs), {})
         self._folder = Folder(_SHAPE_BUDGET)
-        self._parameter_bytes = 0
+        self._budget = Budget(graph.nbytes)
         lengths = {value.shape[:1] for value in inputs.values()}
         dynamic = all(spec.shape[:1] == (DYNAMIC,) for spec in graph.inputs.values())
         self._batch = lengths.pop() if dynamic and len(lengths) == 1 else None
@@ -40,24 +39,35 @@ class Walk:
         self.writers: dict[object, str] = {}  # the label of the node that wrote each memory
 
     def lower(self, names: Sequence[str], refusals: Refusals) -> dict[str, Value]:
-        """The named tensors, apart from those that depend on a refused node."""
+        """The named tensors, or none if any node is refused."""
         self.visit(self._graph.needed_for(names), refusals)
         found, builder = self._tensors.found, self._builder
         return {
             name: as_operand(found[name]).arranged(builder).literal(builder).value
-            for name in names
-            if name in found
+            for name in (() if refusals.labels else names)
         }
 
     def visit(self, nodes: Sequence[Node], refusals: Refusals) -> None:
+        """Goes on past a refused node with a stand-in for its result, to find the others too."""
+        found, steps = self._tensors.found, self._builder.steps
+        guessed: set[str] = set()
         for node in nodes:
-            if all(name in self._tensors.found for name in node.inputs if name):
-                first = len(self._builder.steps)
-                try:
-                    self._visit(node)
-                except GemmserveError as error:
+            missing = {name for name in node.inputs if name and name not in found}
+            if not self._graph.computed.issuperset(missing):
+                continue
+            found.update((name, _stand_in()) for name in missing)
+            if missing or not guessed.isdisjoint(node.inputs):
+                guessed.update(missing, node.outputs)
+            first = len(steps)
+            try:
+                self._visit(node)
+            except TooCostlyError:
+                raise
+            except GemmserveError as error:
+                if error.code == "unsupported" or node.output not in guessed:
                     refusals.add(node, error)
-                self._account(node, first)
+            self._budget.add_steps(steps[first:])
+            self.writers.update((step.output.memory, node.label) for step in steps[first:])
 
     def keeps_rows(self, names: Sequence[str]) -> bool:
         """Whether each row of these tensors comes from that row of the inputs alone."""
@@ -78,12 +88,14 @@ class Walk:
         if node.op not in RULES:
             raise unsupported("supported only on constants and shapes")
         tensors = self._tensors
-        call = Call(self._builder, node, tensors, self._stated)
+        call = Call(self._builder, node, tensors, self._budget, self._stated)
         if node.target:
             call.target = linear.output_info(replace(call, node=node.target), ())
         result = RULES[node.op](call)
         if call.target:
             result = linear.quantized(call, result, call.target)
+        if isinstance(result.value.buffer, Constant):
+            self._budget.add_recipe(node)
         tensors.found[node.output] = result
         # Reshape judges for itself what a shape that follows the batch does.
         operands = node.inputs[:1] if node.op == "Reshape" else node.inputs
@@ -125,11 +137,7 @@ class Walk:
         if not np.array_equal(value, grown):
             self._tensors.grown[name] = grown
 
-    def _account(self, node: Node, first: int) -> None:
-        steps = self._builder.steps
-        for step in steps[first:]:
-            self.writers[step.output.memory] = node.label
-            self._parameter_bytes += sum(array.nbytes for array in leaves(step, np.ndarray))
-        if len(steps) > MAX_STEPS or self._parameter_bytes > _PARAMETER_BUDGET:
-            limits = f"{MAX_STEPS} steps, with {_PARAMETER_BUDGET // MIB} MiB of multipliers"
-            raise GemmserveError(f"a model may take at most {limits}", "too_large", "model")
+
+def _stand_in() -> Placed:
+    shape = (1, 1, 1, 1)
+    return Placed.plain(Value(Buffer(FLOAT32, shape), TensorInfo(shape)))

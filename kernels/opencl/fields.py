@@ -86,6 +86,7 @@ def strided_copy(
     dtype: DType,
     shape: Sequence[int],
     strides: Sequence[int],
+    start: int = 0,
 ) -> Launch:
     count = target.nbytes // dtype.itemsize
     return planner.launch(
@@ -93,6 +94,7 @@ def strided_copy(
         count,
         [source, target],
         count=count,
+        start=start,
         type=TYPE_CODES[dtype],
         rank=len(shape),
         lengths=tuple(divisor(length) for length in reversed(shape)),

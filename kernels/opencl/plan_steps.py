@@ -38,7 +38,9 @@ def _one_item_each(
 def _copy(planner: Planner, step: steps.Copy) -> None:
     source, target = planner.memory(step.input), planner.memory(step.output)
     dtype, shape = step.output.dtype, step.output.shape
-    planner.add(fields.strided_copy(planner, source, target, dtype, shape, step.strides))
+    planner.add(
+        fields.strided_copy(planner, source, target, dtype, shape, step.strides, step.start)
+    )
 
 
 def _place(planner: Planner, part: Buffer, table: Array | None, whole: Buffer, start: int) -> None:

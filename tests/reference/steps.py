@@ -14,7 +14,7 @@ from tests.reference.products import look_up, product, quantized_sum, taps
 def copy(step, load):
     indices = np.indices(step.output.shape, sparse=True)
     offsets = sum(index * stride for index, stride in zip(indices, step.strides, strict=True))
-    return load(step.input).ravel()[offsets]
+    return load(step.input).ravel()[step.start + offsets]
 
 
 def concat(step, load):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.placed import Placed
-from gemmserve.engine.graph.rules import elementwise, linear, movement, pools, products
+from gemmserve.engine.graph.rules import elementwise, linear, movement, parts, pools, products
 
 RULES: dict[str, Callable[[Call], Placed]] = {
     "Conv": products.conv,
@@ -33,4 +33,6 @@ RULES: dict[str, Callable[[Call], Placed]] = {
     "Dropout": movement.dropout,
     "Concat": movement.concat,
     "Pad": movement.pad,
+    "Slice": parts.slice_,
+    "Gather": parts.gather,
 }

@@ -116,7 +116,7 @@ def batch_normalization(call: Call) -> Placed:
     given = [call.constant(index, "statistics") for index in range(1, 5)]
     parameters = [one for one in given if one is not None and one.shape == source.shape[1:2]]
     if source.rank < 2 or len(parameters) < len(given):
-        raise malformed("its scale, bias, mean and variance need one entry for each channel")
+        raise malformed(f"its statistics need an entry for each channel of {list(source.shape)}")
     along = [-1 if axis == 1 else 1 for axis in source.order]
     with np.errstate(all="ignore"):
         scale, shift = (

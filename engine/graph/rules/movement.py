@@ -31,7 +31,7 @@ def reshape(call: Call) -> Placed:
     call.mixes_rows |= not follows
     if shape == source.shape:
         return source
-    source = _with_one_scale(call, source).arranged(call.builder)
+    source = with_one_scale(call, source).arranged(call.builder)
     info = reshaped(source.value.info, shape)
     return Placed.plain(Value(source.value.buffer.reshape(*shape), info), source.dequantized)
 
@@ -53,7 +53,8 @@ def concat(call: Call) -> Placed:
     builder, parts = call.builder, call.operands()
     [axis] = shapes.axes_of([call["axis"]], parts[0].rank)
     if len({(p.dtype, p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
-        raise malformed(f"its inputs must have one type, and differ only along axis {axis}")
+        found = ", ".join(list(dict.fromkeys(f"{p.dtype} {list(p.shape)}" for p in parts))[:8])
+        raise malformed(f"its inputs may differ only along axis {axis}, but are {found}")
     call.mixes_rows |= axis == 0 or not all(map(call.varies, range(len(parts))))
     if call.target:
         parts = [linear.quantized(call, part, call.target) for part in parts]
@@ -75,7 +76,7 @@ def pad(call: Call) -> Placed:
         raise malformed(f"it needs {2 * len(axes)} pads")
     if min(pads, default=0) < 0:
         raise unsupported("its pads cannot be negative")
-    source = _with_one_scale(call, source.literal(builder) if fill else source)
+    source = with_one_scale(call, source.literal(builder) if fill else source)
     buffer, info = source.value.buffer, source.value.info
     if source.dequantized:
         fill = int(info.zero_point)
@@ -96,7 +97,7 @@ def pad(call: Call) -> Placed:
     return source.holding(Value(buffer, reshaped(info, buffer.shape)))
 
 
-def _with_one_scale(call: Call, source: Placed) -> Placed:
+def with_one_scale(call: Call, source: Placed) -> Placed:
     if source.axis is None:
         return source
     if source.dequantized:

@@ -19,6 +19,7 @@ class Copy final : public Step {
  public:
   explicit Copy(const Fields& fields)
       : input_(fields.operand("input")), output_(fields.operand("output")) {
+    input_.offset += fields.integer("start") * sizeof(T);
     const Shape shape = fields.shape("output");
     for (size_t axis = shape.size(); axis-- > 0; size_ *= shape[axis]) {
       const Axis next{shape[axis], size_t(fields.integer("strides." + std::to_string(axis))),

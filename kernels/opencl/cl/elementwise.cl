@@ -1,14 +1,14 @@
 // Steps in which a work-item makes one element: movement, conversion and pointwise arithmetic.
 
 typedef struct {
-  uint count;
+  uint count, start;
   int type, rank;
   Divisor lengths[8];  // the innermost axis first
   uint strides[8];
 } Copy;
 
 KERNEL(THREADS) copy(global const void* input, global void* output, Copy p) {
-  uint rest = get_global_id(0), from = 0;
+  uint rest = get_global_id(0), from = p.start;
   if (rest >= p.count) return;
   UNROLL for (int axis = 0; axis < 8; axis++) {
     if (axis < p.rank) from += split_off(&rest, p.lengths[axis]) * p.strides[axis];

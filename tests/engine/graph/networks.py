@@ -116,7 +116,10 @@ def inception(net):
     def layer(x, *shape):
         return net.Relu(net.conv(x, *shape))
 
-    x = layer("x", 3, 16, (3, 3), 2)
+    # As torchvision's published models adjust each colour.
+    colours = [net.Unsqueeze(net.Gather("x", np.int64(index), axis=1), [1]) for index in range(3)]
+    colours = [net.Add(net.Mul(one, np.float32(0.458)), np.float32(-0.03)) for one in colours]
+    x = layer(net.Concat(*colours, axis=1), 3, 16, (3, 3), 2)
     pooled = net.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1)
     factored = layer(layer(layer(x, 16, 6), 6, 6, (1, 7)), 6, 8, (7, 1))
     x = net.Concat(layer(x, 16, 8), layer(x, 16, 4, (5, 5)), factored, layer(pooled, 16, 4), axis=1)

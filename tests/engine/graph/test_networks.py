@@ -122,7 +122,7 @@ def test_asking_for_every_tensor_changes_no_byte(engine, name, form):
     """It also leaves no step that could be fused."""
     model = quantized_model(name, form) if form else float_model(name)
     expected, nodes = run(engine, model, X), onnx.load_model_from_string(model).graph.node
-    shapes = ("shape", "gather", "unsqueeze", *["concat"] * (name == "mobilenet"))
+    shapes = ("shape", "gather", "unsqueeze", "concat") if name == "mobilenet" else ()
     names = [node.output[0] for node in nodes if not node.output[0].startswith(shapes)]
     results = engine.infer("model", {"x": X}, outputs=names)
     assert list(results) == names

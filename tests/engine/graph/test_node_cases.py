@@ -28,7 +28,7 @@ FED = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (0, 1)),
     "QLinearConv": (0, 3, 8),
     "QLinearMatMul": (0, 3),
-    **dict.fromkeys(("ConstantOfShape", "Gather", "Slice", "Div"), ()),
+    **dict.fromkeys(("ConstantOfShape", "Div"), ()),
 }
 
 # Every case that matches is refused at upload. Every other one must pass.

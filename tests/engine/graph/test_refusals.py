@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from gemmserve import GemmserveError, Tensor
-from gemmserve.engine.graph import walk
+from gemmserve.engine.graph import budget, census
 from tests.engine.graph.networks import NETWORKS, Net, float_model, images, quantized_model, run
 
 CLIENT_ERRORS = ("unreadable", "unsupported", "invalid", "too_large")
@@ -32,6 +32,29 @@ def test_all_unsupported_nodes_are_listed_at_once(engine):
     for node in net.nodes:
         assert (f"'{node.name}'" in message) == (node.name not in ("/add2", "/relu4")), node.name
     assert "LRN '/lrn3', LRN '/lrn5': not a supported operator" in message
+
+
+def test_nodes_behind_a_refused_one_are_listed_too(engine):
+    net, x = Net(opset=21), "x"
+    for _ in range(2):
+        x = net.QuantizeLinear(net.Relu(x), np.float32(1), np.uint16(0))
+        x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.uint16(0)), [0, 0, -1, -1] * 2)
+    x = net.Clip(net.conv(x, 3, 4), net.ReduceMean("x"))
+    net.Reshape(x, net.Cast(net.Shape(x), to=onnx.TensorProto.INT64))
+    message = refusal(engine, net)
+    listed = [node.op_type for node in net.nodes if f"'{node.name}'" in message]
+    assert listed == ["QuantizeLinear", "Pad", "QuantizeLinear", "Pad", "Clip"]
+
+
+def test_a_dynamic_plane_excuses_only_faults_that_depend_on_it(engine):
+    def model(groups):
+        net = Net(("batch", 1, "height", "width"))
+        net.linear(net.Flatten(net.Conv("x", net.normal(1, 1, 1, 1), group=groups)), 6)
+        (model := net.model()).graph.output[0].type.tensor_type.shape.dim.add()
+        return model.SerializeToString()
+
+    assert run(engine, model(1), np.ones((1, 1, 2, 3))).shape == (1, 10)
+    assert "groups" in refusal(engine, model(0))
 
 
 def test_nodes_that_no_output_needs_are_ignored(engine):
@@ -82,6 +105,22 @@ def lying(net):
     net.initializers[0].dims[:] = [1 << 20] * 3
 
 
+def derived(net):
+    return net.DequantizeLinear(np.ones(1, np.int8), np.float32(1))
+
+
+def relabelled(net):
+    """Each node would keep a list of a million scales."""
+    x, scales = net.input("z", [1, 1 << 20], np.int8), doubling(net, np.float32([1]), 20)
+    net.Concat(*[net.Shape(net.DequantizeLinear(x, scales)) for _ in range(1000)], axis=0)
+
+
+def stretched(net):
+    x = net.input("z", [1, 2, 1 << 23])
+    for number in range(100):
+        x = net.Mul(x, np.float32([[number], [0]]))
+
+
 WIDE = 1 << 15
 ABSURD = {
     "a huge input": lambda net: (net.input("z", [1 << 40, 1 << 40]), net.Add("x", "z")),
@@ -89,6 +128,10 @@ ABSURD = {
     "a fill that overflows": lambda net: net.Add("x", net.ConstantOfShape([1 << 62] * 4)),
     "a huge fill from a shape": lambda net: net.ConstantOfShape(net.Mul(net.Shape("x"), [999])),
     "doubling a constant": lambda net: net.Add("x", doubling(net, np.float32([1]))),
+    "doubling weights": lambda net: net.Add("x", net.ReduceMean(doubling(net, derived(net), 26))),
+    "one long list in many nodes": relabelled,
+    "small constants that are stretched": stretched,
+    "a long attribute": lambda net: net.Transpose("x", perm=[0] * 10_000),
     "doubling a shape": lambda net: net.Reshape("x", doubling(net, net.Shape("x"))),
     "doubling the input": lambda net: doubling(net, "x"),
     "an outer sum": lambda net: net.Add("x", net.Add(net.normal(WIDE, 1), net.normal(WIDE))),
@@ -117,8 +160,21 @@ def test_absurd_models_are_refused_in_little_memory(engine, name):
         tracemalloc.stop()
 
 
+def test_fields_are_counted_before_they_are_parsed(engine, monkeypatch):
+    def field(number, body):
+        return bytes([number << 3 | 2, len(body)]) + body
+
+    monkeypatch.setattr(census, "MAX_FIELDS", 100)
+    (net := Net()).Relu("x")
+    engine.models.put("model", net.bytes())
+    empty_nodes = field(7, field(1, b"") * 60)
+    packed_numbers = field(7, field(5, field(7, b"\1" * 60)))
+    for more in (empty_nodes, packed_numbers):
+        assert "at most 100 names, numbers" in refusal(engine, net.bytes() + more * 2)
+
+
 def test_steps_are_limited(engine, monkeypatch):
-    monkeypatch.setattr(walk, "MAX_STEPS", 50)
+    monkeypatch.setattr(budget, "MAX_STEPS", 50)
     chain(net := Net(), 51)
     assert "at most 50 steps" in refusal(engine, net)
 

@@ -47,7 +47,8 @@ def copy(draw, large=False):
             axes[axis] = draw.pick((length, 0), ((length + 1) // 2, 2 * stride))
     lengths, strides = zip(*axes, strict=True)
     x = draw.operand(draw.values(draw.pick(*TYPES), shape))
-    return steps.Copy(input=x, strides=strides, output=Buffer(x.dtype, lengths))
+    start = x.size - 1 - sum((length - 1) * stride for length, stride in axes)  # ends at the end
+    return steps.Copy(input=x, strides=strides, start=start, output=Buffer(x.dtype, lengths))
 
 
 @family(40)

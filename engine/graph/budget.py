@@ -1,0 +1,59 @@
+"""What lowering one model may cost, so that a small file cannot ask for hours or gigabytes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from gemmserve.engine.errors import GemmserveError, human_size
+from gemmserve.engine.graph.graph import Node
+from gemmserve.engine.settings import MIB
+from gemmserve.kernels.buffers import Buffer, Constant
+from gemmserve.kernels.steps import Step, leaves
+
+MAX_STEPS, MAX_OPERANDS = 4096, 16_384
+_SPARE_BYTES = 256 * MIB
+_GROWTH = 8  # 8-bit weights may be needed as floats, and by more than one node
+_LONGEST_RECIPE = 64
+
+
+class TooCostlyError(GemmserveError):
+    """It is no one node's fault, and it ends the lowering."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(f"a model may take at most {limit}", "too_large", "model")
+
+
+class Budget:
+    def __init__(self, file_bytes: int) -> None:
+        self._most_bytes = _SPARE_BYTES + _GROWTH * file_bytes
+        self._bytes = self._steps = self._operands = 0
+        self._seen: set[Hashable] = set()
+        self._recipes: dict[str, int] = {}
+
+    def spend(self, nbytes: int) -> None:
+        self._bytes += nbytes
+        if self._bytes > self._most_bytes:
+            most = human_size(self._most_bytes)
+            raise TooCostlyError(f"{most} of weights and multipliers, for a file of this size")
+
+    def add_steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            operands = list(leaves(step, Buffer))
+            self._steps += 1
+            self._operands += len(operands)
+            self.spend(sum(array.nbytes for array in leaves(step, np.ndarray)))
+            for operand in operands:
+                if isinstance(operand, Constant) and operand.key not in self._seen:
+                    self._seen.add(operand.key)
+                    self.spend(operand.nbytes)
+        if self._steps > MAX_STEPS or self._operands > MAX_OPERANDS:
+            raise TooCostlyError(f"{MAX_STEPS} steps, with {MAX_OPERANDS} operands among them")
+
+    def add_recipe(self, node: Node) -> None:
+        """Its result is a constant that is not kept, so each use works through all its nodes."""
+        count = 1 + sum(self._recipes.get(name, 0) for name in node.inputs)
+        if count > _LONGEST_RECIPE:
+            raise TooCostlyError(f"{_LONGEST_RECIPE} nodes to derive one tensor of weights")
+        self._recipes[node.output] = count
