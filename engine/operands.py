@@ -9,6 +9,7 @@ from typing import Any
 
 from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
 from gemmserve.engine.tensor import Tensor, TensorInfo, as_array, is_literal, parse_shape
+from gemmserve.engine.torch_tensors import is_torch_tensor, torch_fields
 from gemmserve.kernels.buffers import Array
 
 TENSOR_FIELDS = ("dtype", "shape", "data", "scale", "zero_point", "axis")
@@ -27,6 +28,8 @@ def read_operand(value: object, field: str) -> Tensor | Untyped | TensorInfo | s
         return value
     if value is None or isinstance(value, bool):
         raise invalid(field, "must be a tensor: a nested list, an object or a stored name")
+    if is_torch_tensor(value):
+        value = torch_fields(value)
     try:
         return _read_object(lower_keys(value) if isinstance(value, Mapping) else {"data": value})
     except GemmserveError as error:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gemmserve.engine.dtypes import convert, is_symmetric_name, nearest_dtype, parse_dtype
 from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.torch_tensors import is_torch_tensor, torch_data
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType, Shape
 from gemmserve.kernels.stage import type_range
 
@@ -197,7 +198,9 @@ class Literal(np.ndarray[Any, np.dtype[np.float64]]):
 
 def as_array(data: object, field: str = "data") -> Array:
     try:
-        array = np.asarray(data)
+        array = np.asarray(torch_data(data, field) if is_torch_tensor(data) else data)
+    except GemmserveError:
+        raise
     except (ValueError, TypeError, RuntimeError) as error:
         if isinstance(data, list | tuple):
             raise invalid(field, "is ragged; every row must have the same length") from None

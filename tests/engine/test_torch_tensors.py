@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve import GemmserveError, Tensor
+
+torch = pytest.importorskip("torch")
+
+A, B = np.float32([[1, 2, 3]]), np.float32([[1, 2], [3, 4], [5, 6]])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.tensor,
+        lambda array: torch.nn.Parameter(torch.tensor(array)),
+        lambda array: torch.tensor(array, requires_grad=True) * 1,
+        lambda array: torch.tensor(array.T.copy()).T,
+        lambda array: torch.tensor(array).bfloat16(),
+        lambda array: torch.tensor(array).half(),
+        lambda array: torch.tensor(array).double(),
+    ],
+)
+def test_floats_as_they_are(api, make):
+    assert_array_equal(api.gemm(make(A), make(B)).data, A @ B, strict=True)
+
+
+def test_a_state_dict_is_a_group(api):
+    layer = torch.nn.Linear(3, 2)
+    api.weights.put("layer", dict(layer.named_parameters()))
+    y = api.gemm(A, "layer/weight", transpose_b=True, bias="layer/bias")
+    torch.testing.assert_close(torch.from_numpy(y.data), layer(torch.tensor(A)))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_quantized_tensors_bring_their_scales(api):
+    a = torch.quantize_per_tensor(torch.tensor(A), 0.5, 3, torch.quint8)
+    scales, zeros = torch.tensor([0.25, 2]), torch.tensor([0, -1])
+    b = torch.quantize_per_channel(torch.tensor(B), scales, zeros, 1, torch.qint8)
+    assert_array_equal(api.gemm(a, b, output="float32").data, A @ B)
+    by_hand = Tensor(b.int_repr(), scales.requires_grad_(), zeros, axis=1)
+    assert_array_equal(api.gemm(a, by_hand, output="float32").data, A @ B)
+    with pytest.raises(GemmserveError, match="int_repr"):
+        Tensor(a, scale=2)
+
+
+def test_a_tensor_elsewhere_names_the_cure(api):
+    with pytest.raises(GemmserveError, match=r"a.* is on the device meta; call its \.cpu"):
+        api.gemm(torch.ones(1, 3, device="meta"), B)
