@@ -23,7 +23,7 @@ from gemmserve.service.guard import Guard
 from gemmserve.service.metrics import Metrics
 from gemmserve.service.preload import Preload, read_names
 from gemmserve.service.reply import Reply, error_reply
-from gemmserve.service.routes import models, operators, schemas, status, v2, weights
+from gemmserve.service.routes import docs, models, operators, schemas, status, v2, weights
 from gemmserve.service.settings import ServerSettings
 
 _DESCRIPTION = """Quantized operators and models, with the same bytes on every device.
@@ -59,6 +59,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
         version=version("gemmserve"),
         description=_DESCRIPTION,
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         responses=schemas.ERRORS,
         exception_handlers={
@@ -82,7 +83,8 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
     models.add_routes(app, engine, compute)
     v2.add_routes(app, engine, compute, why_unready)
     status.add_routes(app, engine, metrics, why_unready)
-    schemas.describe_operators(app, [*OPERATORS.values(), Infer])
+    docs.add_routes(app)
+    schemas.complete_document(app, [*OPERATORS.values(), Infer], bool(settings.api_key_file))
     return app
 
 

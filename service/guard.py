@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.service.exchange import Exchange
+from gemmserve.service.routes import docs
 from gemmserve.service.settings import ServerSettings
 
 RIGHTS = frozenset({"run", "store"})
 _PROBES = ("/health", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
-_NEED_NO_KEY = frozenset({*_PROBES, "/", "/docs", "/openapi.json"})
+_NEED_NO_KEY = frozenset({*_PROBES, *docs.PATHS})
 
 
 class Guard:

@@ -65,7 +65,7 @@ def request_body(operator: type[Operator]) -> Schema:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def describe_operators(app: FastAPI, operators: list[type[Operator]]) -> None:
+def complete_document(app: FastAPI, operators: list[type[Operator]], needs_key: bool) -> None:
     """Has the operators' own schemas added to the document, when it is first asked for."""
     generate = app.openapi
 
@@ -77,6 +77,11 @@ def describe_operators(app: FastAPI, operators: list[type[Operator]]) -> None:
             schema = model.model_json_schema(ref_template=_REFERENCES)
             schemas.update(schema.pop("$defs", {}))
             schemas[model.__name__] = _link_tensors(schema)
+        if needs_key:
+            document["components"]["securitySchemes"] = {
+                "key": {"type": "http", "scheme": "bearer"}
+            }
+            document["security"] = [{"key": []}]
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gemmserve.engine.core import Core
@@ -52,7 +52,3 @@ def add_routes(
     @app.get("/metrics", tags=["status"], response_class=PlainTextResponse)
     async def prometheus_metrics() -> Reply:
         return Reply([generate_latest(metrics.registry)], CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.get("/", include_in_schema=False)
-    async def index() -> RedirectResponse:
-        return RedirectResponse("docs")

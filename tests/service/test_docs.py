@@ -9,6 +9,7 @@ import pytest
 
 from gemmserve import Engine
 from gemmserve.engine.functions import OPERATORS
+from tests.serving import serving
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -35,7 +36,16 @@ def test_every_reference_resolves(server):
     document = server.http.get("/openapi.json").json()
     names = set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(document)))
     assert {"Gemm", "TensorObject", "Error"} <= names <= document["components"]["schemas"].keys()
-    assert "swagger" in server.http.get("/docs").text
+
+
+def test_the_page_needs_neither_the_internet_nor_a_key(tmp_path):
+    (keys := tmp_path / "keys").write_text("secret")
+    with serving(tmp_path / "store", api_key_file=keys) as served:
+        page = served.http.get("/", follow_redirects=True).text
+        links = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", page)
+        assert len(links) == 4 and "//" not in "".join(links)
+        assert [served.http.get(link).status_code for link in links] == [200] * 4
+        assert served.http.get("/openapi.json").json()["security"] == [{"key": []}]
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
