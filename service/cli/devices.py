@@ -9,7 +9,7 @@ import typer
 
 from gemmserve.engine.engine import Engine
 from gemmserve.service.cli.serve import read_settings
-from gemmserve.service.client import Client
+from gemmserve.service.client.blocking import Client
 
 
 def devices(

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlencode
 
-import orjson
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.graph.files import model_bytes
 from gemmserve.engine.safetensors import Bytes
-from gemmserve.engine.store.catalog import check_name
-from gemmserve.service.client import DEFAULT_URL
-from gemmserve.service.transport import Transport
+from gemmserve.service.client import calls
+from gemmserve.service.client.http import DEFAULT_URL, Server
+from gemmserve.service.client.transport import Transport
 
 
 def push(
@@ -32,13 +30,13 @@ def push(
 ) -> None:
     """Store a file under NAME, and print its digest. A key is read from GEMMSERVE_API_KEY."""
     given = {"scale": scale, "zero_point": zero_point, "axis": axis, "quantize": quantize}
-    query = urlencode({key: value for key, value in given.items() if value is not None})
     if file.suffix.lower() != ".onnx":
-        print(_upload(url, f"/weights/{check_name(name)}?{query}", _map(file), name))
-    elif query:
+        call = calls.put_file("weights", name, [_map(file)], **given)
+    elif any(value is not None for value in given.values()):
         raise GemmserveError("a model takes no quantization options; quantize it beforehand")
     else:
-        print(_upload(url, f"/models/{check_name(name)}", model_bytes(file), name))
+        call = calls.put_model(name, file)
+    print(_upload(url, call, name))
 
 
 def _map(path: Path) -> Bytes:
@@ -48,20 +46,13 @@ def _map(path: Path) -> Bytes:
         return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
-def _upload(url: str, path: str, body: Bytes, title: str) -> str:
+def _upload(url: str, call: calls.Call[str], title: str) -> str:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     console = Console(stderr=True)
     columns = (title, BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    transport = Transport(url, os.environ.get("GEMMSERVE_API_KEY"), timeout=600, retries=3)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=len(body))
-        answer = transport.request(
-            "PUT", path, [body], progress=lambda sent: bar.update(task, completed=sent)
-        )
-    transport.close()
-    digest: str = orjson.loads(answer)["digest"]
-    return digest
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar, closing(Transport(Server(url, api_key=None, timeout=600, retries=3))) as transport:
+        task = bar.add_task("", total=sum(map(len, call.body)))
+        return transport.send(call, progress=lambda sent: bar.update(task, completed=sent))

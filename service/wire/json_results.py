@@ -41,5 +41,5 @@ def encode_array(array: Array) -> Iterator[Bytes]:
 
 def _write(array: Array) -> bytes:
     if array.dtype == FLOAT32:
-        return floats_as_text(np.require(array, requirements="CA"))
+        return floats_as_text(np.require(array, requirements=("C", "A")))
     return dumps(array if array.ndim else array[()])

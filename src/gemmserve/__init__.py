@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from gemmserve.engine.models import ModelInfo
     from gemmserve.engine.tensor import Tensor, TensorInfo
     from gemmserve.engine.weights import WeightsInfo
-    from gemmserve.service.client import Client
+    from gemmserve.service.client.asynchronous import AsyncClient
+    from gemmserve.service.client.blocking import Client
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "Engine",
     "Function",
@@ -30,7 +32,8 @@ __all__ = [
 
 # Imported on first use, so that a client loads no kernels and the kernels load no web stack.
 _HOMES = {
-    "Client": "service.client",
+    "AsyncClient": "service.client.asynchronous",
+    "Client": "service.client.blocking",
     "Engine": "engine.engine",
     "Function": "engine.function",
     "GemmserveError": "engine.errors",

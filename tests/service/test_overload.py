@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import threading
 import time
 from dataclasses import replace
@@ -12,8 +11,9 @@ import uvloop
 
 from gemmserve import Client, GemmserveError
 from gemmserve.kernels.cpu import CpuBackend
-from gemmserve.service import admission, transport
+from gemmserve.service import admission
 from gemmserve.service.admission import Admission, Lane
+from gemmserve.service.client import transport
 from gemmserve.service.settings import ServerSettings
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
@@ -103,7 +103,7 @@ def test_a_flood_of_small_requests_leaves_turns_to_others():
     async def request():
         if gate.turn_is_over():
             await gate.await_turn()
-        time.sleep(admission._TURN / 2)
+        time.sleep(admission.TURN / 2)
         events.append("request")
 
     async def flood():
@@ -160,17 +160,3 @@ class TestClient:
         with Client(served.url, timeout=40) as client:
             client.gemm([[1]], [[1]])
         assert 0 < jobs[0].deadline - time.perf_counter() < 40
-
-    def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(self, served):
-        with Client(served.url, retries=0) as client:
-            client.weights.put("w", [[1]])
-            [idle] = client._transport._idle
-
-            def lose_the_answer():
-                wait_until(lambda: not served.core.weights.list())
-                idle.sock.shutdown(socket.SHUT_RDWR)
-                raise ConnectionResetError
-
-            idle.getresponse = lose_the_answer
-            client.weights.delete("w")
-            assert client.weights.list() == []

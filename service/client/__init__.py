@@ -1,0 +1,1 @@
+"""The clients. What they share does no input or output: `calls` and `http`."""

@@ -1,0 +1,197 @@
+"""`Client` and `AsyncClient`, which must behave alike."""
+
+import asyncio
+import inspect
+import socket
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import trustme
+from numpy.testing import assert_array_equal
+from onnx import parser
+
+from gemmserve import AsyncClient, Client, GemmserveError, Tensor, TensorInfo
+from gemmserve.kernels.cpu import CpuBackend
+from gemmserve.service.client import http
+from tests.engine.faults import ScriptedDevice
+from tests.serving import RATES, serving, wait_until
+
+RELU = parser.parse_model(
+    '<ir_version: 9, opset_import: ["": 13]> g (float[N, 2] x) => (float[N, 2] y) { y = Relu(x) }'
+).SerializeToString()
+
+
+class Awaiting:
+    """Lets a test call an `AsyncClient` as it would a `Client`."""
+
+    def __init__(self, target, runner):
+        self._target, self._runner = target, runner
+
+    def __getattr__(self, name):
+        member = getattr(self._target, name)
+        if not callable(member):
+            return Awaiting(member, self._runner)
+        return lambda *args, **fields: self._runner.run(member(*args, **fields))
+
+
+@pytest.fixture(params=[Client, AsyncClient])
+def connect(request):
+    with asyncio.Runner() as runner:
+        made = []
+
+        def connect(url, **options):
+            client = request.param(url, **options)
+            made.append(client if request.param is Client else Awaiting(client, runner))
+            return made[-1]
+
+        yield connect
+        for client in made:
+            client.close()
+
+
+@contextmanager
+def scripted(*connections):
+    """A server that gives each connection's requests these answers. None hangs up instead."""
+
+    def serve():
+        for answers in connections:
+            with listener.accept()[0] as connection:
+                for answer in answers:
+                    connection.recv(4096)
+                    if answer is not None:
+                        status, body = answer
+                        head = b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n" % (status, len(body))
+                        connection.sendall(head + body)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        thread = threading.Thread(target=serve)
+        thread.start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        thread.join()
+
+
+def methods(target):
+    names = (name for name in dir(target) if not name.startswith("_"))
+    return {name: getattr(target, name) for name in names if callable(getattr(target, name))}
+
+
+def test_the_twins_have_the_same_methods(engine):
+    ours, twin = Client(), AsyncClient()
+    assert inspect.signature(Client) == inspect.signature(AsyncClient)
+    for part in (lambda api: api, lambda api: api.weights, lambda api: api.models):
+        blocking, asynchronous = methods(part(ours)), methods(part(twin))
+        assert blocking.keys() == asynchronous.keys() <= methods(part(engine)).keys()
+        for name, method in asynchronous.items():
+            assert inspect.iscoroutinefunction(method)
+            assert inspect.signature(method) == inspect.signature(blocking[name])
+
+
+def test_every_operator(server, connect, engine):
+    client, x = connect(server.url), Tensor(np.int8([[[[1, -2], [3, 4]]]]), 0.5)
+    for call in (
+        lambda api: api.gemm(x, x),
+        lambda api: api.gemm(x, x, top_k=1)["indices"],
+        lambda api: api.conv(x, x, pads=1),
+        lambda api: api.concat([x, x], axis=3),
+        lambda api: api.reduce(x.data[0, 0], 1),
+        lambda api: api.requantize(x, output="float32"),
+    ):
+        assert_array_equal(call(client).data, call(engine).data, strict=True)
+    assert client.validate("gemm", a=x.info, b=x.info).shape == (1, 1, 2, 2)
+    assert client.devices()["devices"][0]["id"] == "cpu"
+    with pytest.raises(GemmserveError, match="output_state_in is missing"):
+        client.qlstm(x.data[0])
+
+
+def test_weights_and_models(server, connect):
+    client, large = connect(server.url), np.arange(3_000_000, dtype=np.float32)
+    digest = client.weights.put("large", large)
+    assert_array_equal(client.weights.get(f"large@{digest}").data, large)
+    assert client.weights.describe("large").contents == TensorInfo(large.shape)
+    assert client.models.put("relu", RELU) == client.models.describe("relu").digest
+    assert client.models.get("relu") == RELU
+    assert client.infer("relu", {"x": [[-1, 2]]})["y"].data.tolist() == [[0, 2]]
+    for store, name in ((client.weights, "large"), (client.models, "relu")):
+        assert name in store.list()
+        store.delete(name)
+        assert name not in store.list()
+
+
+def test_a_large_body_is_refused_with_the_reason_over_tls_too(tmp_path, connect, monkeypatch):
+    authority, ours, trusted = trustme.CA(), tmp_path / "ours.pem", tmp_path / "trusted.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
+    authority.cert_pem.write_to_path(trusted)
+    for scheme, tls in (("http", {}), ("https", {"ssl_certfile": ours})):
+        with serving(tmp_path / "store", max_request_size="1MiB", **tls) as served:
+            url = served.url.replace("http", scheme)
+            if tls:
+                with pytest.raises(GemmserveError, match="SSL_CERT_FILE"):
+                    connect(url).devices()
+                monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
+            client = connect(url)
+            with pytest.raises(GemmserveError, match="max-request-size"):
+                client.gemm(np.ones((1, 30_000_000), np.int8), "w")
+            assert client.gemm([[2]], [[3]]).data == 6
+            client.close()
+
+
+def test_a_proxys_refusal_is_retried_as_often_as_asked(connect, monkeypatch):
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0)
+    with scripted([(502, b"Bad Gateway")] * 3 + [(200, b"{}")]) as url:
+        client = connect(url, retries=1)
+        with pytest.raises(GemmserveError, match="502: Bad Gateway"):
+            client.devices()
+        assert client.devices() == {}
+
+
+def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(connect):
+    absent = (404, b'{"error": "gone", "code": "not_found", "field": null}')
+    with scripted([(200, b"{}"), None], [absent, absent]) as url:
+        client = connect(url, retries=0)
+        client.devices()
+        client.weights.delete("w")
+        with pytest.raises(GemmserveError, match="gone"):
+            client.weights.delete("w")
+
+
+def test_a_server_that_is_absent_or_silent_is_named(connect):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{reserved.getsockname()[1]}"
+        with pytest.raises(GemmserveError, match="is `gemmserve serve` running"):
+            connect(url, retries=1).devices()
+        reserved.listen()
+        with pytest.raises(GemmserveError, match="raise timeout"):
+            connect(url, timeout=0.05).devices()
+
+
+def test_many_tasks_each_get_their_own_answer(server):
+    async def main():
+        async with AsyncClient(server.url) as client:
+            return await asyncio.gather(*(client.gemm([[n]], [[2]]) for n in range(400)))
+
+    assert [y.data.item() for y in asyncio.run(main())] == [2 * n for n in range(400)]
+
+
+def test_a_cancelled_call_is_dropped_by_the_server(tmp_path):
+    device = ScriptedDevice(CpuBackend(threads=1), slots=1, rates=replace(RATES, overhead=0.005))
+
+    async def main(queue):
+        async with AsyncClient(served.url) as client:
+            running = asyncio.create_task(client.gemm([[1]], [[2]]))
+            await asyncio.to_thread(wait_until, lambda: device.script.runs)
+            waiting = asyncio.create_task(client.gemm([[1]], [[3]]))
+            await asyncio.to_thread(wait_until, lambda: len(queue))
+            waiting.cancel()
+            await asyncio.to_thread(wait_until, lambda: not len(queue))
+            device.script.gate.set()
+            return await running
+
+    with serving(tmp_path, [device]) as served:
+        device.script.gate.clear()
+        assert asyncio.run(main(served.core.manager.queues[0])).data == 2
+    assert len(device.script.runs) == 1
