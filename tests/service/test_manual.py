@@ -14,8 +14,8 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize("snippet", snippets("docs/python.md", "python"), ids=lambda _: "")
-def test_python_snippets(snippet, capsys):
-    exec(snippet, {})
+def test_python_snippets(server, snippet, capsys):
+    exec(snippet.replace("localhost:8000", server.url.removeprefix("http://")), {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
 
 
