@@ -7,7 +7,7 @@ C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-package lint format bench clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-package test-deploy lint format bench clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -37,6 +37,9 @@ test-oclgrind: build $(VENV)/.with-test
 
 test-package: $(VENV)/.created
 	.ci/package
+
+test-deploy: build $(VENV)/.with-test
+	.ci/deploy $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check

@@ -77,6 +77,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
             return "the server is shutting down"
         return engine.why_unready() or preload.problem
 
+    app.state.why_unready = why_unready
     compute = Compute(engine, settings, metrics)
     operators.add_routes(app, compute)
     weights.add_routes(app, engine)

@@ -1,0 +1,31 @@
+# What the services in the other files extend.
+services:
+  hardened:
+    restart: unless-stopped
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    logging:
+      driver: local # which rotates its files
+
+  server:
+    extends: hardened
+    build: ../..
+    stop_grace_period: 40s # more than the shutdown's delay and timeout together
+    volumes: ["data:/data"]
+    networks:
+      default:
+        aliases: [gemmserve-all] # Prometheus finds whichever servers run by this name
+    environment:
+      GEMMSERVE_STORE: ${GEMMSERVE_STORE:-/data/store}
+      # These are passed on if they are set, in the shell or in .env.
+      GEMMSERVE_PRELOAD:
+      GEMMSERVE_THREADS:
+      GEMMSERVE_MEMORY_BUDGET:
+      AWS_ENDPOINT_URL:
+      AWS_REGION:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_SESSION_TOKEN:
+    healthcheck: # the image's check, more often
+      interval: 5s

@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gemmserve
+spec: # the autoscaler sets the number of replicas
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 25% }
+  template:
+    metadata:
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8000"
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # or the Service would set GEMMSERVE_PORT to a URL
+      terminationGracePeriodSeconds: 45 # more than the shutdown's delay and timeout together
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app.kubernetes.io/name: gemmserve }
+      containers:
+        - name: gemmserve
+          image: localhost/gemmserve # name your own build in an overlay
+          ports:
+            - { name: http, containerPort: 8000 }
+          envFrom:
+            - configMapRef: { name: gemmserve }
+            - secretRef: { name: gemmserve-store } # the bucket's AWS_ variables
+          resources: # the server takes its number of threads from the limit
+            requests: { cpu: "4", memory: 5Gi, ephemeral-storage: 1Gi }
+            limits: { cpu: "4", memory: 5Gi, ephemeral-storage: 16Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          startupProbe:
+            httpGet: { path: /health/live, port: http }
+            periodSeconds: 1
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: { path: /health/ready, port: http }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: { path: /health/live, port: http }
+            periodSeconds: 10
+            timeoutSeconds: 5
+          volumeMounts:
+            - { name: data, mountPath: /data }
+      volumes:
+        - name: data # copies from the bucket, uploads in progress, and drivers' caches
+          emptyDir: {}

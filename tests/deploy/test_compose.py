@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+
+from gemmserve.service.settings import ServerSettings
+from tests.deploy.rig import compose_services
+
+ADDED = {
+    "gpu": {"gpu"},
+    "monitoring": {"prometheus", "grafana"},
+    "replicas": {"traefik", "replica-1", "replica-2", "replica-3"},
+}
+
+
+@pytest.mark.parametrize("profiles", [[], *([name] for name in ADDED), list(ADDED)], ids=str)
+def test_every_profile_is_accepted(profiles):
+    services = compose_services(*profiles)
+    assert services.keys() == {"gemmserve"}.union(*(ADDED[name] for name in profiles))
+
+
+def test_every_service_is_confined_and_has_its_files():
+    services = compose_services("*").values()
+    ports = [port for service in services for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert len({port["published"] for port in ports}) == len(ports)
+    for service in services:
+        assert service["read_only"] and service["cap_drop"] == ["ALL"]
+        binds = [volume["source"] for volume in service["volumes"] if volume["type"] == "bind"]
+        assert all(Path(source).is_dir() for source in binds)
+        if build := service.get("build"):
+            assert Path(build["context"], build["dockerfile"]).is_file()
+
+
+def test_every_variable_is_a_setting():
+    for service in compose_services("*").values():
+        given = {
+            name.removeprefix("GEMMSERVE_").lower(): text
+            for name, text in service.get("environment", {}).items()
+            if name.startswith("GEMMSERVE_")
+        }
+        assert given.keys() <= ServerSettings.model_fields.keys()
+        ServerSettings(**{name: text for name, text in given.items() if text is not None})

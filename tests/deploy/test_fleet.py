@@ -1,0 +1,133 @@
+"""Three replicas behind a real Traefik, as the profile `replicas` sets them up, on SeaweedFS."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gemmserve import Client, GemmserveError, Tensor
+from tests.deploy.rig import DEPLOY, Rig, answers, compose_services
+from tests.deploy.seaweed import BUCKET, VARIABLES
+from tests.service.test_replicas import factor
+from tests.sharing import scaling_model
+
+URL = "http://127.0.0.1:8080"
+ADDRESSES = {f"replica-{number}": f"192.0.2.{number}" for number in (1, 2, 3)}
+WEIGHTS = np.random.default_rng(0).integers(-128, 128, (512, 256), np.int8)
+
+
+class Fleet:
+    def __init__(self, rig):
+        self.rig = rig
+        store = {"GEMMSERVE_STORE": f"s3://{BUCKET}/fleet", **VARIABLES}
+        self._services = compose_services("replicas", **store)
+        self.processes = {}
+        rig.resolve({name: [address] for name, address in ADDRESSES.items()})
+        for name in ADDRESSES:
+            self.start(name)
+        rig.start("traefik", "traefik", cwd=DEPLOY / "traefik")
+        rig.wait(lambda: answers(f"{URL}/health/ready"))
+
+    def start(self, name, **more):
+        given = self._services[name]["environment"]
+        env = {key: text for key, text in given.items() if text is not None}
+        assert env["AWS_ENDPOINT_URL"] and env["AWS_ACCESS_KEY_ID"]
+        self.processes[name] = self.rig.serve(name, ADDRESSES[name], env | more)
+
+    def served(self, name):
+        lines = httpx.get(f"http://{ADDRESSES[name]}:8000/metrics", trust_env=False).text
+        prefix = 'gemmserve_requests_total{code="200"'
+        return sum(float(n.split()[-1]) for n in lines.splitlines() if n.startswith(prefix))
+
+    def wait_for_traffic(self, *names):
+        goals = {name: self.served(name) + 100 for name in names}
+        self.rig.wait(lambda: all(self.served(name) > goal for name, goal in goals.items()))
+
+
+@pytest.fixture(scope="module")
+def fleet(seaweed, tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("fleet")) as rig, Client(URL) as client:
+        fleet = Fleet(rig)
+        client.weights.put("layer", {"w": Tensor(WEIGHTS)})
+        client.models.put("triple", scaling_model(3))
+        yield fleet
+
+
+@contextmanager
+def load(*jobs):
+    """Repeats each job on a thread of its own. Any error, or any wrong answer, fails the test."""
+    stop, counts, slowest = threading.Event(), Counter(), [0.0] * len(jobs)
+
+    def repeat(index, job):
+        random = np.random.default_rng(index)
+        with Client(URL) as client:
+            while not stop.is_set():
+                start = time.monotonic()
+                job(client, random)
+                slowest[index] = max(slowest[index], time.monotonic() - start)
+                counts[index] += 1
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        results = threads.map(repeat, range(len(jobs)), jobs)
+        try:
+            yield
+        finally:
+            stop.set()
+            list(results)
+    print(f"{counts.total()} rounds, none failed or wrong; the slowest took {max(slowest):.2f} s")
+
+
+def multiply(client, random):
+    a = random.integers(0, 256, (random.integers(1, 9), 512), np.uint8)
+    assert_array_equal(client.gemm(a, "layer/w").data, a.astype(float) @ WEIGHTS)
+
+
+def infer(client, random):
+    assert factor(client, "triple") == 3
+
+
+def replace(client, random):
+    """Each of these requests may reach another replica."""
+    number = int(random.integers(1 << 20))
+    digest = client.weights.put("changing", [[number]])
+    assert client.gemm([[1]], f"changing@{digest}").data == number
+    client.weights.put(f"new{number}", {"a/b": [[number]]})
+    assert client.weights.get(f"new{number}/a/b").data == number
+    client.weights.delete(f"new{number}")
+
+
+def test_a_kill_and_rolling_restarts_lose_no_request(fleet):
+    with load(*[multiply] * 4, infer, replace):
+        fleet.wait_for_traffic(*ADDRESSES)
+        for name, process in list(fleet.processes.items()):
+            if name == "replica-1":
+                process.kill()
+                process.wait()
+            else:
+                process.terminate()
+                assert process.wait(60) == 0
+            fleet.wait_for_traffic(*(ADDRESSES.keys() - {name}))
+            fleet.start(name, GEMMSERVE_PRELOAD="layer,triple")
+            fleet.wait_for_traffic(name)
+
+
+def test_the_fleet_serves_through_an_outage_of_the_store(fleet, seaweed):
+    with load(multiply, multiply, infer), Client(URL) as client:
+        fleet.wait_for_traffic(*ADDRESSES)
+        with seaweed.killed():
+            assert httpx.put(f"{URL}/weights/layer", json=[[1]], trust_env=False).status_code == 503
+            fleet.wait_for_traffic(*ADDRESSES)
+
+        def stores():
+            try:
+                return client.weights.put("after", [[1]])
+            except GemmserveError as error:
+                assert error.code == "store_down"  # noqa: PT017
+
+        fleet.rig.wait(stores)

@@ -1,0 +1,83 @@
+"""A real Prometheus, with the shipped configuration, scraping a real server."""
+
+import json
+import re
+
+import httpx
+import pytest
+import yaml
+
+from tests.deploy.rig import DEPLOY, Rig, answers
+from tests.sharing import shared_folder
+
+PROMETHEUS, ADDRESS = "http://127.0.0.1:9090", "192.0.2.10"
+DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/gemmserve.json").read_text())
+PANELS = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+[GROUP] = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+
+
+def ask(path, **parameters):
+    answer = httpx.get(f"{PROMETHEUS}/api/v1/{path}", params=parameters, trust_env=False).json()
+    assert answer["status"] == "success", answer
+    return answer["data"]
+
+
+def query(expression):
+    return ask("query", query=expression.replace("$__rate_interval", "1m"))["result"]
+
+
+def rules():
+    return {rule["name"]: rule for group in ask("rules")["groups"] for rule in group["rules"]}
+
+
+@pytest.fixture(scope="module")
+def scraped(tmp_path_factory):
+    with Rig(folder := tmp_path_factory.mktemp("monitoring")) as rig:
+        rig.resolve({"gemmserve-all": [ADDRESS]})
+        configuration = f"--config.file={DEPLOY}/prometheus/prometheus.yml"
+        listen = "--web.listen-address=127.0.0.1:9090"
+        rig.start("prometheus", "prometheus", configuration, listen, cwd=folder)
+        rig.serve("server", ADDRESS, {"GEMMSERVE_STORE": str(folder / "store")})
+        rig.wait(lambda: answers(f"{PROMETHEUS}/-/ready"))
+
+        def has_rates():
+            for b in ([[2]], "missing"):
+                httpx.post(
+                    f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b}, trust_env=False
+                )
+            return query("rate(gemmserve_requests_total[1m]) > 0")
+
+        rig.wait(has_rates)
+        yield rig
+
+
+def test_every_panel_has_data(scraped):
+    assert [expression for expression in PANELS if not query(expression)] == []
+
+
+def test_every_query_names_metrics_and_labels_that_exist(scraped):
+    metrics, labels = set(ask("label/__name__/values")), set(ask("labels"))
+    for expression in (*PANELS, *(rule["expr"] for rule in GROUP["rules"])):
+        query(expression)
+        # What is left without strings, ranges, keywords and functions is metrics and labels.
+        bare = re.sub(r'"[^"]*"|\[[^]]*]|\b(or|unless|offset|sum by)\b|\w+\s*\(', " ", expression)
+        names = set(re.findall(r"\b[A-Za-z_]\w*", bare))
+        assert names & metrics and names <= metrics | labels, expression
+        for stage in re.findall(r'stage!?="(\w+)"', expression):
+            assert stage in ask("label/stage/values")
+
+
+def test_the_alerts_are_quiet_until_something_is_wrong(scraped):
+    scraped.wait(lambda: {rule["state"] for rule in rules().values()} == {"inactive"}, 30)
+    assert {name: rule["health"] for name, rule in rules().items()} == {
+        rule["alert"]: "ok" for rule in GROUP["rules"]
+    }
+    with shared_folder(scraped.folder / "store").outage():
+        [alert] = scraped.wait(lambda: rules()["GemmserveStoreDown"]["alerts"], 30)
+    assert alert["annotations"]["summary"].startswith(f"{ADDRESS}:8000 cannot use the store")
+
+
+def test_the_panels_use_the_provisioned_source():
+    text = (DEPLOY / "grafana/datasources/prometheus.yaml").read_text()
+    [source] = yaml.safe_load(text)["datasources"]
+    assert {panel["datasource"]["uid"] for panel in DASHBOARD["panels"]} == {source["uid"]}
