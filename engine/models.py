@@ -60,17 +60,13 @@ class Models:
 
     def get(self, name: str) -> bytes:
         """The ONNX file."""
-        return self._record(name).members[ALONE].load().tobytes()
-
-    def signature(self, name: str) -> ModelInfo:
-        """`describe` without the steps. It prepares nothing, and is quick after its first call."""
-        record = self._record(name)
-        return _signature(record.name, record.digest, self._model(record))
+        return _record(self._core, name).members[ALONE].load().tobytes()
 
     def describe(self, name: str) -> ModelInfo:
         """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
-        record, core = self._record(name), self._core
-        model = self._model(record)
+        core = self._core
+        record = _record(core, name)
+        model = _model(core, record)
         info = _signature(record.name, record.digest, model)
         form, _ = split(Infer, {"model": name, "inputs": model.sample_inputs()}, Purpose.VALIDATE)
         try:
@@ -100,13 +96,11 @@ class Models:
     def delete(self, name: str) -> None:
         self._catalog.delete(name)
 
-    def _record(self, name: str) -> Record:
-        return self._catalog.resolve(check_reference(name), "name")[0]
 
-    def _model(self, record: Record) -> Model:
-        from gemmserve.engine.graph.model import Model
-
-        return Model.of(record, self._core.settings)
+def read_signature(core: Core, name: str) -> ModelInfo:
+    """A description without the steps. It prepares nothing, and is quick after its first call."""
+    record = _record(core, name)
+    return _signature(record.name, record.digest, _model(core, record))
 
 
 def store_model(core: Core, name: str, data: Bytes) -> ModelInfo:
@@ -116,6 +110,16 @@ def store_model(core: Core, name: str, data: Bytes) -> ModelInfo:
     stored = np.frombuffer(data, UINT8)
     info = _signature(name, "", Model(stored, core.settings))
     return replace(info, digest=core.catalogs["models"].put(name, {ALONE: Tensor(stored)}))
+
+
+def _record(core: Core, name: str) -> Record:
+    return core.catalogs["models"].resolve(check_reference(name), "name")[0]
+
+
+def _model(core: Core, record: Record) -> Model:
+    from gemmserve.engine.graph.model import Model
+
+    return Model.of(record, core.settings)
 
 
 def _signature(name: str, digest: str, model: Model) -> ModelInfo:

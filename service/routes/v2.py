@@ -17,7 +17,7 @@ from gemmserve.engine.devices.job import Job
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.graph.infer import Infer
-from gemmserve.engine.models import ModelInfo
+from gemmserve.engine.models import ModelInfo, read_signature
 from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute
 from gemmserve.service.exchange import Exchange
@@ -112,7 +112,7 @@ def _model_routes(core: Core, compute: Compute) -> APIRouter:
     async def signature(request: Request, name: str) -> ModelInfo:
         exchange = Exchange.of(request, "models")
         _check_version(request)
-        return await exchange.offload(Lane.PLAN, lambda: core.models.signature(name))
+        return await exchange.offload(Lane.PLAN, lambda: read_signature(core, name))
 
     @router.get("", response_model=dict[str, Any])
     async def model_metadata(request: Request, name: Name) -> Reply:

@@ -84,7 +84,8 @@ def test_the_twins_have_the_same_methods(engine):
     assert inspect.signature(Client) == inspect.signature(AsyncClient)
     for part in (lambda api: api, lambda api: api.weights, lambda api: api.models):
         blocking, asynchronous = methods(part(ours)), methods(part(twin))
-        assert blocking.keys() == asynchronous.keys() <= methods(part(engine)).keys()
+        assert blocking.keys() == asynchronous.keys()
+        assert methods(part(engine)).keys() - {"configure"} == blocking.keys()
         for name, method in asynchronous.items():
             assert inspect.iscoroutinefunction(method)
             assert inspect.signature(method) == inspect.signature(blocking[name])

@@ -72,7 +72,7 @@ def test_answers_agree_and_batching_is_claimed_only_where_it_is_right(engine, fi
         rows = [run(engine, model, row[None]) for row in x]
         [expected] = onnx_runtime(model, {"x": x[:1]}, optimize=False)
         assert_allclose(rows[0], expected, rtol=1e-4, atol=1e-5, err_msg=str(seed), strict=True)
-        if engine.models.signature("model").batched:
+        if engine.models.describe("model").batched:
             whole = engine.infer("model", {"x": x})["y"].data
             assert_allclose(whole, np.concatenate(rows), rtol=1e-4, atol=1e-5, err_msg=str(seed))
             batched += 1
