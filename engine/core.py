@@ -36,7 +36,7 @@ class Core:
             others, self.no_gpu = find_opencl_devices(settings)
             devices = [cpu, *others]
         self.manager = DeviceManager(
-            devices, self.planner, settings, self.no_gpu or "none was found"
+            devices, self.planner, settings, self.no_gpu or "None was found."
         )
         self.store.start()
 
@@ -67,7 +67,7 @@ class Core:
         for kind in kinds:
             devices = [device for device in self.manager.devices if device.kind == kind]
             if not any(device.up for device in devices):
-                return f"no {kind} device is up: {devices[0].problem if devices else self.no_gpu}"
+                return f"no {kind} device is up. {devices[0].problem if devices else self.no_gpu}"
         return None
 
     def close(self) -> None:

@@ -5,6 +5,21 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+# What other libraries call our things.
+_OURS_FOR = {
+    "gpu": "opencl",
+    "cuda": "opencl",
+    "padding": "pads",
+    "offset": "zero_point",
+    "zp": "zero_point",
+    "type": "dtype",
+    "values": "data",
+    "dim": "axis",
+    "k": "top_k",
+    "matmul": "gemm",
+    "/matmul": "/gemm",
+}
+
 
 class GemmserveError(Exception):
     """A sentence that names the cause and the cure, a stable `code`, and the `field` at fault."""
@@ -34,8 +49,8 @@ def unknown_field(field: str, known: Iterable[str]) -> GemmserveError:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a sentence that helps whoever typed `word`."""
-    choices = list(known)
-    if close := difflib.get_close_matches(shorten(word).lower(), choices, n=1):
+    choices, word = list(known), shorten(word).lower()
+    if close := difflib.get_close_matches(_OURS_FOR.get(word, word), choices, n=1):
         return f"did you mean {close[0]}?"
     return f"use one of {', '.join(choices[:16])}{', …' if len(choices) > 16 else ''}"
 

@@ -42,7 +42,8 @@ def read_tensor(value: object, field: str) -> Tensor:
     if isinstance(operand, Untyped):
         return read_tensor({"data": operand.data, "dtype": "float32"}, field)
     if not isinstance(operand, Tensor):
-        raise invalid(field, "must be a tensor with data")
+        hint = "; load a file first, as with numpy.load" if isinstance(operand, str) else ""
+        raise invalid(field, f"must be a tensor with data{hint}")
     return operand
 
 

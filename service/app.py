@@ -107,7 +107,8 @@ async def _no_such_route(request: Request, error: HTTPException) -> Reply:
     path = shorten(request.scope["path"], 60)
     if error.status_code == 405:
         allowed = (error.headers or {}).get("Allow", "")
-        message = f"{path} does not take {request.method}; see /docs"
+        cure = "upload with PUT, as curl -T does" if "PUT" in allowed else "see /docs"
+        message = f"{path} does not take {request.method}; {cure}"
         reply = error_reply(GemmserveError(message, "method_not_allowed"))
         reply.raw_headers.append((b"allow", allowed.encode()))
         return reply

@@ -46,7 +46,7 @@ def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | N
         given = shorten(str(settings.opencl_path), 24)
         raise invalid("opencl_path", f"is {given}; use one of {', '.join(opencl.PATHS)}")
     if settings.devices == "cpu":
-        return [], "--devices is cpu; set it to auto"
+        return [], "No GPU is used, since --devices is cpu; set it to auto."
     found = opencl.discover(gpus_only=settings.devices == "auto")
     return [
         OpenClDevice(index, info, settings) for index, info in enumerate(found.devices)

@@ -18,8 +18,8 @@ def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list
     if named:
         return named
     if wanted == "opencl":
-        raise invalid("device", f"is opencl, but there is no such device: {no_opencl}")
-    names = {"auto": None} | {n: None for q in queues for n in (q.device.kind, q.device.id)}
+        raise invalid("device", f"is opencl, but there is no such device. {no_opencl}")
+    names = dict.fromkeys(["auto", "cpu", "opencl", *(queue.device.id for queue in queues)])
     raise invalid("device", f"is {shorten(wanted, 24)!r}; {suggest(wanted, names)}")
 
 

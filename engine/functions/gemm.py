@@ -102,7 +102,7 @@ class Gemm(StagedOperator):
         channel_axis = self.b.rank - (2 if self.transpose_b else 1)
         if self.b.info.axis not in (None, channel_axis):
             complaint = f"must be {channel_axis}: weights may vary only along the output channel"
-            raise invalid("b.axis", complaint)
+            raise invalid("b.axis", f"{complaint}; quantize them again, along that axis")
 
     def _sums(self, builder: Builder, shape: Shape) -> product.Sums:
         a, b, rank = self.a, self.b, len(shape)

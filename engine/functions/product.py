@@ -56,7 +56,7 @@ class Sums:
 def check_types(input: Value, weights: Value, fields: tuple[str, str]) -> None:
     for field, value in zip(fields, (input, weights), strict=True):
         if value.dtype != FLOAT32 and not is_8_bit(value.dtype):
-            complaint = f"is {value.dtype}; convert it to float32, or to uint8 or int8"
+            complaint = "is an integer type over 8 bits; convert it to float32, or to uint8 or int8"
             raise invalid(f"{field}.dtype", complaint)
     if weights.dtype == FLOAT32 and input.dtype != FLOAT32:
         complaint = f"is float32, but {fields[0]} is {input.dtype}; make both floats or both 8-bit"

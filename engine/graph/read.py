@@ -44,7 +44,10 @@ def parse(data: bytes) -> onnx.ModelProto:
     except (DecodeError, UnicodeDecodeError):
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
-        complaint = "the model is not a whole ONNX file; it may be cut short, or of another format"
+        complaint = (
+            "the model is not a whole ONNX file; it may be of another format, cut short, "
+            "or damaged (curl -d does that; use -T)"
+        )
         raise GemmserveError(complaint, "unreadable", "model")
     return model
 

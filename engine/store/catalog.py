@@ -140,9 +140,11 @@ class Catalog:
                 self.forget(old)
 
     def _not_found(self, name: str, field: str) -> GemmserveError:
+        cure = f"upload with PUT /{self.kind}/{name}, or list them with GET /{self.kind}"
+        if name.lower().endswith(".npy"):
+            cure = f"to send a file, put @ before its name, as in curl -F {field}=@{name}"
         return GemmserveError(
-            f"there are no stored {self.kind} named {shorten(name)}; "
-            f"upload with PUT /{self.kind}/{name}, or list them with GET /{self.kind}",
+            f"there are no stored {self.kind} named {shorten(name)}; {cure}",
             "not_found",
             field,
         )

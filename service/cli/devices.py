@@ -33,7 +33,7 @@ def devices(
     for device in found["devices"]:
         print(f"{device['id']:<10}{device['name']}\n{'':<10}{_state(device)}")
     if "no_gpu" in found:
-        print(f"No GPU: {found['no_gpu']}")
+        print(found["no_gpu"])
 
 
 def _state(device: dict[str, Any]) -> str:

@@ -8,7 +8,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from gemmserve.engine.dtypes import is_8_bit
 from gemmserve.engine.engine import Engine
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import npy
 
@@ -26,8 +28,10 @@ def gemm(
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, auto, opencl or a device's id.")] = "cpu",
 ) -> None:
-    """Compute alpha·AB + beta·c. Floats give float32, and 8-bit integers give int32."""
-    left, right, addend = _load(a), _load(b), _load(c) if c else None
+    """Compute alpha·AB + beta·c. Two 8-bit operands give int32, and all others float32."""
+    left, right, addend = _load(a), _load(b), _as_floats(c, _load(c)) if c else None
+    if not (is_8_bit(left.dtype) and is_8_bit(right.dtype)):
+        left, right = _as_floats(a, left), _as_floats(b, right)
     kinds = {"cpu": "cpu", "auto": "auto"}.get(device.lower(), "cpu,opencl")
     with Engine(devices=kinds) as engine:
         result = engine.gemm(
@@ -49,3 +53,12 @@ def gemm(
 
 def _load(path: Path) -> Array:
     return npy.decode(path.read_bytes(), str(path))
+
+
+def _as_floats(path: Path, array: Array) -> Array:
+    """Whole numbers are often saved as int64 by no choice of the user's."""
+    if array.dtype.kind not in "iu":
+        return array
+    if not np.array_equal(floats := array.astype(np.float32), array):
+        raise GemmserveError(f"{path} holds integers that float32 would round; convert it yourself")
+    return floats

@@ -20,7 +20,12 @@ from gemmserve.service.client.transport import Transport
 def push(
     name: str,
     file: Annotated[
-        Path, typer.Argument(help="A .onnx model, or weights as .npy, .safetensors or JSON.")
+        Path,
+        typer.Argument(
+            exists=True,
+            dir_okay=False,
+            help="A .onnx model, or weights as .npy, .safetensors or JSON.",
+        ),
     ],
     url: Annotated[str, typer.Option(envvar="GEMMSERVE_URL")] = DEFAULT_URL,
     scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,

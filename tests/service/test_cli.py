@@ -39,6 +39,15 @@ def test_gemm_on_files(run):
     assert "absent.npy" in run("gemm", "a.npy", "absent.npy")
 
 
+def test_gemm_on_files_of_integers(run):
+    np.save("wide", [[3, -4]])
+    np.save("narrow", np.int8([[5], [6]]))
+    np.save("huge", [[2**24 + 1]])
+    assert run("gemm", "wide.npy", "narrow.npy") == "[[-9.]]\n"
+    assert run("gemm", "narrow.npy", "narrow.npy", "--transpose-a") == "[[61]]\n"
+    assert "huge.npy holds integers that float32 would round" in run("gemm", "huge.npy", "huge.npy")
+
+
 def test_push(run, server):
     np.save("w", np.float32([[127, 0], [0, 254]]))
     digest = run("push", "pushed", "w.npy", "--url", server.url, "--quantize", "int8", "--axis", 1)
@@ -59,7 +68,7 @@ def test_push_a_model(run, server):
 
 def test_devices(run, server):
     assert run("devices", "--devices", "cpu").startswith("cpu ")
-    assert "No GPU: --devices is cpu" in run("devices", "--url", server.url)
+    assert "No GPU is used, since --devices is cpu" in run("devices", "--url", server.url)
     assert json.loads(run("devices", "--json", "--url", server.url))["devices"][0]["threads"] == 2
 
 

@@ -54,7 +54,9 @@ GEMM = [
     (FLOATS | {"c": [1, 2, 3]}, "c", "broadcast"),
     (FLOATS | {"bias": [1, 2]}, "bias", "must be [1]"),
     (FLOATS | {"a": ones(2, 1, 2), "b": ones(3, 2, 1)}, "b", "batch axes"),
-    (FLOATS | {"device": "cuda"}, "device", "use one of auto, cpu"),
+    (FLOATS | {"device": "metal"}, "device", "use one of auto, cpu"),
+    (FLOATS | {"device": "GPU"}, "device", "did you mean opencl?"),
+    (FLOATS | {"a": u8([[1, 2]], offset=-3)}, "a.offset", "did you mean zero_point?"),
     (FLOATS | {"device": "opencl"}, "device", "--devices"),
     (FLOATS | {"rounding": "up"}, "rounding", "double_f32"),
     (FLOATS | {"activation": "rleu"}, "activation", "did you mean relu?"),
@@ -200,6 +202,8 @@ def test_bad_bodies(server, request_, status, words):
 
 def test_unknown_routes_get_our_errors(server):
     assert "did you mean /gemm?" in server.http.post("/gem").json()["error"]
+    assert "curl -T" in server.http.post("/weights/w", json=[[1]]).json()["error"]
+    assert "-F a=@a.npy" in server.http.post("/gemm", json=FLOATS | {"a": "a.npy"}).json()["error"]
     response = server.http.get("/gemm")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["code"] == "method_not_allowed"
