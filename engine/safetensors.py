@@ -21,6 +21,7 @@ Bytes = bytes | bytearray | memoryview
 
 MAX_HEADER_SIZE = 32 << 20
 _MAX_CONTAINERS = 1 << 17  # JSON lists and objects, which cost far more to parse than to send
+_MAX_VALUES = 1 << 20  # and so do its strings and numbers
 _ALIGNMENT = 64
 _DTYPES: dict[str, DType] = {
     f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}")
@@ -90,12 +91,21 @@ def check_header_size(start: Bytes) -> None:
     if (end := header_end(start)) > MAX_HEADER_SIZE:
         raise GemmserveError("a safetensors header may take at most 32 MiB", "too_large")
     text = bytes(start[8:end])
-    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS or _has_too_many_values(text):
         raise GemmserveError(
-            f"a safetensors header may hold at most {_MAX_CONTAINERS} lists and objects; "
-            "send fewer tensors, and their data outside the header",
+            f"a safetensors header may hold at most {_MAX_CONTAINERS} lists and objects, with "
+            f"{_MAX_VALUES} values; send fewer tensors, and their data outside the header",
             "too_large",
         )
+
+
+def _has_too_many_values(text: bytes) -> bool:
+    if text.count(b",") <= _MAX_VALUES:
+        return False
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")  # now every quote bounds a string
+    return (
+        text.count(b'"') > _MAX_VALUES or b"".join(text.split(b'"')[::2]).count(b",") > _MAX_VALUES
+    )
 
 
 def write(arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> list[Bytes]:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from gemmserve.engine.core import Core
 from gemmserve.engine.devices.job import Job
 from gemmserve.engine.devices.queue import QueueFullError
@@ -22,6 +24,7 @@ from gemmserve.engine.functions.operator import Operator, tensor_fields
 from gemmserve.engine.plan import Plan
 from gemmserve.engine.safetensors import Bytes, Entry, header_end
 from gemmserve.engine.tensor import Tensor
+from gemmserve.kernels.buffers import Array
 from gemmserve.service.admission import TURN, Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.metrics import STAGES, Metrics
@@ -108,7 +111,8 @@ class Compute:
         if admission.turned_away:
             admission.check(exchange.kind())
         if encoding != media.JSON:
-            body = await exchange.read()
+            growth = multipart.GROWTH if encoding == media.MULTIPART else 1
+            body = await exchange.read(growth=growth)
         else:
             body = await exchange.read(self._json_limit, json.GROWTH)
         if admission.turn_is_over():
@@ -131,7 +135,9 @@ class Compute:
         plan = planner.find(form.key()) or await exchange.offload(
             Lane.PLAN, lambda: planner.plan(form)
         )
-        return Job(plan, await _sized(exchange, size, media.BINARY, lambda: plan.feed(arrays)))
+        inputs = await _sized(exchange, size, media.BINARY, lambda: plan.feed(arrays))
+        exchange.reserve(sum(array.nbytes for array in inputs if _is_a_copy(array)))
+        return Job(plan, inputs)
 
     async def execute(
         self,
@@ -262,6 +268,11 @@ def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:
         for entry, buffer in zip(inputs, plan.program.inputs, strict=True)
     )
     return inputs if as_needed else None
+
+
+def _is_a_copy(array: Array) -> bool:
+    """Whether it had to be converted, and so does not lie in the body."""
+    return _is_a_copy(array.base) if isinstance(array.base, np.ndarray) else array.flags.owndata
 
 
 async def _sized(

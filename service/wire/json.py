@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import secrets
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,13 +20,13 @@ from gemmserve.engine.functions.operator import Arity
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.tensor import MAX_RANK, Literal
 from gemmserve.kernels.buffers import Array
-from gemmserve.service.wire import media
+from gemmserve.service.wire import long_lists, media
 
 GROWTH = 24  # parsed JSON, its float64 values and their tensors, over the text at its densest
 
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 # Python's json module writes these bare. Strings are matched so that they are passed over.
-_BARE_NON_FINITE = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|(NaN|-?Infinity)', re.DOTALL)
+_STRING_OR_OTHER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[^"]+', re.DOTALL)
 _SHORT_LIST = 8
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
 
@@ -61,11 +62,12 @@ class Document:
     """Parsed JSON, whose parts become tensors or plain values as they are asked for."""
 
     def __init__(self, text: Bytes, subject: str = "the body") -> None:
-        text = bytes(text)
-        self.root = _parse(text, subject)
-        self._brackets = np.count_nonzero(np.frombuffer(text, np.uint8) == ord("["))  # unexplained
+        self._subject = subject
+        self._brackets = 0  # not yet accounted for
         self._arrays: list[tuple[simdjson.Array, int, str]] = []
         self._plain_items = 0
+        self._long: dict[str, bytes] = {}  # unparsed lists, by the word that stands in for each
+        self.root = self._read(bytes(text))
 
     def finish(self) -> None:
         """Refuses a list that stands where a number should, which `array` flattens unawares."""
@@ -81,7 +83,7 @@ class Document:
         if isinstance(value, simdjson.Object):
             return {key: self.tensor(item, f"{field}.{key}") for key, item in members(value, field)}
         if isinstance(value, simdjson.Array):
-            check_count(field, len(value))
+            check_count(field, len(value := self._opened(value)))
             self._brackets -= 1
             return [self.tensor(item, f"{field}.{index}") for index, item in enumerate(value)]
         return value
@@ -106,15 +108,19 @@ class Document:
             return {k: self.plain(v, f"{field}.{k}", depth + 1) for k, v in members(value, field)}
         if not isinstance(value, simdjson.Array):
             return value
-        if len(value) > _SHORT_LIST and field.lower().endswith(("scale", "zero_point")):
+        is_long = len(value) > _SHORT_LIST or self._unparsed(value)
+        if is_long and field.lower().endswith(("scale", "zero_point")):
             return self.array(value, field)
-        self._plain_items += len(value)
+        self._plain_items += len(value := self._opened(value))
         if self._plain_items > _MAX_PLAIN_ITEMS:
             raise invalid(field, "is too long a list")
         self._brackets -= 1
         return [self.plain(item, field, depth + 1) for item in value]
 
     def array(self, value: simdjson.Array, field: str) -> Array:
+        if text := self._unparsed(value):
+            self._brackets -= 1
+            return _long_array(text, field, self._subject)
         shape: list[int] = []
         first: Any = value
         while isinstance(first, simdjson.Array):
@@ -134,6 +140,46 @@ class Document:
         self._brackets -= lists
         self._arrays.append((value, lists, field))
         return data.reshape(shape).view(Literal)
+
+    def _read(self, text: bytes, start: int = 0) -> Any:
+        """Parses all but the long lists from `start` on."""
+        if len(text) > long_lists.LARGE:
+            parts, position = [], 0
+            for begin, end in long_lists.find(text, start):
+                self._long[word := secrets.token_hex()] = text[begin:end]
+                parts += [text[position:begin], b'["%s"]' % word.encode()]
+                position = end
+            text = b"".join([*parts, text[position:]])
+        self._brackets += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")))
+        return _parse(text, self._subject)
+
+    def _unparsed(self, value: simdjson.Array) -> bytes | None:
+        word = value[0] if self._long and len(value) == 1 else None
+        return self._long.get(word) if isinstance(word, str) else None
+
+    def _opened(self, value: simdjson.Array) -> Any:
+        """A list whose items are wanted one by one."""
+        if text := self._unparsed(value):
+            self._brackets -= 1
+            return self._read(text, 1)
+        return value
+
+
+def _long_array(text: bytes, field: str, subject: str) -> Array:
+    shape = long_lists.shape_of(text, MAX_RANK)
+    if shape is None:
+        raise invalid(field, f"is ragged, or has over {MAX_RANK} dimensions")
+    data, filled = np.empty(math.prod(shape)), 0
+    for piece in long_lists.pieces(text):
+        try:
+            numbers = np.frombuffer(_parse(piece, subject).as_buffer(of_type="d"))
+        except TypeError:
+            flat = _parse(b"[%s]" % piece.translate(None, b"[]"), subject)
+            numbers = np.array([_number(item, field) for item in flat])
+        data[filled : (filled := filled + numbers.size)] = numbers
+    if filled != data.size:
+        raise _ragged(field)
+    return data.reshape(shape).view(Literal)
 
 
 def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
@@ -171,7 +217,12 @@ def _parse(text: bytes, subject: str) -> Any:
 def _quote_non_finite(text: bytes) -> bytes:
     if b"NaN" not in text and b"Infinity" not in text:
         return text
-    return _BARE_NON_FINITE.sub(lambda match: match[1] or b'"%s"' % match[2], text)
+
+    def quoted(part: bytes) -> bytes:
+        part = part.replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"')
+        return part.replace(b'-"Inf', b'"-Inf')
+
+    return _STRING_OR_OTHER.sub(lambda match: match[1] or quoted(match[0]), text)
 
 
 def _rows(value: Any, shape: list[int], field: str) -> Iterator[simdjson.Array]:

@@ -19,18 +19,24 @@ from gemmserve.service.wire import dotted, json, media, npy
 if TYPE_CHECKING:
     from python_multipart.multipart import MultipartCallbacks
 
+GROWTH = 2  # the body, and its parts
+
 _MAX_PARTS = 6 * MAX_TENSORS
 _MAX_TEXT_SIZE = 1 << 24
+_PIECE = 1 << 18  # bytes that are parsed at once, so that other threads get their turn
 _DISPOSITION = re.compile(rb"^content-disposition(.*)", re.IGNORECASE | re.MULTILINE)
 _NUMBERS = re.compile(r"[-+.\d][-+.\deE, ]*")
 
 
 def decode(body: Bytes, content_type: str, arities: Mapping[str, Arity]) -> dict[str, Any]:
-    parts = [
+    parts = [part.read() for part in _parts(body, content_type)]
+    if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
+        raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
+    values = [
         (name, npy.decode(content, name) if is_file else _text_field(name, content, arities))
-        for name, is_file, content in map(_Part.read, _parts(body, content_type))
+        for name, is_file, content in parts
     ]
-    return dotted.nest({}, parts, arities)
+    return dotted.nest({}, values, arities)
 
 
 def parse_text(text: str, field: str) -> Any:
@@ -53,8 +59,6 @@ def parse_text(text: str, field: str) -> Any:
 
 
 def _text_field(name: str, content: Bytes, arities: Mapping[str, Arity]) -> Any:
-    if len(content) > _MAX_TEXT_SIZE:
-        raise GemmserveError("a text part may take at most 16 MiB; send .npy files", "too_large")
     try:
         text = str(content, "utf-8-sig").strip()
     except UnicodeDecodeError:
@@ -70,7 +74,7 @@ def _text_field(name: str, content: Bytes, arities: Mapping[str, Arity]) -> Any:
 @dataclass
 class _Part:
     headers: bytearray = field(default_factory=bytearray)
-    pieces: list[memoryview] = field(default_factory=list)
+    content: bytearray = field(default_factory=bytearray)
 
     def read(self) -> tuple[str, bool, Bytes]:
         """Its name, whether it is a file, and its content."""
@@ -78,11 +82,10 @@ class _Part:
         options = parse_options_header(bytes(disposition[1]))[1] if disposition else {}
         if b"name" not in options:
             raise _unreadable("a part has no name")
-        content = self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
         # Some clients give every part a file name, and others none.
         named_npy = options.get(b"filename", b"").lower().endswith(b".npy")
-        is_file = named_npy or media.sniff(content) != media.JSON
-        return options[b"name"].decode(errors="replace"), is_file, content
+        is_file = named_npy or media.sniff(self.content) != media.JSON
+        return options[b"name"].decode(errors="replace"), is_file, self.content
 
 
 def _parts(body: Bytes, content_type: str) -> list[_Part]:
@@ -102,13 +105,15 @@ def _parts(body: Bytes, content_type: str) -> list[_Part]:
         "on_header_begin": lambda: parts[-1].headers.extend(b"\n"),
         "on_header_field": lambda data, start, end: parts[-1].headers.extend(data[start:end]),
         "on_header_value": lambda data, start, end: parts[-1].headers.extend(data[start:end]),
-        "on_part_data": lambda data, start, end: parts[-1].pieces.append(
+        "on_part_data": lambda data, start, end: parts[-1].content.extend(
             memoryview(data)[start:end]
         ),
         "on_end": lambda: ends.append(True),
     }
     try:
-        MultipartParser(boundary, callbacks).write(bytes(body))
+        parser = MultipartParser(boundary, callbacks)
+        for start in range(0, len(body), _PIECE):
+            parser.write(bytes(memoryview(body)[start : start + _PIECE]))
     except FormParserError:
         raise _unreadable("its boundaries or part headers are damaged") from None
     if not ends:
