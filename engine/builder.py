@@ -23,6 +23,8 @@ from gemmserve.kernels.steps import Concat, Copy, Step
 # From a kind of record, a reference and the field that holds it, to a record and a member's key.
 Resolver = Callable[[str, str, str], tuple[Record, str | None]]
 
+_BYTES_PER_ENTRY = 128  # to derive and hold one channel's multiplier, zero points and bounds
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -68,6 +70,7 @@ class Builder:
         self.inputs: list[Buffer] = []
         self.steps: list[Step] = []
         self.scratch_bytes = 0  # of the finished program
+        self._tabulated = 0
 
     def input(self, info: TensorInfo, field: str, untyped: bool = False) -> Value:
         self.inputs.append(self.allocate(info.dtype, info.shape, field))
@@ -102,6 +105,11 @@ class Builder:
             raise too_large(
                 subject, nbytes, self.limits.max_scratch_size, "max_scratch_size", field
             )
+
+    def tabulate(self, entries: int) -> None:
+        """Called before scales or the like are spelt out, as a shape alone can ask for."""
+        self._tabulated += entries
+        self.reserve("a scale for every channel", self._tabulated * _BYTES_PER_ENTRY)
 
     def emit(self, step: Step) -> Buffer:
         self.steps.append(step)

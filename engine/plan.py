@@ -26,6 +26,7 @@ from gemmserve.kernels.steps import Product, leaves
 
 _PLAN_BUDGET = 64 * MIB
 _BYTES_PER_STEP = 4096  # of Python objects, roughly
+_BYTES_PER_LETTER = 16  # of its options and references, which may be padded to any length
 _serials = itertools.count()
 
 Resolved = dict[tuple[str, str], tuple[Record, str | None]]
@@ -84,13 +85,19 @@ class Plan:
         return sum(info.nbytes for info in self.results.values())
 
     @cached_property
+    def io_bytes(self) -> int:
+        return self.result_bytes + sum(self.program.inputs[i].nbytes for i in self.row_inputs)
+
+    @cached_property
     def nbytes(self) -> int:
         described = [s.info for s in self.form.sources.values() if not isinstance(s, str)]
         lists = [(info.scale, info.zero_point) for info in (*described, *self.results.values())]
         arrays = leaves((self.program.steps, *lists), np.ndarray)
         # Twice, for the copies in the key and in small constants.
-        return 2 * sum(array.nbytes for array in arrays) + _BYTES_PER_STEP * (
-            len(self.program.steps) + len(described)
+        return (
+            2 * sum(array.nbytes for array in arrays)
+            + _BYTES_PER_STEP * (len(self.program.steps) + len(described))
+            + _BYTES_PER_LETTER * len(str([self.form.options, *self.resolved]))
         )
 
     def feed(self, arrays: Sequence[Array | None]) -> list[Array]:

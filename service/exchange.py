@@ -104,8 +104,11 @@ class Exchange:
         self._reserved += nbytes
 
     def reserve_at_most(self, nbytes: int) -> None:
-        """For what must stay possible at any size: if it passes the budget, it runs alone."""
-        self.reserve(min(nbytes, self._budget.limit - self._reserved))
+        """For what must stay possible at any size: it claims up to half of the budget.
+
+        More would stop all other requests, and would never be granted on a busy server.
+        """
+        self.reserve(max(0, min(nbytes, self._budget.limit // 2 - self._reserved)))
 
     def release(self) -> None:
         self._budget.reserved -= self._reserved

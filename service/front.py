@@ -96,13 +96,21 @@ class Front(FastAPI):
 
 def refuse(error: BaseException) -> Reply:
     if isinstance(error, GemmserveError):
+        _let_go(error)
         return error_reply(error)
     if isinstance(error, MemoryError):
+        _let_go(error)
         return error_reply(GemmserveError("the server is out of memory; retry", "out_of_memory"))
     if isinstance(error, asyncio.CancelledError):  # by a shutdown whose time has run out
         return error_reply(GemmserveError("the server is shutting down; retry", "draining"))
     log.error("a request failed", exc_info=error)
     return internal_error()
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Its frames hold the body, in cycles that the collector may not visit for a long time."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def internal_error() -> Reply:

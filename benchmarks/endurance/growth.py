@@ -10,7 +10,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.endurance.harness import MIB, memory, pid_of, server
+from benchmarks.endurance.harness import MIB, forget_peak, memory, pid_of, server
 from gemmserve import Tensor
 from tests.serving import Served
 
@@ -71,8 +71,7 @@ def growth(trials: Annotated[list[str] | None, typer.Argument()] = None) -> None
 def _measure(trial: Callable[[Served, int], None], size: int) -> tuple[float, float]:
     with server("--threads=1") as served:
         trial(served, 1)
-        Path(f"/proc/{pid_of(served)}/clear_refs").write_text("5")  # forgets the peak
-        seconds, before = _processor_seconds(served), memory(served)
+        seconds, before = _processor_seconds(served), forget_peak(served)
         trial(served, size)
         return _processor_seconds(served) - seconds, memory(served, "VmHWM") - before
 

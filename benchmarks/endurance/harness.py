@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import re
+import socket
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from multiprocessing import Pipe, Process
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -43,6 +47,12 @@ def memory(served: Served, measure: str = "VmRSS") -> float:
     return int(status.partition(f"{measure}:")[2].split()[0]) / 1024
 
 
+def forget_peak(served: Served) -> float:
+    """Returns the resident MiB, from which the peak starts again."""
+    Path(f"/proc/{pid_of(served)}/clear_refs").write_text("5")
+    return memory(served)
+
+
 def http_request(line: str, body: bytes = b"", content_type: str = media.JSON) -> bytes:
     head = f"{line} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {content_type}\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
@@ -51,6 +61,12 @@ def http_request(line: str, body: bytes = b"", content_type: str = media.JSON) -
 def binary_request(operator: str, fields: Mapping[str, Any]) -> bytes:
     body = b"".join(safetensors.encode_request(fields, tensor_fields(find_operator(operator))))
     return http_request(f"POST /{operator}", body, media.SAFETENSORS)
+
+
+def form_request(line: str, parts: Mapping[str, bytes]) -> bytes:
+    head = b'--frontier\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
+    body = b"".join(head % name.encode() + content + b"\r\n" for name, content in parts.items())
+    return http_request(line, body + b"--frontier--\r\n", f"{media.MULTIPART}; boundary=frontier")
 
 
 class Line(asyncio.Protocol):
@@ -85,3 +101,34 @@ class Line(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if self._answer and not self._answer.done():
             self._answer.set_result((0, b""))
+
+
+@contextmanager
+def probing(served: Served) -> Iterator[list[float]]:
+    """Afterwards, the milliseconds of each probe. They come from a process of their own."""
+    milliseconds: list[float] = []
+    (ours, theirs), port = Pipe(), urlsplit(served.url).port
+    prober = Process(target=_probe, args=[port, theirs], daemon=True)
+    prober.start()
+    ours.recv()
+    yield milliseconds
+    ours.send("stop")
+    milliseconds += ours.recv()
+    prober.join()
+
+
+def _probe(port: int, pipe: Connection) -> None:
+    """Each on a new connection, as an orchestrator's are."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+            connection.sendall(http_request("GET /health/ready"))
+            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+        return (time.perf_counter() - start) * 1000
+
+    pipe.send(once())
+    milliseconds = [once()]
+    while not pipe.poll(0.05):
+        milliseconds.append(once())
+    pipe.send(milliseconds)

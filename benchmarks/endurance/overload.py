@@ -1,34 +1,26 @@
-"""Ten times the work that a server can do, and the bodies that are hardest to decode."""
+"""Ten times the work that a server can do, and short requests among long ones."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import resource
-import socket
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing import Pipe, Process
-from multiprocessing.connection import Connection
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import numpy as np
 import typer
 import uvloop
 
 from benchmarks.endurance.harness import (
-    MIB,
     Line,
     binary_request,
-    http_request,
     memory,
+    probing,
     server,
 )
-from gemmserve.service.wire import media
 from tests.serving import Served
 
 _CLIENTS = 64  # enough to reach the peak
@@ -56,7 +48,7 @@ def overload(
             served.client.weights.put("w", np.ones((k, n), np.int8))
             request = binary_request("gemm", {"a": np.ones((m, k), np.uint8), "b": "w", "top_k": 1})
             peak = uvloop.run(_load(served, request, _CLIENTS, None, seconds))[200] / seconds
-            with _probing(served) as health:
+            with probing(served) as health:
                 clients, rate = (0, 10 * peak) if by_clock else (10 * _CLIENTS, None)
                 answers = uvloop.run(_load(served, request, clients, rate, seconds))
             useful = answers[200] / seconds
@@ -110,88 +102,37 @@ async def _load(
     return answers
 
 
-def _filled(start: bytes, item: bytes, end: bytes, size: int = 32 * MIB) -> bytes:
-    return start + item * ((size - len(start) - len(end)) // len(item)) + end
-
-
-def _json(item: bytes, last: bytes = b"") -> bytes:
-    body = _filled(b'{"input":[', item + b",", (last or item) + b"]}")
-    return http_request("POST /requantize/validate", body)
-
-
-def _header(item: bytes) -> bytes:
-    text = _filled(b'{"a":[', item + b",", b"0]}", 32 * MIB - 8)
-    return http_request("POST /gemm", len(text).to_bytes(8, "little") + text, media.SAFETENSORS)
-
-
-def _form(item: bytes) -> bytes:
-    start = b'--xy\r\nContent-Disposition: form-data; name="a"; filename="a.npy"\r\n\r\n'
-    body = _filled(start, item, b"\r\n--xy--\r\n", 256 * MIB)
-    return http_request("POST /gemm", body, f"{media.MULTIPART}; boundary=xy")
-
-
-_BODIES: dict[str, Callable[[], bytes]] = {
-    "json-floats": lambda: _json(b"-0.12345678"),
-    "json-digits": lambda: _json(b"0"),
-    "json-rows": lambda: _json(b"[0]"),
-    "json-nans": lambda: _json(b"NaN"),
-    "json-one-nan": lambda: _json(b"0", b"NaN"),
-    "header-lists": lambda: _header(b"[]"),
-    "header-strings": lambda: _header(b'"ab"'),
-    "form": lambda: _form(b"\0"),
-    "form-near-boundaries": lambda: _form(b"\r\n--xyz"),
-}
-
-
-def parsing(bodies: Annotated[list[str] | None, typer.Argument()] = None) -> None:
-    """Health and memory while the largest bodies are decoded."""
-    for name in bodies or _BODIES:
-        request = _BODIES[name]()
-        with server() as served, _probing(served) as health:
-            before, start = memory(served), time.perf_counter()
-            status = uvloop.run(_ask(served, request))
-            seconds, grown = time.perf_counter() - start, memory(served, "VmHWM") - before
+def fairness(seconds: float = 5) -> None:
+    """Short requests, one at a time, while long jobs hold every thread and more of them wait."""
+    image = {"input": np.ones((1, 256, 256, 256), np.uint8), "weights": "filters", "layout": "NHWC"}
+    rows = {"a": np.ones((16384, 1024), np.uint8), "b": "wide", "top_k": 1}
+    short = binary_request("gemm", {"a": np.ones((16, 1024), np.uint8), "b": "wide", "top_k": 1})
+    for name, long in (("gemm", rows), ("conv", image)):  # in slices, and in one piece
+        with server() as served:
+            served.client.weights.put("wide", np.ones((1024, 8192), np.int8))
+            served.client.weights.put("filters", np.ones((16, 13, 13, 256), np.int8))
+            [alone] = uvloop.run(_latencies(served, [short], 1))
+            beside, *longs = uvloop.run(
+                _latencies(served, [short, *[binary_request(name, long)] * 6], seconds)
+            )
         print(
-            f"{name}: {status} after {seconds:.2f} s; health worst {max(health):.0f} ms; "
-            f"{grown:.0f} MiB more, {grown * MIB / len(request):.1f} times the body"
+            f"beside {name} jobs that wait and run for {max(map(max, longs)):.0f} ms: median "
+            f"{statistics.median(beside):.1f} ms, worst {max(beside):.0f} ms; alone "
+            f"{statistics.median(alone):.1f} ms"
         )
-        if not 200 <= status < 500:
-            raise SystemExit(1)
 
 
-async def _ask(served: Served, request: bytes) -> int:
-    line = await Line.to(served)
-    status, _ = await line.ask(request)
-    line.transport.abort()
-    return status
+async def _latencies(served: Served, requests: list[bytes], seconds: float) -> list[list[float]]:
+    """Each is repeated by a client of its own. In milliseconds."""
+    end = time.perf_counter() + seconds
 
+    async def repeat(request: bytes) -> list[float]:
+        line, milliseconds = await Line.to(served), []
+        while (start := time.perf_counter()) < end:
+            status, answer = await line.ask(request)
+            assert status == 200, answer
+            milliseconds.append((time.perf_counter() - start) * 1000)
+        line.transport.abort()
+        return milliseconds
 
-@contextmanager
-def _probing(served: Served) -> Iterator[list[float]]:
-    """Afterwards, the milliseconds of each probe. They come from a process of their own."""
-    milliseconds: list[float] = []
-    (ours, theirs), port = Pipe(), urlsplit(served.url).port
-    prober = Process(target=_probe, args=[port, theirs], daemon=True)
-    prober.start()
-    ours.recv()
-    yield milliseconds
-    ours.send("stop")
-    milliseconds += ours.recv()
-    prober.join()
-
-
-def _probe(port: int, pipe: Connection) -> None:
-    """Each on a new connection, as an orchestrator's are."""
-
-    def once() -> float:
-        start = time.perf_counter()
-        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
-            connection.sendall(http_request("GET /health/ready"))
-            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
-        return (time.perf_counter() - start) * 1000
-
-    pipe.send(once())
-    milliseconds = [once()]
-    while not pipe.poll(0.05):
-        milliseconds.append(once())
-    pipe.send(milliseconds)
+    return await asyncio.gather(*map(repeat, requests))

@@ -11,7 +11,14 @@ import numpy as np
 import orjson
 import uvloop
 
-from benchmarks.endurance.harness import Line, binary_request, http_request, memory, server
+from benchmarks.endurance.harness import (
+    Line,
+    binary_request,
+    form_request,
+    http_request,
+    memory,
+    server,
+)
 from gemmserve import Tensor
 from gemmserve.service.wire import media, npy, safetensors
 from tests.serving import Served
@@ -68,7 +75,7 @@ def _cases(name: str, number: int, rng: np.random.Generator) -> list[_Case]:
             answers = [(200, orjson.dumps(result.tolist()) + b"}}") for result in results]
         elif kind == 1:
             parts = {"a": b"".join(npy.encode(a))} | {f: v.encode() for f, v in fields.items()}
-            request = _form(parts)
+            request = form_request("POST /gemm", parts)
         elif kind == 2:
             layouts = {"layout": "NHWC", "weights_layout": "HWIO", "bias": f"{name}/b"}
             conv = {"input": a[None, None], "weights": f"{name}/f", **layouts}
@@ -82,13 +89,6 @@ def _cases(name: str, number: int, rng: np.random.Generator) -> list[_Case]:
         _Case(misfit, group, [(422, b"")] * (_VERSIONS - 1) + [(404, b"")]),
         _Case(http_request("POST /gemm", b'{"a": [[1'), group, [(400, b"")] * _VERSIONS),
     ]
-
-
-def _form(parts: dict[str, bytes]) -> bytes:
-    head = b'--frontier\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
-    body = b"".join(head % name.encode() + content + b"\r\n" for name, content in parts.items())
-    kind = f"{media.MULTIPART}; boundary=frontier"
-    return http_request("POST /gemm", body + b"--frontier--\r\n", kind)
 
 
 async def _run(

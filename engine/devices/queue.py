@@ -14,6 +14,7 @@ from gemmserve.engine.settings import EngineSettings
 
 TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
+_BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
 
 
 class QueueFullError(GemmserveError):
@@ -171,15 +172,18 @@ class DeviceQueue:
         if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:
             return []
         jobs, room = [first], room - first.cost
+        spare = _BATCH_BYTES - first.plan.io_bytes
         if self.device.can_regroup(first.plan):
             for job in self._waiting:
                 if len(jobs) == self._settings.max_batch:
                     break
-                fits = job.cost <= room and job.plan.scratch_bytes <= free
+                plan = job.plan
+                fits = job.cost <= room and plan.scratch_bytes <= free and plan.io_bytes <= spare
                 if job is not first and fits and first.can_join(job):
                     jobs.append(job)
                     room -= job.cost
-                    free -= job.plan.scratch_bytes
+                    spare -= plan.io_bytes
+                    free -= plan.scratch_bytes
         for job in jobs:
             self._take_out(job)
         return jobs

@@ -67,6 +67,7 @@ class Conv(StagedOperator):
     def lower(self, builder: Builder) -> Lowered:
         weights_layout = self.weights_layout or _USUAL_WEIGHTS[self.layout]
         self._check_operands(weights_layout)
+        builder.tabulate(self.weights.shape[weights_layout.index("O")])
         # The kernels know one layout, in which a pixel's channels lie together.
         inward, outward = axis_order(self.layout, "NHWC"), axis_order("NHWC", self.layout)
         image = builder.transpose(self.input, inward)

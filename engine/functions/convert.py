@@ -15,8 +15,6 @@ from gemmserve.engine.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Shape
 from gemmserve.kernels.steps import Dequantize, Pointwise, Quantize, Requantize
 
-_BYTES_PER_CHANNEL = 128  # to derive and hold one channel's multiplier, zero points and bounds
-
 
 def quantize(
     builder: Builder,
@@ -133,6 +131,6 @@ def _by_channel(builder: Builder, shape: Shape, *parameters: Array) -> tuple[Sha
     first, end = min(varying, default=0), max(varying, default=-1) + 1
     span = (1,) * first + shape[first:end] + (1,) * (len(shape) - end)
     channels = math.prod(span)
-    builder.reserve("a scale for every element", channels * _BYTES_PER_CHANNEL)
+    builder.tabulate(channels)
     view = (math.prod(shape[:first]), channels, math.prod(shape[end:]))
     return view, [np.broadcast_to(array, span).flatten() for array in parameters]

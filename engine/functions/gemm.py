@@ -64,6 +64,7 @@ class Gemm(StagedOperator):
         shape = self._result_shape()
         product.check_types(self.a, self.b, _FIELDS)
         self._check_axes()
+        builder.tabulate(shape[-1])
         target = self.target(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
         output = product.finish(builder, self._sums(builder, shape), self.bias, target)
         results = {"output": output} if self.top_k is None else self._top_k(builder, output)

@@ -16,7 +16,6 @@ from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.steps import AveragePool, MaxPool, Pair, Window
 
 _MOST_TAPS = 2**31 // 256  # whose 8-bit values int32 can sum
-_LARGEST_PLANE = 2**24  # of an average, which has a factor for each pixel
 
 
 class Sliding(Options):
@@ -69,8 +68,7 @@ def average(
 ) -> Value:
     """`target` gives the quantization of an 8-bit result."""
     window, plane = sliding.over(image)
-    if math.prod(plane) > _LARGEST_PLANE:
-        raise invalid("input", f"is too large to average into over {_LARGEST_PLANE} pixels")
+    builder.tabulate(math.prod(plane))  # a factor for each pixel
     counts = [sliding.taps(i, image.shape[1 + i], plane[i], with_padding) for i in (0, 1)]
     return _average(builder, image, window, np.outer(*counts), target)
 

@@ -79,6 +79,7 @@ class _Layer:
         self.input = self._input()
         self.batch, self.features = self.input.shape[-2:]
         self.cells = self.outputs = self._rows("input_to_forget_weights")
+        builder.tabulate(len(self.gates) * self.cells)
         if self._has("projection_weights"):
             self.outputs = self._rows("projection_weights")
         self.state = self._state("output_state_in", self.outputs)

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Path, Query, Request
 from pydantic import BaseModel
 
 from gemmserve.engine.core import Core
+from gemmserve.engine.dtypes import DTYPES
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
 from gemmserve.engine.operands import lower_keys, read_tensor
 from gemmserve.engine.safetensors import MAX_HEADER_SIZE, Bytes, header_end
@@ -79,9 +80,12 @@ def add_routes(app: FastAPI, core: Core) -> None:
         if kind == media.JSON:
             exchange.check_size(text, "max_json_size")
         exchange.reserve(min(text, len(body), MAX_HEADER_SIZE) * json.GROWTH)
+        lane = Lane.BULK if text > _BULK_TEXT else Lane.UPLOAD
+        if kind != media.JSON:
+            copies = await exchange.offload(lane, lambda: _copies(body, kind, "quantize" in query))
+            exchange.reserve_at_most(copies)
         stored = await exchange.offload(
-            Lane.BULK if text > _BULK_TEXT else Lane.UPLOAD,
-            lambda: store_weights(core.catalogs["weights"], name, *_read_upload(body, query)),
+            lane, lambda: store_weights(core.catalogs["weights"], name, *_read_upload(body, query))
         )
         log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
         return json_reply(_describe(stored))
@@ -139,6 +143,17 @@ def _format(exchange: Exchange, body: Bytes) -> str:
     if found == media.JSON and stated in (media.NPY, media.SAFETENSORS):
         raise GemmserveError(f"the body does not start as {stated} does", "unreadable")
     return found
+
+
+def _copies(file: Bytes, kind: str, quantized: bool) -> int:
+    """The bytes that converting a file's tensors takes. Most are stored from where they lie."""
+    if kind == media.NPY:
+        arrays = [npy.decode(file, "weights")]
+    else:
+        entries = safetensors.read_header(file).entries.values()
+        arrays = [entry._replace(bfloat16=False).view(file) for entry in entries]
+    as_needed = (a.dtype in DTYPES and a.flags.c_contiguous and a.flags.aligned for a in arrays)
+    return sum(a.size * (4 * (not ok) + quantized) for a, ok in zip(arrays, as_needed, strict=True))
 
 
 def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, int | None]:

@@ -173,6 +173,16 @@ def test_requests_that_differ_otherwise_run_apart():
         assert [shape[0] for shape in device.script.runs[1:]] == [1, 1, 1, 1, 2, 1, 1]
 
 
+def test_a_batch_copies_only_so_many_bytes(monkeypatch):
+    monkeypatch.setattr("gemmserve.engine.devices.queue._BATCH_BYTES", 16)
+    with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
+        occupy(engine, device)
+        jobs = [submit(engine, a=[[n]], b=[[2]]) for n in range(5)]  # 4 bytes in, and 4 out
+        device.script.gate.set()
+        assert [output(job).item() for job in jobs] == [0, 2, 4, 6, 8]
+        assert [shape[0] for shape in device.script.runs[1:]] == [2, 2, 1]
+
+
 def test_one_bad_request_does_not_spoil_its_batch():
     with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
         engine.weights.put("w", Tensor(np.int8([[1]]), 1.0))

@@ -20,6 +20,7 @@ _EDGES = [
     s * (2**n + d) for n in (7, 8, 15, 16, 24, 30, 31, 32, 63, 64) for d in (-1, 0) for s in (1, -1)
 ]
 _WHOLE = [*_SMALL * 3, *_EDGES, 1000, 20_000, 10**6, 10**8]
+_LENGTHS = [*_SMALL, 0, 300, 20_000, 65_535, 10**6, 2**24, 10**8, 2**30, 2**31 - 1, 2**31]
 _REAL = [
     0.5,
     -0.5,
@@ -155,7 +156,7 @@ class Mutator:
     def _text(self, text):
         value = json.loads(text)
         if self._chance(0.1):
-            return json.dumps(self._resized(value, self._pick([1, 2, 3, 4]), self._pick(_WHOLE)))
+            return json.dumps(self._resized(value, self._rng.randint(1, 5), self._pick(_LENGTHS)))
         if isinstance(value, dict) and self._chance(0.15):
             return json.dumps(value | dict([self._pick(_OPTIONS)]))
         return json.dumps(self._value(value))
@@ -243,7 +244,7 @@ class Mutator:
                 self._constant(self._pick(graph.initializer))
             elif self._chance(0.15):
                 dimension = self._pick(self._pick(graph.input).type.tensor_type.shape.dim)
-                dimension.dim_value = self._pick(_WHOLE)
+                dimension.dim_value = self._pick(_LENGTHS)
             elif self._chance(0.15):
                 value = self._pick([self._pick(_WHOLE), 0.5, self._rng.choices(_WHOLE, k=2)])
                 attribute = onnx.helper.make_attribute(self._pick(_ATTRIBUTES), value)

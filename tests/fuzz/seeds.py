@@ -55,6 +55,25 @@ FIELDS = [
     ("gemm", {"a": _tensor("uint8", 2, 3, 2, scale=1), "b": "g/w", "bias": "g/b"}),
     ("gemm", {"a": [[1, "NaN"]], "b": [[[1], [2]]], "c": [3], "beta": 2, "activation": "tanh"}),
     (
+        "gemm",
+        {
+            "a": _tensor("int8", 4, 2, 3, scale=0.5),
+            "b": _tensor("uint8", 3, 5, scale=0.25, zero_point=9),
+            "output": _OUTPUT,
+            "top_k": 2,
+        },
+    ),
+    ("gemm", {"a": _tensor("float32", 2, 3), "b": _tensor("float32", 4, 3, 5), "alpha": 2}),
+    ("requantize", {"input": _tensor("int16", 2, 3, 4, scale=[1, 2], axis=0), "output": _OUTPUT}),
+    (
+        "conv",
+        {
+            "input": _tensor("int8", 1, 2, 4, 4, scale=0.5),
+            "weights": _tensor("uint8", 5, 2, 3, 3, scale=0.25, zero_point=9),
+            "output": {"dtype": "float32"},
+        },
+    ),
+    (
         "conv",
         {
             "input": _tensor("uint8", 1, 4, 5, 5, scale=0.1, zero_point=7),

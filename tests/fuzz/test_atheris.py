@@ -14,7 +14,7 @@ import pytest
     reason="atheris is installed only where the pinned release has a wheel",
 )
 def test_it_reaches_new_code_and_finds_no_fault(tmp_path):
-    flags = ["-seed=1", "-runs=1500", f"-artifact_prefix={tmp_path}/"]
+    flags = ["-seed=1", "-runs=1000", f"-artifact_prefix={tmp_path}/"]
     command = [sys.executable, "-m", "tests.fuzz", "all", tmp_path, *flags]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]

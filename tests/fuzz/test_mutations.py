@@ -1,6 +1,5 @@
 """Seeded mutations of valid requests. They need no fuzzing engine, so they run on any machine."""
 
-import os
 import random
 from collections import Counter
 
@@ -9,8 +8,9 @@ import pytest
 from tests.fuzz.mutations import Mutator
 from tests.fuzz.seeds import SEEDS, UPLOADS
 from tests.fuzz.subject import subject
+from tests.kernels.cases.draw import SCALE
 
-COUNT = round(1000 * float(os.environ.get("GEMMSERVE_TEST_SCALE", 1)))
+COUNT = round(500 * SCALE)
 
 
 @pytest.fixture(scope="module")

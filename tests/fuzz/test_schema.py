@@ -1,5 +1,6 @@
 """Requests that schemathesis derives from the OpenAPI document, valid and not, to a real server."""
 
+import math
 import os
 import subprocess
 import sys
@@ -7,10 +8,11 @@ from pathlib import Path
 
 from tests.fuzz.seeds import UPLOADS
 from tests.fuzz.subject import LIMITS
+from tests.kernels.cases.draw import SCALE
 from tests.serving import serving
 
-SCALE = float(os.environ.get("GEMMSERVE_TEST_SCALE", 1))
-CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+CHECKS = ["not_a_server_error"]
+CHECKS += [f"{part}_conformance" for part in ("status_code", "content_type", "response_schema")]
 
 
 def test_every_answer_is_as_the_schema_says(tmp_path):
@@ -22,7 +24,11 @@ def test_every_answer_is_as_the_schema_says(tmp_path):
             "run",
             f"{served.url}/openapi.json",
         ]
-        command += ["--seed=1", f"--max-examples={round(3 * SCALE)}", f"--checks={CHECKS}"]
+        command += [
+            "--seed=1",
+            f"--max-examples={math.ceil(3 * SCALE)}",
+            f"--checks={','.join(CHECKS)}",
+        ]
         command += [f"--phases=examples,fuzzing{',coverage,stateful' * (SCALE > 1)}"]
         command += ["--suppress-health-check=all", "--request-timeout=300"]
         environment = {**os.environ, "no_proxy": "127.0.0.1"}

@@ -34,7 +34,8 @@ def gather(call: Call) -> Placed:
         raise malformed(f"its indices must be whole numbers within an axis of {length}")
     if source.rank + added > MAX_RANK:
         raise unsupported(f"tensors may have at most {MAX_RANK} dimensions")
-    taken = _take(call, source, axis, [index % length for index in indices.ravel().tolist()])
+    picked = indices.flat[: _MOST_PICKED + 1].tolist()
+    taken = _take(call, source, axis, [index % length for index in picked])
     # The axes of the indices stand where the one that they index stood.
     place, shape = source.order.index(axis), taken.value.shape
     value = taken.value.reshape((*shape[:place], *indices.shape, *shape[place + 1 :]))
