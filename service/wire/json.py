@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json as python_json
 import math
 import re
 import secrets
@@ -28,6 +29,7 @@ _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 # Python's json module writes these bare. Strings are matched so that they are passed over.
 _STRING_OR_OTHER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[^"]+', re.DOTALL)
 _SHORT_LIST = 8
+_LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
 
 
@@ -107,7 +109,7 @@ class Document:
         if isinstance(value, simdjson.Object):
             return {k: self.plain(v, f"{field}.{k}", depth + 1) for k, v in members(value, field)}
         if not isinstance(value, simdjson.Array):
-            return value
+            return int(value) if _is_whole(value) else value
         is_long = len(value) > _SHORT_LIST or self._unparsed(value)
         if is_long and field.lower().endswith(("scale", "zero_point")):
             return self.array(value, field)
@@ -151,7 +153,7 @@ class Document:
                 position = end
             text = b"".join([*parts, text[position:]])
         self._brackets += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")))
-        return _parse(text, self._subject)
+        return _parse(text, self._subject, in_part=bool(self._long))
 
     def _unparsed(self, value: simdjson.Array) -> bytes | None:
         word = value[0] if self._long and len(value) == 1 else None
@@ -172,9 +174,9 @@ def _long_array(text: bytes, field: str, subject: str) -> Array:
     data, filled = np.empty(math.prod(shape)), 0
     for piece in long_lists.pieces(text):
         try:
-            numbers = np.frombuffer(_parse(piece, subject).as_buffer(of_type="d"))
+            numbers = np.frombuffer(_parse(piece, subject, in_part=True).as_buffer(of_type="d"))
         except TypeError:
-            flat = _parse(b"[%s]" % piece.translate(None, b"[]"), subject)
+            flat = _parse(b"[%s]" % piece.translate(None, b"[]"), subject, in_part=True)
             numbers = np.array([_number(item, field) for item in flat])
         data[filled : (filled := filled + numbers.size)] = numbers
     if filled != data.size:
@@ -195,13 +197,26 @@ def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
         yield key, value[key]
 
 
-def _parse(text: bytes, subject: str) -> Any:
+def _is_whole(value: object) -> bool:
+    """JSON has one kind of number, and some programs write every one with a point."""
+    return type(value) is float and (text := repr(value)).endswith(".0") and text != "-0.0"
+
+
+def _parse(text: bytes, subject: str, in_part: bool) -> Any:
+    """`in_part`, positions in the text are not those of what was sent."""
     with suppress(ValueError, RuntimeError):
         return simdjson.Parser().parse(text)
     try:
         return simdjson.Parser().parse(_quote_non_finite(text))
     except (ValueError, RuntimeError) as error:
-        reason = str(error).partition(": ")[2].rstrip(".") or "it is not UTF-8"
+        reason = str(error).partition(": ")[2].partition(".")[0] or "it is not UTF-8"
+    if not in_part and len(text) <= _LOCATED_AT_MOST:
+        try:
+            python_json.loads(text.decode("utf-8-sig"))
+        except python_json.JSONDecodeError as error:
+            reason = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        except (ValueError, RecursionError):
+            pass
     cure = {
         media.NPY: "it is a .npy file; send it as a form, with curl -F a=@a.npy",
         media.NPZ: "it is a .npz file; send its arrays as .npy files, with curl -F a=@a.npy",

@@ -296,3 +296,23 @@ def test_large_bodies_and_answers(server):
     assert_array_equal(answer.json()["output"]["data"], a)
     chunks = (bytes([byte]) for byte in b'{"a": [[2]], "b": [[3]]}')
     assert server.http.post("/gemm", content=chunks).json()["output"]["data"] == [[6]]
+
+
+def test_whole_numbers_may_have_a_point(server):
+    b = {"dtype": "int8", "shape": [1, 2], "data": [3, 4], "zero_point": [1, 0], "axis": 1}
+    fields = {"input": {**b, "shape": [1, 2, 1, 1]}, "axis": 1, "multiplier": 2}
+    pointed = json.loads(json.dumps(fields), parse_int=float)
+    assert server.http.post("/reduce", json=pointed).json()["output"]["data"] == [[[14]]]
+    assert server.http.post("/reduce", json=pointed | {"axis": 1.5}).json()["field"] == "axis"
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ('{"a": [[NaN]],\n "b": [[1] [2]]}', "line 2, column 12"),
+        ('\ufeff{\r\n// weights\r\n"a": 1}', "line 2, column 1"),
+        ("```json\n{}\n```", "line 1, column 1"),
+    ],
+)
+def test_a_mistake_in_json_is_located(server, text, place):
+    assert server.http.post("/gemm", content=text).json()["error"].endswith(place)

@@ -50,7 +50,9 @@ def test_json_in_pieces_is_read_as_it_is_whole(monkeypatch, piece):
 @pytest.mark.parametrize("form", ['{"a": %s}', '{"a": {"data": %s}}', '{"inputs": [%s, [1]]}'])
 def test_a_large_text_is_never_parsed_at_once(monkeypatch, form):
     parse, sizes = wire_json._parse, []
-    monkeypatch.setattr(wire_json, "_parse", lambda t, s: sizes.append(len(t)) or parse(t, s))
+    monkeypatch.setattr(
+        wire_json, "_parse", lambda t, s, **k: sizes.append(len(t)) or parse(t, s, **k)
+    )
     data = np.arange(700_000).reshape(7, -1, 100)
     [value] = wire_json.decode((form % data.tolist()).encode(), ARITIES).values()
     found = value["data"] if isinstance(value, dict) else value[0] if "inputs" in form else value
