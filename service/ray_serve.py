@@ -10,15 +10,15 @@ import time
 
 import ray
 from ray import serve
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.app import create_app
-from gemmserve.service.front import Front
-from gemmserve.service.settings import ServerSettings
+from gemmserve.service.cli.serve import read_settings
 
 
-def _start_replica() -> Front:
-    settings = ServerSettings()
+def _start_replica() -> ASGIApp:
+    settings = read_settings()
     if "store" not in settings.model_fields_set:  # the default is a folder of each machine's own
         raise GemmserveError("set GEMMSERVE_STORE to a bucket or a folder that all replicas share")
     # Ray counts a replica's cores but does not confine it to them.
@@ -26,7 +26,16 @@ def _start_replica() -> Front:
     front = create_app(settings.model_copy(update={"threads": settings.threads or cores}))
     while front.state.why_unready():  # Ray sends requests as soon as this returns
         time.sleep(0.1)
-    return front
+
+    async def replica(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_copy(message: Message) -> None:
+            if "body" in message:  # a view of a result cannot be pickled for Ray's proxy
+                message["body"] = bytes(message["body"])
+            await send(message)
+
+        await front(scope, receive, send_copy)
+
+    return replica
 
 
 # Ray's default of five requests at once would leave nothing to batch.

@@ -56,10 +56,11 @@ class Rig(ExitStack):
     def log(self, name):
         return self.folder / f"{name}.log"
 
-    def wait(self, condition, seconds=120):
+    def wait(self, condition, seconds=120, process=None):
+        """Gives up early if `process` ends."""
         end = time.monotonic() + seconds
         while not (result := condition()):
-            if time.monotonic() > end:
+            if time.monotonic() > end or (process and process.poll() is not None):
                 tails = [f"== {p}\n{p.read_text()[-2500:]}" for p in self.folder.glob("*.log")]
                 raise AssertionError("\n".join(["the condition never held", *tails]))
             time.sleep(0.1)
@@ -70,7 +71,7 @@ class Rig(ExitStack):
         output_of("ip", "address", "replace", f"{address}/32", "dev", "lo")
         flags = [f"--host={address}", "--devices=cpu"]
         process = self.start(name, BIN / "gemmserve", "serve", *flags, env=env)
-        self.wait(lambda: answers(f"http://{address}:8000/health/ready"))
+        self.wait(lambda: answers(f"http://{address}:8000/health/ready"), process=process)
         return process
 
     def resolve(self, addresses):

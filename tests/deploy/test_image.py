@@ -6,11 +6,13 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
 from gemmserve import Client
 from gemmserve.kernels.cpu import available_isas
 from tests.deploy.rig import Rig, answers, output_of
+from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
 
@@ -61,7 +63,7 @@ def test_it_serves_without_privileges(container):
     assert not container.is_healthy()
     command = container.command(*container.config["Entrypoint"], *container.config["Cmd"])
     server = container.rig.start("server", *command)
-    container.rig.wait(lambda: answers(f"{URL}/health/ready"))
+    container.rig.wait(lambda: answers(f"{URL}/health/ready"), process=server)
     assert container.is_healthy()
     status = Path(f"/proc/{server.pid}/status").read_text()
     assert "Uid:\t10001\t10001" in status and "CapEff:\t0000000000000000" in status
@@ -70,20 +72,25 @@ def test_it_serves_without_privileges(container):
     with Client(URL) as client:
         client.models.put("triple", scaling_model(3))
         assert factor(client, "triple") == 3
-        assert client.devices()["devices"][0]["isa"] in available_isas()
     server.terminate()
     assert server.wait(30) == 0
     assert list((container.rig.folder / "volume/store/models").iterdir())
     assert subprocess.run(container.command("touch", "/tmp/file"), capture_output=True).returncode
 
 
-def test_it_has_every_kernel_and_can_use_a_bucket(container):
-    code = "import obstore; from gemmserve.kernels import cpu; print(*cpu.available_isas())"
-    assert output_of(*container.command("python", "-c", code)).split() == list(available_isas())
+def test_it_has_every_kernel_and_can_use_a_bucket(container, seaweed):
+    variables = [f"{name}={text}" for name, text in VARIABLES.items()]
+    command = container.command(*variables, "gemmserve", "serve", f"--store=s3://{BUCKET}/image")
+    with Rig(container.rig.folder) as rig, Client(URL) as client:
+        server = rig.start("server", *command)
+        rig.wait(lambda: answers(f"{URL}/health/ready"), process=server)
+        assert client.devices()["devices"][0]["paths"] == list(available_isas())
+        client.weights.put("large", np.ones((2048, 2048), np.float32))
+        assert (client.gemm(np.ones((1, 2048)), "large").data == 2048).all()
 
 
 def test_the_opencl_loader_looks_for_nvidias_driver(container):
-    command = container.command("LD_DEBUG=libs", "gemmserve", "devices")
+    command = container.command("LD_DEBUG=libs", "gemmserve", "devices", "--devices=cpu,opencl")
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "find library=libnvidia-opencl.so.1" in done.stderr
 

@@ -1,6 +1,7 @@
 """deploy/ray/serve.yaml on a local Ray cluster, with SeaweedFS as its store."""
 
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 
 import httpx
 import numpy as np
@@ -22,15 +23,18 @@ def cluster(seaweed, tmp_path_factory):
     with Rig(folder := tmp_path_factory.mktemp("ray")) as rig:
         # Without this file Ray asks the clouds' metadata services where it is, reporting or not.
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        env = VARIABLES | LOCAL | {"GEMMSERVE_DEVICES": "cpu"}
+        sessions = rig.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))  # a short path
+        env = VARIABLES | LOCAL | {"GEMMSERVE_DEVICES": "cpu", "RAY_TMPDIR": sessions}
         flags = ["--num-cpus=2", "--include-dashboard=false", "--object-store-memory=200000000"]
+        assert rig.start("token", BIN / "ray", "get-auth-token", "--generate", env=env).wait() == 0
         head = rig.start("head", BIN / "ray", "start", "--head", "--block", *flags, env=env)
-        rig.wait(lambda: "Ray runtime started" in rig.log("head").read_text())
+        rig.wait(lambda: "Ray runtime started" in rig.log("head").read_text(), process=head)
         command = ["run", "--address=127.0.0.1:6379", DEPLOY / "ray/serve.yaml"]
-        rig.start("serve", BIN / "serve", *command, env=env)
-        rig.wait(lambda: answers(f"{URL}/health/ready"), 180)
+        serve = rig.start("serve", BIN / "serve", *command, env=env)
+        rig.wait(lambda: answers(f"{URL}/health/ready"), process=serve)
         yield rig
-        head.terminate()
+        serve.kill()
+        head.terminate()  # which ends the cluster's other processes
         head.wait(60)
 
 
