@@ -18,6 +18,11 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 BIN = Path(sys.executable).parent
 
+# It keeps no connection, since the servers come and go.
+http = httpx.Client(
+    trust_env=False, verify=False, timeout=30, limits=httpx.Limits(max_keepalive_connections=0)
+)
+
 
 def output_of(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
@@ -34,7 +39,7 @@ def compose_services(*profiles, **variables):
 
 def answers(url, **options):
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False, **options).is_success
+        return http.get(url, **options).is_success
     return False
 
 

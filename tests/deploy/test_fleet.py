@@ -6,13 +6,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import httpx
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Client, GemmserveError, Tensor
-from tests.deploy.rig import DEPLOY, Rig, answers, compose_services
+from tests.deploy.rig import DEPLOY, Rig, answers, compose_services, http
 from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
@@ -41,7 +40,7 @@ class Fleet:
         self.processes[name] = self.rig.serve(name, ADDRESSES[name], env | more)
 
     def served(self, name):
-        lines = httpx.get(f"http://{ADDRESSES[name]}:8000/metrics", trust_env=False).text
+        lines = http.get(f"http://{ADDRESSES[name]}:8000/metrics").text
         prefix = 'gemmserve_requests_total{code="200"'
         return sum(float(n.split()[-1]) for n in lines.splitlines() if n.startswith(prefix))
 
@@ -121,7 +120,7 @@ def test_the_fleet_serves_through_an_outage_of_the_store(fleet, seaweed):
     with load(multiply, multiply, infer), Client(URL) as client:
         fleet.wait_for_traffic(*ADDRESSES)
         with seaweed.killed():
-            assert httpx.put(f"{URL}/weights/layer", json=[[1]], trust_env=False).status_code == 503
+            assert http.put(f"{URL}/weights/layer", json=[[1]]).status_code == 503
             fleet.wait_for_traffic(*ADDRESSES)
 
         def stores():

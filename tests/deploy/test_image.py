@@ -5,13 +5,12 @@ import os
 import subprocess
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 
 from gemmserve import Client
 from gemmserve.kernels.cpu import available_isas
-from tests.deploy.rig import Rig, answers, output_of
+from tests.deploy.rig import Rig, answers, http, output_of
 from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
@@ -67,7 +66,7 @@ def test_it_serves_without_privileges(container):
     assert container.is_healthy()
     status = Path(f"/proc/{server.pid}/status").read_text()
     assert "Uid:\t10001\t10001" in status and "CapEff:\t0000000000000000" in status
-    answer = httpx.post(f"{URL}/gemm", json={"a": [[1, 2]], "b": [[3], [4]]}, trust_env=False)
+    answer = http.post(f"{URL}/gemm", json={"a": [[1, 2]], "b": [[3], [4]]})
     assert answer.json()["output"]["data"] == [[11]]
     with Client(URL) as client:
         client.models.put("triple", scaling_model(3))

@@ -30,7 +30,7 @@ def kubectl(tmp_path_factory):
             cwd=folder,
         )
         key = {"Authorization": f"Bearer {TOKEN}"}
-        rig.wait(lambda: answers(f"{URL}/readyz", verify=False, headers=key))
+        rig.wait(lambda: answers(f"{URL}/readyz", headers=key))
         command = [
             *("kubectl", "--kubeconfig=/dev/null", f"--cache-dir={folder}/cache"),
             *(f"--server={URL}", f"--token={TOKEN}", "--namespace=strict"),

@@ -3,11 +3,10 @@
 import json
 import re
 
-import httpx
 import pytest
 import yaml
 
-from tests.deploy.rig import DEPLOY, Rig, answers
+from tests.deploy.rig import DEPLOY, Rig, answers, http
 from tests.sharing import shared_folder
 
 PROMETHEUS, ADDRESS = "http://127.0.0.1:9090", "192.0.2.10"
@@ -17,7 +16,7 @@ PANELS = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["t
 
 
 def ask(path, **parameters):
-    answer = httpx.get(f"{PROMETHEUS}/api/v1/{path}", params=parameters, trust_env=False).json()
+    answer = http.get(f"{PROMETHEUS}/api/v1/{path}", params=parameters).json()
     assert answer["status"] == "success", answer
     return answer["data"]
 
@@ -42,9 +41,7 @@ def scraped(tmp_path_factory):
 
         def has_rates():
             for b in ([[2]], "missing"):
-                httpx.post(
-                    f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b}, trust_env=False
-                )
+                http.post(f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b})
             return query("rate(gemmserve_requests_total[1m]) > 0")
 
         rig.wait(has_rates)

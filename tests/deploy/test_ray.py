@@ -3,13 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from tempfile import TemporaryDirectory
 
-import httpx
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Client, Tensor
-from tests.deploy.rig import BIN, DEPLOY, Rig, answers
+from tests.deploy.rig import BIN, DEPLOY, Rig, answers, http
 from tests.deploy.seaweed import VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
@@ -42,7 +41,7 @@ def ask(method, path, fields):
     """The replica that answered, and its answer."""
     # Offered an id that it cannot use, a replica makes one that starts with a mark of its own.
     headers = {"X-Request-Id": "no good"}
-    answer = httpx.request(method, URL + path, json=fields, headers=headers, trust_env=False)
+    answer = http.request(method, URL + path, json=fields, headers=headers)
     assert answer.status_code == 200, answer.text
     [id] = set(answer.headers.get_list("x-request-id")) - {"no good"}
     return id.partition("-")[0], answer.json()
