@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gemmserve.engine.devices.cpu import CpuDevice
@@ -10,7 +10,7 @@ from gemmserve.engine.devices.device import Device
 from gemmserve.engine.devices.job import Job
 from gemmserve.engine.devices.manager import DeviceManager
 from gemmserve.engine.devices.opencl import find_opencl_devices
-from gemmserve.engine.form import Purpose, split
+from gemmserve.engine.form import Purpose, glance, split
 from gemmserve.engine.functions.operator import Operator
 from gemmserve.engine.models import Models
 from gemmserve.engine.plan import Planner
@@ -19,6 +19,8 @@ from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.store import Store
 from gemmserve.engine.tensor import Tensor, TensorInfo
 from gemmserve.engine.weights import Weights
+
+_KNOWN_FORMS = 1024
 
 
 class Core:
@@ -30,6 +32,7 @@ class Core:
         self.weights = Weights(self.catalogs["weights"])
         self.models = Models(self)
         self.planner = Planner(settings, self.catalogs)
+        self._forms: dict[Hashable, Hashable] = {}  # from a glance to the key of its form
         self.no_gpu: str | None = None  # why there is none, and how to get one
         if devices is None:
             cpu = CpuDevice(settings)
@@ -41,8 +44,17 @@ class Core:
         self.store.start()
 
     def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        form, arrays = split(operator, fields)
-        plan = self.planner.plan(form)
+        # A model flushes the caches, and reading a form from cold takes 3% of a ResNet-18's time.
+        seen = glance(operator, fields)
+        if plan := self.planner.find(self._forms.get(seen)):
+            arrays = [fields[f] if name is None else fields[f][name] for f, name in plan.places]
+        else:
+            form, arrays = split(operator, fields)
+            plan = self.planner.plan(form)
+            if len(self._forms) >= _KNOWN_FORMS:
+                self._forms.clear()
+            if seen:
+                self._forms[seen] = form.key()
         job = Job(plan, plan.feed(arrays))
         self.manager.run(job)
         return job.results()

@@ -168,6 +168,17 @@ def test_a_model_holds_its_bytes_once_and_shares_weights_among_batch_sizes():
         assert engine.devices()["devices"][0]["pool"]["bytes"] == 0
 
 
+def test_a_repeated_request_follows_its_own_arrays_and_the_current_model(engine):
+    for op, compute in (("Sub", np.subtract), ("Mul", np.multiply)):
+        net = Net(("batch", 2))
+        getattr(net, op)("x", net.input("w", ("batch", 2)))
+        engine.models.put("model", net.bytes())
+        for rows in (1, 1, 2, 2, 1):
+            x, w = net.normal(2, rows, 2)
+            for inputs in ({"x": x, "w": w}, {"w": w, "x": x}):
+                assert_array_equal(engine.infer("model", inputs)["y"].data, compute(x, w))
+
+
 def test_a_configured_model_runs_like_infer(engine):
     expected = run(engine, quantized_model("resnet"), X)
     function = engine.configure("infer", model="model", inputs={"x": TensorInfo(X.shape)})
