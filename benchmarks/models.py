@@ -1,160 +1,205 @@
-"""Times whole ONNX models beside the peers that read ONNX, and compares their answers.
+"""Times whole ONNX models beside every installed peer, and checks everyone's answers.
 
-examples/resnet_onnx.py writes such models.
+With no file, it makes and times the int8 ResNet-18 and ResNet-50. Peers that prefer the QDQ form
+of NAME.onnx are given NAME-qdq.onnx, if that lies beside it.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import statistics
+import sys
 import time
-from collections.abc import Callable
-from functools import partial
-from importlib.util import find_spec
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-import benchmarks.peers  # noqa: F401  It switches the peers' telemetry off.
+from benchmarks import report
+from benchmarks.kernels import installed_libraries
+from benchmarks.peers import caps
+from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
+from benchmarks.results import Result, Score
 from benchmarks.timing import time_interleaved
-from gemmserve import Engine, ModelInfo
-from gemmserve.kernels.backend import Timing
+from examples import resnet
+from gemmserve import Engine, TensorInfo
+from gemmserve.engine.devices.job import Job
+from gemmserve.engine.graph.files import model_bytes
+from gemmserve.engine.plan import Plan
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas, processor_name
 from gemmserve.kernels.cpu.backend import CpuExecutable
 
-Feed = dict[str, Array]
-Run = Callable[[], Array]  # gives the model's first output
-
-_PROFILED_RUNS = 15
-
-
-def onnx_runtime(path: Path, feed: Feed, threads: int, precise: bool) -> Run:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, feed)[0]
-
-
-def openvino(path: Path, feed: Feed, threads: int) -> Run:
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape({name: list(data.shape) for name, data in feed.items()})
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
-
-
-# By name: the module that it needs, and how it is built.
-PEERS: dict[str, tuple[str, Callable[[Path, Feed, int], Run]]] = {
-    "ort-precise": ("onnxruntime", partial(onnx_runtime, precise=True)),
-    "ort": ("onnxruntime", partial(onnx_runtime, precise=False)),
-    "openvino": ("openvino", openvino),
+_FOLDER = Path("build/models")
+_PROFILED_RUNS = 21
+_TARGETS = {
+    "resnet18": {"avx2": 2.0, "avx512_vnni": 1.2, "amx": 1.2},
+    "resnet50": {"avx2": 1.5, "avx512_vnni": 1.2, "amx": 1.2},
 }
+_SHARE_WITH_THREADS = 0.9
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="+", type=Path, metavar="FILE")
-    add("--input", type=Path, metavar="NPY", help="one sample; by default, random numbers")
+    add("models", nargs="*", type=Path, metavar="FILE", help="each with one input")
+    add("--input", type=Path, metavar="NPY", help="one sample; by default chelsea.npy, or noise")
     add("--batch", type=int, default=1)
     add("--threads", type=int, default=1)
-    add("--isa", choices=available_isas(), help="ours only")
+    add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
     add("--device", default="cpu", help="ours only: cpu, opencl or a device's id")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
-    add("--rounds", type=int, default=5, help="turns for each contender")
+    add("--rounds", type=int, default=7, help="turns for each contender")
     add("--profile", action="store_true", help="show each step's time on the CPU")
-    return parser.parse_args()
+    add("--json", type=Path, metavar="FILE", help="save every figure")
+    return parser.parse_args(arguments)
 
 
-def make_feed(info: ModelInfo, sample: Path | None, batch: int) -> Feed:
-    feed, random = {}, np.random.default_rng(0)
-    for name, spec in info.inputs.items():
-        shape = [224 if length < 0 else length for length in spec.shape[1:]]
-        row = np.load(sample) if sample else random.standard_normal(shape)
-        feed[name] = np.stack([row.reshape(shape).astype(spec.dtype)] * batch)
-    return feed
+def store(engine: Engine, name: str, model: bytes, x: Array, device: str = "cpu") -> Run:
+    engine.models.put(name, model)
+    info = engine.models.signature(name)
+    feed, output = dict.fromkeys(info.inputs, x), next(iter(info.outputs))
+    return lambda: engine.infer(name, feed, device=device)[output].data
 
 
-def build_peers(path: Path, feed: Feed, options: argparse.Namespace) -> dict[str, Run]:
-    built = {}
-    for name, (module, build) in PEERS.items():
-        if re.search(options.peers, name) and find_spec(module):
+def make_input(engine: Engine, path: Path, options: argparse.Namespace) -> Array:
+    engine.models.put("model", path)
+    [spec] = engine.models.signature("model").inputs.values()
+    shape = [224 if length < 0 else length for length in spec.shape[1:]]
+    row, photo = np.random.default_rng(0).standard_normal(shape), path.with_name("chelsea.npy")
+    if options.input or (photo.exists() and shape == [3, 224, 224]):
+        row = np.load(options.input or photo)
+    return np.stack([row.reshape(shape).astype(spec.dtype)] * options.batch)
+
+
+def saturation(engine: Engine, build: Build, qdq: bool, threads: int) -> float:
+    """The share of the probe's results that a peer gets wrong."""
+    model, x = probe(qdq)
+    errors = np.abs(build(model, x, threads)() - store(engine, "probe", model, x)())
+    return float(np.mean(errors > 1.5 * PROBE_STEP))
+
+
+def build_peers(
+    engine: Engine, path: Path, x: Array, libraries: dict[str, str], options: argparse.Namespace
+) -> Iterator[tuple[str, Run, float]]:
+    """Each peer with each form that it can run, and the share of sums that it gets wrong."""
+    files = {"": path, "-qdq": path.with_stem(f"{path.stem}-qdq")}
+    forms = {suffix: bytes(model_bytes(file)) for suffix, file in files.items() if file.exists()}
+    for name, (library, build) in PEERS.items():
+        if library not in libraries or not re.search(options.peers, name):
+            continue
+        complaints = []
+        for suffix, model in forms.items():
             try:
-                run = build(path, feed, options.threads)
-                run()
-                built[name] = run
+                with warnings.catch_warnings(action="ignore"):
+                    run = build(model, x, options.threads)
+                    run()
+                    quantized, qdq = b"QuantizeLinear" in model, b"QLinear" not in model
+                    wrong = saturation(engine, build, qdq, options.threads) if quantized else 0.0
             except Exception as error:  # one peer's fault should not cost the whole table
-                print(f"  {name} cannot run it: {' '.join(str(error).split())[-100:]}")
-    return built
+                complaints.append(" ".join(repr(error).split())[-150:])
+            else:
+                yield name + suffix, run, wrong
+        if len(complaints) == len(forms):
+            print(f"{name} cannot run {path.name}: {complaints[0]}")
 
 
-def profile(run: Run) -> tuple[list[float], float]:
-    """The median seconds of each step, and the median share of a call spent outside them."""
-    profiles: list[list[float]] = []
+def is_right(ours: Array, model: bytes, x: Array, plan: Plan) -> bool:
+    """Judged by the portable kernels, since the NumPy reference would take too long."""
+    with Engine(devices="cpu", cpu_isa="portable") as engine:
+        expected = store(engine, "model", model, x[:1])()
+    slack = 1e-3 * np.abs(expected).max() if plan.has_float_sums else 0
+    return bool(np.all(np.abs(ours.astype(np.float64) - expected) <= slack))
 
-    def profiled(executable: CpuExecutable, inputs: list[Array]) -> tuple[list[Array], Timing]:
-        outputs, seconds = executable._native.run_profiled(inputs)
-        profiles.append(seconds)
-        return outputs, Timing(0.0, sum(seconds))
 
-    outside = []
-    with mock.patch.object(CpuExecutable, "run_timed", profiled):
+def share_outside_kernels(run: Run) -> float:
+    shares, jobs = [], list[Job]()
+    results = Job.results
+
+    def noted(job: Job) -> object:
+        jobs.append(job)
+        return results(job)
+
+    with mock.patch.object(Job, "results", noted):
         for _ in range(_PROFILED_RUNS):
             start = time.perf_counter()
             run()
-            outside.append(1 - sum(profiles[-1]) / (time.perf_counter() - start))
-    return np.median(profiles, axis=0).tolist(), statistics.median(outside)
+            shares.append(1 - jobs.pop().run / (time.perf_counter() - start))
+    return statistics.median(shares)
 
 
-def measure(engine: Engine, path: Path, options: argparse.Namespace) -> None:
-    print(f"\n{path.name}")
-    engine.models.put("model", path)
-    info = engine.models.describe("model")
-    feed, output = make_feed(info, options.input, options.batch), next(iter(info.outputs))
+def show_steps(engine: Engine, plan: Plan, x: Array) -> None:
+    executable = engine._core.manager.devices[0].configure(plan).executable
+    assert isinstance(executable, CpuExecutable)
+    seconds = np.median([executable.profile([x]) for _ in range(_PROFILED_RUNS)], axis=0)
+    for step, kernel, taken in zip(plan.program.steps, executable.kernels, seconds, strict=True):
+        shape, node = "×".join(map(str, step.output.shape)), plan.writers.get(step.output.memory)
+        rate = step.operations / taken / 1e9
+        print(f"  {taken * 1e6:8.1f} µs {rate:7.1f} GOP/s  {kernel:<38} {shape:<16} {node or ''}")
 
-    def ours() -> Array:
-        return engine.infer("model", feed, device=options.device)[output].data
 
-    runs, expected = {"gemmserve": ours} | build_peers(path, feed, options), ours()
-    seconds = time_interleaved(runs, options.rounds, options.threads)
-    print(f"  {'':<12} {'ms':>8} {'over ours':>10} {'outputs that differ':>20} {'by up to':>9}")
-    for name, run in runs.items():
-        errors = np.abs(run().astype(np.float64) - expected)
-        print(
-            f"  {name:<12} {seconds[name] * 1e3:8.2f} {seconds[name] / seconds['gemmserve']:10.2f} "
-            f"{np.mean(errors > 0):20.1%} {errors.max():9.2g}"
-        )
-    if options.device == "cpu":
-        steps, outside = profile(ours)
-        print(f"  Outside its kernels, gemmserve spends {outside:.1%} of its time.")
-        for step, taken in zip(info.steps, steps, strict=True) if options.profile else ():
-            shape = "×".join(map(str, step.shape))
-            print(f"  {taken * 1e6:8.1f} µs  {step.kernel:<34} {shape:<16} {step.node or ''}")
+def measure(
+    engine: Engine, path: Path, libraries: dict[str, str], options: argparse.Namespace
+) -> Result:
+    model, x = bytes(model_bytes(path)), make_input(engine, path, options)
+    ours = store(engine, "model", model, x, options.device)
+    inputs = dict.fromkeys(engine.models.signature("model").inputs, TensorInfo(x.shape, x.dtype))
+    function = engine.configure("infer", model="model", inputs=inputs, device=options.device)
+    peers = list(build_peers(engine, path, x, libraries, options))
+    calls = {"gemmserve": ours} | {name: run for name, run, _ in peers}
+    seconds = time_interleaved(calls, options.rounds, options.threads)
+
+    plan, answer, scores = function._plan, ours(), []
+    for name, run, wrong in peers:
+        errors = np.abs(run().astype(np.float64) - answer)
+        remark = f"{np.mean(errors > 0):.0%} of outputs differ, by up to {errors.max():.2g}"
+        scores.append(Score(name, seconds[name], wrong, remark))
+    wrong = float(not is_right(answer, model, x, plan))
+    our_score = Score("gemmserve", seconds["gemmserve"], wrong, function.kernel)
+    goal = _TARGETS.get(path.stem, {}).get(options.isa) if options.device == "cpu" else None
+    if goal and options.threads > 1:
+        goal = round(goal * _SHARE_WITH_THREADS, 3)
+    dtype = "float32" if plan.has_float_sums else "int8"
+    result = Result("models", dtype, path.stem, plan.program.operations, goal, our_score, scores)
+
+    print(report.heading(dtype), report.row(result), report.every_peer(result), sep="\n")
+    print(f"  gemmserve spends {share_outside_kernels(ours):.1%} of its time outside its kernels.")
+    if options.profile:
+        show_steps(engine, plan, x)
+    return result
+
+
+def run(options: argparse.Namespace) -> list[Result]:
+    best = available_isas()[0]
+    options.isa = options.isa or best
+    libraries = installed_libraries()
+    uncapped = [] if options.isa == best else caps.impose(options.isa)
+    setup: dict[str, object] = {
+        "processor": processor_name(),
+        **{name: getattr(options, name) for name in ("isa", "threads", "batch", "device")},
+    }
+    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
+    if uncapped:
+        print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
+    paths = options.models or [resnet.prepare(name, _FOLDER) for name in resnet.NAMES]
+    devices = "cpu" if options.device == "cpu" else "cpu,opencl"
+    with Engine(threads=options.threads, devices=devices, cpu_isa=options.isa) as engine:
+        results = [measure(engine, path, libraries, options) for path in paths]
+    if options.json:
+        report.save(options.json, setup | {"libraries": libraries, "uncapped": uncapped}, results)
+    return results
 
 
 def main() -> None:
-    options = parse()
-    devices = "cpu" if options.device == "cpu" else "cpu,opencl"
-    isa = options.isa or available_isas()[0]
-    print(f"{processor_name()}; {isa}; threads: {options.threads}; batch: {options.batch}")
-    with Engine(threads=options.threads, devices=devices, cpu_isa=isa) as engine:
-        for path in options.models:
-            measure(engine, path, options)
+    options = parse(sys.argv[1:])
+    if options.isa != available_isas()[0]:
+        os.environ.update(caps.environment(options.isa))  # no peer has been loaded yet
+    if any(result.ours.wrong for result in run(options)):
+        sys.exit("gemmserve gave a wrong answer.")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ NAMES = tuple(_BLOCKS)
 
 
 def prepare(name: str, folder: Path) -> Path:
-    """Puts the photographs and the model, in 8 bits, in a folder that does not have them yet."""
+    """Puts the photographs and both 8-bit forms of the model in a folder that lacks them."""
     folder.mkdir(parents=True, exist_ok=True)
     for title in PHOTOS:
         if not (path := folder / f"{title}.npy").exists():
@@ -36,7 +36,8 @@ def prepare(name: str, folder: Path) -> Path:
     if not (path := folder / f"{name}.onnx").exists():
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             floats = export(name, Path(temporary, "float32.onnx"))
-            quantize(floats, Path(temporary, path.name)).rename(path)
+            for form, file in (("QDQ", f"{name}-qdq.onnx"), ("QOperator", path.name)):
+                quantize(floats, Path(temporary, file), form).rename(folder / file)
     return path
 
 
