@@ -177,7 +177,7 @@ def run(options: argparse.Namespace) -> list[Result]:
     best = available_isas()[0]
     options.isa = options.isa or best
     libraries = installed_libraries()
-    uncapped = [] if options.isa == best else caps.impose(options.isa)
+    uncapped = [] if options.isa == best else caps.uncapped(options.isa)
     setup: dict[str, object] = {
         "processor": processor_name(),
         **{name: getattr(options, name) for name in ("isa", "threads", "batch", "device")},

@@ -83,10 +83,19 @@ class Copy final : public Step {
     for (size_t i = 0; i < kSide; ++i) store(to + i * to_stride, rows[i]);
   }
 
+  // Every image model starts with this. Compilers vectorize it, since its width is a constant.
+  static void interleave_colours(const T* __restrict from, size_t plane, T* __restrict to,
+                                 size_t pixels) {
+    for (size_t i = 0; i < pixels; ++i) {
+      for (size_t colour = 0; colour < 3; ++colour) to[3 * i + colour] = from[colour * plane + i];
+    }
+  }
+
   void copy_tile(const T* from, T* to, size_t height, size_t width) const {
     const size_t from_stride = across_.from_stride, to_stride = down_.to_stride;
     if (from_stride == 0) return void(std::fill_n(to, width, *from));
     if (from_stride == 1) return void(std::copy_n(from, width, to));
+    if (width == 3 && to_stride == 3) return interleave_colours(from, from_stride, to, height);
     if (height >= kSide && width >= kSide) {
       // The last square of a row or column overlaps the one before it.
       for (size_t y = 0; y < height; y += kSide) {

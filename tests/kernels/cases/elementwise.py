@@ -40,6 +40,8 @@ def copy(draw, large=False):
         shape = [draw.between(side := round(200_000 ** (1 / rank)), side + 9) for _ in range(rank)]
     else:
         shape = [draw.length(round(20_000 ** (1 / rank))) for _ in range(rank)]
+    if rank > 1 and draw.chance(0.2):
+        shape[-2] = 3  # colour planes
     strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     axes = [(shape[axis], strides[axis]) for axis in draw.rng.permutation(rank)]
     for axis, (length, stride) in enumerate(axes):
