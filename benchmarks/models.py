@@ -61,14 +61,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def store(engine: Engine, name: str, model: bytes, x: Array, device: str = "cpu") -> Run:
     engine.models.put(name, model)
-    info = engine.models.signature(name)
+    info = engine.models.describe(name)
     feed, output = dict.fromkeys(info.inputs, x), next(iter(info.outputs))
     return lambda: engine.infer(name, feed, device=device)[output].data
 
 
 def make_input(engine: Engine, path: Path, options: argparse.Namespace) -> Array:
     engine.models.put("model", path)
-    [spec] = engine.models.signature("model").inputs.values()
+    [spec] = engine.models.describe("model").inputs.values()
     shape = [224 if length < 0 else length for length in spec.shape[1:]]
     row, photo = np.random.default_rng(0).standard_normal(shape), path.with_name("chelsea.npy")
     if options.input or (photo.exists() and shape == [3, 224, 224]):
@@ -147,7 +147,7 @@ def measure(
 ) -> Result:
     model, x = bytes(model_bytes(path)), make_input(engine, path, options)
     ours = store(engine, "model", model, x, options.device)
-    inputs = dict.fromkeys(engine.models.signature("model").inputs, TensorInfo(x.shape, x.dtype))
+    inputs = dict.fromkeys(engine.models.describe("model").inputs, TensorInfo(x.shape, x.dtype))
     function = engine.configure("infer", model="model", inputs=inputs, device=options.device)
     peers = list(build_peers(engine, path, x, libraries, options))
     calls = {"gemmserve": ours} | {name: run for name, run, _ in peers}

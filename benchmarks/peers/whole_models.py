@@ -98,7 +98,8 @@ def probe(qdq: bool) -> tuple[bytes, Array]:
             node("DequantizeLinear", ["qy", *of_y], ["y"]),
         ],
         "probe",
-        *([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)] for name in "xy"),
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x.shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, x.shape)],
         [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)

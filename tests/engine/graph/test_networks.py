@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Engine, TensorInfo
+from gemmserve.kernels.cpu import CpuBackend
+from tests.engine.faults import ScriptedDevice
 from tests.engine.graph.networks import (
     NETWORKS,
     Net,
@@ -20,8 +23,9 @@ from tests.engine.graph.networks import (
     quantized_model,
     run,
 )
+from tests.engine.test_manager import occupy
 from tests.reference import ReferenceBackend
-from tests.serving import BorrowedDevice, engine_with
+from tests.serving import BorrowedDevice, engine_with, wait_until
 
 X = images()
 # The quantizer gives the others other scales, or other quantized nodes, in the two forms.
@@ -166,6 +170,20 @@ def test_a_model_holds_its_bytes_once_and_shares_weights_among_batch_sizes():
         assert engine.devices()["devices"][0]["pool"]["bytes"] < 1.01 * prepared
         engine.models.delete("model")
         assert engine.devices()["devices"][0]["pool"]["bytes"] == 0
+
+
+@pytest.mark.parametrize("form", [None, "QOperator"])
+def test_waiting_requests_run_as_one_batch_with_the_same_bytes(form):
+    model = quantized_model("resnet", form) if form else float_model("resnet")
+    device = ScriptedDevice(CpuBackend(threads=1), slots=1)
+    with engine_with(device) as engine, ThreadPoolExecutor(len(X)) as threads:
+        alone = [run(engine, model, row[None]) for row in X]
+        occupy(engine, device)
+        waiting = [threads.submit(engine.infer, "model", {"x": row[None]}) for row in X]
+        wait_until(lambda: engine.devices()["devices"][0]["waiting"] == len(X))
+        device.script.gate.set()
+        assert_array_equal([one.result()["y"].data for one in waiting], alone)
+        assert device.script.runs[1:] == [X.shape]
 
 
 def test_a_repeated_request_follows_its_own_arrays_and_the_current_model(engine):

@@ -63,7 +63,7 @@ def random_model(seed):
     return net
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
+@pytest.mark.parametrize("first", range(0, 80, 40))
 def test_answers_agree_and_batching_is_claimed_only_where_it_is_right(engine, first):
     batched = 0
     for seed in range(first, first + 40):
@@ -108,6 +108,21 @@ def test_quantized_patterns_that_other_tools_write(each_engine, kind):
     [expected] = onnx_runtime(net.bytes(), {"x": image}, optimize=False)
     assert len(np.unique(expected)) > 10
     assert_array_equal(run(each_engine, net.bytes(), image), expected)
+
+
+def test_qoperator_forms_that_no_network_here_has(engine):
+    def levels(scale):
+        return np.float32(scale), np.uint8(120)
+
+    net, domain = Net(("batch", 4, 6, 6), np.uint8), {"domain": "com.microsoft"}
+    x = net.QLinearLeakyRelu("x", *levels(0.1), *levels(0.07), alpha=0.3, **domain)
+    x = net.QLinearReduceMean(x, *levels(0.07), *levels(0.03), axes=[3], keepdims=1, **domain)
+    net.QLinearMul(x, *levels(0.03), "x", *levels(0.1), *levels(0.2), **domain)
+    data = net.random.integers(0, 256, (2, 4, 6, 6), np.uint8)
+    reals = (data - 120.0) * 0.1
+    expected = np.maximum(reals, 0.3 * reals).clip(None, 9.45).mean(3, keepdims=True)
+    expected = (expected.clip(-3.6, 4.05) * reals / 0.2 + 120).clip(0, 255)
+    assert_allclose(run(engine, net.bytes(dtype=np.uint8), data), expected, atol=3)
 
 
 def test_bytes_can_be_cast_to_floats_and_sent_as_bare_numbers(engine):

@@ -1,4 +1,4 @@
-"""Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/models.md."""
+"""Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/development.md."""
 
 import gc
 import os
@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Engine, TensorInfo
+from gemmserve.kernels.buffers import Constant
 from tests.engine.graph.networks import onnx_runtime
 from tests.reference import ReferenceBackend
 from tests.serving import BorrowedDevice, engine_with
@@ -83,5 +84,8 @@ def test_memory(name):
             tracemalloc.stop()
         inputs = {"image": TensorInfo(photos()[:1].shape)}
         plan = engine.configure("infer", model="real", inputs=inputs)._plan
-    pairs = [step.reads[0].nbytes + step.output.nbytes for step in plan.program.steps]
+    pairs = [
+        step.output.nbytes + max(one.nbytes for one in step.reads if not isinstance(one, Constant))
+        for step in plan.program.steps
+    ]
     assert held + plan.scratch_bytes <= Path(FOLDER, name).stat().st_size + 2 * max(pairs)
