@@ -7,6 +7,7 @@ opened it can go on preparing, for any shape or device, with the bucket down or 
 from __future__ import annotations
 
 import logging
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
@@ -30,7 +32,6 @@ from gemmserve.engine.store.file import (
     check_format,
     encode,
     file_name,
-    store_errors,
 )
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.shelf import Commit
@@ -43,6 +44,7 @@ READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write in
 PART = 8 << 20  # of a large upload
 _PARTS_AT_ONCE, _NAMES_AT_ONCE = 4, 16
 _NAME, _NAME_WITHIN = re.compile(rb'"name":"([\w.-]+)"'), 256
+_CHECKED = re.compile(r"AWS_(ENDPOINT|(DEFAULT_)?REGION|(SECRET_)?ACCESS_KEY|SESSION_TOKEN).*")
 
 log = logging.getLogger("gemmserve")
 
@@ -52,6 +54,7 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         """The endpoint, region and credentials come from the usual AWS_ variables."""
+        _check_variables()
         try:
             self.reader, self.writer = _client(url, READ_STALL), _client(url, WRITE_STALL)
         except (BaseError, ValueError) as error:
@@ -93,7 +96,7 @@ class BucketShelf:
 
     def read(self, name: str) -> Record | None:
         key = self._key(name)
-        with store_errors(), tempfile.TemporaryFile() as copy:
+        with _copy_errors(name), tempfile.TemporaryFile() as copy:
             with _bucket_errors():
                 try:
                     answer = self._reader.get(key)
@@ -163,6 +166,24 @@ class BucketShelf:
         return None
 
 
+def _check_variables() -> None:
+    """obstore panics on these mistakes, or takes them for a wrong key."""
+    for name, text in os.environ.items():
+        if not _CHECKED.fullmatch(name):
+            continue
+        if not re.fullmatch(r"[!-~]*", text):
+            raise GemmserveError(f"{name} holds a line break, a space or an odd character")
+        if "ENDPOINT" in name and not _is_url(text):
+            raise GemmserveError(f"{name} must be like https://HOST:PORT, or not be set")
+
+
+def _is_url(text: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    return False
+
+
 def _client(url: str, stall: float) -> S3Store:
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     return S3Store(
@@ -191,6 +212,15 @@ def _in_parts(pieces: Sequence[Bytes]) -> Iterator[Bytes]:
 
 def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
+
+
+@contextmanager
+def _copy_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"{name} cannot be copied from the bucket: {error.strerror}; check TMPDIR"
+        raise GemmserveError(message, "store_down") from error
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """What is particular to a bucket. tests/service/test_replicas.py has the rest."""
 
+import errno
 import resource
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -62,6 +65,32 @@ def test_a_start_that_fails_says_why(s3):
     s3.before = lambda method, key: 403
     with pytest.raises(GemmserveError, match="refuses this server's credentials"):
         open_store()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("AWS_ENDPOINT_URL_S3", "127.0.0.1:{port}"),
+        ("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:99999"),
+        ("AWS_ENDPOINT_URL", ""),
+        ("AWS_ACCESS_KEY_ID", "tester\n"),
+        ("AWS_SECRET_ACCESS_KEY", "not-a-secret\r"),
+        ("AWS_REGION", "here "),
+    ],
+)
+def test_a_mistyped_variable_is_named(s3, monkeypatch, name, text):
+    monkeypatch.setenv(name, text.format(port=s3.server_port))
+    with pytest.raises(GemmserveError, match=f"^{name} "):
+        open_store()
+
+
+def test_no_room_for_a_copy(stored, monkeypatch):
+    with monkeypatch.context() as patch:
+        full = OSError(errno.ENOSPC, "No space left on device")
+        patch.setattr(tempfile, "TemporaryFile", Mock(side_effect=full))
+        with pytest.raises(GemmserveError, match="No space left on device; check TMPDIR"):
+            stored.weights.get("w")
+    assert value(stored, "w") == 2
 
 
 def test_the_hot_path_makes_no_call(s3, stored):
