@@ -11,6 +11,7 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
@@ -106,7 +107,9 @@ async def _bad_parameter(request: Request, error: RequestValidationError) -> Rep
 async def _no_such_route(request: Request, error: HTTPException) -> Reply:
     path = shorten(request.scope["path"], 60)
     if error.status_code == 405:
-        allowed = (error.headers or {}).get("Allow", "")
+        # Starlette names the methods of the first route only.
+        routes = [r for r in request.app.routes if r.matches(request.scope)[0] != Match.NONE]
+        allowed = ", ".join(sorted({method for route in routes for method in route.methods}))
         cure = "upload with PUT, as curl -T does" if "PUT" in allowed else "see /docs"
         message = f"{path} does not take {request.method}; {cure}"
         reply = error_reply(GemmserveError(message, "method_not_allowed"))

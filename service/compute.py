@@ -71,6 +71,7 @@ class Compute:
     async def run(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
         """A request in any of our encodings."""
         exchange.label = endpoint.operator.name
+        _refuse_query(exchange)
         encoding, wanted = media.formats(
             exchange.header(b"content-type"), exchange.header(b"accept")
         )
@@ -95,6 +96,7 @@ class Compute:
         )
 
     async def validate(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
+        _refuse_query(exchange)
         encoding, _ = media.formats(exchange.header(b"content-type"), "")
         body = await self.read(exchange, encoding)
         results = await exchange.offload(
@@ -236,6 +238,13 @@ class Compute:
                 del self._seen[next(iter(self._seen))]
             self._seen[_header_key(exchange, body)] = _Seen(len(body), job.plan.form.key(), entries)
         return job
+
+
+def _refuse_query(exchange: Exchange) -> None:
+    """Passing over `?transpose_b=true` would give a wrong answer silently."""
+    if query := exchange.scope["query_string"]:
+        name = query.decode("latin-1").partition("&")[0].partition("=")[0] or "the query"
+        raise invalid(name, "is in the URL; send every field in the body", "unknown_field")
 
 
 def _fields(exchange: Exchange, endpoint: Endpoint, encoding: str, body: Bytes) -> dict[str, Any]:

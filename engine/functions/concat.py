@@ -56,6 +56,7 @@ class Concat(Operator):
         axis = self._axis()
         shape = self._result_shape(axis)
         info = self._result_info(shape)
+        self._check_scales(info)
         rows, parts, tables = math.prod(shape[:axis]), [], []
         for index, value in enumerate(self.inputs):
             centred = self._centre(builder, value, shape, axis)
@@ -123,6 +124,17 @@ class Concat(Operator):
         unstated = self.output.scale is None and self.output.zero_point is None
         return reshaped(first, shape) if unstated and info.dtype == first.dtype else info
 
+    def _check_scales(self, output: TensorInfo) -> None:
+        """Raw integers can only be copied."""
+        source = "output" if self.output else "inputs.0"
+        for index, value in enumerate(self.inputs):
+            if value.info == reshaped(output, value.shape):
+                continue
+            for name, info in ((f"inputs.{index}", value.info), (source, output)):
+                if info.dtype != FLOAT32 and info.scale is None:
+                    complaint = "is missing; inputs of differing types or quantization need scales"
+                    raise invalid(f"{name}.scale", complaint, "missing_field")
+
     def _centre(self, builder: Builder, value: Value, shape: Shape, axis: int) -> Value:
         buffer, fill = value.buffer, 0 if self.border == "acl" else int(value.info.zero_point)
         for other in self._plane_axes(axis):
@@ -140,10 +152,6 @@ def _requantize(
     source, target = value.info, reshaped(output, value.shape)
     if source == target:
         return value.buffer, None
-    for name, info in ((field, source), ("output", target)):
-        if info.dtype != FLOAT32 and info.scale is None:
-            complaint = "is missing; inputs of differing types or quantization need scales"
-            raise invalid(f"{name}.scale", complaint, "missing_field")
     if is_8_bit(source.dtype) and is_8_bit(target.dtype):
         return value.buffer, _table(source, target)
     if source.dtype != FLOAT32:

@@ -173,7 +173,9 @@ class Gemm(StagedOperator):
         *rows, columns = scores.shape
         if self.top_k > columns:
             raise invalid("top_k", f"is {self.top_k}, but each row has only {columns} results")
-        if scores.info.axis == len(rows):
+        # Accumulators have the units of b's channels even where they cannot state them.
+        raw = scores.dtype == INT32 and self.output.scale is None
+        if scores.info.axis == len(rows) or (raw and isinstance(self.b.info.scale, np.ndarray)):
             raise invalid(
                 "top_k",
                 "cannot rank results that each have their own scale; ask for float32 output",

@@ -130,6 +130,8 @@ def explain(error: ValidationError) -> GemmserveError:
         return invalid(field, "must be a tensor with data", "missing_field")
     if first["type"] == "model_type":
         return invalid(field, "must be an object")
+    if first["type"] == "bool_type":
+        return invalid(field, "must be true or false")
     complaint = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
     return invalid(field, complaint[0].lower() + complaint[1:])
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, WithJsonSchema, model_validator
 
 from gemmserve.engine.builder import Builder, Value, check_size
@@ -38,7 +39,7 @@ class Quantization(Options):
             return {"dtype": value.dtype, **quantization_of(value)}
         if isinstance(value, dict):  # a result's description, sent back: its shape is inferred
             return {key: item for key, item in value.items() if key != "shape"}
-        return {"dtype": value} if isinstance(value, str) else value
+        return {"dtype": value} if isinstance(value, str | type | np.dtype) else value
 
     def describe(self, shape: Sequence[int], dtype: DType | None, field: str) -> TensorInfo:
         """These fields on a tensor of `shape`. `dtype` serves if they name no type."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, Query, Request
@@ -127,6 +128,7 @@ def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
             raise unknown_field(name, _QUERY)
         if name in query:
             raise invalid(name, "is given twice; write a list as [1,2]")
+        text = re.sub(r"(?<=[\d.][eE]) ", "+", text)  # a query reads the + of 1e+00 as a space
         query[name] = multipart.parse_text(text or "null", name)
     return {name: value for name, value in query.items() if value is not None}
 
@@ -160,7 +162,8 @@ def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, i
     """The weights, and how to quantize them."""
     stated = dict(query)
     quantize = stated.pop("quantize", None)
-    axis = stated.pop("axis", None) if quantize is not None else None
+    has_own_axis = quantize is None and stated.keys() & {"scale", "zero_point"}
+    axis = None if has_own_axis else stated.pop("axis", None)
     kind = media.sniff(body)
     if kind == media.SAFETENSORS:
         for name in stated:
@@ -170,6 +173,8 @@ def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, i
         npy.decode(body, "weights") if kind == media.NPY else json.decode_tensor(body, "weights")
     )
     tensor = lower_keys(given) if isinstance(given, dict) else {"data": given}
+    if quantize is None and axis is not None and tensor.keys() & {"scale", "zero_point"}:
+        stated["axis"], axis = axis, None
     for name in stated.keys() & tensor.keys():
         raise invalid(name, "is in both the query and the body")
     return read_tensor({**tensor, **stated}, "weights"), quantize, axis

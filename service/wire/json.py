@@ -25,9 +25,14 @@ from gemmserve.service.wire import long_lists, media
 
 GROWTH = 24  # parsed JSON, its float64 values and their tensors, over the text at its densest
 
+# The ends of the names whose values are real numbers, and so may be spelt as non-finite ones.
+NUMBER_FIELDS = ("scale", "zero_point", "clip", "alpha", "beta", ".min", ".max", ".leaky_relu")
+
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 # Python's json module writes these bare. Strings are matched so that they are passed over.
 _STRING_OR_OTHER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[^"]+', re.DOTALL)
+# JavaScript and Go write floats below 1e21 in full, and simdjson takes them for oversized integers.
+_LONG_INTEGER = re.compile(rb"(?<![\d.])(\d{19,}+)(?![.eE])")
 _SHORT_LIST = 8
 _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
@@ -108,6 +113,8 @@ class Document:
             raise invalid(field, "is nested too deeply")
         if isinstance(value, simdjson.Object):
             return {k: self.plain(v, f"{field}.{k}", depth + 1) for k, v in members(value, field)}
+        if isinstance(value, str) and field.lower().endswith(NUMBER_FIELDS):
+            return _NON_FINITE.get(value.lower(), value)
         if not isinstance(value, simdjson.Array):
             return int(value) if _is_whole(value) else value
         is_long = len(value) > _SHORT_LIST or self._unparsed(value)
@@ -207,7 +214,7 @@ def _parse(text: bytes, subject: str, in_part: bool) -> Any:
     with suppress(ValueError, RuntimeError):
         return simdjson.Parser().parse(text)
     try:
-        return simdjson.Parser().parse(_quote_non_finite(text))
+        return _parse_long_integers(_quote_non_finite(text))
     except (ValueError, RuntimeError) as error:
         reason = str(error).partition(": ")[2].partition(".")[0] or "it is not UTF-8"
     if not in_part and len(text) <= _LOCATED_AT_MOST:
@@ -227,6 +234,16 @@ def _parse(text: bytes, subject: str, in_part: bool) -> Any:
     raise GemmserveError(
         f"{subject} is not valid JSON: {cure if text else 'it is empty'}", "unreadable"
     )
+
+
+def _parse_long_integers(text: bytes) -> Any:
+    try:
+        return simdjson.Parser().parse(text)
+    except (ValueError, RuntimeError) as error:
+        if not str(error).startswith("BIGINT"):
+            raise
+    text = _STRING_OR_OTHER.sub(lambda part: part[1] or _LONG_INTEGER.sub(rb"\1.0", part[0]), text)
+    return simdjson.Parser().parse(text)
 
 
 def _quote_non_finite(text: bytes) -> bytes:

@@ -25,6 +25,7 @@ _MAX_PARTS = 6 * MAX_TENSORS
 _MAX_TEXT_SIZE = 1 << 24
 _PIECE = 1 << 18  # bytes that are parsed at once, so that other threads get their turn
 _DISPOSITION = re.compile(rb"^content-disposition(.*)", re.IGNORECASE | re.MULTILINE)
+_NON_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 _NUMBERS = re.compile(r"[-+.\d][-+.\deE, ]*")
 
 
@@ -44,6 +45,8 @@ def parse_text(text: str, field: str) -> Any:
     text = text.strip()
     if text.lower() in ("true", "false", "null"):
         return {"true": True, "false": False}.get(text.lower())
+    if _NON_FINITE.fullmatch(text) and field.lower().endswith(json.NUMBER_FIELDS):
+        return float(text)
     if _NUMBERS.fullmatch(text):
         if "," in text and field.endswith(("scale", "zero_point")):
             raise invalid(field, "has a comma; write 0.5 for a number, or [1, 2] for a list")

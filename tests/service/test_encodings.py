@@ -123,6 +123,18 @@ def test_json_as_people_write_it(server, body):
     assert answer.json() == {"output": {"dtype": "float32", "shape": [1, 1], "data": [[11.0]]}}
 
 
+def test_large_floats_as_javascript_writes_them(server):
+    row = "100000000000000000000, -20000000000000000000, 0.50000000000000000000001"
+    answer = server.http.post("/gemm", content=f'{{"a": [[1]], "b": [[{row}]]}}')
+    assert answer.json()["output"]["data"] == [[1e20, -2e19, 0.5]]
+
+
+@pytest.mark.parametrize("text", ["inf", "Infinity", "+INF"])
+def test_an_infinite_bound_in_a_form(server, text):
+    form = {"files": {"a": npy([[2.0]])}, "data": {"b": "[[3]]", "activation.max": text}}
+    assert np.load(io.BytesIO(server.http.post("/gemm", **form).content)) == 6
+
+
 def test_a_result_is_a_valid_input(server):
     result = server.http.post("/gemm", **as_json()).json()["output"]
     assert (

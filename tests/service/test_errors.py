@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from gemmserve import GemmserveError
@@ -18,6 +19,7 @@ def ones(*shape, **more):
 
 FLOATS = {"a": [[1, 2]], "b": [[3], [4]]}
 BYTES = {"a": u8([[1, 2]], scale=0.5), "b": u8([[3, 4], [5, 6]], scale=0.5)}
+PER_CHANNEL = u8([[3, 4], [5, 6]], scale=[100, 1], axis=1)
 INT8 = {"dtype": "int8", "scale": 0.1}
 IMAGE = {"input": ones(1, 3, 5, 5), "weights": ones(4, 3, 3, 3)}
 
@@ -30,7 +32,7 @@ GEMM = [
     ),
     (FLOATS | {"transpose_b": True}, "b", "drop transpose_b?"),
     (FLOATS | {"transposeb": True}, "transposeb", "did you mean transpose_b?"),
-    (FLOATS | {"transpose_b": "yes"}, "transpose_b", "boolean"),
+    (FLOATS | {"transpose_b": "yes"}, "transpose_b", "true or false"),
     (FLOATS | {"alpha": True}, "alpha", "number"),
     (FLOATS | {"alpha": "2"}, "alpha", "number"),
     (FLOATS | {"alpha": 1e300}, "alpha", "finite"),
@@ -70,8 +72,12 @@ GEMM = [
     (BYTES | {"a": u8([[1, 2]], zero_point=-128)}, "a.zero_point", "negate"),
     (BYTES | {"a": u8([[1, 2]], zeropoint=1)}, "a.zeropoint", "did you mean zero_point?"),
     (BYTES | {"a": u8([[1, 2]], scale=0)}, "a.scale", "positive"),
-    (BYTES | {"a": u8([[1, 2]], scale="NaN")}, "a.scale", "numbers"),
-    (BYTES | {"a": u8([[1, 2]], scale=math.nan)}, "a.scale", "numbers"),
+    (BYTES | {"a": u8([[1, 2]], scale="NaN")}, "a.scale", "finite"),
+    (BYTES | {"a": u8([[1, 2]], scale=math.nan)}, "a.scale", "finite"),
+    (FLOATS | {"alpha": math.inf}, "alpha", "finite"),
+    (BYTES | {"b": PER_CHANNEL, "top_k": 1}, "top_k", "own scale"),
+    ({"a": u8([[1, 2]]), "b": PER_CHANNEL, "top_k": 1}, "top_k", "own scale"),
+    ({"a": PER_CHANNEL | {"axis": 0}, "b": PER_CHANNEL, "top_k": 1}, "top_k", "own scale"),
     (BYTES | {"a": u8([[1, 2]], scale=[1, 2], axis=1)}, "a.axis", "only along its rows"),
     (BYTES | {"a": u8([[1, 2]], dtype="QSYMM8", zero_point=1)}, "a.zero_point", "must be 0"),
     (BYTES | {"b": u8([[3, 4], [5, 6]], scale=[1, 2])}, "b.axis", "is missing"),
@@ -124,6 +130,7 @@ CONCAT = [
     ({"inputs": [ones(1, 1, 3, 3), ones(1, 1, 2, 3)], "border": "acl"}, "inputs.1", "even"),
     ({"inputs": [ones(2, 1, 3, 3), ones(1, 1, 3, 3)], "border": "acl"}, "inputs.1", "axis 0"),
     ({"inputs": [u8([1], scale=1), u8([1])], "axis": 0}, "inputs.1.scale", "is missing"),
+    ({"inputs": [u8([1]), u8([1], scale=1)], "axis": 0}, "inputs.0.scale", "is missing"),
 ]
 REDUCE = [
     ({"input": [[1]], "axis": 0}, "input.dtype", "uint8 or int8"),
@@ -166,6 +173,19 @@ def test_engine_and_client_raise_alike(api):
     assert caught.value.field == "activation.min"
 
 
+def test_engine_and_client_accept_alike(api):
+    unbounded = {"min": -math.inf, "max": math.inf}
+    assert api.gemm([[2]], [[-3]], activation=unbounded).data == -6
+    for dtype in (np.float32, np.dtype("float32")):
+        assert api.gemm([[2]], [[-3]], output=dtype).data == -6
+
+
+@pytest.mark.parametrize("route", ["/gemm", "/gemm/validate", "/models/any/infer"])
+def test_fields_in_the_url_are_not_passed_over(server, route):
+    response = server.http.post(f"{route}?transpose_b=true&alpha=2", json=FLOATS)
+    assert (response.status_code, response.json()["field"]) == (422, "transpose_b")
+
+
 def test_a_description_validates_but_does_not_run(server):
     fields = {"a": {"shape": [5, 2]}, "b": [[3], [4]]}
     described = server.http.post("/gemm/validate", json=fields).json()
@@ -206,4 +226,5 @@ def test_unknown_routes_get_our_errors(server):
     assert "-F a=@a.npy" in server.http.post("/gemm", json=FLOATS | {"a": "a.npy"}).json()["error"]
     response = server.http.get("/gemm")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    assert server.http.post("/weights/w").headers["allow"] == "DELETE, GET, PUT"
     assert response.json()["code"] == "method_not_allowed"

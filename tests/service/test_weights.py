@@ -28,6 +28,12 @@ def test_an_npy_file_with_its_quantization_in_the_query(server):
     assert json.loads(download.headers["gemmserve-output"])["scale"] == [0.5, 0.25]
 
 
+def test_a_query_as_people_type_it(server):
+    assert server.http.put("/weights/typed?scale=2.5e+00", content=npy(W)).json()["scale"] == 2.5
+    body = {"dtype": "int8", "data": W.tolist(), "scale": [1, 2]}
+    assert server.http.put("/weights/typed?axis=1", json=body).json()["axis"] == 1
+
+
 def test_a_safetensors_file_is_a_group(server):
     metadata = {"format": "pt", "quantization": json.dumps({"fc.w": {"scale": 0.5}})}
     file = safetensors.numpy.save({"fc.w": W, "fc.b": np.int64([1, 2])}, metadata)
@@ -80,6 +86,7 @@ def test_large_and_chunked_uploads(server):
         ("?scale=1&scale=2", {"content": npy(W)}, 422),
         ("?scale=[1,2]", {"content": npy(W)}, 422),
         ("?scale=1", {"json": {"dtype": "int8", "data": [1], "scale": 2}}, 422),
+        ("?axis=0", {"json": [[1], [2]]}, 422),
         ("?quantize=int4", {"json": [[1]]}, 422),
         ("?quantize=int8", {"content": npy(W)}, 422),
         ("?quantize=int8&axis=2", {"json": [[1]]}, 422),
