@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Client, GemmserveError, Tensor
-from tests.deploy.rig import DEPLOY, Rig, answers, compose_services, http
+from tests.deploy.rig import DEPLOY, Rig, answers, compose_services, http, output_of
 from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
@@ -32,6 +32,7 @@ class Fleet:
             self.start(name)
         rig.start("traefik", "traefik", cwd=DEPLOY / "traefik")
         rig.wait(lambda: answers(f"{URL}/health/ready"))
+        output_of(*self._services["traefik"]["healthcheck"]["test"][1:], cwd=DEPLOY / "traefik")
 
     def start(self, name, **more):
         given = self._services[name]["environment"]

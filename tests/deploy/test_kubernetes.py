@@ -1,13 +1,14 @@
 """The manifests, on a real API server that enforces the restricted Pod Security Standard."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 import trustme
 
 from gemmserve.service.settings import ServerSettings
-from tests.deploy.rig import DEPLOY, Rig, answers, output_of
+from tests.deploy.rig import DEPLOY, ROOT, Rig, answers, output_of
 
 URL, TOKEN = "https://127.0.0.1:6443", "not-a-secret"
 KINDS = {"ConfigMap", "Deployment", "HorizontalPodAutoscaler", "PodDisruptionBudget", "Service"}
@@ -71,6 +72,17 @@ def test_the_manifests_are_accepted_and_agree(kubectl, name):
     shutdown = settings.shutdown_delay + settings.shutdown_timeout
     assert shutdown < pod["terminationGracePeriodSeconds"]
     assert ("nvidia.com/gpu" in limits) == ("opencl" in settings.devices) == (name == "gpu")
+
+
+def test_the_documented_overlay_is_accepted(kubectl, tmp_path):
+    shutil.copytree(DEPLOY / "kubernetes/base", tmp_path / "base")
+    (overlay := tmp_path / "mine").mkdir()
+    text = (ROOT / "docs/deployment.md").read_text().split("```yaml")[1].partition("```")[0]
+    (overlay / "kustomization.yaml").write_text(text)
+    objects = dry_run(kubectl, overlay)
+    [container] = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["image"] == "registry.example.com/gemmserve:0.1.0"
+    assert objects["ConfigMap"]["data"]["GEMMSERVE_STORE"] == "s3://bucket/prefix"
 
 
 @pytest.mark.parametrize(
