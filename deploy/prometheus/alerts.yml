@@ -44,6 +44,14 @@ groups:
         annotations:
           summary: "{{ $labels.operator }} failed on {{ $labels.instance }}. Its log says why."
 
+      - alert: GemmserveStoreFull
+        expr: >-
+          increase(gemmserve_requests_total{code="507"}[5m]) > 0
+          or (gemmserve_requests_total{code="507"} unless gemmserve_requests_total offset 5m)
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} refused an upload, since the store is full."
+
       - alert: GemmserveRefusing
         expr: >-
           sum(rate(gemmserve_requests_total{code=~"503|504"}[5m]))
