@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Hashable
 from enum import Enum
 
@@ -14,6 +15,7 @@ from gemmserve.service.settings import ServerSettings
 TURN = 0.008  # seconds of requests in one turn of the event loop; a probe needs about four turns
 _REFUSAL_GAP, _LONGEST_HOLD = 0.002, 1.0  # seconds
 _KINDS_REMEMBERED = 256
+_READING = 1e-9  # seconds to receive a byte into fresh memory, roughly
 
 
 class Lane(Enum):
@@ -44,27 +46,48 @@ class Admission:
         self.turned_away: dict[Hashable, QueueFullError] = {}
         self._max_waiting = settings.max_queue
         self._waiting = dict.fromkeys(Lane, 0)
-        self._deferred = 0
+        self._deferred: deque[asyncio.Future[None]] = deque()
+        self._calling = False
+        self._served = 0  # of the deferred, since they were last called
         self._turn_ends = self._next_refusal = 0.0
 
-    def turn_is_over(self) -> bool:
-        """Whether this turn of the event loop has done its share of requests."""
-        if self._turn_ends:
-            return time.perf_counter() > self._turn_ends
-        self._turn_ends = time.perf_counter() + TURN
-        asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", 0.0)
-        return False
+    def turn_is_over(self, received: int = 0) -> bool:
+        """Whether a request must wait. Reading is done between turns, so it is charged to them."""
+        return bool(self._deferred) or not self._take_share(received)
 
-    async def await_turn(self) -> None:
-        """Small requests run on the event loop, so a flood of them has to queue for it."""
-        if self._deferred >= self._max_waiting:
+    async def await_turn(self, received: int = 0, accepted: bool = False) -> None:
+        """Bodies are read and small requests run on the event loop, so a flood must queue for it."""
+        if len(self._deferred) >= self._max_waiting and not accepted:
             raise overloaded()
-        self._deferred += 1
-        try:
-            while self.turn_is_over():
-                await asyncio.sleep(0)
-        finally:
-            self._deferred -= 1
+        loop, join = asyncio.get_running_loop(), self._deferred.append
+        while True:
+            join(call := loop.create_future())
+            if not self._calling:
+                self._calling = True
+                loop.call_soon(self._call_deferred)
+            await call
+            if self._take_share(received):
+                self._served += 1
+                return
+            join = self._deferred.appendleft
+
+    def _take_share(self, received: int) -> bool:
+        if not self._turn_ends:
+            self._turn_ends = time.perf_counter() + TURN
+            asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", 0.0)
+        elif time.perf_counter() > self._turn_ends:
+            return False
+        self._turn_ends -= received * _READING
+        return True
+
+    def _call_deferred(self) -> None:
+        """A few more than the last turn had time for. Waking them all would cost a tenth of it."""
+        for _ in range(min(self._served + self._served // 8 + 2, len(self._deferred))):
+            if not (call := self._deferred.popleft()).done():
+                call.set_result(None)
+        self._served, self._calling = 0, bool(self._deferred)
+        if self._calling:
+            asyncio.get_running_loop().call_soon(self._call_deferred)
 
     async def take_seat(self, lane: Lane, accepted: bool) -> bool:
         """Whether it had to wait. What was `accepted` before is never turned away."""

@@ -112,14 +112,9 @@ class Compute:
         admission = exchange.admission
         if admission.turned_away:
             admission.check(exchange.kind())
-        if encoding != media.JSON:
-            growth = multipart.GROWTH if encoding == media.MULTIPART else 1
-            body = await exchange.read(growth=growth)
-        else:
-            body = await exchange.read(self._json_limit, json.GROWTH)
-        if admission.turn_is_over():
-            await admission.await_turn()
-        return body
+        if encoding == media.JSON:
+            return await exchange.read(self._json_limit, json.GROWTH)
+        return await exchange.read(growth=multipart.GROWTH if encoding == media.MULTIPART else 1)
 
     async def decode(
         self,

@@ -118,7 +118,7 @@ class Exchange:
         """The whole body, if within the limit of that name. `growth` times its size is claimed."""
         declared = self._declared_size(setting)
         self.reserve(declared * growth)
-        chunk, more = await self._next_chunk()
+        chunk, more = await self._next_chunk(accepted=False)
         if not more and len(chunk) == declared:
             return chunk
         body = bytearray()
@@ -172,13 +172,16 @@ class Exchange:
         self.check_size(size, setting)
         return size
 
-    async def _next_chunk(self) -> tuple[bytes, bool]:
+    async def _next_chunk(self, accepted: bool = True) -> tuple[bytes, bool]:
         message = await self.receive()
         if message["type"] != "http.request":
             raise GemmserveError("the client left before its body was complete", "unreadable")
         if (more := message.get("more_body", False)) and FAULT in self.scope:
             raise self.scope.pop(FAULT)
-        return message.get("body", b""), more
+        chunk = message.get("body", b"")
+        if self.admission.turn_is_over(len(chunk)):
+            await self.admission.await_turn(len(chunk), accepted)
+        return chunk, more
 
     async def _check_wanted(self) -> None:
         with suppress(TimeoutError):

@@ -19,6 +19,7 @@ from typing import cast
 import uvicorn
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.acceptor import Acceptor
 from gemmserve.service.app import create_app
 from gemmserve.service.connection import Connection
 from gemmserve.service.front import Front
@@ -36,10 +37,11 @@ log = logging.getLogger("gemmserve")
 class Server(uvicorn.Server):
     def __init__(self, app: Front, settings: ServerSettings) -> None:
         self._app = app
+        self._settings = settings
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http=partial(Connection, settings),  # type: ignore[arg-type]
+            http="httptools",
             ws="none",
             log_config=None,
             access_log=False,
@@ -60,6 +62,15 @@ class Server(uvicorn.Server):
             message = f"the files of the --ssl flags cannot be used as PEM: {error.strerror}"
             raise GemmserveError(message) from None
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        config, settings = self.config, self._settings
+        state = {"server_state": self.server_state, "app_state": self.lifespan.state}
+        protocol = partial(Connection, settings, config=config, **state)
+        for listener in sockets or []:
+            acceptor = Acceptor(listener, protocol, config.ssl, settings.stall_timeout)
+            self.servers.append(acceptor)  # type: ignore[arg-type]
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _SWEEP_TICKS == 0:

@@ -72,8 +72,9 @@ def parsing(bodies: Annotated[list[str] | None, typer.Argument()] = None) -> Non
             before, start = memory(served), time.perf_counter()
             [status] = uvloop.run(_flood(served, request, clients=1, each=1))
             seconds, grown = time.perf_counter() - start, memory(served, "VmHWM") - before
+        worst = max(wait for _, wait in health)
         print(
-            f"{name}: {status} after {seconds:.2f} s; health worst {max(health):.0f} ms; "
+            f"{name}: {status} after {seconds:.2f} s; health worst {worst:.0f} ms; "
             f"{grown:.0f} MiB more, {grown * MIB / len(request):.1f} times the body"
         )
         if not 200 <= status < 500:

@@ -104,31 +104,32 @@ class Line(asyncio.Protocol):
 
 
 @contextmanager
-def probing(served: Served) -> Iterator[list[float]]:
-    """Afterwards, the milliseconds of each probe. They come from a process of their own."""
-    milliseconds: list[float] = []
+def probing(served: Served) -> Iterator[list[tuple[float, float]]]:
+    """Afterwards, the second at which each health probe began, and the milliseconds it took."""
+    probes: list[tuple[float, float]] = []
     (ours, theirs), port = Pipe(), urlsplit(served.url).port
     prober = Process(target=_probe, args=[port, theirs], daemon=True)
     prober.start()
     ours.recv()
-    yield milliseconds
+    yield probes
     ours.send("stop")
-    milliseconds += ours.recv()
+    probes += ours.recv()
     prober.join()
 
 
 def _probe(port: int, pipe: Connection) -> None:
-    """Each on a new connection, as an orchestrator's are."""
+    """From a process of its own, and each on a new connection, as an orchestrator's are."""
+    first = time.perf_counter()
 
-    def once() -> float:
+    def once() -> tuple[float, float]:
         start = time.perf_counter()
         with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
             connection.sendall(http_request("GET /health/ready"))
             assert connection.recv(4096).startswith(b"HTTP/1.1 200")
-        return (time.perf_counter() - start) * 1000
+        return start - first, (time.perf_counter() - start) * 1000
 
     pipe.send(once())
-    milliseconds = [once()]
+    probes = [once()]
     while not pipe.poll(0.05):
-        milliseconds.append(once())
-    pipe.send(milliseconds)
+        probes.append(once())
+    pipe.send(probes)

@@ -27,7 +27,8 @@ _CLIENTS = 64  # enough to reach the peak
 _SETTLING = 1.0  # seconds of each load that are not counted
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
-    "long": (256, 1024, 4096, True),
+    "long": (2048, 64, 65536, True),
+    "short": (256, 1024, 4096, True),
     "medium": (32, 1024, 2048, False),
     "large-body": (1024, 1024, 256, False),
     "tiny": (1, 64, 64, False),
@@ -52,11 +53,13 @@ def overload(
                 clients, rate = (0, 10 * peak) if by_clock else (10 * _CLIENTS, None)
                 answers = uvloop.run(_load(served, request, clients, rate, seconds))
             useful = answers[200] / seconds
+            onset = [wait for start, wait in health if start < _SETTLING]
+            steady = [wait for start, wait in health if start >= _SETTLING]
             print(
                 f"{name}: peak {peak:.0f}/s; overloaded {useful:.0f}/s ({useful / peak:.0%}), "
                 f"{answers[503] / seconds:.0f} refusals/s; health median "
-                f"{statistics.median(health):.0f} ms, worst {max(health):.0f} ms; "
-                f"peak memory {memory(served, 'VmHWM'):.0f} MiB"
+                f"{statistics.median(steady):.0f} ms, worst {max(steady):.0f} ms, at the onset "
+                f"{max(onset):.0f} ms; peak memory {memory(served, 'VmHWM'):.0f} MiB"
             )
             if answers.keys() - {200, 503}:
                 raise SystemExit(f"unexpected answers: {answers}")

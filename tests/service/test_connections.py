@@ -1,14 +1,18 @@
 """Clients that are slow, odd or broken at the level of HTTP itself."""
 
+import asyncio
 import json
 import re
 import select
+import socket
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
+import uvloop
 
+from gemmserve.service.acceptor import Acceptor
 from tests.serving import connect, dial, post, serving, wait_until
 
 BODY = b'{"a": [[1, 2]], "b": [[3], [4]]}'
@@ -138,3 +142,28 @@ def test_pipelining_is_answered_in_order_and_bounded(served):
     assert statuses(connection) == [200, 200]
     (connection := dial(served)).sendall(PROBE * 1000)
     assert statuses(connection) == [200] * 257
+
+
+def test_waiting_connections_are_accepted_together():
+    made = []
+
+    class Noted(asyncio.Protocol):
+        def connection_made(self, transport):
+            made.append(transport)
+
+    async def turns_to_accept(listener):
+        acceptor, turns = Acceptor(listener, Noted, None, 1), 0
+        while len(made) < 100:
+            await asyncio.sleep(0)
+            turns += 1
+        assert made[0].get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        acceptor.close()
+        for transport in made:
+            transport.close()
+        await acceptor.wait_closed()
+        return turns
+
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, ExitStack() as clients:
+        for _ in range(100):
+            clients.enter_context(socket.create_connection(listener.getsockname()))
+        assert uvloop.run(turns_to_accept(listener)) < 10

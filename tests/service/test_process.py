@@ -6,7 +6,7 @@ import resource
 import signal
 import ssl
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -15,7 +15,7 @@ import pytest
 import trustme
 
 from gemmserve import Client, GemmserveError
-from tests.serving import connect, server_process, serving, status, wait_until
+from tests.serving import connect, dial, server_process, serving, status, wait_until
 
 BODY = b'{"a": [[1]], "b": [[1]]}'
 CPU = ("--devices=cpu", "--threads=1")
@@ -94,6 +94,17 @@ def test_a_full_disk_loses_nothing_and_space_comes_back(tmp_path):
         assert not list(store.glob("*/*"))
         held = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
         assert not [path for path in held if path.startswith(f"{store}/")]
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_it_outlives_more_connections_than_it_has_descriptors(tmp_path):
+    with server_process(store := tmp_path / "store", *CPU) as served:
+        resource.prlimit(served.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        with ExitStack() as connections:
+            for _ in range(80):
+                connections.enter_context(dial(served))
+            wait_until(lambda: "cannot be accepted" in store.with_suffix(".log").read_text())
+        assert served.http.post("/gemm", content=BODY).is_success
 
 
 def test_the_log_has_ids_and_no_secrets(tmp_path):
