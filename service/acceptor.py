@@ -13,7 +13,7 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
-_AT_ONCE = 128
+_AT_ONCE = 32
 _PAUSE = 0.5  # seconds, when there are no descriptors left
 
 log = logging.getLogger("gemmserve")
@@ -28,9 +28,11 @@ class Acceptor:
         protocol: Callable[[], asyncio.Protocol],
         tls: ssl.SSLContext | None,
         handshake_timeout: float,
+        on_arrival: Callable[[], None],
     ) -> None:
         self._listener = listener
         self._protocol = protocol
+        self._on_arrival = on_arrival
         self._tls = tls
         self._handshake_timeout = handshake_timeout if tls else None
         self._loop = asyncio.get_running_loop()
@@ -51,18 +53,24 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
+        self._on_arrival()
         for _ in range(_AT_ONCE):
-            try:
-                client, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:
-                log.error("connections cannot be accepted", extra={"problem": error.strerror})
-                self.close()
-                self._resuming = self._loop.call_later(_PAUSE, self._resume)
-                return
-            self._starting.add(task := self._loop.create_task(self._start(client)))
-            task.add_done_callback(self._starting.discard)
+            if not self._accept_one():
+                break
+
+    def _accept_one(self) -> bool:
+        try:
+            client, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return False
+        except OSError as error:
+            log.error("connections cannot be accepted", extra={"problem": error.strerror})
+            self.close()
+            self._resuming = self._loop.call_later(_PAUSE, self._resume)
+            return False
+        self._starting.add(task := self._loop.create_task(self._start(client)))
+        task.add_done_callback(self._starting.discard)
+        return True
 
     async def _start(self, client: socket.socket) -> None:
         with suppress(OSError):  # it left, or failed its handshake

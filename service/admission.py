@@ -12,8 +12,10 @@ from gemmserve.engine.devices.queue import QueueFullError
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.settings import ServerSettings
 
-TURN = 0.008  # seconds of requests in one turn of the event loop; a probe needs about four turns
-_REFUSAL_GAP, _LONGEST_HOLD = 0.002, 1.0  # seconds
+TURN = 0.008  # seconds of requests in one turn of the event loop
+_REFUSAL_GAP, _LONGEST_HOLD = 0.005, 2.0  # seconds
+_BRIEF_TURN, _LONGEST_TURN = 0.001, 0.02
+_TURNS_TO_CONNECT = 6
 _KINDS_REMEMBERED = 256
 _READING = 1e-9  # seconds to receive a byte into fresh memory, roughly
 
@@ -47,7 +49,8 @@ class Admission:
         self._max_waiting = settings.max_queue
         self._waiting = dict.fromkeys(Lane, 0)
         self._deferred: deque[asyncio.Future[None]] = deque()
-        self._calling = False
+        self._calling = self._in_turn = False
+        self._brief_turns = 0
         self._served = 0  # of the deferred, since they were last called
         self._turn_ends = self._next_refusal = 0.0
 
@@ -56,7 +59,7 @@ class Admission:
         return bool(self._deferred) or not self._take_share(received)
 
     async def await_turn(self, received: int = 0, accepted: bool = False) -> None:
-        """Bodies are read and small requests run on the event loop, so a flood must queue for it."""
+        """The event loop reads bodies and runs small requests, so a flood must queue for it."""
         if len(self._deferred) >= self._max_waiting and not accepted:
             raise overloaded()
         loop, join = asyncio.get_running_loop(), self._deferred.append
@@ -71,18 +74,26 @@ class Admission:
                 return
             join = self._deferred.appendleft
 
+    def hurry(self) -> None:
+        """A new connection may be a probe's, and takes several turns to get to its request."""
+        self._brief_turns = _TURNS_TO_CONNECT
+
     def _take_share(self, received: int) -> bool:
-        if not self._turn_ends:
-            self._turn_ends = time.perf_counter() + TURN
-            asyncio.get_running_loop().call_soon(setattr, self, "_turn_ends", 0.0)
-        elif time.perf_counter() > self._turn_ends:
+        now = time.perf_counter()
+        if not self._in_turn:
+            # However long accepting and refusing take, those who wait get as long.
+            elsewhere = min(now - self._turn_ends, _LONGEST_TURN) if self._deferred else 0
+            self._turn_ends = now + max(_BRIEF_TURN if self._brief_turns else TURN, elsewhere)
+            self._in_turn, self._brief_turns = True, max(self._brief_turns - 1, 0)
+            asyncio.get_running_loop().call_soon(setattr, self, "_in_turn", False)
+        elif now > self._turn_ends:
             return False
         self._turn_ends -= received * _READING
         return True
 
     def _call_deferred(self) -> None:
         """A few more than the last turn had time for. Waking them all would cost a tenth of it."""
-        for _ in range(min(self._served + self._served // 8 + 2, len(self._deferred))):
+        for _ in range(min(self._served + self._served // 4 + 4, len(self._deferred))):
             if not (call := self._deferred.popleft()).done():
                 call.set_result(None)
         self._served, self._calling = 0, bool(self._deferred)

@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from gemmserve.engine.errors import GemmserveError, too_large
-from gemmserve.service.exchange import FAULT
+from gemmserve.service.exchange import DROP_BODY, FAULT
 from gemmserve.service.reply import error_reply
 from gemmserve.service.settings import ServerSettings
 
@@ -97,6 +97,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._answering is not None:
+            self._drop_body()
             self._answering.disconnected = True
             self._answering.message_event.set()
         super().connection_lost(exc)
@@ -119,6 +120,8 @@ class Connection(HttpToolsProtocol):
 
     def hang_up(self) -> None:
         """Closing a socket that has unread input resets it, and the client may lose its answer."""
+        self.pipeline.clear()
+        self.cycle = self._answering or self.cycle
         if not (self._in_body or self._deaf):
             self.transport.close()
         elif not self.transport.is_closing():
@@ -129,7 +132,12 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
+        cycle.scope[DROP_BODY] = self._drop_body  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)
+
+    def _drop_body(self) -> None:
+        if self._answering is not None:
+            self._answering.body = bytearray()
 
     def _waiting_for(self) -> tuple[str, Hashable]:
         """What, and a value that changes with progress. That is None if the wait is our own."""

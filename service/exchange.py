@@ -25,6 +25,7 @@ from gemmserve.service.settings import ServerSettings
 Result = TypeVar("Result")
 
 FAULT = "gemmserve.fault"  # in the scope: why the connection gave up on the body
+DROP_BODY = "gemmserve.drop_body"  # in the scope: frees what has arrived but was not read
 _SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
 
 
@@ -109,6 +110,13 @@ class Exchange:
         More would stop all other requests, and would never be granted on a busy server.
         """
         self.reserve(max(0, min(nbytes, self._budget.limit // 2 - self._reserved)))
+
+    async def hold_refusal(self) -> None:
+        """Waits for its time to be refused, and holds nothing meanwhile."""
+        self.release()
+        if drop_body := self.scope.get(DROP_BODY):
+            drop_body()
+        await self.admission.pace_refusal()
 
     def release(self) -> None:
         self._budget.reserved -= self._reserved

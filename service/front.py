@@ -49,7 +49,7 @@ class Front(FastAPI):
         self.shortcuts: dict[str, Handler] = {}  # POST, by exact path
         self._settings = settings
         self._guard = guard
-        self._admission = admission
+        self.admission = admission
         self._logs_access = settings.access_log
         self._metrics = metrics
         self._id_pattern = secrets.token_hex(4).encode() + b"-%x"
@@ -59,7 +59,7 @@ class Front(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = scope["gemmserve"] = Exchange(scope, receive, self._settings, self._admission)
+        exchange = scope["gemmserve"] = Exchange(scope, receive, self._settings, self.admission)
         offered = exchange.headers.get(b"x-request-id")
         usable = offered is not None and _USABLE_ID.fullmatch(offered)
         exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
@@ -74,7 +74,7 @@ class Front(FastAPI):
                 if exchange.label:
                     self._metrics.count(exchange.label, exchange.device, status)
                     if status == 503:
-                        await self._admission.pace_refusal()
+                        await exchange.hold_refusal()
             await send(message)
 
         try:

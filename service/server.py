@@ -29,6 +29,7 @@ from gemmserve.service.settings import ServerSettings
 
 _SWEEP_TICKS, _TICK = 5, 0.1  # uvicorn ticks ten times a second
 _LAST_WORDS = 2  # seconds to close the devices, once requests have had their time
+_OBJECTS_PER_COLLECTION = 20_000  # more than a full queue holds, so that it is not walked in vain
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
 
 log = logging.getLogger("gemmserve")
@@ -69,7 +70,13 @@ class Server(uvicorn.Server):
         state = {"server_state": self.server_state, "app_state": self.lifespan.state}
         protocol = partial(Connection, settings, config=config, **state)
         for listener in sockets or []:
-            acceptor = Acceptor(listener, protocol, config.ssl, settings.stall_timeout)
+            acceptor = Acceptor(
+                listener,
+                protocol,
+                config.ssl,
+                settings.stall_timeout,
+                self._app.admission.hurry,
+            )
             self.servers.append(acceptor)  # type: ignore[arg-type]
 
     async def on_tick(self, counter: int) -> bool:
@@ -127,6 +134,7 @@ def serve(settings: ServerSettings) -> None:
     with listen(settings) as listener:
         server = _Process(create_app(settings), settings)
         gc.freeze()  # what exists now stays, so collections need not walk it
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)

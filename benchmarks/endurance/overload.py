@@ -27,7 +27,7 @@ _CLIENTS = 64  # enough to reach the peak
 _SETTLING = 1.0  # seconds of each load that are not counted
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
-    "long": (2048, 64, 65536, True),
+    "long": (128, 1024, 65536, True),
     "short": (256, 1024, 4096, True),
     "medium": (32, 1024, 2048, False),
     "large-body": (1024, 1024, 256, False),

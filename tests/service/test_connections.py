@@ -144,6 +144,15 @@ def test_pipelining_is_answered_in_order_and_bounded(served):
     assert statuses(connection) == [200] * 257
 
 
+def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):
+    with connect(
+        served, f"{GEMM}\r\nExpect: 100-continue", BODY + PROBE + b"broken\0"
+    ) as connection:
+        received = b"".join(iter(lambda: connection.recv(4096), b""))
+    assert served.http.get("/health/live").is_success
+    assert (received.count(b"HTTP/1.1 200"), caplog.text) == (1, "")
+
+
 def test_waiting_connections_are_accepted_together():
     made = []
 
@@ -152,7 +161,7 @@ def test_waiting_connections_are_accepted_together():
             made.append(transport)
 
     async def turns_to_accept(listener):
-        acceptor, turns = Acceptor(listener, Noted, None, 1), 0
+        acceptor, turns = Acceptor(listener, Noted, None, 1, lambda: None), 0
         while len(made) < 100:
             await asyncio.sleep(0)
             turns += 1
@@ -166,4 +175,4 @@ def test_waiting_connections_are_accepted_together():
     with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, ExitStack() as clients:
         for _ in range(100):
             clients.enter_context(socket.create_connection(listener.getsockname()))
-        assert uvloop.run(turns_to_accept(listener)) < 10
+        assert uvloop.run(turns_to_accept(listener)) < 20

@@ -115,7 +115,7 @@ def test_conversions_count_against_the_budget(tmp_path):
     with serving(tmp_path, max_in_flight_size="12MiB") as served:
         head = f"POST /gemm HTTP/1.1\r\nContent-Type: {media.SAFETENSORS}\r\nContent-Length: "
         with connect(served, f"{head}{7 << 20}"):
-            wait_until(lambda: served.app._admission.budget.reserved)
+            wait_until(lambda: served.app.admission.budget.reserved)
             assert served.http.put("/weights/w", content=file("i1")).is_success
             assert served.http.put("/weights/w", content=file("f2")).status_code == 503
             fields = {"input": file("f2")}
@@ -127,6 +127,6 @@ def test_what_is_larger_than_the_budget_still_passes_on_a_busy_server(tmp_path):
     with serving(tmp_path, max_in_flight_size="12MiB") as served:
         assert served.http.put("/weights/w", content=file).is_success
         with connect(served, "POST /gemm HTTP/1.1\r\nContent-Length: 1000"):
-            wait_until(lambda: served.app._admission.budget.reserved)
+            wait_until(lambda: served.app.admission.budget.reserved)
             assert served.http.put("/weights/w", content=file).is_success
             assert served.http.get("/weights/w", headers={"accept": media.NPY}).is_success

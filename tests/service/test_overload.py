@@ -85,7 +85,7 @@ def test_bodies_that_wait_to_be_decoded_are_bounded_and_dropped(served, monkeypa
     running = [send() for _ in range(admission.THREADS[Lane.CODEC])]
     wait_until(lambda: len(parsed) == len(running))
     gone, late = send(), send("Gemmserve-Deadline: 0.001")
-    wait_until(lambda: served.app._admission._waiting[Lane.CODEC] == 2)
+    wait_until(lambda: served.app.admission._waiting[Lane.CODEC] == 2)
     assert status(send()) == 503
     gone.close()
     # The other lanes are free.
@@ -131,7 +131,7 @@ def test_refusals_are_spaced_out_but_never_held_for_long(monkeypatch):
     monkeypatch.setattr(admission, "time", type("Frozen", (), {"perf_counter": lambda: 5.0}))
     monkeypatch.setattr(asyncio, "sleep", sleep)
     asyncio.run(refuse())
-    assert (holds[:2], len(holds), max(holds)) == (pytest.approx([0.002, 0.004]), 999, 1)
+    assert (holds[:2], len(holds), max(holds)) == (pytest.approx([0.005, 0.01]), 999, 2)
 
 
 class TestClient:

@@ -133,10 +133,10 @@ def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
     authority.cert_pem.write_to_path(trusted)
     with serving(tmp_path / "store", ssl_certfile=ours, max_request_size="1MiB") as served:
         url = served.url.replace("http", "https")
+        with Client(url) as client, pytest.raises(GemmserveError, match="SSL_CERT_FILE"):
+            client.devices()
+        monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
         with Client(url) as client:
-            with pytest.raises(GemmserveError, match="SSL_CERT_FILE"):
-                client.devices()
-            monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
             assert client.gemm([[2]] * 1000, [[3] * 1000]).data.mean() == 6
             with pytest.raises(GemmserveError, match="max-request-size"):
                 client.gemm(np.ones((1, 5_000_000), np.int8), "w")
