@@ -7,7 +7,7 @@ C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-package test-deploy lint format bench clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -35,6 +35,11 @@ test-oclgrind: build $(VENV)/.with-test
 	OCLGRIND_DATA_RACES=1 OCLGRIND_UNIFORM_WRITES=1 OCLGRIND_NUM_THREADS=1 \
 	$(BIN)/pytest -q -n auto tests/kernels/opencl/under_oclgrind.py $(ARGS)
 
+# Every path of every GPU. It fails if there is none.
+test-gpu: build $(VENV)/.with-test
+	$(BIN)/python -m tests.kernels.opencl.devices
+	$(BIN)/pytest -q -n 4 -k opencl $(ARGS)
+
 test-package: $(VENV)/.created
 	.ci/package
 
@@ -54,6 +59,9 @@ format: $(VENV)/.with-lint
 
 bench: build $(VENV)/.with-peers
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-gpu: build $(VENV)/.with-test $(VENV)/.with-examples
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -78,7 +78,7 @@ def export(name: str, path: Path, dynamo: bool = True) -> Path:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    model = _network(name)
+    model = network(name)
     model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
     batch: dict[str, Any] = (
         {"dynamic_shapes": [{0: "batch"}]}
@@ -122,7 +122,7 @@ def quantize(
     return path
 
 
-def _network(name: str) -> Any:
+def network(name: str) -> Any:
     """The architecture, with timm's names for its parameters."""
     from torch import nn
 

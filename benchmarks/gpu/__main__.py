@@ -1,73 +1,114 @@
-"""Prints the table of docs/devices.md. The peer's columns need PyTorch with CUDA."""
+"""Times a GPU beside PyTorch and CLBlast, where those are installed, and then over HTTP."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import re
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from benchmarks.gpu import cases, clblast, served
 from benchmarks.gpu.ours import Ours
-from benchmarks.gpu.programs import Conv, Gemm, resnet50
+from examples import resnet
+from gemmserve import Client
 from gemmserve.kernels import opencl
-from gemmserve.kernels.buffers import FLOAT32, INT32
+from gemmserve.kernels.buffers import FLOAT32
+from gemmserve.kernels.cpu import processor_name
 
-CASES = (
-    *(Gemm(size, size, size) for size in (1024, 4096, 8192)),
-    *(Gemm(size, size, size, INT32) for size in (4096, 8192)),
-    Gemm(128, 768, 3072),
-    Gemm(32, 4096, 4096),
-    Gemm(32, 4096, 4096, copies=10),
-    Gemm(1000, 3000, 5000),
-    Gemm(1, 8192, 8192, copies=4),
-    Conv(64, 56, 64),
-    Conv(64, 14, 256),
-    *(Gemm(size, size, size, FLOAT32) for size in (1024, 4096)),
-)
-ROW = "{:<38} {:>9} {:>8} {:>9} {:>6}  {:<24} {}"
-REPEATS = 20
+_ROW = "{:<38} {:>9} {:>8}  {}"
 
 
-def row(case: object, operations: int, ours: float, theirs: float, peer: str, note: str) -> str:
-    figures = (f"{theirs * 1e6:.1f}", f"{theirs / ours:.2f}") if theirs else ("", "")
-    speed = f"{operations / ours / 1e12:.1f}"
-    return ROW.format(str(case), f"{ours * 1e6:.1f}", speed, *figures, peer, note)
+class Job(NamedTuple):
+    name: str
+    ours: Callable[[], dict[str, Any]]
+    peers: list[Callable[[], tuple[str, float]]]
+    over_http: Callable[[Client], float] | None
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("only", nargs="?", default="", help="a regular expression that picks cases")
+    add("--path", choices=opencl.PATHS, help="by default, the fastest that works")
+    add("--devices", choices=("auto", "cpu,opencl"), default="auto", help="as for serve")
+    add("--folder", type=Path, default=Path("build/models"), help="has or gets resnet50.onnx")
+    add("--no-peers", action="store_true")
+    add("--no-http", action="store_true")
+    add("--json", type=Path, metavar="FILE", help="saves the figures")
+    return parser.parse_args()
+
+
+def jobs(backend: opencl.OpenClBackend, torch: Any, options: argparse.Namespace) -> Iterator[Job]:
+    ours = Ours(backend)
+    for case in cases.CASES:
+        peers: list[Callable[[], tuple[str, float]]] = (
+            [partial(torch.product, case)] if torch else []
+        )
+        has_clblast = clblast.LIBRARY and not options.no_peers
+        if isinstance(case, cases.Gemm) and case.output == FLOAT32 and has_clblast:
+            peers.append(partial(clblast.product, backend.info.handle, case))
+        over_http = partial(served.product, case=case) if case.pace == cases.BURSTS else None
+        if re.search(options.only, str(case)):
+            yield Job(str(case), partial(ours.product, case), peers, over_http)
+    for count in (1, 64):
+        if re.search(options.only, name := f"ResNet-50, batch {count}"):
+            file = resnet.prepare("resnet50", options.folder)
+            images = 4 * cases.random(FLOAT32, (count, 3, 224, 224)).load()
+            peers = [partial(torch.resnet50, count)] if torch else []
+            over_http = partial(served.model, file=file, images=images)
+            yield Job(name, partial(ours.model, file, images), peers, over_http)
+
+
+def measure(job: Job) -> dict[str, Any]:
+    row = {"case": job.name, **job.ours()}
+    row["peers_us"] = {name: seconds * 1e6 for name, seconds in (peer() for peer in job.peers)}
+    notes = [f"{us / row['us']:.2f}× {name} ({us:.1f})" for name, us in row["peers_us"].items()]
+    notes.append(row.get("kernel") or f"{row['with_transfers_us']:.0f} with transfers")
+    speed = row["operations"] / row["us"] / 1e6
+    text = "; ".join(notes) if row["right"] else "WRONG"
+    print(_ROW.format(job.name, f"{row['us']:.1f}", f"{speed:.1f}", text), flush=True)
+    return row
+
+
+def save(file: Path, machine: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    """A case a line, to two decimals."""
+    rounded = json.loads(json.dumps(rows), parse_float=lambda text: round(float(text), 2))
+    lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rounded)
+    file.write_text(f'{{"machine": {json.dumps(machine)},\n"cases": [\n{lines}\n]}}\n', "utf-8")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--path", choices=opencl.PATHS, help="default: the fastest that works")
-    parser.add_argument("--rounds", type=int, default=5, help="timings to take the median of")
-    parser.add_argument("--no-peer", action="store_true", help="leave PyTorch out")
-    options = parser.parse_args()
-    found = opencl.discover(gpus_only=True)
+    options = parse()
+    found = opencl.discover(gpus_only=options.devices == "auto")
     if not found.devices:
         sys.exit(found.problem)
-    backend, rounds = opencl.OpenClBackend(found.devices[0], options.path), options.rounds
-    ours, peer = Ours(backend, rounds), None
-    print(f"{backend.info.name}, driver {backend.info.driver_version}, path {backend.path}")
-    if not options.no_peer and find_spec("torch") and import_module("torch").cuda.is_available():
-        peer = import_module("benchmarks.gpu.peer")
-        print(f"a large copy moves {peer.bandwidth(rounds) / 1e9:.0f} GB/s")
+    backend, torch = opencl.OpenClBackend(found.devices[0], options.path), None
+    machine: dict[str, Any] = {"gpu": backend.info.name, "driver": backend.info.driver_version}
+    machine |= {"path": backend.path, "cpu": processor_name()}
+    if not options.no_peers and find_spec("torch") and import_module("torch").cuda.is_available():
+        torch = import_module("benchmarks.gpu.peer")
+        machine |= {"torch": torch.VERSION, "copy_gb_s": round(torch.bandwidth() / 1e9)}
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
 
-    print(ROW.format("case", "µs", "TOP/s", "peer µs", "ratio", "peer", "kernel"))
-    all_right = True
-    for case in CASES:
-        kernel, right = ours.check(case.step())
-        seconds = ours.seconds_each([case.step(turn) for turn in range(REPEATS)])
-        name, theirs = peer.product(case, REPEATS, rounds) if peer else ("", 0)
-        print(
-            row(case, case.step().operations, seconds, theirs, name, kernel if right else "WRONG")
-        )
-        all_right &= right
-    for images in (1, 64):
-        seconds, wall, right = ours.resnet50(images)
-        name, theirs = ("PyTorch float16", peer.resnet50(images, rounds)) if peer else ("", 0)
-        note = f"{wall * 1e6:.0f} µs with transfers" if right else "WRONG"
-        operations = resnet50(images).operations
-        print(row(f"ResNet-50, batch {images}", operations, seconds, theirs, name, note))
-        all_right &= right
-    sys.exit(not all_right)
+    print(_ROW.format("case", "µs", "TOP/s", "speed over each peer (its µs); kernel"))
+    results = [(job, measure(job)) for job in jobs(backend, torch, options)]
+    if not options.no_http:
+        print("\nOver HTTP")
+        with served.server(backend.path, options.devices) as client:
+            for job, row in results:
+                if job.over_http:
+                    row["http_us"] = job.over_http(client) * 1e6
+                    print(f"{job.name:<38} {row['http_us']:9.0f}", flush=True)
+    rows = [row for _, row in results]
+    if options.json:
+        save(options.json, machine, rows)
+    sys.exit(not all(row["right"] for row in rows))
 
 
 if __name__ == "__main__":

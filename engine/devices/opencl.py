@@ -40,14 +40,18 @@ class OpenClDevice(Device):
         }
 
 
-def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | None]:
-    """The devices that the settings allow, and why there is no GPU if there is none."""
+def discover_allowed(settings: EngineSettings) -> opencl.Discovery:
     if settings.opencl_path not in (None, *opencl.PATHS):
         given = shorten(str(settings.opencl_path), 24)
         raise invalid("opencl_path", f"is {given}; use one of {', '.join(opencl.PATHS)}")
     if settings.devices == "cpu":
-        return [], "No GPU is used, since --devices is cpu; set it to auto."
-    found = opencl.discover(gpus_only=settings.devices == "auto")
+        return opencl.Discovery((), "No GPU is used, since --devices is cpu; set it to auto.")
+    return opencl.discover(gpus_only=settings.devices == "auto")
+
+
+def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | None]:
+    """The devices that the settings allow, and why there is no GPU if there is none."""
+    found = discover_allowed(settings)
     return [
         OpenClDevice(index, info, settings) for index, info in enumerate(found.devices)
     ], found.problem

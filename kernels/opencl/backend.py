@@ -15,6 +15,7 @@ from gemmserve.kernels.opencl.discovery import DeviceInfo
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
 from gemmserve.kernels.opencl.selftest import open_tested, rehearse
+from gemmserve.kernels.opencl.tiles import tuning_for
 from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, paths_offered
 from gemmserve.kernels.program import Program
 
@@ -74,7 +75,7 @@ class OpenClBackend:
 def _open(info: DeviceInfo, path: str) -> Device:
     if path in TENSOR_PATHS:
         rehearse(info, path)
-    return open_tested(info, path)
+    return open_tested(info, tuning_for(info, path))
 
 
 def _divides(step: steps.Step) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyopencl as cl
 
@@ -16,15 +16,16 @@ from gemmserve.kernels.opencl.tuning import compute_capability
 _HIDDEN = "//sm_90a "
 
 
-def build_all(context: cl.Context, modules: Iterable[Module]) -> dict[Module, cl.Program]:
-    modules = list(modules)
+def build_each(context: cl.Context, modules: Iterable[Module]) -> Iterator[Future[cl.Program]]:
+    """Each module's program or error, in order, as soon as it is there."""
     # Other compilers take turns anyway, or crash when they do not.
     is_nvidia = compute_capability(context.devices[0]) > (0, 0)
-    threads = min(os.cpu_count() or 1, 8) if is_nvidia else 1
+    threads = min(os.cpu_count() or 1, 16) if is_nvidia else 1
     with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always leave a log
-        programs = pool.map(lambda module: _build(context, module), modules)
-        return dict(zip(modules, programs, strict=True))
+        for future in [pool.submit(_build, context, module) for module in modules]:
+            wait([future])
+            yield future
 
 
 def divides_exactly(device: cl.Device) -> bool:
@@ -33,7 +34,7 @@ def divides_exactly(device: cl.Device) -> bool:
 
 def edit_ptx(ptx: str, module: Module) -> str:
     """Says what OpenCL C has no words for."""
-    if _HIDDEN in ptx:  # see cl/multiply_wgmma.cl
+    if _HIDDEN in ptx:  # see cl/wgmma.cl
         ptx = re.sub(r"\.target sm_90\w*", ".target sm_90a", ptx).replace(_HIDDEN, "")
     return re.sub(r"\.reqntid.*", rf"\g<0>\n.minnctapersm {module.residents}", ptx)
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyopencl as cl
 
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.opencl.compiler import build_all
+from gemmserve.kernels.opencl.compiler import build_each
 from gemmserve.kernels.opencl.discovery import DeviceInfo
 from gemmserve.kernels.opencl.lanes import Lanes
 from gemmserve.kernels.opencl.launch import Launch, Plan, Resident
-from gemmserve.kernels.opencl.library import all_modules
+from gemmserve.kernels.opencl.library import Module, all_modules
 from gemmserve.kernels.opencl.tuning import Tuning
 
 # PoCL finishes compiling a kernel at its first launch, and does it again for the first grid of
@@ -26,17 +26,29 @@ class Device:
         self.max_bytes = min(info.max_allocation_bytes, 1 << 35)  # chunks are counted in an int
         self.token = object()  # keeps its weights apart from another context's in a cache
         self._context = cl.Context([info.handle])
-        programs = build_all(self._context, all_modules(tuning))
-        self.lanes = Lanes(self._context, programs)
+        modules = all_modules(tuning)
+        builds = zip(modules, list(build_each(self._context, modules)), strict=True)
+        self._programs = {module: build.result() for module, build in builds}
+        self.lanes = Lanes(self._context, self._programs)
 
         items = _POCL_LARGE_GRID if info.platform == "Portable Computing Language" else 1
         self.run_now(
             [
                 Launch.of(module, name, items, [None] * (cl.Kernel(program, name).num_args - 1))
-                for module, program in programs.items()
+                for module, program in self._programs.items()
                 for name in module.kernels
             ]
         )
+
+    def try_building(self, modules: Sequence[Module]) -> Iterator[None]:
+        """Adds those that compile. Yields once for each."""
+        for module, build in zip(modules, build_each(self._context, modules), strict=True):
+            if not isinstance(build.exception(), cl.Error):
+                self._programs[module] = build.result()
+            yield
+
+    def has(self, module: Module) -> bool:
+        return module in self._programs
 
     def allocate(self, nbytes: int) -> Resident:
         return Resident(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes), nbytes)

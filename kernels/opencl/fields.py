@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from gemmserve.kernels.buffers import DType
+from gemmserve.kernels.buffers import UINT8, DType
 from gemmserve.kernels.opencl.launch import Launch, Memory
 from gemmserve.kernels.opencl.library import CHUNK, TYPE_CODES, ceil_div, divisor, record
 from gemmserve.kernels.opencl.planner import Planner
@@ -16,6 +16,7 @@ from gemmserve.kernels.stage import QuantizedSum
 from gemmserve.kernels.steps import Window
 
 _GROUPS_TO_FILL_A_UNIT = 3
+_LINE = 8  # as in operands.cl
 
 
 def window_record(window: Window, plane: Sequence[int], output: Sequence[int]) -> ctypes.Structure:
@@ -64,6 +65,7 @@ def sum_along(
     dtype: DType,
     shape: Sequence[int],
     multiplier: int = 1,
+    offset: int = 0,
 ) -> Launch:
     """8-bit [outer, length, inner] → int32 [outer, inner]."""
     outer, length, inner = shape
@@ -76,6 +78,7 @@ def sum_along(
         inner=divisor(inner),
         type=TYPE_CODES[dtype],
         multiplier=multiplier,
+        offset=offset,
     )
 
 
@@ -103,22 +106,27 @@ def strided_copy(
 
 
 class WeightLayout(NamedTuple):
-    """Matrices of rows that run along the depth, and how they are cut into chunks."""
+    """Weights that arrive as [matrices, columns, taps, length], and how they are packed."""
 
     dtype: DType
     matrices: int
-    rows: int
+    columns: int
+    taps: int
     length: int
-    depth_outermost: bool = False  # a matrix arrives as [length, rows]
-    chunks_outermost: bool = False  # it leaves as [chunks, rows]; there is only one
+    depth_outermost: bool = False  # a matrix arrives as [length, columns], with one tap
+    line: int = _LINE  # how many chunks of a column stay together
 
     @property
-    def chunks_per_row(self) -> int:
+    def chunks_per_tap(self) -> int:
         return ceil_div(self.length * self.dtype.itemsize, CHUNK)
 
     @property
+    def depth(self) -> int:
+        return ceil_div(self.taps * self.chunks_per_tap, self.line) * self.line
+
+    @property
     def nbytes(self) -> int:
-        return self.matrices * self.rows * self.chunks_per_row * CHUNK
+        return self.matrices * self.columns * self.depth * CHUNK
 
 
 def pack_weights(planner: Planner, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
@@ -128,13 +136,22 @@ def pack_weights(planner: Planner, source: Memory, target: Memory, layout: Weigh
         chunks,
         [source, target],
         chunks=chunks,
-        rows=divisor(layout.rows),
-        chunks_per_row=divisor(layout.chunks_per_row),
+        columns=divisor(layout.columns),
+        depth=divisor(layout.depth),
+        chunks_per_tap=divisor(layout.chunks_per_tap),
+        taps=layout.taps,
         length=layout.length,
         type=TYPE_CODES[layout.dtype],
-        matrix_stride=layout.rows * layout.length,
-        row_stride=1 if layout.depth_outermost else layout.length,
-        depth_stride=layout.rows if layout.depth_outermost else 1,
-        row_pitch=1 if layout.chunks_outermost else layout.chunks_per_row,
-        chunk_pitch=layout.rows if layout.chunks_outermost else 1,
+        column_stride=1 if layout.depth_outermost else layout.taps * layout.length,
+        depth_stride=layout.columns if layout.depth_outermost else 1,
+        line=layout.line,
     )
+
+
+def sum_columns(planner: Planner, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
+    """Of 8-bit weights, as int8."""
+    shape = (layout.matrices * layout.columns, layout.taps * layout.length, 1)
+    if layout.depth_outermost:
+        shape = (layout.matrices, layout.length, layout.columns)
+    offset = -128 * shape[1] * (layout.dtype == UINT8)
+    return sum_along(planner, source, target, layout.dtype, shape, offset=offset)

@@ -50,7 +50,7 @@ class Lane:
 
     def run(self, plan: Plan, inputs: Sequence[Array], outputs: Sequence[Array]) -> Events:
         """Fills `outputs`, the last of which receives the plan's failure if it has one."""
-        binding, staging = self._bound(plan), self._staging
+        binding, staging = self.bind(plan), self._staging
         blocks, results = binding.blocks, plan.outputs
         for region, array in zip(plan.inputs, inputs, strict=True):
             if region is not None:
@@ -73,7 +73,7 @@ class Lane:
         self.arena.clear()
         self._detach_all()
 
-    def _bound(self, plan: Plan) -> Binding:
+    def bind(self, plan: Plan) -> Binding:
         if (binding := self._bindings.get(plan)) is None:
             binding = self._bindings[plan] = Binding(plan, self._programs, self._queue)
         if not binding.is_attached:

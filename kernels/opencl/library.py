@@ -10,13 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
-from gemmserve.kernels.opencl.tuning import NVIDIA_PATHS, Tile, Tuning
+from gemmserve.kernels.opencl.tuning import NVIDIA_PATHS, TENSOR_PATHS, WARPGROUP, Tile, Tuning
 
 _FOLDER = Path(__file__).parent / "cl"
 
 TYPE_CODES = {UINT8: 0, INT8: 1, INT16: 2, INT32: 3, FLOAT32: 4}
 RULE_NONE = 3
 CHUNK = 16  # bytes
+
+_TILED_FILES = {
+    "portable": "multiply_portable slab tiled",
+    "mma": "tensor_cores multiply_mma slab tiled",
+    "wgmma": "tensor_cores wgmma ring slab pipeline",
+}
+_REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 
 _KERNEL = re.compile(r"^KERNEL\(\w+\)\s+(\w+)\([^)]*?(\w+) p\)", re.MULTILINE)
 _STRUCT = re.compile(r"typedef struct \{([^}]*)\} (\w+);")
@@ -50,6 +57,7 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
         "FLOAT_SUMS": floats,
         "THREADS": threads,
         "NVIDIA": path in NVIDIA_PATHS,
+        "TENSOR_CORES": path in TENSOR_PATHS,
         "KHRONOS": path == "khronos",
         "ARM": path == "arm",
     }
@@ -62,24 +70,31 @@ def steps_module(tuning: Tuning) -> Module:
 
 
 def untiled_module(tuning: Tuning, floats: bool) -> Module:
-    return _module(tuning, floats, tuning.group, "stage operands skinny depthwise")
+    return _module(tuning, floats, tuning.group, "stage emit operands skinny depthwise")
 
 
 def tiled_module(tuning: Tuning, dtype: DType, tile: Tile) -> Module:
-    """Only tensor cores need one for each 8-bit type of input."""
     sizes = {"TILE_M": tile.rows, "TILE_N": tile.columns, "TILE_K": tile.depth}
     sizes |= {"PART_M": tile.part[0], "PART_N": tile.part[1], "STAGES": tile.stages}
-    macros = [f"{name}={size}" for name, size in sizes.items()]
-    multiply = f"multiply_{tile.multiply}"
-    if tile.uses_tensor_cores:
-        multiply = f"tensor_cores {multiply}"
-        macros += [f'INPUT_CACHE="{tile.cache[:2]}"', f'WEIGHT_CACHE="{tile.cache[2:]}"']
-        macros.append(f'INPUT_TYPE="{"u8" if dtype == UINT8 else "s8"}"')
+    sizes |= {"FEEDERS": tile.threads, "SLAB_COLUMNS": tile.columns}
+    operands = []
     if tile.multiply == "wgmma":
-        macros += _wgmma_operands(tile.part[1])
-    files = f"stage operands feed {multiply} tiled"
-    module = _module(tuning, dtype == FLOAT32, tile.threads, files, *macros)
+        sizes |= {"FEEDERS": WARPGROUP, "SLAB_COLUMNS": 32}
+        sizes["FETCHER_REGISTERS"], sizes["MULTIPLIER_REGISTERS"] = _share_registers(tile)
+        operands = _wgmma_operands(tile.columns)
+    macros = [f"{name}={size}" for name, size in sizes.items()]
+    files = f"stage emit operands feed {_TILED_FILES[tile.multiply]}"
+    module = _module(tuning, dtype == FLOAT32, tile.threads, files, *macros, *operands)
     return replace(module, residents=tile.residents)
+
+
+def _share_registers(tile: Tile) -> tuple[int, int]:
+    """For a work-item that fetches and one that multiplies, or zeros if equal shares will do."""
+    equal = _REGISTERS // (tile.residents * tile.threads) // 8 * 8
+    if equal >= tile.columns // 2 + _STAGE_REGISTERS:
+        return 0, 0
+    fetcher = max(56, 24 + tile.rows // 4)
+    return fetcher, (equal + (equal - fetcher) // (tile.rows // 64)) // 8 * 8
 
 
 def _wgmma_operands(columns: int) -> list[str]:

@@ -75,7 +75,7 @@ def _gate_table(step: Lstm, gates: int) -> np.ndarray:
 
 def _packed(planner: Planner, weights: Buffer) -> Memory:
     rows, length = weights.shape
-    layout = WeightLayout(INT8, 1, rows, length, chunks_outermost=True)
+    layout = WeightLayout(INT8, 1, rows, 1, length, line=1)
     return planner.packed(
         weights,
         layout,

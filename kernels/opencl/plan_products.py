@@ -22,9 +22,14 @@ from gemmserve.kernels.opencl.library import (
     tiled_module,
     untiled_module,
 )
-from gemmserve.kernels.opencl.plan_stage import StageBuffers, plan_stage
+from gemmserve.kernels.opencl.plan_stage import (
+    StageBuffers,
+    int32_levels,
+    plan_stage,
+    quickest_form,
+)
 from gemmserve.kernels.opencl.planner import Planner
-from gemmserve.kernels.opencl.tuning import Tile, Tuning
+from gemmserve.kernels.opencl.tuning import Extent, Tile, Tuning
 from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.steps import Conv, Gemm, Pair, Product, Window
 
@@ -86,7 +91,7 @@ def plan_gemm(planner: Planner, step: Gemm) -> str:
     source = _gatherable_input(planner, step, matrices)
     if step.row_zero_point is not None:
         source = replace(source, zero_point=0, row_zero_points=planner.memory(step.row_zero_point))
-    layout = WeightLayout(dtype, weight_matrices, columns, depth, not step.transposed)
+    layout = WeightLayout(dtype, weight_matrices, columns, 1, depth, not step.transposed)
     return "gemm_" + _plan_product(planner, step, source, layout)
 
 
@@ -108,7 +113,7 @@ def plan_conv(planner: Planner, step: Conv) -> str:
     )
     source = _gatherable_input(planner, step, matrices)
     m = source.matrices
-    layout = WeightLayout(step.weights.dtype, m.count, m.columns * m.taps, m.channels)
+    layout = WeightLayout(step.weights.dtype, m.count, m.columns, m.taps, m.channels)
     return "conv_" + _plan_product(planner, step, source, layout)
 
 
@@ -154,7 +159,7 @@ def _fold_window_row(m: _Matrices) -> tuple[Window, _Matrices]:
 
 def _plan_product(planner: Planner, step: Product, source: _Input, layout: WeightLayout) -> str:
     m = source.matrices
-    weights, column_sums = _packed_weights(planner, step.weights, layout, m.depth)
+    weights, column_sums = _packed_weights(planner, step.weights, layout)
     buffers, stage = plan_stage(planner, step)
     buffers = buffers._replace(column_sums=column_sums)
     if column_sums is not None:
@@ -176,18 +181,18 @@ def _plan_product(planner: Planner, step: Product, source: _Input, layout: Weigh
 
 
 def _packed_weights(
-    planner: Planner, weights: Buffer, layout: WeightLayout, depth: int
+    planner: Planner, weights: Buffer, layout: WeightLayout
 ) -> tuple[Memory, Memory | None]:
     """The packed weights and, for integers, the sum of each column."""
-    columns = layout.nbytes // (depth * CHUNK)
+    columns = layout.matrices * layout.columns
 
     def pack(source: Memory, packed: Memory, sums: Memory | None = None) -> Iterator[Launch]:
         yield fields.pack_weights(planner, source, packed, layout)
         if sums is not None:
-            yield fields.sum_along(planner, packed, sums, INT8, (columns, depth * CHUNK, 1))
+            yield fields.sum_columns(planner, source, sums, layout)
 
     sizes = [layout.nbytes] if layout.dtype == FLOAT32 else [layout.nbytes, 4 * columns]
-    packed, *sums = planner.packed(weights, (layout, depth), sizes, pack)
+    packed, *sums = planner.packed(weights, layout, sizes, pack)
     return packed, sums[0] if sums else None
 
 
@@ -196,10 +201,11 @@ def _row_sums(planner: Planner, source: _Input) -> Memory:
     m = replace(source.matrices, columns=1)
     shape = (m.taps, m.channels)
     ones = Constant(INT8, shape, ("ones", math.prod(shape)), lambda: np.ones(shape, INT8))
-    weights, column_sums = _packed_weights(planner, ones, WeightLayout(INT8, 1, *shape), m.depth)
+    weights, column_sums = _packed_weights(planner, ones, WeightLayout(INT8, 1, 1, *shape))
     sums = planner.scratch(4 * m.count * m.rows)
-    low, high = type_range(INT32)
-    stage = record("Stage", type=TYPE_CODES[INT32], pitch=1, low=low, high=high)
+    stage = record(
+        "Stage", type=TYPE_CODES[INT32], pitch=1, levels=int32_levels(0, *type_range(INT32))
+    )
     buffers = StageBuffers(sums, column_sums=column_sums)
     _multiply(planner, replace(source, matrices=m), weights, 1, buffers, stage, None, False)
     return sums
@@ -207,16 +213,13 @@ def _row_sums(planner: Planner, source: _Input) -> Memory:
 
 def _best_tile(tuning: Tuning, m: _Matrices) -> Tile | None:
     """The tile that should finish first, or None for the skinny kernel."""
-    if m.rows <= _SKINNY_ROWS or m.columns <= _SKINNY_COLUMNS:
+    extent, units = Extent(m.count, m.rows, m.columns, m.depth, m.gathers), tuning.compute_units
+    tile = min(tuning.tiles(m.dtype), key=lambda tile: tile.microseconds(extent, units))
+    # Bulk copies read weights faster than work-items can, if there are tiles for enough units.
+    streams = tile.multiply == "wgmma" and 2 * tile.count(extent) > units
+    if (m.rows <= _SKINNY_ROWS and not streams) or m.columns <= _SKINNY_COLUMNS:
         return None
-
-    def time(tile: Tile) -> float:
-        tiles = m.count * ceil_div(m.rows, tile.rows) * ceil_div(m.columns, tile.columns)
-        depth = ceil_div(m.depth, tile.depth) * tile.depth
-        cost = tile.rows * tile.columns * (depth * tile.depth_cost + tile.stage_cost)
-        return ceil_div(tiles, tuning.compute_units) * cost
-
-    return min(tuning.tiles(m.dtype), key=time)
+    return tile
 
 
 def _multiply(
@@ -232,31 +235,36 @@ def _multiply(
     """Adds the launch. The matrices' results lie side by side, or one below the other."""
     m, tuning = source.matrices, planner.tuning
     height, width = (tile.rows, tile.columns) if tile else (4, 4)
-    across = ceil_div(m.columns, width)
-    per_matrix = ceil_div(m.rows, height) * across
+    down, across = ceil_div(m.rows, height), ceil_div(m.columns, width)
+    per_matrix = down * across
     tiles = m.count * per_matrix
     operands: list[Memory | None] = [source.memory, weights]
     if tile:
         module, kernel = tiled_module(tuning, m.dtype, tile), "tiled"
         operands.append(_padding(planner, source, tile))
-        team_bits, items = 0, tiles * tile.threads
+        team_bits, items = 0, tile.groups(tiles, tuning.compute_units) * tile.threads
     else:
         module, kernel = untiled_module(tuning, m.dtype == FLOAT32), "skinny"
         team_bits = fields.team_bits(tuning, tiles, m.depth, coalescing=8)
         items = tiles << team_bits
     flips = m.dtype == UINT8 and not (tile and tile.uses_tensor_cores)
     stage.zero_point_in = source.zero_point - 128 * flips
+    buffers = buffers._replace(row_zero_points=source.row_zero_points)
+    if tile and m.columns % 4 == 0:
+        stage.form = quickest_form(buffers, stage)
     launch = Launch.of(
         module,
         kernel,
         items,
-        [*operands, *buffers._replace(row_zero_points=source.row_zero_points)],
+        [*operands, *buffers],
         rows=m.rows,
         columns=m.columns,
         depth=m.depth,
         tiles=tiles,
         tiles_per_matrix=divisor(per_matrix),
         tiles_per_band=divisor(_BAND * across),
+        whole_bands=down // _BAND,
+        last_band=divisor(down % _BAND or _BAND),
         weight_matrices=divisor(weight_matrices),
         input_step=m.chunks_per_tap * (1 if m.groups > 1 else m.rows),
         row_step=0 if side_by_side else m.rows,
@@ -267,7 +275,7 @@ def _multiply(
         chunks_per_tap=divisor(m.chunks_per_tap),
         taps_per_row=divisor(m.window.size[1]),
         padding=(source.zero_point & 0xFF) * 0x01010101,
-        flip=0x80808080 * flips,
+        is_unsigned=m.dtype == UINT8,
         team_bits=team_bits,
         stage=stage,
     )

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+from enum import IntEnum
 from typing import NamedTuple
 
-from gemmserve.kernels.buffers import FLOAT32
-from gemmserve.kernels.opencl.fields import sum_record
+import numpy as np
+
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from gemmserve.kernels.opencl.launch import Memory
 from gemmserve.kernels.opencl.library import TYPE_CODES, record
 from gemmserve.kernels.opencl.planner import Planner
-from gemmserve.kernels.stage import FloatStage, IntegerStage
+from gemmserve.kernels.stage import FloatStage, IntegerStage, Residual, Rule, type_range
 from gemmserve.kernels.steps import Product
+
+
+class Form(IntEnum):
+    ANY = 0
+    INT32 = 1
+    FIXED = 2
+    FLOAT = 3
+    RESIDUAL = 4
 
 
 class StageBuffers(NamedTuple):
@@ -39,35 +49,89 @@ def plan_stage(planner: Planner, step: Product) -> tuple[StageBuffers, ctypes.St
         depth = step.operations // (2 * step.output.size)
         fields.headroom = max(2**31 - 1 - depth * 255 * 255, 0)
     if isinstance(step.stage, IntegerStage):
-        return _integer_stage(planner, step.stage, buffers, fields), fields
+        return _integer_stage(planner, step.stage, step.output.dtype, buffers, fields), fields
     return _float_stage(planner, step.stage, buffers, fields), fields
 
 
+def quickest_form(buffers: StageBuffers, stage: ctypes.Structure) -> Form:
+    """For a product whose columns come in aligned fours. See `assume_form` in cl/stage.cl."""
+    if buffers.row_zero_points or buffers.row_sums or buffers.table or stage.is_coarse:
+        return Form.ANY
+    if stage.type not in (TYPE_CODES[UINT8], TYPE_CODES[INT8]):
+        return Form.INT32 if stage.type == TYPE_CODES[INT32] else Form.ANY
+    if stage.has_residual:
+        return Form.RESIDUAL if stage.rule == Rule.FLOAT and not stage.sum_levels.caps else Form.ANY
+    if stage.levels.caps:
+        return Form.ANY
+    return Form.FLOAT if stage.rule == Rule.FLOAT else Form.FIXED
+
+
+def int32_levels(zero_point: int, low: int, high: int) -> ctypes.Structure:
+    """Such that adding the zero point to a clamped value cannot overflow."""
+    least, greatest = type_range(INT32)
+    zero_point = min(max(zero_point, low - greatest), high - least)  # further out, nothing changes
+    low, high = max(low - zero_point, least), min(high - zero_point, greatest)
+    return record("Levels", zero_point=zero_point, low=low, high=high)
+
+
+def _final_levels(dtype: DType, zero_point: int, low: int, high: int) -> ctypes.Structure:
+    shift = 128 * (dtype == INT8)
+    zero_point, low, high = zero_point + shift, low + shift, high + shift
+    caps = dtype == INT16 or high < 255
+    return record("Levels", zero_point=zero_point, low=low, high=high, caps=caps)
+
+
 def _integer_stage(
-    planner: Planner, stage: IntegerStage, buffers: StageBuffers, fields: ctypes.Structure
+    planner: Planner,
+    stage: IntegerStage,
+    dtype: DType,
+    buffers: StageBuffers,
+    fields: ctypes.Structure,
 ) -> StageBuffers:
-    fields.low, fields.high = stage.low, stage.high
-    # Further out, every result is the same bound, and `to_level` would overflow.
-    fields.zero_point = min(max(stage.zero_point, stage.low - 2**31 + 1), stage.high + 2**31)
-    if rescale := stage.rescale:
-        fields.rule, fields.shifts_left = rescale.rule, bool(rescale.exponent.max() > 0)
-        buffers = buffers._replace(
-            multipliers=planner.parameter(rescale.multiplier),
-            exponents=planner.parameter(rescale.exponent if rescale.exponent.any() else None),
-        )
-    if residual := stage.residual:
-        fields.addend_type = TYPE_CODES[residual.addend.dtype]
-        fields.addend_is_a, fields.sum = residual.addend_is_a, sum_record(residual.sum)
-        buffers = buffers._replace(addend=planner.memory(residual.addend))
-    return buffers._replace(
+    buffers = buffers._replace(
         sum_bias=planner.memory(stage.bias), table=planner.parameter(stage.table)
     )
+    if (rescale := stage.rescale) is None:
+        fields.levels = int32_levels(stage.zero_point, stage.low, stage.high)
+        return buffers
+
+    fields.rule, fields.flip = rescale.rule, _flip(dtype)
+    buffers = buffers._replace(multipliers=planner.parameter(rescale.multiplier))
+    if rescale.rule != Rule.FLOAT:
+        # A multiplier of 0 gives 0 with any exponent.
+        exponents = np.where(rescale.multiplier == 0, -31, rescale.exponent).astype(INT32)
+        fields.is_coarse = bool(exponents.max() > -2)
+        buffers = buffers._replace(exponents=planner.parameter(exponents))
+    if stage.residual is None:
+        fields.levels = _final_levels(dtype, stage.zero_point, stage.low, stage.high)
+        return buffers
+
+    fields.levels = record(
+        "Levels", zero_point=stage.zero_point, low=stage.low, high=stage.high, caps=True
+    )
+    _describe_residual(stage.residual, dtype, fields)
+    return buffers._replace(addend=planner.memory(stage.residual.addend))
+
+
+def _describe_residual(residual: Residual, dtype: DType, fields: ctypes.Structure) -> None:
+    by, own_type = residual.sum, residual.addend.dtype
+    fields.has_residual, fields.residual_flip = True, _flip(own_type)
+    fields.residual_origin = 2**23 + 128 * (own_type == INT8)
+    fields.sum_offset, fields.sum_levels = by.offset, _final_levels(dtype, 0, by.low, by.high)
+    if residual.addend_is_a:
+        fields.first_ratio, fields.residual_ratio = by.b_ratio, by.a_ratio
+    else:
+        fields.residual_ratio, fields.last_ratio = by.b_ratio, by.a_ratio
+
+
+def _flip(dtype: DType) -> int:
+    return 0x80808080 * (dtype == INT8)
 
 
 def _float_stage(
     planner: Planner, stage: FloatStage, buffers: StageBuffers, fields: ctypes.Structure
 ) -> StageBuffers:
-    fields.beta, fields.float_low, fields.float_high = stage.beta, stage.low, stage.high
+    fields.beta, fields.floor, fields.ceiling = stage.beta, stage.low, stage.high
     return buffers._replace(
         sum_bias=planner.memory(stage.sum_bias),
         multipliers=planner.parameter(stage.scale),

@@ -5,37 +5,39 @@ from __future__ import annotations
 import copy
 import subprocess
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, Prepared
-from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array, Buffer, Constant, DType
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant, DType
 from gemmserve.kernels.opencl.device import Device
 from gemmserve.kernels.opencl.discovery import DeviceInfo, discover
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.tuning import Tile, paths_offered, tuning_for
+from gemmserve.kernels.opencl.stopwatch import KeepingCache
+from gemmserve.kernels.opencl.tiles import tuning_for
+from gemmserve.kernels.opencl.tuning import Tile, Tuning, paths_offered
 from gemmserve.kernels.program import Program
-from gemmserve.kernels.stage import FloatStage
-from gemmserve.kernels.steps import Gemm
+from gemmserve.kernels.stage import (
+    FloatStage,
+    IntegerStage,
+    OutputStage,
+    QuantizedSum,
+    Rescale,
+    Residual,
+    Rule,
+)
+from gemmserve.kernels.steps import Conv, Window
 
 _REHEARSAL_SECONDS = 300
 
 
-class _NoCache:
-    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
-        return prepare()
-
-    def has_room(self, key: Hashable, nbytes: int) -> bool:
-        return True
-
-
-def open_tested(info: DeviceInfo, path: str) -> Device:
+def open_tested(info: DeviceInfo, tuning: Tuning) -> Device:
     try:
         with translated_errors():
-            device = Device(info, tuning_for(info.handle, path, info.is_gpu))
+            device = Device(info, tuning)
         self_test(device)
     except DeviceMemoryError as error:
         raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
@@ -58,51 +60,85 @@ def rehearse(info: DeviceInfo, path: str) -> None:
         raise DeviceFaultError(f"its self-test did not finish: {error}") from error
 
 
-def with_one_tile(device: Device, tile: Tile) -> Device:
-    """The same device, made to use one of its tiles whatever the shape."""
-    narrowed = copy.copy(device)
-    narrowed.tuning = replace(device.tuning, float_tiles=(tile,), integer_tiles=(tile,))
+def with_one_tile(device: Device, tile: Tile, units: int | None = None) -> Device:
+    """The same device, made to use one tile whatever the shape, and perhaps fewer units."""
+    narrowed, units = copy.copy(device), units or device.tuning.compute_units
+    narrowed.tuning = replace(
+        device.tuning, float_tiles=(tile,), integer_tiles=(tile,), compute_units=units
+    )
     return narrowed
 
 
 def self_test(device: Device) -> None:
-    """Runs each tile and the skinny kernel on ragged shapes that span more than one tile."""
     for dtype in (UINT8, INT8, FLOAT32):
         for tile in device.tuning.tiles(dtype):
-            _check(with_one_tile(device, tile), dtype, tile, tile.rows + 5)
-        _check(device, dtype, tile, rows=3)
+            check_tile(device, dtype, tile)
+        _check(device, dtype, rows=3, columns=12, depth=20)  # the skinny kernel
 
 
-def _check(device: Device, dtype: DType, tile: Tile, rows: int) -> None:
-    """The floats are small whole numbers, so their sums are exact in any order.
+def check_tile(device: Device, dtype: DType, tile: Tile) -> None:
+    """On a ragged shape of four tiles, of which a work-group that can takes several."""
+    narrowed = with_one_tile(device, tile, units=1)
+    _check(narrowed, dtype, tile.rows + 5, tile.columns + 12, 3 * tile.depth + 1)
 
-    The scale and the bias then show whether the compiler fuses what must be rounded twice.
+
+def _check(device: Device, dtype: DType, rows: int, columns: int, depth: int) -> None:
+    """A padded convolution with three taps of about `depth` chunks, through each form of the stage.
+
+    The floats are small whole numbers, so their sums are exact in any order.
     """
-    rng = np.random.default_rng(0)
-    columns, depth = tile.columns + 6, (9 * tile.depth * 16 - 3) // dtype.itemsize
-    x = rng.integers(0, 256, (1, rows, depth)).astype(dtype)
-    weights = rng.integers(-128, 128, (1, depth, columns)).astype(INT8)
-    scale, bias = rng.random((2, columns), FLOAT32)
+    rng, channels = np.random.default_rng(0), (16 * depth - 3) // dtype.itemsize
+    x = rng.integers(0, 256, (1, rows, 1, channels)).astype(dtype)
+    weights = rng.integers(-128, 128, (columns, 3, 1, channels))
     zero_point = 0 if dtype == FLOAT32 else 7
-    sums: Array = np.einsum("gmk,gkn->gmn", x.astype(np.int32) - zero_point, weights)
-    expected = sums.astype(FLOAT32) * scale + bias * 2**15
+    padded = np.pad(x[0, :, 0].astype(np.float64) - zero_point, ((1, 1), (0, 0)))
+    sums = sum(padded[tap : tap + rows] @ weights[:, tap, 0].T for tap in range(3))
+    constant = Constant.of(weights.astype(FLOAT32 if dtype == FLOAT32 else INT8))
 
-    step = Gemm(
-        input=Buffer(dtype, x.shape),
-        weights=Constant.of(weights.astype(FLOAT32 if dtype == FLOAT32 else INT8)),
-        input_zero_point=zero_point,
-        stage=FloatStage(scale=scale, bias=Constant.of(bias * 2**15)),
-        output=Buffer(FLOAT32, expected.shape),
-    )
-    executable = OpenClExecutable(
-        device, Program((step.input,), (step.output,), (step,)), _NoCache()
-    )
-    if not np.array_equal(executable.run([x])[0], expected):
-        raise DeviceFaultError(f"{executable.kernels[0]} gave a wrong answer in its self-test")
+    for stage, expected in _stages(np.reshape(sums, (1, rows, 1, columns)), dtype, rng):
+        step = Conv(
+            input=Buffer(dtype, x.shape),
+            weights=constant,
+            window=Window((3, 1), padding=(1, 0)),
+            input_zero_point=zero_point,
+            stage=stage,
+            output=Buffer(expected.dtype, expected.shape),
+        )
+        program = Program((step.input,), (step.output,), (step,))
+        executable = OpenClExecutable(device, program, KeepingCache())
+        if not np.array_equal(executable.run([x])[0], expected):
+            raise DeviceFaultError(f"{executable.kernels[0]} gave a wrong answer in its self-test")
+
+
+def _stages(
+    sums: Array, dtype: DType, rng: np.random.Generator
+) -> Iterator[tuple[OutputStage, Array]]:
+    """With what they make of the sums."""
+    columns = sums.shape[-1]
+    # These show whether the compiler fuses what must be rounded twice.
+    scale, bias = rng.random((2, columns), FLOAT32)
+    floats = sums.astype(FLOAT32) * scale
+    yield FloatStage(scale=scale, bias=Constant.of(bias * 2**15)), floats + bias * 2**15
+    if dtype == FLOAT32:
+        return
+    yield IntegerStage(low=-(2**31), high=2**31 - 1), sums.astype(INT32)
+
+    by_shifting = Rescale(Rule.SINGLE, np.full(columns, 2**30, INT32), np.full(columns, -11, INT32))
+    levels = np.floor(sums / 2**12 + 0.5).clip(-128, 127)
+    yield IntegerStage(rescale=by_shifting, low=-128, high=127), levels.astype(INT8)
+
+    by_floats = Rescale(Rule.FLOAT, scale / 2**11, np.zeros(columns, INT32))
+    stage = IntegerStage(rescale=by_floats, zero_point=99, low=0, high=255)
+    levels = (np.rint(floats / 2**11) + 99).clip(0, 255)
+    yield stage, levels.astype(UINT8)
+
+    addend = rng.integers(0, 256, sums.shape, UINT8)
+    residual = Residual(Constant.of(addend), QuantizedSum(0.5, 0.25, 3.0, 0, 255), False)
+    yield replace(stage, residual=residual), np.rint(levels / 2 + addend / 4 + 3).astype(UINT8)
 
 
 if __name__ == "__main__":
     _info, _path = discover().devices[int(sys.argv[1])], sys.argv[2]
     if _path not in paths_offered(_info.handle):
         sys.exit(f"{_info.name} has no path {_path}")
-    open_tested(_info, _path)
+    open_tested(_info, tuning_for(_info, _path))

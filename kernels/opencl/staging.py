@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -12,6 +14,9 @@ import pyopencl as cl
 from gemmserve.kernels.buffers import UINT8, Array
 
 _HALF_BYTES = 2 << 20
+# One core copies at a fraction of the bus's speed, so several share a large array.
+_MOST_CHANNELS = min(os.cpu_count() or 1, 3)
+_LEAST_SHARE_BYTES = 4 << 20
 
 
 @dataclass
@@ -30,7 +35,7 @@ class _Half:
         self.used, self.last_transfer, self.arrivals = 0, None, []
 
 
-class Staging:
+class _Channel:
     """Two halves take turns: the host fills or empties one while the device works on the other."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
@@ -41,44 +46,88 @@ class Staging:
         self._halves = [_Half(half) for half in memory]
         self._transfers: list[cl.Event] = []
 
-    def has_room(self, nbytes: int) -> bool:
-        """Whether that much can be enqueued without waiting for the device."""
-        return self._halves[0].used + nbytes <= _HALF_BYTES
-
-    def upload(self, buffer: cl.Buffer, array: Array) -> None:
-        for offset, piece, pinned in self._pieces(array):
+    def upload(self, buffer: cl.Buffer, data: Array, start: int) -> None:
+        for offset, piece, pinned in self._pieces(data, start):
             pinned[:] = piece
             self._note(
                 cl.enqueue_copy(self._queue, buffer, pinned, dst_offset=offset, is_blocking=False)
             )
 
-    def download(self, array: Array, buffer: cl.Buffer) -> None:
-        """The array is filled by the time `finish` returns."""
-        for offset, piece, pinned in self._pieces(array):
+    def download(self, buffer: cl.Buffer, data: Array, start: int) -> None:
+        for offset, piece, pinned in self._pieces(data, start):
             self._halves[0].arrivals.append((piece, pinned))
             self._note(
                 cl.enqueue_copy(self._queue, pinned, buffer, src_offset=offset, is_blocking=False)
             )
 
+    def download_now(self, buffer: cl.Buffer, data: Array, start: int) -> None:
+        self.download(buffer, data, start)
+        self._settle()
+
     def finish(self) -> list[cl.Event]:
-        """Completes all transfers, and returns their events."""
-        for half in reversed(self._halves):
-            half.settle()
+        self._settle()
         transfers, self._transfers = self._transfers, []
         return transfers
+
+    def _settle(self) -> None:
+        for half in reversed(self._halves):
+            half.settle()
 
     def _note(self, transfer: cl.Event) -> None:
         self._halves[0].last_transfer = transfer
         self._transfers.append(transfer)
 
-    def _pieces(self, array: Array) -> Iterator[tuple[int, Array, Array]]:
-        data = array.reshape(-1).view(np.uint8)
+    def _pieces(self, data: Array, start: int) -> Iterator[tuple[int, Array, Array]]:
         for offset in range(0, len(data), _HALF_BYTES):
             piece = data[offset : offset + _HALF_BYTES]
-            if not self.has_room(len(piece)):
+            if self._halves[0].used + len(piece) > _HALF_BYTES:
                 self._queue.flush()
                 self._halves.reverse()
                 self._halves[0].settle()
             half = self._halves[0]
-            start, half.used = half.used, half.used + (len(piece) + 63) // 64 * 64
-            yield offset, piece, half.memory[start : start + len(piece)]
+            place, half.used = half.used, half.used + (len(piece) + 63) // 64 * 64
+            yield start + offset, piece, half.memory[place : place + len(piece)]
+
+
+_Move = Callable[[_Channel, cl.Buffer, Array, int], None]
+
+
+class Staging:
+    """The transfers of one queue. Channels and their threads are made when first needed."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue = queue
+        self._channels = [_Channel(queue)]
+        self._helpers = ThreadPoolExecutor(_MOST_CHANNELS, "transfer")
+
+    def upload(self, buffer: cl.Buffer, array: Array) -> None:
+        self._move(_Channel.upload, _Channel.upload, buffer, array)
+
+    def download(self, array: Array, buffer: cl.Buffer) -> None:
+        """The array is filled by the time `finish` returns."""
+        self._move(_Channel.download, _Channel.download_now, buffer, array)
+
+    def finish(self) -> list[cl.Event]:
+        """Completes all transfers, and returns their events."""
+        return [transfer for channel in self._channels for transfer in channel.finish()]
+
+    def _move(self, whole: _Move, part: _Move, buffer: cl.Buffer, array: Array) -> None:
+        data = array.reshape(-1).view(np.uint8)
+        count = min(len(data) // _LEAST_SHARE_BYTES, _MOST_CHANNELS)
+        if count < 2:
+            whole(self._channels[0], buffer, data, 0)
+            return
+        self._channels += [_Channel(self._queue) for _ in range(count - len(self._channels))]
+        size = -(-len(data) // (count * 4096)) * 4096
+        others = [
+            self._helpers.submit(part, channel, buffer, data[start : start + size], start)
+            for channel, start in zip(
+                self._channels[1:], range(size, len(data), size), strict=False
+            )
+        ]
+        try:
+            part(self._channels[0], buffer, data[:size], 0)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()

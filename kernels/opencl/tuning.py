@@ -1,9 +1,9 @@
-"""Which instructions and which tile sizes a device uses."""
+"""Which instructions a device has, and the terms in which its tiles are described."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from gemmserve.kernels.buffers import FLOAT32, DType
 
@@ -13,24 +13,36 @@ if TYPE_CHECKING:
 # The ways to multiply 8-bit values, fastest first.
 PATHS = ("wgmma", "mma", "dp4a", "khronos", "arm", "portable")
 TENSOR_PATHS, NVIDIA_PATHS = PATHS[:2], PATHS[:3]
+WARPGROUP = 128  # the work-items that share a wgmma
+
+
+class Extent(NamedTuple):
+    """Of a product: that many matrices, with the depth in chunks."""
+
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+    gathers: bool
 
 
 @dataclass(frozen=True)
 class Tile:
-    """One build of cl/tiled.cl."""
+    """One build of the kernel `tiled`."""
 
     rows: int
     columns: int
     depth: int  # in chunks of 16 bytes
     part: tuple[int, int]  # the rows and columns that a work-item sums; on tensor cores, a warp
-    multiply: str = "portable"  # which cl/multiply_*.cl
+    multiply: str = "portable"  # or a path of tensor cores
     stages: int = 2  # of a tensor path's pipeline
-    residents: int = 1  # how many work-groups must fit the registers of an NVIDIA unit together
-    cache: str = "cgcg"
-    # Its time for one output is `depth_cost` for each chunk of depth, plus `stage_cost`. Only the
-    # ratios among a device's tiles matter.
-    depth_cost: float = 1.0
-    stage_cost: float = 0.0
+    residents: int = 1  # how many work-groups must fit an NVIDIA unit together
+    costs: tuple[float, ...] = (0, 0, 1, 0, 0)  # microseconds for each amount in `workload`
+
+    @property
+    def name(self) -> str:
+        sizes = f"{self.rows}x{self.columns}x{self.depth}-{self.part[0]}x{self.part[1]}"
+        return f"{sizes}-{self.stages}-{self.residents}"
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -39,7 +51,26 @@ class Tile:
     @property
     def threads(self) -> int:
         parts = self.rows // self.part[0] * (self.columns // self.part[1])
-        return 32 * parts if self.uses_tensor_cores else parts
+        if not self.uses_tensor_cores:
+            return parts
+        return 32 * parts + WARPGROUP * (self.multiply == "wgmma")
+
+    def count(self, extent: Extent) -> int:
+        return extent.matrices * -(-extent.rows // self.rows) * -(-extent.columns // self.columns)
+
+    def groups(self, tiles: int, units: int) -> int:
+        """Only wgmma's work-groups take more than one tile."""
+        return min(tiles, units * self.residents) if self.multiply == "wgmma" else tiles
+
+    def workload(self, extent: Extent, units: int) -> list[int]:
+        """The launch; the tiles of the busiest unit, their steps, and those again if they gather;
+        and the steps of one tile, which nothing can overlap."""
+        each, steps = -(-self.count(extent) // units), -(-extent.depth // self.depth)
+        return [1, each, each * steps, each * steps * extent.gathers, steps]
+
+    def microseconds(self, extent: Extent, units: int) -> float:
+        pairs = zip(self.costs, self.workload(extent, units), strict=True)
+        return sum(cost * amount for cost, amount in pairs)
 
 
 @dataclass(frozen=True)
@@ -53,31 +84,6 @@ class Tuning:
 
     def tiles(self, dtype: DType) -> tuple[Tile, ...]:
         return self.float_tiles if dtype == FLOAT32 else self.integer_tiles
-
-
-_SMALL, _MEDIUM = Tile(32, 32, 2, (4, 4)), Tile(64, 64, 2, (8, 4))
-SMALL_GROUPS = Tuning(64, (_SMALL,), (_SMALL,))
-ANY_GPU = Tuning(128, (_MEDIUM,), (_MEDIUM,))
-
-# Measured on an H200.
-_FLOAT = (
-    Tile(128, 128, 4, (8, 8), residents=2),
-    Tile(64, 64, 4, (8, 4), residents=4, depth_cost=1.5),
-)
-_MMA = (
-    Tile(128, 64, 4, (64, 32), "mma", stages=3, residents=3),
-    Tile(64, 64, 8, (32, 32), "mma", stages=2, depth_cost=1.8),
-)
-_WGMMA = (
-    Tile(128, 256, 8, (16, 256), "wgmma", stages=4, stage_cost=40),
-    Tile(128, 128, 8, (16, 128), "wgmma", 3, residents=2, depth_cost=1.2, stage_cost=20),
-    Tile(128, 64, 8, (16, 64), "wgmma", 3, residents=3, depth_cost=1.7, stage_cost=22),
-    Tile(64, 64, 8, (16, 64), "wgmma", 4, residents=3, depth_cost=2.1, stage_cost=25),
-)
-NVIDIA = {
-    path: Tuning(256, _FLOAT, tiles, path)
-    for path, tiles in zip(NVIDIA_PATHS, (_WGMMA, _MMA, _FLOAT), strict=True)
-}
 
 
 def compute_capability(device: cl.Device) -> tuple[int, int]:
@@ -99,9 +105,3 @@ def paths_offered(device: cl.Device) -> list[str]:
         "portable": True,
     }
     return [path for path in PATHS if offered[path]]
-
-
-def tuning_for(device: cl.Device, path: str, is_gpu: bool) -> Tuning:
-    general = ANY_GPU if is_gpu and device.max_work_group_size >= ANY_GPU.group else SMALL_GROUPS
-    tuning = NVIDIA.get(path, general)
-    return replace(tuning, path=path, is_gpu=is_gpu, compute_units=device.max_compute_units)

@@ -14,9 +14,10 @@ from gemmserve.service.cli.devices import devices
 from gemmserve.service.cli.gemm import gemm
 from gemmserve.service.cli.push import push
 from gemmserve.service.cli.serve import serve
+from gemmserve.service.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, devices, gemm, push, bench):
+for command in (serve, devices, tune, gemm, push, bench):
     app.command()(command)
 
 

@@ -135,13 +135,15 @@ INLINE void store_up_to4(global void* data, uint index, int count, int type, int
 
 // -------------------------------------------------------------------------------- arithmetic
 
-// NVIDIA's compiler would multiply all 64 bits, at three times the cost.
-INLINE long multiply_add_wide(int a, int b, long sum) {
+// The upper half of a·b plus a 64-bit number. NVIDIA's compiler would take three times as long.
+INLINE int multiply_add_upper(int a, int b, uint lower, int upper) {
 #if NVIDIA
-  __asm__("mad.wide.s32 %0, %1, %2, %0;" : "+l"(sum) : "r"(a), "r"(b));
-  return sum;
+  __asm__("mad.lo.cc.s32 %0, %2, %3, %0; madc.hi.s32 %1, %2, %3, %1;"
+          : "+r"(lower), "+r"(upper)
+          : "r"(a), "r"(b));
+  return upper;
 #else
-  return (long)a * b + sum;
+  return ((long)a * b + upsample(upper, lower)) >> 32;
 #endif
 }
 
@@ -165,12 +167,14 @@ INLINE long rescale(int x, int rule, int multiplier, int exponent) {
   return x;
 }
 
-// clamp(nearest(x) + zero_point, low, high) with ties to even, for bounds within 2^21. Adding
-// 1.5·2^23 leaves the rounded value in the low bits, several times faster than a conversion.
-// Beyond that range the bits still keep their order.
+// Adding this rounds a float within 2^22 to a whole number, with ties to even, and leaves that in
+// the low bits: several times faster than a conversion. Larger floats still keep their order.
+#define ROUNDER 0x1.8p23f
+
+// clamp(nearest(x) + zero_point, low, high), for bounds within 2^21.
 INLINE int round_into(float x, int zero_point, int low, int high) {
-  int origin = as_int(0x1.8p23f) - zero_point;
-  return min(max(as_int(x + 0x1.8p23f), origin + low) - origin, high);
+  int origin = as_int(ROUNDER) - zero_point;
+  return min(max(as_int(x + ROUNDER), origin + low) - origin, high);
 }
 
 INLINE float bound(float x, float low, float high) { return x < low ? low : x > high ? high : x; }

@@ -65,5 +65,5 @@ depthwise(global const void* input, global const void* weights, STAGE_ARGUMENTS,
   }
   StageBuffers buffers = STAGE_BUFFERS;
   Columns columns = {channel, 0, count};
-  emit(block, buffers, p.stage, rows, load_columns(buffers, p.stage, columns));
+  emit_alone(block, buffers, p.stage, rows, columns);
 }

@@ -1,7 +1,8 @@
-// How a work-group shares out the loads of a tile. Each step takes TILE_K chunks of depth; a
-// work-item fetches the same chunk from every ROWS_PER_PASS-th row of both operands.
+// How a work-group shares out the loads of a tile. Each step takes TILE_K chunks of depth; each
+// of the first FEEDERS work-items fetches the same chunk from every ROWS_PER_PASS-th row of both
+// operands.
 
-#define ROWS_PER_PASS (THREADS / TILE_K)
+#define ROWS_PER_PASS (FEEDERS / TILE_K)
 #define INPUT_PASSES (TILE_M / ROWS_PER_PASS)
 #define WEIGHT_PASSES (TILE_N / ROWS_PER_PASS)
 
@@ -28,7 +29,7 @@ INLINE Feed open_feed(global const uint4* input, global const uint4* weights,
                p.columns - tile.column - feed_row(0)};
   UNROLL for (int i = 0; i < INPUT_PASSES; i++) feed.rows[i] = input_row(tile, feed_row(i), p);
   UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
-    feed.columns[i] = weight_row_chunk(tile, feed_row(i), p);
+    feed.columns[i] = weight_start(tile, feed_row(i), p);
   }
   return feed;
 }

@@ -7,6 +7,10 @@
 //   panel[chunk][word][row]     spare words after each chunk spread the stores over the banks
 //
 // There are two such pairs of panels. While one is multiplied, the other's data is on its way.
+//
+// Neighbouring columns change places on the way in, and change back on the way out. Four-word
+// accesses fix which registers are odd and which even, and NVIDIA's are quickest when a sum and the
+// weight that it takes differ in that.
 
 #define ITEMS_DOWN (TILE_M / PART_M)
 #define ITEMS_ACROSS (TILE_N / PART_N)
@@ -22,14 +26,17 @@ typedef struct {
   Sum at[PART_M][PART_N];
 } Sums;
 
-// 32 neighbouring work-items form a patch of 4 × 8, which reads the fewest distinct words.
-INLINE int item_row(void) { return get_local_id(0) / 8 % ITEMS_DOWN; }
-INLINE int item_column(void) { return get_local_id(0) % 8 + get_local_id(0) / 8 / ITEMS_DOWN * 8; }
+// 32 neighbouring work-items form a patch of 4 × 8, which reads the fewest distinct words. Each
+// shares its rows or its columns with the next two, which NVIDIA's local memory serves twice as
+// fast.
+INLINE uint patch_row(void) { return (uint)get_local_id(0) / 16 * 2 + (uint)get_local_id(0) % 2; }
+INLINE int item_row(void) { return patch_row() % ITEMS_DOWN; }
+INLINE int item_column(void) {
+  return (uint)get_local_id(0) / 2 % 8 + patch_row() / ITEMS_DOWN * 8;
+}
 
-INLINE local uint4* align_memory(local uint4* memory) { return memory; }
-
-INLINE void store_turned(local uint4* panel, int rows, int pass, uint4 chunk) {
-  local uint* words = (local uint*)(panel + feed_chunk() * PLANE(rows)) + feed_row(pass);
+INLINE void store_turned(local uint4* panel, int rows, int row, uint4 chunk) {
+  local uint* words = (local uint*)(panel + feed_chunk() * PLANE(rows)) + row;
   words[0] = chunk.x;
   words[rows] = chunk.y;
   words[2 * rows] = chunk.z;
@@ -50,7 +57,8 @@ INLINE void multiply_panels(Sums* sums, local const uint4* panels) {
 #pragma unroll
     for (int i = 0; i < PART_M; i++) {
 #pragma unroll
-      for (int j = 0; j < PART_N; j++) {
+      for (int n = 0; n < PART_N; n++) {
+        int j = i % 2 ? PART_N - 1 - n : n;  // to and fro, so that one operand stays
         Sum* sum = &sums->at[i][j];
         *sum = dot_add(element(a[i / 4], i % 4), element(b[j / 4], j % 4), *sum);
       }
@@ -79,9 +87,11 @@ INLINE void multiply(Sums* sums, const Feed* feed, local uint4* memory, Product 
     if (step > 0) multiply_panels(sums, memory + (~step & 1) * PANELS);
 
     local uint4* next = memory + (step & 1) * PANELS;
-    UNROLL for (int i = 0; i < INPUT_PASSES; i++) store_turned(next, TILE_M, i, as_signed(a[i], p));
+    UNROLL for (int i = 0; i < INPUT_PASSES; i++) {
+      store_turned(next, TILE_M, feed_row(i), as_signed(a[i], p));
+    }
     UNROLL for (int i = 0; i < WEIGHT_PASSES; i++) {
-      store_turned(next + TILE_K * PLANE(TILE_M), TILE_N, i, b[i]);
+      store_turned(next + TILE_K * PLANE(TILE_M), TILE_N, feed_row(i) ^ 1, b[i]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
@@ -94,7 +104,7 @@ INLINE void spill(const Sums* sums, int slab, local uint4* memory) {
     UNROLL for (int j = 0; j < PART_N; j += 4) {
       const Sum* four = &sums->at[i][j];
       to[i % 4 * SLAB_PITCH + j / 4 * ITEMS_ACROSS] =
-          (uint4)(as_uint(four[0]), as_uint(four[1]), as_uint(four[2]), as_uint(four[3]));
+          (uint4)(as_uint(four[1]), as_uint(four[0]), as_uint(four[3]), as_uint(four[2]));
     }
   }
 }

@@ -3,21 +3,27 @@
 // A product is a list of matrices: a GEMM's batch, or a convolution's groups. Both operands run
 // along the depth in 16-byte chunks, and a chunk never straddles two taps.
 //
-//   weights  [weight matrices][columns][depth], packed by pack_weights; 8-bit ones as int8
+//   weights  [weight matrices][depth / LINE][columns][LINE], packed by pack_weights and padded
+//            with zeros; 8-bit ones as int8. Chunk k of a column has place (k ^ column) % LINE in
+//            its line, so any run of lines can be copied to local memory just as it is.
 //   input    [pixels][groups][chunks of a tap]; a row of the matrix is gathered from the pixels
 //            under its window as it is read. A GEMM has one tap, and a pixel is a row.
+
+#define LINE 8
 
 typedef struct {
   int rows, columns, depth;  // of each matrix; the depth in chunks
   uint tiles;                // in all matrices
   Divisor tiles_per_matrix, tiles_per_band, weight_matrices;
+  Divisor last_band;  // its height in tiles
+  uint whole_bands;
   uint input_step, row_step, channel_step;  // from one matrix to the next
   uint pixel_pitch;                         // in chunks
   int gathers;                              // otherwise row r is simply pixel r
   Window window;
   Divisor chunks_per_tap, taps_per_row;
-  uint padding;  // a word of the input's zero point
-  uint flip;     // XORed into the input, to make int8 of uint8
+  uint padding;     // a word of the input's zero point
+  int is_unsigned;  // the input; all but tensor cores make int8 of it
   int team_bits;
   Stage stage;
 } Product;
@@ -34,8 +40,9 @@ typedef struct {
 INLINE Tile locate_tile(uint index, int height, int width, Product p) {
   uint band = split_off(&index, p.tiles_per_matrix);
   uint place = split_off(&band, p.tiles_per_band);
-  uint band_tiles = min((uint)BAND, ((uint)p.rows + height - 1) / height - band * BAND);
-  Tile tile = {index, (band * BAND + place % band_tiles) * height, place / band_tiles * width,
+  uint down = place % BAND, across = place / BAND;
+  if (band == p.whole_bands) across = place, down = split_off(&across, p.last_band);
+  Tile tile = {index, (band * BAND + down) * height, across * width,
                modulo(index, p.weight_matrices) * p.columns};
   return tile;
 }
@@ -54,8 +61,14 @@ INLINE InputRow input_row(Tile tile, int offset, Product p) {
   return result;
 }
 
-INLINE uint weight_row_chunk(Tile tile, int offset, Product p) {
-  return (tile.weight_row + min((uint)tile.column + offset, (uint)p.columns - 1)) * p.depth;
+// Where a column's first chunk lies.
+INLINE uint weight_start(Tile tile, int offset, Product p) {
+  uint column = min((uint)tile.column + offset, (uint)p.columns - 1);
+  return tile.weight_row * ((p.depth + LINE - 1) & -LINE) + column * LINE + column % LINE;
+}
+
+INLINE uint weight_chunk(uint start, uint k, Product p) {
+  return (start ^ k % LINE) + (k & -LINE) * p.columns;
 }
 
 // Where one chunk of depth lies, from the start of any input row.
@@ -80,10 +93,12 @@ INLINE uint4 read_input(global const uint4* input, InputRow row, Tap tap, int k,
   return exists ? input[row.chunk + tap.chunk] : (uint4)p.padding;
 }
 
-INLINE uint4 as_signed(uint4 chunk, Product p) { return FLOAT_SUMS ? chunk : chunk ^ p.flip; }
+INLINE uint4 as_signed(uint4 chunk, Product p) {
+  return FLOAT_SUMS ? chunk : chunk ^ p.is_unsigned * 0x80808080u;
+}
 
-INLINE uint4 read_weights(global const uint4* weights, uint row_chunk, int k, Product p) {
-  return k < p.depth ? weights[row_chunk + k] : (uint4)0;
+INLINE uint4 read_weights(global const uint4* weights, uint start, int k, Product p) {
+  return k < p.depth ? weights[weight_chunk(start, k, p)] : (uint4)0;
 }
 
 // Only their places.

@@ -2,11 +2,11 @@
 
 typedef struct {
   uint chunks;
-  Divisor rows, chunks_per_row;
-  int length;                                    // of a row, in elements
-  int type;                                      // uint8 becomes int8
-  uint matrix_stride, row_stride, depth_stride;  // of the source, in elements
-  uint row_pitch, chunk_pitch;                   // of the result, in chunks
+  Divisor columns, depth, chunks_per_tap;  // the depth in chunks, with its padding
+  uint taps, length;                       // a tap has that many elements
+  int type;                                // uint8 becomes int8
+  uint column_stride, depth_stride;        // of the source, in elements
+  uint line;                               // LINE, or 1 to put chunks outermost
 } PackWeights;
 
 // Shifts an element in at the chunk's far end.
@@ -18,26 +18,28 @@ INLINE uint4 push(uint4 chunk, int type, uint value) {
 INLINE int chunk_length(int type) { return type == FLOAT32 ? 4 : 16; }
 
 KERNEL(THREADS) pack_weights(global const void* source, global uint4* packed, PackWeights p) {
-  uint matrix = get_global_id(0), row, k;
+  uint matrix = get_global_id(0), column, k;
   if (matrix >= p.chunks) return;
   // Neighbouring work-items read neighbouring memory.
   if (p.depth_stride == 1) {
-    k = split_off(&matrix, p.chunks_per_row);
-    row = split_off(&matrix, p.rows);
+    k = split_off(&matrix, p.depth);
+    column = split_off(&matrix, p.columns);
   } else {
-    row = split_off(&matrix, p.rows);
-    k = split_off(&matrix, p.chunks_per_row);
+    column = split_off(&matrix, p.columns);
+    k = split_off(&matrix, p.depth);
   }
-  uint start = matrix * p.matrix_stride + row * p.row_stride, length = chunk_length(p.type);
+  uint length = chunk_length(p.type), tap = k, first = split_off(&tap, p.chunks_per_tap) * length;
+  uint start = (matrix * p.columns.value * p.taps + tap) * p.length + column * p.column_stride;
   uint4 chunk = 0;
-  for (uint i = k * length; i < (k + 1) * length; i++) {
+  for (uint i = first; i < first + length; i++) {
     int value = 0;
-    if (i < p.length) {
+    if (i < p.length && tap < p.taps) {
       value = load(source, start + i * p.depth_stride, p.type) - (p.type == UINT8 ? 128 : 0);
     }
     chunk = push(chunk, p.type, value);
   }
-  packed[(matrix * p.rows.value + row) * p.row_pitch + k * p.chunk_pitch] = chunk;
+  uint before = (matrix * p.depth.value + (k & -p.line)) * p.columns.value;
+  packed[before + column * p.line + ((k ^ column) & (p.line - 1))] = chunk;
 }
 
 // Pads each group's channels to whole chunks. Where channels are few, that would be mostly padding,

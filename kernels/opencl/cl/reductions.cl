@@ -47,7 +47,7 @@ INLINE Member join(Teams teams) {
 typedef struct {
   Teams teams;
   Divisor inner;
-  int type, multiplier;
+  int type, multiplier, offset;
 } Reduce;
 
 KERNEL(THREADS) reduce(global const void* input, global int* output, Reduce p) {
@@ -58,7 +58,7 @@ KERNEL(THREADS) reduce(global const void* input, global int* output, Reduce p) {
   uint sum = 0;
   EACH_OF_ROW(i, m) sum += load(input, start + i * p.inner.value, p.type == INT8 ? INT8 : UINT8);
   sum = (uint)combine(sum, false, m.team, shares);
-  if (m.index == 0 && m.length) output[m.row] = sum * p.multiplier;
+  if (m.index == 0 && m.length) output[m.row] = sum * p.multiplier + p.offset;
 }
 
 typedef struct {

@@ -16,13 +16,17 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
   uint columns[4];
   UNROLL for (int i = 0; i < 4; i++) {
     rows[i] = input_row(tile, i, p);
-    columns[i] = weight_row_chunk(tile, i, p);
+    columns[i] = weight_start(tile, i, p);
   }
   Sum sums[4][4] = {{0}};
   for (int k = member; k < p.depth; k += team) {
     Tap tap = locate_tap(k, p);
     uint4 a[4], b[4];
-    UNROLL for (int c = 0; c < 4; c++) b[c] = weights[columns[c] + k];
+    UNROLL for (int c = 0; c < 4; c++) b[c] = weights[weight_chunk(columns[c], k, p)];
+    if (k + 2 * team < p.depth) {
+      UNROLL for (int c = 0; c < 4; c++)
+          fetch_early((global const uchar*)&weights[weight_chunk(columns[c], k + 2 * team, p)]);
+    }
     UNROLL for (int r = 0; r < 4; r++) {
       a[r] = r < height ? read_input(input, rows[r], tap, k, p) : (uint4)0;
     }
@@ -51,7 +55,6 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
   }
   if (member == 0 && index < p.tiles) {
     StageBuffers buffers = STAGE_BUFFERS;
-    emit(block, buffers, p.stage, rows_at(tile, 0, p),
-         load_columns(buffers, p.stage, columns_at(tile, 0, p)));
+    emit_alone(block, buffers, p.stage, rows_at(tile, 0, p), columns_at(tile, 0, p));
   }
 }

@@ -1,16 +1,32 @@
 // The output stage of kernels/stage.py, shared by every product kernel.
 //
-// It takes sums in blocks of 4 rows by 4 columns. Its options are arguments, not build options;
-// each is tested once a block, which keeps the tests cheap beside the arithmetic.
+// It takes sums in blocks of 4 rows by 4 columns. Its options are arguments, not build options.
+// Most products use one of a few forms of it, of which tiled kernels hold short copies.
+
+enum { FORM_ANY, FORM_INT32, FORM_FIXED, FORM_FLOAT, FORM_RESIDUAL };
+
+// The zero point and the clamp of whole numbers. Those of an int32 output are clamped first.
+typedef struct {
+  int zero_point, low, high;
+  int caps;  // `high` is needed: it is not left to the packing of bytes
+} Levels;
 
 typedef struct {
+  int form;
   int type, pitch;    // of the output
   int zero_point_in;  // the input's, which multiplies the column sums
   int headroom;       // a bias of at most this magnitude cannot saturate
-  int rule, shifts_left, zero_point, low, high;
-  int addend_type, addend_is_a;
-  QuantizedSum sum;
-  float beta, float_low, float_high;
+  int rule;
+  int is_coarse;  // a fixed-point multiplier is a quarter or more
+  Levels levels;
+  int flip;  // XORed into four bytes of output, to make int8 of uint8
+  int has_residual;
+  int residual_flip;      // the reverse
+  float residual_origin;  // what `byte_as_float` makes of a 0
+  // The residual sum takes the requantized value first or last. The other ratio is 0.
+  float first_ratio, residual_ratio, last_ratio, sum_offset;
+  Levels sum_levels;
+  float beta, floor, ceiling;  // of a float output
 } Stage;
 
 #define STAGE_ARGUMENTS                                                                          \
@@ -39,12 +55,23 @@ typedef struct {
   global const float* bias;
 } StageBuffers;
 
+// Tells the compiler what a form implies. plan_stage.py picks only forms that hold.
+INLINE void assume_form(int form, StageBuffers* b, Stage* s) {
+  s->form = form;
+  if (form == FORM_ANY) return;
+  b->row_zero_points = b->row_sums = 0, b->table = 0;
+  s->is_coarse = s->sum_levels.caps = false;
+  s->type = form == FORM_INT32 ? INT32 : UINT8;
+  s->rule = form != FORM_FIXED ? RULE_FLOAT : s->rule == RULE_DOUBLE ? RULE_DOUBLE : RULE_SINGLE;
+  s->has_residual = s->levels.caps = form == FORM_RESIDUAL;
+}
+
 // What the stage needs of a column, for any number of rows.
 typedef struct {
   uint offset;          // all that may be added to its sums with wrapping
-  int saturating_bias;  // and what may not, which is nearly always 0
   int multiplier;       // or the bits of a float stage's scale
   int exponent;         // or the bits of a float stage's bias
+  int saturating_bias;  // what may not be added with wrapping, which is nearly always 0
 } __attribute__((aligned(16))) Column;
 
 // Four neighbouring columns.
@@ -70,6 +97,8 @@ typedef struct {
 
 #define EACH_OF_BLOCK(r, c) UNROLL for (int r = 0; r < 4; r++) UNROLL for (int c = 0; c < 4; c++)
 
+#define EACH_ROW(r, rows) UNROLL for (int r = 0; r < 4; r++) if (r < rows.count)
+
 INLINE int element(int4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 INLINE int4 row_of(const Block* x, int r) {
@@ -80,23 +109,32 @@ INLINE void set_row(Block* x, int r, int4 values) {
   UNROLL for (int c = 0; c < 4; c++) x->at[r][c] = element(values, c);
 }
 
-INLINE Column load_column(StageBuffers b, Stage s, uint channel, uint weight_row) {
-  Column column = {0, 0, as_int(1.0f), 0};
-  if (b.multipliers) column.multiplier = b.multipliers[channel];
+// A column as memory has it. Nothing waits for these loads until `derive_column`.
+typedef struct {
+  int bias, sum, multiplier, exponent;
+} RawColumn;
+
+INLINE RawColumn load_column(StageBuffers b, uint channel, uint weight_row) {
+  RawColumn raw = {0, 0, as_int(1.0f), 0};
+  if (b.multipliers) raw.multiplier = b.multipliers[channel];
   global const int* exponents = b.bias ? (global const int*)b.bias : b.exponents;
-  if (exponents) column.exponent = exponents[channel];
-#if !FLOAT_SUMS
-  int bias = b.sum_bias ? b.sum_bias[channel] : 0;
-  uint sum = b.column_sums ? b.column_sums[weight_row] : 0;
-  column.saturating_bias = abs(bias) > (uint)s.headroom ? bias : 0;
-  column.offset = (bias - column.saturating_bias) - s.zero_point_in * sum;
-#endif
+  if (exponents) raw.exponent = exponents[channel];
+  if (!FLOAT_SUMS && b.sum_bias) raw.bias = b.sum_bias[channel];
+  if (!FLOAT_SUMS && b.column_sums) raw.sum = b.column_sums[weight_row];
+  return raw;
+}
+
+INLINE Column derive_column(RawColumn raw, Stage s) {
+  int saturating = abs(raw.bias) > (uint)s.headroom ? raw.bias : 0;
+  Column column = {(raw.bias - saturating) - (uint)s.zero_point_in * raw.sum, raw.multiplier,
+                   raw.exponent, saturating};
   return column;
 }
 
 // The flags of columns whose other fields are set.
 INLINE void classify(Columns* columns, Stage s) {
-  columns->is_vector = columns->count >= 4 && (s.pitch | columns->channel) % 4 == 0;
+  bool is_aligned = (s.pitch | columns->channel) % 4 == 0;
+  columns->is_vector = s.form != FORM_ANY || (columns->count >= 4 && is_aligned);
   columns->saturates = false;
   UNROLL for (int c = 0; c < 4; c++) columns->saturates |= columns->at[c].saturating_bias != 0;
 }
@@ -105,13 +143,11 @@ INLINE void classify(Columns* columns, Stage s) {
 INLINE Columns load_columns(StageBuffers b, Stage s, Columns columns) {
   UNROLL for (int c = 0; c < 4; c++) {
     int i = min(c, columns.count - 1);
-    columns.at[c] = load_column(b, s, columns.channel + i, columns.weight_row + i);
+    columns.at[c] = derive_column(load_column(b, columns.channel + i, columns.weight_row + i), s);
   }
   classify(&columns, s);
   return columns;
 }
-
-INLINE bool is_whole(Rows rows, Columns columns) { return rows.count >= 4 && columns.is_vector; }
 
 // Moves every row up by one, so that a loop can visit them without a variable index.
 INLINE void shift_rows(Block* x, int4 last) {
@@ -122,8 +158,8 @@ INLINE void shift_rows(Block* x, int4 last) {
 INLINE Block load_block(global const void* data, int type, Stage s, Rows rows, Columns columns) {
   uint index = rows.index * s.pitch + columns.channel;
   Block x = {{{0}}};
-  if (is_whole(rows, columns)) {
-    UNROLL for (int r = 0; r < 4; r++) set_row(&x, r, load4(data, index + r * s.pitch, type));
+  if (columns.is_vector) {
+    EACH_ROW(r, rows) set_row(&x, r, load4(data, index + r * s.pitch, type));
     return x;
   }
 #pragma nounroll
@@ -136,8 +172,8 @@ INLINE Block load_block(global const void* data, int type, Stage s, Rows rows, C
 
 INLINE void store_block(Block x, global void* data, int type, Stage s, Rows rows, Columns columns) {
   uint index = rows.index * s.pitch + columns.channel;
-  if (is_whole(rows, columns)) {
-    UNROLL for (int r = 0; r < 4; r++) store4(data, index + r * s.pitch, type, row_of(&x, r));
+  if (columns.is_vector) {
+    EACH_ROW(r, rows) store4(data, index + r * s.pitch, type, row_of(&x, r));
     return;
   }
 #pragma nounroll
@@ -145,122 +181,4 @@ INLINE void store_block(Block x, global void* data, int type, Stage s, Rows rows
     store_up_to4(data, index + r * s.pitch, columns.count, type, row_of(&x, 0));
     shift_rows(&x, 0);
   }
-}
-
-INLINE void subtract_outer_product(Block* x, int4 by_row, int4 by_column) {
-  EACH_OF_BLOCK(r, c) x->at[r][c] -= (uint)element(by_row, r) * element(by_column, c);
-}
-
-// From sums of raw values to sums of values less their zero points, plus the bias.
-INLINE void centre(Block* x, StageBuffers b, Rows rows, Columns columns) {
-  EACH_OF_BLOCK(r, c) x->at[r][c] += columns.at[c].offset;
-  if (b.row_zero_points) {
-    subtract_outer_product(x, load_up_to4(b.row_zero_points, rows.index, rows.count, INT32),
-                           load_up_to4(b.column_sums, columns.weight_row, columns.count, INT32));
-  }
-  if (b.row_sums) {
-    int4 zero_points = load_up_to4(b.weight_zero_points, columns.channel, columns.count, INT32);
-    int4 sums = load_up_to4(b.row_sums, rows.sum_index, rows.count, INT32);
-    subtract_outer_product(x, sums, zero_points);
-  }
-  if (columns.saturates) {
-    EACH_OF_BLOCK(r, c) x->at[r][c] = add_sat(x->at[r][c], columns.at[c].saturating_bias);
-  }
-}
-
-// Both fixed-point rules as one multiply-add and one shift. DOUBLE's two roundings are two
-// constants added beforehand, less 2^31 where its ties go down. The left shift has been done.
-INLINE int scale_fixed_point(int x, int rule, Column column) {
-  int bits = max(-column.exponent, 0);
-  bool twice = rule == RULE_DOUBLE && bits > 0;
-  long rounding = (1L << (30 + bits)) + (twice ? 1L << 30 : 0);
-  rounding = multiply_add_wide(x & INT_MIN, twice, rounding);
-  return (int)(multiply_add_wide(x, column.multiplier, rounding) >> (31 + bits));
-}
-
-// clamp(x + zero_point, low, high), without overflow.
-INLINE int to_level(int x, Stage s) {
-  return min(max(x, sub_sat(s.low, s.zero_point)), sub_sat(s.high, s.zero_point)) + s.zero_point;
-}
-
-INLINE void requantize(Block* x, Stage s, Columns columns) {
-  if (s.rule == RULE_FLOAT) {
-    EACH_OF_BLOCK(r, c) {
-      float scaled = (float)x->at[r][c] * as_float(columns.at[c].multiplier);
-      x->at[r][c] = round_into(scaled, s.zero_point, s.low, s.high);
-    }
-    return;
-  }
-  // SINGLE shifts too: whatever saturates here is far outside an int16 either way.
-  if (s.shifts_left) {
-    EACH_OF_BLOCK(r, c) x->at[r][c] = sat32(x->at[r][c] * (1L << max(columns.at[c].exponent, 0)));
-  }
-  EACH_OF_BLOCK(r, c)
-  x->at[r][c] = to_level(scale_fixed_point(x->at[r][c], s.rule, columns.at[c]), s);
-}
-
-// A block of bytes as one word a row. Nothing waits for a whole block until it is unpacked.
-INLINE int4 load_words(global const void* data, Stage s, Rows rows, Columns columns) {
-  if (is_whole(rows, columns)) {
-    global const int* first =
-        (global const int*)data + (rows.index * s.pitch + columns.channel) / 4;
-    uint pitch = (uint)s.pitch / 4;
-    return (int4)(first[0], first[pitch], first[2 * pitch], first[3 * pitch]);
-  }
-  Block x = load_block(data, UINT8, s, rows, columns);
-  int4 words = 0;
-  UNROLL for (int r = 0; r < 4; r++) words =
-      (int4)(words.yzw, as_int(convert_uchar4(row_of(&x, r))));
-  return words;
-}
-
-INLINE void add_residual(Block* x, int4 words, Stage s) {
-  int sign = s.addend_type == INT8 ? 128 : 0;
-  words ^= (int)(sign * 0x01010101u);
-  Block other;
-  UNROLL for (int r = 0; r < 4; r++)
-      set_row(&other, r, convert_int4(as_uchar4(element(words, r))) - sign);
-  if (s.addend_is_a) {
-    EACH_OF_BLOCK(r, c) x->at[r][c] = quantized_sum(other.at[r][c], x->at[r][c], s.sum);
-  } else {
-    EACH_OF_BLOCK(r, c) x->at[r][c] = quantized_sum(x->at[r][c], other.at[r][c], s.sum);
-  }
-}
-
-INLINE void emit_requantized(Block x, StageBuffers b, Stage s, Rows rows, Columns columns) {
-  int4 residual = b.addend ? load_words(b.addend, s, rows, columns) : (int4)0;
-  requantize(&x, s, columns);
-  if (b.addend) add_residual(&x, residual, s);
-  if (b.table) EACH_OF_BLOCK(r, c) x.at[r][c] = b.table[x.at[r][c] & 255];
-  store_block(x, b.output, s.type == INT16 ? INT16 : UINT8, s, rows, columns);
-}
-
-INLINE void finish_floats(Block* x, StageBuffers b, Stage s, Rows rows, Columns columns) {
-  float y[4][4];
-  int4 row_scale = as_int(1.0f);
-  if (b.row_scales) row_scale = load_up_to4(b.row_scales, rows.index, rows.count, FLOAT32);
-  EACH_OF_BLOCK(r, c) {
-    float sum = FLOAT_SUMS ? as_float(x->at[r][c]) : (float)x->at[r][c];
-    y[r][c] = sum * (as_float(element(row_scale, r)) * as_float(columns.at[c].multiplier));
-  }
-  if (b.addend) {
-    Block other = load_block(b.addend, FLOAT32, s, rows, columns);
-    EACH_OF_BLOCK(r, c) y[r][c] += s.beta * as_float(other.at[r][c]);
-  }
-  if (b.bias) EACH_OF_BLOCK(r, c) y[r][c] += as_float(columns.at[c].exponent);
-  EACH_OF_BLOCK(r, c) x->at[r][c] = as_int(bound(y[r][c], s.float_low, s.float_high));
-}
-
-// Takes a block of sums through the stage and into the output.
-INLINE_ON_GPU void emit(Block x, StageBuffers b, Stage s, Rows rows, Columns columns) {
-  if (!FLOAT_SUMS) centre(&x, b, rows, columns);
-  if (FLOAT_SUMS || s.type == FLOAT32) {
-    finish_floats(&x, b, s, rows, columns);
-  } else if (s.type == INT32) {
-    EACH_OF_BLOCK(r, c) x.at[r][c] = to_level(x.at[r][c], s);
-  } else {
-    emit_requantized(x, b, s, rows, columns);
-    return;
-  }
-  store_block(x, b.output, INT32, s, rows, columns);
 }

@@ -12,6 +12,14 @@ from tests.kernels.cases.draw import BYTES, family
 from tests.reference.fixed_point import rescale_by
 
 
+def draw_residual(draw, output):
+    dtype = output.dtype
+    addend = draw.operand(draw.integers(draw.pick(dtype, dtype, *BYTES), output.shape))
+    first = draw.chance()
+    types = (addend.dtype, dtype) if first else (dtype, addend.dtype)
+    return Residual(addend, draw.quantized_sum(*types, dtype), first)
+
+
 def integer_stage(draw, output, spread):
     """A stage that takes sums of about `spread` across the output's range."""
     dtype, channels = output.dtype, output.shape[-1]
@@ -22,10 +30,7 @@ def integer_stage(draw, output, spread):
         return IntegerStage(bias=bias, low=low, high=high)
     residual = table = None
     if dtype in BYTES and draw.chance(0.25):
-        addend = draw.operand(draw.integers(draw.pick(dtype, dtype, *BYTES), output.shape))
-        first = draw.chance()
-        types = (addend.dtype, dtype) if first else (dtype, addend.dtype)
-        residual = Residual(addend, draw.quantized_sum(*types, dtype), first)
+        residual = draw_residual(draw, output)
     if dtype in BYTES and draw.chance(0.2):
         table = draw.table(dtype)
     return IntegerStage(
@@ -133,6 +138,29 @@ def blocked_shape(draw):
 @family(150)
 def gemm_integer(draw):
     return ragged_gemm(draw, integer_fields)
+
+
+@family(60)
+def gemm_usual_stages(draw):
+    """Symmetric weights, columns in fours and a plain stage, which kernels take short cuts for."""
+    m, k, n = draw.between(17, 300), draw.length(300), 4 * draw.length(80)
+    x = draw.integers(draw.pick(*BYTES), (1, m, k), "uniform")
+    output, spread = Buffer(draw.pick(*BYTES, *BYTES, INT32), (1, m, n)), 8000 * math.sqrt(k)
+    stage = replace(integer_stage(draw, output, spread), table=None, residual=None)
+    if draw.chance(0.8):
+        stage = replace(stage, bias=draw.parameter(draw.rng.normal(0, spread, n).astype(INT32)))
+    if output.dtype != INT32:
+        rule = draw.pick(Rule.FLOAT, *Rule)
+        stage = replace(stage, rescale=rescale_by(rule, draw.real(20 / spread, 90 / spread, n)))
+        if rule == Rule.FLOAT and draw.chance():
+            stage = replace(stage, residual=draw_residual(draw, output))
+    return Gemm(
+        input=draw.operand(x),
+        weights=draw.parameter(draw.integers(INT8, (1, k, n), "uniform")),
+        input_zero_point=128 * (x.dtype == UINT8),
+        stage=stage,
+        output=output,
+    )
 
 
 @family(50)

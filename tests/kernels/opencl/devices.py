@@ -1,4 +1,4 @@
-"""The OpenCL devices that tests run on."""
+"""The OpenCL devices that tests run on. Run as a module, it opens every path of every GPU."""
 
 import os
 from functools import cache, partial
@@ -39,3 +39,9 @@ def opencl_makers():
 
 
 OPENCL_BACKENDS = opencl_makers()
+
+if __name__ == "__main__":  # fills the driver's cache, so that test processes do not all compile
+    if "opencl" in OPENCL_BACKENDS:
+        raise SystemExit(opencl.discover(gpus_only=True).problem)
+    for name, make in OPENCL_BACKENDS.items():
+        print(name, make().info.name)

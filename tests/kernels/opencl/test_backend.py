@@ -61,8 +61,9 @@ def test_a_misspelt_field_is_an_error():
         library.record("Divisor", valeu=1)
 
 
-def test_tensors_larger_than_the_staging_memory_arrive_whole(opencl):
-    program, x = copies(2_500_003)
+@pytest.mark.parametrize("length", [1_500_003, 5_000_003], ids=["one thread", "several"])
+def test_tensors_larger_than_the_staging_memory_arrive_whole(opencl, length):
+    program, x = copies(length)
     assert np.array_equal(opencl.compile(program, Cache()).run([x])[0], x)
 
 
@@ -192,9 +193,9 @@ def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
     """The tensor path fails in a real child process, since no such path exists."""
     tried, working = [], default_backend().device
 
-    def open_tested(info, path):
-        tried.append(path)
-        if path != "portable":
+    def open_tested(info, tuning):
+        tried.append(tuning.path)
+        if tuning.path != "portable":
             raise DeviceFaultError("it does not compile")
         return working
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from gemmserve.kernels.buffers import INT8, UINT8
-from gemmserve.kernels.opencl import tuning
+from gemmserve.kernels.buffers import FLOAT32, INT8
+from gemmserve.kernels.opencl import tiles
 from gemmserve.kernels.opencl.compiler import edit_ptx
-from gemmserve.kernels.opencl.library import tiled_module, untiled_module
+from gemmserve.kernels.opencl.library import all_modules, tiled_module, untiled_module
 from tests.kernels.opencl.devices import missing
 
 BUILTINS = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # Debian's libclc-15
@@ -34,7 +34,7 @@ def clang(module, *options):
     ],
 )
 def test_dot_product_extension(path, options, function):
-    module = untiled_module(replace(tuning.ANY_GPU, path=path), floats=False)
+    module = untiled_module(replace(tiles.ANY_GPU, path=path), floats=False)
     header = ["-cl-no-stdinc", "-include", "opencl-c.h"]
     assert function in clang(
         module, "-target", "spir64", "-S", "-emit-llvm", "-O0", *header, *options
@@ -42,19 +42,18 @@ def test_dot_product_extension(path, options, function):
 
 
 @pytest.mark.parametrize(
-    ("path", "dtype", "instruction", "target"),
+    ("path", "instruction", "target"),
     [
-        ("wgmma", UINT8, "wgmma.mma_async.sync.aligned.m64n256k32.s32.u8.s8", "sm_90a"),
-        ("mma", INT8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", "sm_80"),
-        ("dp4a", UINT8, "dp4a.s32.s32", "sm_80"),
+        ("wgmma", "wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.s8", "sm_90a"),
+        ("mma", "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", "sm_80"),
+        ("dp4a", "dp4a.s32.s32", "sm_80"),
     ],
 )
-def test_nvidia_path(path, dtype, instruction, target, tmp_path):
+def test_nvidia_path(path, instruction, target, tmp_path):
     """NVIDIA's assembler, if it is installed, then checks the inline PTX."""
     if not BUILTINS.exists():
         missing("libclc is not installed")
-    nvidia = tuning.NVIDIA[path]
-    module = tiled_module(nvidia, dtype, nvidia.integer_tiles[0])
+    module = tiled_module(tiles.nvidia_tuning(path), INT8, tiles.candidates(path, INT8)[1])
     builtins = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(BUILTINS)]
     ptx = clang(module, "-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-O2", "-S", *builtins)
     # Clang knows only older versions than the driver's compiler would name.
@@ -67,3 +66,12 @@ def test_nvidia_path(path, dtype, instruction, target, tmp_path):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         assert "serialized" not in result.stderr  # wgmma that waits for each instruction
+
+
+@pytest.mark.parametrize("path", ["wgmma", "mma", "dp4a", "portable"])
+def test_every_candidate_is_strict_opencl_1_2(path):
+    both = (tiles.candidates(path, dtype) for dtype in (FLOAT32, INT8))
+    tuning = replace(tiles.ANY_GPU, path=path, float_tiles=next(both), integer_tiles=next(both))
+    for module in all_modules(tuning):
+        options = "-cl-std=CL1.2", "-pedantic-errors", "-fsyntax-only"
+        clang(module, "-target", "nvptx64-nvidia-nvcl", *options)

@@ -1,0 +1,243 @@
+// GEMM and convolution on Hopper. Work-groups stay for the whole launch and take tiles in turn.
+//
+// The first four warps only fetch: the input chunk by chunk, and a step's weights as one bulk copy.
+// Each further four multiply 64 rows of the tile and take them through the stage, while the next
+// tile's operands are already arriving.
+
+// Local memory, in bytes: the ring, a slab for each multiplying warp, and a table of columns for
+// each four.
+#define SLAB_BYTES (16 * 16 * SLAB_PITCH)
+#define TABLE_BYTES (16 * TILE_N)
+#define SLABS_AT ((RING_BYTES + 127) / 128 * 128)
+#define TABLES_AT (SLABS_AT + TILE_M / 16 * SLAB_BYTES)
+#define LOCAL_BYTES (TABLES_AT + TILE_M / 64 * TABLE_BYTES)
+
+// The first lane's value. The assembler then knows that the warp agrees on it, and keeps it and all
+// that follows from it in the uniform registers that wgmma reads.
+INLINE uint uniform(uint value) {
+  __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+  return value;
+}
+
+// ----------------------------------------------------------------------------------- the product
+
+// Columns past the edge keep whatever the stage held. Their sums are never stored.
+INLINE void fetch_weights(Ring ring, global const uint4* lines, int columns) {
+  __asm__ volatile(SM_90A
+                   "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2; "
+                   "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                   "[%0], [%1], %2, [%3];"
+                   :
+                   : "r"(stage_of(ring) + TILE_M * ROW_BYTES), "l"(lines), "r"(columns * ROW_BYTES),
+                     "r"(full(ring))
+                   : "memory");
+}
+
+INLINE void fetch_tile(Ring* ring, const Feed* feed, Tile tile, Product p) {
+  global const uint4* lines = feed->weights + weight_start(tile, 0, p);
+#pragma nounroll
+  for (int step = 0; step < count_steps(p); step++, lines += (uint)p.columns * LINE) {
+    await(empty(*ring), ring->is_odd_lap ^ 1);
+    if (get_local_id(0) == 0) fetch_weights(*ring, lines, min(TILE_N, p.columns - tile.column));
+    fetch_input(stage_of(*ring), step, feed, p);
+    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(*ring))
+                     : "memory");
+    advance(ring);
+  }
+}
+
+INLINE void multiply_tile(Sums* sums, Ring* ring, uint row, bool is_unsigned, Product p) {
+  clear(sums);
+  // A path that skipped this loop would set the sums just before the last wait. The assembler
+  // answers that by making every wgmma wait for the one before.
+  uint step = 0, previous = 0;
+#pragma nounroll
+  do {
+    await(full(*ring), ring->is_odd_lap);
+    PTX("fence.proxy.async.shared::cta;");  // between the input's copies and wgmma
+    multiply_stage(sums, stage_of(*ring), row, is_unsigned);
+    PTX(SM_90A "wgmma.wait_group.sync.aligned 1;");
+    declare_empty(previous, step > 0);
+    previous = empty(*ring);
+    advance(ring);
+  } while (++step < count_steps(p));
+  // Naming the sums keeps the compiler from reading them any earlier.
+  __asm__ volatile(SM_90A "wgmma.wait_group.sync.aligned 0;" : SUM_OPERANDS(sums->at[0])::"memory");
+  declare_empty(previous, true);
+}
+
+// ------------------------------------------------------------------------------- the stage
+// A warp takes its 16 rows through a slab of its own, SLAB_COLUMNS at a time: a block for each
+// lane.
+
+#define SLABS (TILE_N / SLAB_COLUMNS)
+
+INLINE uint own_column(int slab) { return slab * SLAB_COLUMNS + lane() % 8 * 4; }
+
+// None, past the last column.
+INLINE Rows own_rows(Tile tile, int slab, Product p) {
+  Rows rows = rows_at(tile, lane() / 8 * 4, p);
+  if ((int)own_column(slab) >= p.columns - tile.column) rows.count = 0;
+  return rows;
+}
+
+INLINE Block take_block(local const uint4* memory) {
+  PTX("bar.warp.sync -1;");
+  Block block = read_block(memory + lane() / 8 * 4 * SLAB_PITCH + lane() % 8);
+  PTX("bar.warp.sync -1;");
+  return block;
+}
+
+// Registers cannot be indexed, so each slab needs code of its own. Compilers give up on unrolling a
+// loop of this size, and would then keep the sums in memory.
+// clang-format off
+#define EACH_SLAB(slab, statement)                        \
+  AS_SLAB(0, slab, statement) AS_SLAB(1, slab, statement) \
+  AS_SLAB(2, slab, statement) AS_SLAB(3, slab, statement) \
+  AS_SLAB(4, slab, statement) AS_SLAB(5, slab, statement) \
+  AS_SLAB(6, slab, statement) AS_SLAB(7, slab, statement)
+// clang-format on
+#define AS_SLAB(value, slab, statement) \
+  if (value < SLABS) WITH_CONSTANT(slab, value % SLABS, statement)
+
+INLINE void spill_slab(int slab, const Sums* sums, local uint4* memory) {
+  spill_warp(sums, slab * SLAB_COLUMNS, SLAB_COLUMNS, memory);
+}
+
+// Every slab goes by the first one's places, in buffers that start further on. Its addresses are
+// then constant offsets from that one's.
+INLINE StageBuffers from_slab(int slab, StageBuffers b, Stage s) {
+  b.output = (global uchar*)b.output + slab * SLAB_COLUMNS * (s.form == FORM_INT32 ? 4 : 1);
+  b.addend = (global const uchar*)b.addend + slab * SLAB_COLUMNS;
+  return b;
+}
+
+INLINE int4 load_slab_residual(int slab, StageBuffers b, Tile tile, Product p) {
+  assume_form(FORM_RESIDUAL, &b, &p.stage);
+  Columns columns = columns_at(tile, own_column(0), p);
+  classify(&columns, p.stage);
+  return load_residual(from_slab(slab, b, p.stage), p.stage, own_rows(tile, slab, p), columns);
+}
+
+INLINE void emit_slab(int slab, const Sums* sums, int4 residual, local uint4* memory,
+                      local const Column* table, StageBuffers b, Tile tile, Product p) {
+  spill_slab(slab, sums, memory);
+  Columns columns = read_columns(table + slab * SLAB_COLUMNS / 4, tile, own_column(0), p);
+  columns.saturates = false;
+  emit(take_block(memory), residual, from_slab(slab, b, p.stage), p.stage, own_rows(tile, slab, p),
+       columns);
+}
+
+INLINE void emit_in_any_form(const Sums* sums, local uint4* memory, local const Column* table,
+                             StageBuffers b, Tile tile, Product p) {
+#pragma nounroll
+  for (int slab = 0; slab < SLABS; slab++) {
+    EACH_SLAB(known, if (1 << slab & 1 << known) spill_slab(known, sums, memory))
+    Block block = take_block(memory);
+    Rows rows = own_rows(tile, slab, p);
+    if (rows.count > 0) {
+      Columns columns = read_columns(table, tile, own_column(slab), p);
+      emit(block, load_residual(b, p.stage, rows, columns), b, p.stage, rows, columns);
+    }
+  }
+}
+
+// Few tiles have any, so the short forms leave them to this.
+INLINE void add_saturating_biases(Sums* sums, local const Column* table) {
+  UNROLL for (int j = 0; j < TILE_N / 8; j++) UNROLL for (int n = 0; n < 4; n++) {
+    Column column = table[table_place(lane() % 4 * 2 + n % 2) + 2 * j];
+    Sum* sum = &sums->at[0][j][n];
+    *sum = add_sat((int)(*sum + column.offset), column.saturating_bias) - column.offset;
+  }
+}
+
+// A short form becomes one run of code without a branch, since few warps are there to hide waits.
+INLINE void emit_sums(int form, const Sums* sums, const int4* residuals, local uint4* memory,
+                      local const Column* table, StageBuffers b, Tile tile, Product p) {
+  assume_form(form, &b, &p.stage);
+  if (form == FORM_ANY) {
+    emit_in_any_form(sums, memory, table, b, tile, p);
+  } else {
+    EACH_SLAB(slab, emit_slab(slab, sums, residuals[slab], memory, table, b, tile, p))
+  }
+}
+
+// Waits for all four warps, and tells whether any of their work-items said yes.
+INLINE bool meet_warpgroup(uint number, int yes) {
+  __asm__ volatile(
+      "{ .reg .pred any; setp.ne.b32 any, %0, 0; bar.red.or.pred any, %1, 128, any;"
+      "  selp.b32 %0, 1, 0, any; }"
+      : "+r"(yes)
+      : "r"(number)
+      : "memory");
+  return yes;
+}
+
+// What the stage needs is loaded first, and used only after the product.
+INLINE void make_tile(Ring* ring, StageBuffers b, Tile tile, uint warp, Product p) {
+  tile.row += 16 * warp;
+  uint member = (uint)get_local_id(0) % 128, four = warp / 4;
+  RawColumn raw[(TILE_N + 127) / 128];
+  UNROLL for (int i = 0; i < TILE_N; i += 128) {
+    raw[i / 128] = load_tile_column(b, tile, i + member, p);
+  }
+  int4 residuals[SLABS] = {0};
+  if (p.stage.form == FORM_RESIDUAL) {
+    UNROLL for (int i = 0; i < SLABS; i++) residuals[i] = load_slab_residual(i, b, tile, p);
+  }
+  Sums sums;
+  if (p.is_unsigned) {
+    multiply_tile(&sums, ring, 16 * warp, true, p);
+  } else {
+    multiply_tile(&sums, ring, 16 * warp, false, p);
+  }
+
+  local Column* table = (local Column*)(size_t)(ring->memory + TABLES_AT + four * TABLE_BYTES);
+  local uint4* slab = (local uint4*)(size_t)(ring->memory + SLABS_AT + warp * SLAB_BYTES);
+  int saturates = 0;
+  meet_warpgroup(1 + four, 0);  // the last tile's table is no longer in use
+  UNROLL for (int i = 0; i < TILE_N; i += 128) {
+    Column column = derive_column(raw[i / 128], p.stage);
+    saturates |= column.saturating_bias;
+    if (i + member < TILE_N) table[table_place(i + member)] = column;
+  }
+  saturates = uniform(meet_warpgroup(1 + four, saturates));
+  if (tile.row < p.rows) {
+    if (saturates && p.stage.form != FORM_ANY) add_saturating_biases(&sums, table);
+    WITH_FORM(p.stage.form, known, emit_sums(known, &sums, residuals, slab, table, b, tile, p))
+  }
+}
+
+// Where the sums are many, the fetchers hand most of their registers to the multipliers.
+#define SET_REGISTERS(direction, count) \
+  if (FETCHER_REGISTERS)                \
+  __asm__ volatile(SM_90A "setmaxnreg." direction ".sync.aligned.u32 %0;" ::"n"(count))
+
+#define EACH_TILE(index, p)                                               \
+  _Pragma("nounroll") for (uint index = get_group_id(0); index < p.tiles; \
+                           index += get_num_groups(0))
+
+KERNEL(THREADS)
+tiled(global const uint4* input, global const uint4* weights, global const uint4* padding,
+      STAGE_ARGUMENTS, Product p) {
+  local uint4 memory[(LOCAL_BYTES + 1024) / 16];
+  StageBuffers buffers = STAGE_BUFFERS;
+  Ring ring = {uniform(address_of(align_memory(memory))), 0, 0};
+  open_ring(ring);
+  uint warp = uniform(get_local_id(0) / 32);
+  if (warp < FEEDERS / 32) {
+    SET_REGISTERS("dec", FETCHER_REGISTERS);
+    EACH_TILE(index, p) {
+      Tile tile = locate_tile(index, TILE_M, TILE_N, p);
+      Feed feed = open_feed(input, weights, padding, tile, p);
+      fetch_tile(&ring, &feed, tile, p);
+      fetch_residual_early(buffers, tile, p);
+    }
+    PTX("cp.async.wait_all;");
+  } else {
+    SET_REGISTERS("inc", MULTIPLIER_REGISTERS);
+    EACH_TILE(index, p) {
+      make_tile(&ring, buffers, locate_tile(index, TILE_M, TILE_N, p), warp - FEEDERS / 32, p);
+    }
+  }
+}

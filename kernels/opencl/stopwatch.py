@@ -1,0 +1,73 @@
+"""Times steps by the device's own clock, without the host's share."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from gemmserve.kernels.backend import Prepared
+from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant, DType
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.executable import OpenClExecutable
+from gemmserve.kernels.opencl.lanes import seconds_between
+from gemmserve.kernels.program import Program
+from gemmserve.kernels.stage import FloatStage
+from gemmserve.kernels.steps import Gemm, Step
+
+_HEAD_START_SECONDS = 5e-4  # in which a slow host enqueues 30 launches
+
+
+class KeepingCache:
+    """A `WeightCache` that never evicts."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        if key not in self._entries:
+            self._entries[key] = prepare()
+        return cast(Prepared, self._entries[key])
+
+    def has_room(self, key: Hashable, nbytes: int) -> bool:
+        return True
+
+
+def zeros(dtype: DType, *shape: int) -> Constant:
+    return Constant(dtype, shape, ("zeros", dtype, shape), lambda: np.zeros(shape, dtype))
+
+
+class Stopwatch:
+    """What it times is enqueued behind other work, so that the device never waits for the host."""
+
+    def __init__(self, device: Device) -> None:
+        self.cache, self._device = KeepingCache(), device
+        for size in (128, 256, 512, 1024, 1536, 2048, 2560, 3072):
+            square = zeros(FLOAT32, 1, size, size)
+            output = Buffer(FLOAT32, square.shape)
+            step = Gemm(input=square, weights=square, stage=FloatStage(), output=output)
+            self._head_start = self.compile([step])
+            if min(self._head_start.run_timed([])[1].run for _ in range(2)) > _HEAD_START_SECONDS:
+                break
+
+    def compile(self, steps: Sequence[Step], device: Device | None = None) -> OpenClExecutable:
+        """Steps on constants. `device` may be its own with other tiles."""
+        return OpenClExecutable(device or self._device, Program((), (), tuple(steps)), self.cache)
+
+    def seconds(self, executable: OpenClExecutable, rounds: int, rest: float = 0.0) -> float:
+        """The median of that many runs after a first, idle between for `rest` times as long."""
+        plans, times = (self._head_start.plan, executable.plan), []
+        with self._device.lanes.borrow() as lane:
+            for plan in plans:  # the arena grows now, and not between them
+                lane.bind(plan)
+            head_start, timed = map(lane.bind, plans)
+            for _ in range(rounds + 1):
+                head_start.enqueue()
+                first, last = timed.enqueue()
+                last.wait()
+                times.append(seconds_between(first, last))
+                time.sleep(rest * times[-1])
+        return statistics.median(times[1:])

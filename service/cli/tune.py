@@ -1,0 +1,57 @@
+"""`gemmserve tune`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from gemmserve.engine.devices.opencl import discover_allowed
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.kernels import opencl
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.service.cli.serve import read_settings
+
+
+def tune(
+    kinds: Annotated[
+        str | None, typer.Option("--devices", help="auto or cpu,opencl, as for serve.")
+    ] = None,
+    opencl_path: Annotated[
+        str | None, typer.Option(help="The path to tune. By default, the one that would serve.")
+    ] = None,
+) -> None:
+    """Time tile sizes on each idle GPU, and save the best for this user's servers."""
+    settings = read_settings(devices=kinds, opencl_path=opencl_path)
+    found = discover_allowed(settings)
+    if not found.devices:
+        raise GemmserveError(f"there is nothing to tune. {found.problem}")
+    for info in {info.name: info for info in found.devices}.values():  # twins share a file
+        try:
+            _tune_one(info, settings.opencl_path)
+        except (DeviceFaultError, DeviceMemoryError) as error:
+            raise GemmserveError(f"{info.name} could not be tuned: {error}") from None
+
+
+def _tune_one(info: opencl.DeviceInfo, path: str | None) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gemmserve.kernels.opencl import tune as tuner
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(f"Testing {info.name}", total=None)
+        backend = opencl.OpenClBackend(info, path)
+        backend.close()
+        outcome = tuner.tune(
+            info,
+            backend.path,
+            lambda doing, done, total: bar.update(
+                task, description=doing, completed=done, total=total
+            ),
+        )
+    print(f"{info.name}, path {backend.path}")
+    for dtype, tiles in outcome.choice.items():
+        sizes = ", ".join("×".join(name.split("x")[:2]) for name in tiles)
+        print(f"  {dtype:<8} {outcome.speedups[dtype]:.2f} times the default's speed, with {sizes}")
+    print(f"  Saved in {tuner.save(info, backend.path, outcome.choice)}")
