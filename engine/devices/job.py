@@ -29,6 +29,7 @@ class Job:
     outputs: list[Array] = field(default_factory=list)
     device: str = "none"
     kernel: str = ""
+    executions: float = 0.0  # the requests of a batch share one
     # Seconds
     queue: float = 0.0
     prepare: float = 0.0

@@ -256,6 +256,7 @@ def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Jo
     device.operations += plan.program.operations
     for job in jobs:
         job.kernel = function.kernel
+        job.executions += 1 / len(jobs)
         job.prepare += prepared - start
         job.transfer += timing.transfer
         job.run += timing.run

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from gemmserve.engine.errors import GemmserveError, shorten
-from gemmserve.kernels.buffers import Array, Constant, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, Array, Constant, DType, Shape
 
 DYNAMIC = -1
 _LISTED_AT_MOST = 500
@@ -62,6 +63,17 @@ class Graph:
                 wanted.update(filter(None, node.inputs))
                 nodes.append(node)
         return nodes[::-1]
+
+    def float_constants(self, names: Iterable[str]) -> list[Constant]:
+        """Those that are not left out, or none unless all of them are float32 constants."""
+        given = [name for name in names if name]
+        found = [self.constants[name] for name in given if name in self.constants]
+        return found if sum(one.dtype == FLOAT32 for one in found) == len(given) else []
+
+    def read_once(self) -> dict[str, Node]:
+        """The tensors that have a single use, each with the node that writes it."""
+        uses = Counter([*self.outputs, *(name for node in self.nodes for name in node.inputs)])
+        return {node.output: node for node in self.nodes if uses[node.output] == 1}
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gemmserve.engine.builder import Builder
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.graph import fold, norms, quantized, read, signatures
+from gemmserve.engine.graph import fold, norms, quantized, read, residuals, signatures
 from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted, unsupported
 from gemmserve.engine.graph.walk import Walk
 from gemmserve.engine.settings import EngineSettings
@@ -42,6 +42,7 @@ class Model:
                 self._walk(_FIRST_TRIAL)[0].visit(graph.nodes, refusals)
             refusals.raise_any(_REFUSED, "model")
         norms.fold_norms(graph)
+        residuals.defer_biases(graph)
         quantized.absorb(graph)
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,20 +12,21 @@ from gemmserve.kernels.buffers import FLOAT32, Array, Constant
 
 
 def scale_and_shift(node: Node, parameters: Sequence[Array]) -> tuple[Array, Array]:
-    """The node as `x·scale + shift`, in float64."""
+    """The node as `x·scale + shift`, with each of ONNX Runtime's roundings to float32.
+
+    A last bit of either can move a quantized value by a step, which grows in later layers.
+    """
     with np.errstate(all="ignore"):
-        gain, bias, mean, variance = (array.astype(np.float64) for array in parameters)
-        scale = gain / np.sqrt(variance + node.attributes["epsilon"])
+        gain, bias, mean, variance = (array.astype(FLOAT32) for array in parameters)
+        scale = 1 / np.sqrt(variance + np.float32(node.attributes["epsilon"])) * gain
         return scale, bias - mean * scale
 
 
 def fold_norms(graph: Graph) -> None:
-    readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
-    writers = {node.output: node for node in graph.nodes}
+    writers = graph.read_once()
     for index, node in enumerate(graph.nodes):
-        if node.op == "BatchNormalization" and readers[source := node.inputs[0]] == 1:
-            folded = _folded(writers[source], node, graph) if source in writers else None
-            graph.nodes[index] = folded or node
+        if node.op == "BatchNormalization" and (product := writers.get(node.inputs[0])):
+            graph.nodes[index] = _folded(product, node, graph) or node
 
 
 def _folded(product: Node, norm: Node, graph: Graph) -> Node | None:
@@ -37,12 +37,10 @@ def _folded(product: Node, norm: Node, graph: Graph) -> Node | None:
         axis = 0 if attributes["transB"] else 1
     else:
         return None
-    names = [name for name in (product.inputs[1], *norm.inputs[1:], product.input(2)) if name]
-    if not all(name in graph.constants for name in names):
+    constants = graph.float_constants((product.inputs[1], *norm.inputs[1:], product.input(2)))
+    if not constants or len(constants[0].shape) < 2:
         return None
-    weights, *vectors = constants = [graph.constants[name] for name in names]
-    if len(weights.shape) < 2 or any(constant.dtype != FLOAT32 for constant in constants):
-        return None
+    weights, *vectors = constants
     if any(vector.shape != (weights.shape[axis],) for vector in vectors):
         return None
     new = {fresh_name(): constant for constant in _rescaled(norm, weights, axis, vectors)}
@@ -59,7 +57,7 @@ def _rescaled(norm: Node, weights: Constant, axis: int, vectors: list[Constant])
     @np.errstate(all="ignore")
     def new_weights() -> Array:
         along = [-1 if other == axis else 1 for other in range(len(weights.shape))]
-        return (weights.load() * affine()[0].reshape(along)).astype(FLOAT32)
+        return np.asarray(weights.load() * affine()[0].reshape(along))
 
     @np.errstate(all="ignore")
     def new_bias() -> Array:

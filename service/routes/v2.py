@@ -46,12 +46,14 @@ class _Statistics:
 
     requests: int = 0
     samples: int = 0
+    executions: float = 0.0
     last: float = 0.0
     seconds: list[float] = field(default_factory=lambda: [0.0] * len(_STAGES))
 
     def add(self, job: Job, total: float) -> None:
         self.requests, self.last = self.requests + 1, time.time()
         self.samples += job.plan.rows
+        self.executions += job.executions
         around = total - job.queue - job.run  # decoding, preparing, transfers and encoding
         for index, seconds in enumerate((total, job.queue, around, job.run)):
             self.seconds[index] += seconds
@@ -67,7 +69,7 @@ class _Statistics:
             "version": VERSION,
             "last_inference": round(self.last * 1000),
             "inference_count": self.samples,
-            "execution_count": self.requests,
+            "execution_count": round(self.executions),
             "inference_stats": stages | unused,
             "batch_stats": [],
         }

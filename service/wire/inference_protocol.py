@@ -162,7 +162,7 @@ def _classes(scores: Array, count: int) -> Array:
         raise GemmserveError(f"classification gives at most {_MAX_CLASSES} results", "too_large")
     best = np.argsort(-rows.astype(np.float64), kind="stable")[:, :count]
     names = np.array(
-        [[f"{row[i]}:{i}" for i in each] for row, each in zip(rows, best, strict=True)]
+        [[f"{row[i]!s}:{i}" for i in each] for row, each in zip(rows, best, strict=True)]
     )
     return names if scores.ndim > 1 else names.reshape(-1)
 

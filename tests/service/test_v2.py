@@ -1,6 +1,8 @@
 """The Open Inference Protocol, through Triton's own client and by hand."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from tritonclient.utils import InferenceServerException
 
 from gemmserve import GemmserveError
+from gemmserve.kernels.cpu import CpuBackend
+from tests.engine.faults import ScriptedDevice
+from tests.serving import RATES, serving, wait_until
 
 W = np.float32([[1, -1], [2, -2], [3, 5]])
 X = np.float32([[1, 2, 3], [1, 1, -1]])
@@ -96,6 +101,9 @@ def test_classification(client, binary):
     asked = [triton.InferRequestedOutput("product", binary, class_count=5)]
     classes = client.infer("two", inputs(), outputs=asked).as_numpy("product")
     assert classes.astype(str).tolist() == [["14.0:0", "10.0:1"], ["0.0:0", "-8.0:1"]]
+    asked = [triton.InferRequestedOutput("x.0", binary, class_count=1)]
+    classes = client.infer("two", inputs(x=X / 10), outputs=asked).as_numpy("x.0")
+    assert classes.astype(str).tolist() == [["0.3:2"], ["0.1:0"]]
 
 
 def test_errors_reach_the_client(client):
@@ -141,6 +149,26 @@ def test_plain_json_as_kserve_sends_it(server, client):
         "shape": [1, 2],
         "data": [14, 10],
     }
+
+
+def test_a_batch_counts_as_one_execution(server, client, tmp_path):
+    device = ScriptedDevice(CpuBackend(threads=1), slots=1, rates=replace(RATES, overhead=0.005))
+    with serving(tmp_path, [device]) as served, ThreadPoolExecutor(4) as threads:
+
+        def send():
+            return threads.submit(served.http.post, "/v2/models/two/infer", json=described())
+
+        served.client.models.put("two", server.client.models.get("two"))
+        assert send().result().is_success
+        device.script.gate.clear()
+        answers = [send()]
+        wait_until(lambda: len(device.script.runs) == 2)
+        answers += [send() for _ in range(3)]
+        wait_until(lambda: served.client.devices()["devices"][0]["waiting"] == 3)
+        device.script.gate.set()
+        assert all(answer.result().is_success for answer in answers)
+        [counts] = served.http.get("/v2/models/two/stats").json()["model_stats"]
+    assert (counts["inference_count"], counts["execution_count"]) == (5, 3)
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,10 @@ def batch_normalization(call: Call) -> Placed:
     if source.rank < 2 or len(parameters) < len(given):
         raise malformed(f"its statistics need an entry for each channel of {list(source.shape)}")
     along = [-1 if axis == 1 else 1 for axis in source.order]
-    with np.errstate(all="ignore"):
-        scale, shift = (
-            Value.constant(Tensor(array.astype(FLOAT32).reshape(along)))
-            for array in norms.scale_and_shift(call.node, parameters)
-        )
+    scale, shift = (
+        Value.constant(Tensor(array.reshape(along)))
+        for array in norms.scale_and_shift(call.node, parameters)
+    )
     return source.holding(pointwise.affine(call.builder, source.value, scale, shift))
 
 

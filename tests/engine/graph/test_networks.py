@@ -1,6 +1,7 @@
 """Small networks of each family, in every form that ONNX Runtime's quantizer writes."""
 
 import gc
+import platform
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -57,11 +58,20 @@ def test_quantized_bytes_are_the_same_everywhere(each_engine, name, form):
     assert_array_equal(each_engine.infer("model", {"x": X[1:2]})["y"].data, reference(model)[1:2])
 
 
-@pytest.mark.parametrize("name", ["resnet", "squeezenet"])
+@pytest.mark.parametrize("name", ["resnet", "mobilenet", "squeezenet", "densenet"])
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_qoperator_equals_onnx_runtime(engine, name, per_channel):
     model = quantized_model(name, per_channel=per_channel)
     assert_array_equal(run(engine, model, X), onnx_runtime(model, {"x": X})[0], strict=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere ONNX Runtime may use fma")
+def test_a_norm_rounds_as_onnx_runtimes_does(each_engine):
+    """A quantized DenseNet keeps its norms in float32, between two integer tensors."""
+    net = Net((2, 37, 3, 3))
+    net.norm("x", 37)
+    model, x = net.bytes(), net.normal(2, 37, 3, 3)
+    assert_array_equal(run(each_engine, model, x), onnx_runtime(model, {"x": x})[0], strict=True)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -108,6 +118,41 @@ def test_a_resnet_is_one_step_for_each_product_and_pool(engine, form):
     edges = {"Quantize": 1, "Copy": 1, "Dequantize": 1}
     assert steps(engine, quantized_model("resnet", form)) == inside | edges
     assert [step.step for step in engine.models.describe("model").steps[:2]] == ["Quantize", "Copy"]
+
+
+@pytest.mark.parametrize("name", ["resnet", "mobilenet"])
+def test_float_residuals_cost_no_step(engine, name):
+    assert set(steps(engine, float_model(name))) <= {
+        "Copy",
+        "Conv",
+        "MaxPool",
+        "AveragePool",
+        "Gemm",
+    }
+
+
+@pytest.mark.parametrize("groups", [1, 20])
+@pytest.mark.parametrize("bias", ["none", "own", "norm"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_float_residual_joins_its_convolution(each_engine, groups, bias, order):
+    net = Net(("batch", 3, 9, 7))
+    skip = net.Relu(net.conv("x", 3, 20))
+    constants = [net.normal(20, 20 // groups, 3, 3), net.normal(20)][: 1 + (bias == "own")]
+    y = net.Conv(skip, *constants, pads=[1] * 4, group=groups)
+    net.Relu(net.Add(*[net.norm(y, 20) if bias == "norm" else y, skip][::order]))
+    model, x = net.bytes(), net.normal(2, 3, 9, 7)
+    assert steps(each_engine, model) == {"Copy": 2, "Conv": 2}
+    assert_allclose(run(each_engine, model, x), onnx_runtime(model, {"x": x})[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("other", [(2, 4, 1), (2, 1, 5), (3, 2, 4, 5), (5,)])
+def test_a_residual_may_broadcast(engine, other):
+    net = Net((2, 3, 5))
+    net.Add(net.input("w", other), net.Conv("x", net.normal(4, 3, 1), net.normal(4)))
+    feed = {"x": net.normal(2, 3, 5), "w": net.normal(*other)}
+    engine.models.put("model", net.bytes())
+    [expected] = onnx_runtime(net.bytes(), feed, optimize=False)
+    assert_allclose(engine.infer("model", feed)["y"].data, expected, atol=1e-5, strict=True)
 
 
 def test_norms_fold_into_products_and_merge_with_activations(engine):
