@@ -60,12 +60,11 @@ _GRAPHS = {
         m = Cast <to = 1> (l)
         n = Mul (k, m)
         y = Sub (h, n) }""",
-    "parts": """(float[N, 6, 4] x) => (float[N, 1, 4] y) {
+    "parts": """(float[N, 6, 4] x) => (float[N, 2, 4] y) {
         a = Slice (x, i1, minus, i1, i1)
         b = Gather <axis = 1> (a, plane)
-        c, d = Split <axis = 1, num_outputs = 2> (b)
-        e = Tanh (c)
-        y = Mul (e, d) }""",
+        c = Tanh (b)
+        y = Mul (b, c) }""",
     "qdq": """(float[N, 2, 5, 5] x) => (float[N, 4, 3, 3] y) {
         a = QuantizeLinear (x, s, z)
         b = DequantizeLinear (a, s, z)

@@ -134,7 +134,7 @@ class Mutator:
         end = 10 + int.from_bytes(file[8:10], "little")
         header, data = self._value(ast.literal_eval(file[10:end].decode())), file[end:]
         if self._chance(0.7):
-            data = self._data(header["shape"], np.dtype(header["descr"]).itemsize)
+            data = self._data(header["shape"], int(header["descr"][2:]))  # as in "<f4"
         text = ascii(header).encode()
         return file[:8] + len(text).to_bytes(2, "little") + text + data
 

@@ -49,7 +49,8 @@ UPLOADS = [
 
 _OUTPUT = {"dtype": "uint8", "scale": 0.5, "zero_point": 3}
 _LSTM = next(iter(OPERATORS["qlstm"].examples.values()))
-_GATES = ("forget", "cell", "output")
+_PEEPHOLES = ("input", "forget", "output")
+_GATES = (*_PEEPHOLES, "cell")
 FIELDS = [
     *((name, fields) for name, one in OPERATORS.items() for fields in one.examples.values()),
     ("gemm", {"a": _tensor("uint8", 2, 3, 2, scale=1), "b": "g/w", "bias": "g/b"}),
@@ -103,7 +104,7 @@ FIELDS = [
         _LSTM
         | {f"{gate}_layer_norm_weights": _tensor("int16", 1, scale=0.001) for gate in _GATES}
         | {f"{gate}_intermediate_scale": 0.001 for gate in _GATES}
-        | {f"cell_to_{gate}_weights": _tensor("int16", 1, scale=0.001) for gate in _GATES[::2]}
+        | {f"cell_to_{gate}_weights": _tensor("int16", 1, scale=0.001) for gate in _PEEPHOLES}
         | {"projection_weights": _tensor("int8", 1, 1, scale=0.01), "hidden_state_scale": 0.01}
         | {"cell_clip": 2, "projection_clip": 0.5},
     ),

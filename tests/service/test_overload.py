@@ -129,7 +129,8 @@ def test_refusals_are_spaced_out_but_never_held_for_long(monkeypatch):
             await gate.pace_refusal()
 
     monkeypatch.setattr(admission, "time", type("Frozen", (), {"perf_counter": lambda: 5.0}))
-    monkeypatch.setattr(asyncio, "sleep", sleep)
+    # Not asyncio.sleep itself, which the servers of other tests are calling too.
+    monkeypatch.setattr(admission, "asyncio", type("Instant", (), {"sleep": sleep}))
     asyncio.run(refuse())
     assert (holds[:2], len(holds), max(holds)) == (pytest.approx([0.005, 0.01]), 999, 2)
 
