@@ -27,11 +27,13 @@ Result = TypeVar("Result")
 FAULT = "gemmserve.fault"  # in the scope: why the connection gave up on the body
 DROP_BODY = "gemmserve.drop_body"  # in the scope: frees what has arrived but was not read
 _SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
+_START = 64  # bytes of an upload that tell its format
 
 
 class Exchange:
     __slots__ = (
         "_budget",
+        "_mapped",
         "_reserved",
         "_settings",
         "admission",
@@ -58,6 +60,7 @@ class Exchange:
         self.arrived = time.perf_counter()
         self._budget = admission.budget
         self._reserved = 0
+        self._mapped: list[mmap.mmap] = []
 
     @staticmethod
     def of(request: Request, label: str) -> Exchange:
@@ -121,6 +124,8 @@ class Exchange:
     def release(self) -> None:
         self._budget.reserved -= self._reserved
         self._reserved = 0
+        if self._mapped:  # whoever lets go of it last frees the file, which can take seconds
+            asyncio.get_running_loop().run_in_executor(None, self._mapped.clear)
 
     async def read(self, setting: str = "max_request_size", growth: int = 1) -> Bytes:
         """The whole body, if within the limit of that name. `growth` times its size is claimed."""
@@ -139,19 +144,31 @@ class Exchange:
                 return body
             chunk, more = await self._next_chunk()
 
-    async def spool(self, folder: Path | None) -> Bytes:
-        """An upload, which goes through a nameless file in `folder` unless it is small."""
+    async def spool(self, folder: Path | None, check: Callable[[Bytes, int], None]) -> Bytes:
+        """An upload, which goes through a nameless file in `folder` unless it is small.
+
+        `check` may refuse it early, by how it starts and by the least that its size can be.
+        """
         setting = "max_upload_size"
-        if 0 < self._declared_size(setting) <= _SPOOL_SIZE:
-            return await self.read(setting)
+        if 0 < (declared := self._declared_size(setting)) <= _SPOOL_SIZE:
+            check(body := await self.read(setting), declared)
+            return body
         self.reserve(_SPOOL_SIZE)
-        with store_errors(), tempfile.TemporaryFile(dir=folder) as file:
-            async for piece in self._pieces(setting):
-                await self.offload(Lane.STORE, partial(file.write, piece), accepted=True)
-            await self.offload(Lane.STORE, file.flush, accepted=True)
-            return (
-                memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)) if file.tell() else b""
-            )
+        on_disk, start, size = partial(self.offload, Lane.STORE, accepted=True), b"", 0
+        with store_errors():
+            file = await on_disk(partial(tempfile.TemporaryFile, dir=folder))
+            try:
+                async for piece in self._pieces(setting):
+                    start, size = start or bytes(piece[:_START]), size + len(piece)
+                    check(start, max(size, declared))
+                    await on_disk(partial(file.write, piece))
+                await on_disk(file.flush)
+                if not size:
+                    return b""
+                self._mapped.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+                return memoryview(self._mapped[-1])
+            finally:
+                await on_disk(file.close)
 
     def check_size(self, size: int, setting: str) -> None:
         limit = getattr(self._settings, setting)

@@ -22,6 +22,10 @@ _BAD_PIN = "must end in @sha256: and the 64 digits of a digest, or no @"
 
 def check_name(name: object, field: str = "name") -> str:
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
+        if isinstance(name, str) and (part := re.fullmatch(f"({NAME_PATTERN})([/@]).+", name)):
+            what = "a member of a group" if part[2] == "/" else "a digest"
+            cure = f"only a whole name, such as {part[1]}, can be used here"
+            raise invalid(field, f"is not a valid name, since it points to {what}; {cure}")
         raise invalid(
             field,
             "is not a valid name: use up to 128 letters, digits, '.', '_' and '-', "

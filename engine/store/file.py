@@ -6,6 +6,7 @@ contents: there is no index to keep in step and no garbage to collect.
 
 from __future__ import annotations
 
+import _thread
 import errno
 import hashlib
 import logging
@@ -37,6 +38,7 @@ FORMAT = 1
 MARKER, MARKER_TEXT = "format.json", orjson.dumps({"format": FORMAT})
 SUFFIX = ".safetensors"
 DAMAGE = (GemmserveError, KeyError, TypeError, ValueError, AttributeError)
+_QUICKLY_FREED = 16 << 20
 
 log = logging.getLogger("gemmserve")
 
@@ -96,7 +98,9 @@ class File:
         with self._lock:
             if self._descriptor is None:
                 self._descriptor = self._open(copy)
-                weakref.finalize(self, os.close, self._descriptor)
+                large = os.fstat(self._descriptor).st_size > _QUICKLY_FREED
+                close = _close_aside if large else os.close
+                weakref.finalize(self, close, self._descriptor).atexit = False
                 File.held.add(self)
 
     @contextmanager
@@ -149,6 +153,13 @@ class FileRecord(Record):
     def hold(self) -> None:
         with suppress(OSError):
             self._file.hold()
+
+
+def _close_aside(descriptor: int) -> None:
+    """Closing a deleted file frees it, which can take seconds, and its last user may be a server's
+    event loop. `threading` takes locks, which a finalizer must not.
+    """
+    _thread.start_new_thread(os.close, (descriptor,))
 
 
 def stamp(status: os.stat_result) -> Hashable:

@@ -13,6 +13,7 @@ from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.infer import Infer
 from gemmserve.engine.models import ModelInfo, StepInfo, store_model
+from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute, Endpoint
@@ -68,7 +69,7 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
         if media.media_type(exchange.header(b"content-type")) == media.MULTIPART:
             message = "a model must be an ONNX file, sent as the whole body: curl -T FILE"
             raise GemmserveError(message, "unsupported_encoding")
-        body = await exchange.spool(core.store.incoming)
+        body = await exchange.spool(core.store.incoming, _check_size)
         exchange.reserve_at_most(len(body) * _IMPORT_GROWTH)
         stored = await exchange.offload(Lane.UPLOAD, lambda: store_model(core, name, body))
         log.info("a model was stored", extra={"model": name, "digest": stored.digest})
@@ -120,6 +121,11 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
     async def validate_infer(request: Request, name: Name) -> Reply:
         """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
         return await compute.validate(Exchange.of(request, "validate"), _endpoint(name))
+
+
+def _check_size(start: Bytes, size: int) -> None:
+    if size >= 2**31:
+        raise GemmserveError("an ONNX file must be under 2 GiB; quantize the model", "too_large")
 
 
 def _endpoint(name: str) -> Endpoint:

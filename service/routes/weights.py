@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, Query, Request
@@ -75,11 +76,9 @@ def add_routes(app: FastAPI, core: Core) -> None:
         exchange = Exchange.of(request, "weights")
         check_name(name)
         query = _read_query(request.query_params.multi_items())
-        body = await exchange.spool(core.store.incoming)
-        kind = _format(exchange, body)
+        body = await exchange.spool(core.store.incoming, partial(_check_format, exchange))
+        kind = media.sniff(body)
         text = {media.JSON: len(body), media.SAFETENSORS: header_end(body)}.get(kind, 0)
-        if kind == media.JSON:
-            exchange.check_size(text, "max_json_size")
         exchange.reserve(min(text, len(body), MAX_HEADER_SIZE) * json.GROWTH)
         lane = Lane.BULK if text > _BULK_TEXT else Lane.UPLOAD
         if kind != media.JSON:
@@ -133,9 +132,9 @@ def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
     return {name: value for name, value in query.items() if value is not None}
 
 
-def _format(exchange: Exchange, body: Bytes) -> str:
+def _check_format(exchange: Exchange, start: Bytes, size: int) -> None:
     """Files say what they are, and `curl -T` does not, so the bytes decide."""
-    stated, found = media.media_type(exchange.header(b"content-type")), media.sniff(body)
+    stated, found = media.media_type(exchange.header(b"content-type")), media.sniff(start)
     if stated not in (*media.ANSWERS, media.BINARY) or found == media.NPZ:
         raise GemmserveError(
             "weights must be a JSON tensor, a .npy file or a safetensors file, sent as the whole "
@@ -144,7 +143,8 @@ def _format(exchange: Exchange, body: Bytes) -> str:
         )
     if found == media.JSON and stated in (media.NPY, media.SAFETENSORS):
         raise GemmserveError(f"the body does not start as {stated} does", "unreadable")
-    return found
+    if found == media.JSON:
+        exchange.check_size(size, "max_json_size")
 
 
 def _copies(file: Bytes, kind: str, quantized: bool) -> int:

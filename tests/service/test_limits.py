@@ -2,9 +2,13 @@
 
 import gc
 import json
+import mmap
+import tempfile
+import threading
 import tracemalloc
 import weakref
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import onnx.parser
@@ -12,10 +16,11 @@ import pytest
 
 from gemmserve.engine.form import split
 from gemmserve.engine.functions import OPERATORS
+from gemmserve.service import exchange
 from gemmserve.service.wire import media, npy
 from tests.fuzz.seeds import UPLOADS
 from tests.fuzz.subject import Request, subject
-from tests.serving import connect, serving, wait_until
+from tests.serving import connect, serving, status, wait_until
 
 MANY = 10**8
 
@@ -130,3 +135,34 @@ def test_what_is_larger_than_the_budget_still_passes_on_a_busy_server(tmp_path):
             wait_until(lambda: served.app.admission.budget.reserved)
             assert served.http.put("/weights/w", content=file).is_success
             assert served.http.get("/weights/w", headers={"accept": media.NPY}).is_success
+
+
+@pytest.mark.parametrize(
+    ("path", "start", "code"),
+    [("/weights/w", b"[", 413), ("/weights/w", b"PK\x03\x04", 415), ("/models/m", b"\x08", 413)],
+)
+def test_a_hopeless_upload_is_refused_by_its_start(server, path, start, code):
+    head = f"PUT {path} HTTP/1.1\r\nContent-Length: {3 << 30}"
+    assert status(connect(server, head, start.ljust(4 << 20))) == code
+
+
+def test_an_uploads_file_is_not_opened_or_freed_on_the_event_loop(tmp_path, monkeypatch):
+    threads = []
+
+    def note():
+        threads.append(threading.current_thread().name)
+
+    def opening(**options):
+        note()
+        return tempfile.TemporaryFile(**options)
+
+    def mapping(*arguments, **options):
+        weakref.finalize(mapped := mmap.mmap(*arguments, **options), note)
+        return mapped
+
+    monkeypatch.setattr(exchange, "tempfile", SimpleNamespace(TemporaryFile=opening))
+    monkeypatch.setattr(exchange, "mmap", SimpleNamespace(mmap=mapping, PROT_READ=mmap.PROT_READ))
+    with serving(tmp_path, threads=1) as served:
+        served.client.weights.put("w", np.ones(5 << 20, np.int8))
+        wait_until(lambda: len(threads) == 2)
+    assert all(name.startswith("offload") for name in threads)

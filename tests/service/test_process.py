@@ -1,7 +1,6 @@
 """A real server process: signals, a full disk, TLS and its log."""
 
 import json
-import os
 import resource
 import signal
 import ssl
@@ -23,6 +22,14 @@ CPU = ("--devices=cpu", "--threads=1")
 
 def log_of(store):
     return [json.loads(line) for line in store.with_suffix(".log").read_text().splitlines()]
+
+
+def held_files(served, folder):
+    paths = []
+    for link in Path(f"/proc/{served.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it has just been closed
+            paths.append(link.readlink())
+    return [path for path in paths if folder in path.parents]
 
 
 def begin(served):
@@ -92,8 +99,17 @@ def test_a_full_disk_loses_nothing_and_space_comes_back(tmp_path):
         assert client.weights.get("w").data == 2
         client.weights.delete("w")
         assert not list(store.glob("*/*"))
-        held = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
-        assert not [path for path in held if path.startswith(f"{store}/")]
+        assert not held_files(served, store)
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux")
+def test_the_space_of_large_weights_comes_back(tmp_path):
+    with server_process(store := tmp_path / "store", *CPU) as served:
+        served.client.weights.put("w", np.ones((4096, 5000), np.int8))
+        assert served.client.gemm(np.ones((1, 4096), np.uint8), "w").data[0, -1] == 4096
+        assert held_files(served, store / "weights")
+        served.client.weights.delete("w")
+        wait_until(lambda: not held_files(served, store))
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")

@@ -111,6 +111,16 @@ def test_statuses(server):
         assert server.http.put(f"/weights/{name}", json=[1]).status_code == 422
 
 
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+@pytest.mark.parametrize(("part", "words"), [("/w", "a member"), ("@sha256:00", "a digest")])
+def test_only_a_whole_name_can_be_changed(server, method, part, words):
+    digest = server.client.weights.put("whole", {"w": W})
+    refusal = server.http.request(method, f"/weights/whole{part}", json=[1])
+    assert refusal.status_code == 422
+    assert words in refusal.text and "such as whole," in refusal.text
+    assert server.client.weights.describe("whole").digest == digest
+
+
 def test_a_new_server_has_the_old_weights(tmp_path):
     with serving(tmp_path) as served:
         served.client.weights.put("w", W)
