@@ -68,7 +68,7 @@ class Device(ABC):
             backend = self.open()
             self_test(backend)
             self.rates = self.measure(backend)
-        except (DeviceFaultError, MemoryError) as error:
+        except Exception as error:  # whatever a lost driver raises, probing must go on
             self.fail(error)
         else:
             self.pool.discard()

@@ -15,8 +15,8 @@ from gemmserve.kernels.opencl.discovery import DeviceInfo
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
 from gemmserve.kernels.opencl.selftest import open_tested, rehearse
-from gemmserve.kernels.opencl.tiles import tuning_for
-from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, paths_offered
+from gemmserve.kernels.opencl.tiles import default_tuning, ignore_saved, tuning_for
+from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, Tuning, paths_offered
 from gemmserve.kernels.program import Program
 
 _log = logging.getLogger(__name__)
@@ -73,9 +73,19 @@ class OpenClBackend:
 
 
 def _open(info: DeviceInfo, path: str) -> Device:
-    if path in TENSOR_PATHS:
-        rehearse(info, path)
-    return open_tested(info, tuning_for(info, path))
+    default, saved = default_tuning(info, path), tuning_for(info, path)
+    if saved != default:
+        try:
+            return _open_with(info, saved)
+        except DeviceFaultError as error:  # another driver may not take what was tuned on one
+            ignore_saved(info, path, error)
+    return _open_with(info, default)
+
+
+def _open_with(info: DeviceInfo, tuning: Tuning) -> Device:
+    if tuning.path in TENSOR_PATHS:
+        rehearse(info, tuning)
+    return open_tested(info, tuning)
 
 
 def _divides(step: steps.Step) -> bool:

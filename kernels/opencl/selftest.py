@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ from gemmserve.kernels.opencl.discovery import DeviceInfo, discover
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
 from gemmserve.kernels.opencl.stopwatch import KeepingCache
-from gemmserve.kernels.opencl.tiles import tuning_for
 from gemmserve.kernels.opencl.tuning import Tile, Tuning, paths_offered
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import (
@@ -44,15 +44,19 @@ def open_tested(info: DeviceInfo, tuning: Tuning) -> Device:
     return device
 
 
-def rehearse(info: DeviceInfo, path: str) -> None:
-    """Tests a path in another process, since a kernel that crashes can spoil a driver for good.
+def rehearse(info: DeviceInfo, tuning: Tuning) -> None:
+    """Tests kernels in another process, since a kernel that crashes can spoil a driver for good.
 
     The driver caches what that process compiles, so this one need not compile it again.
     """
-    index = discover(gpus_only=info.is_gpu).devices.index(info)
-    command = [sys.executable, "-P", "-m", __name__, str(index), path]
+    if info not in (listed := discover(gpus_only=info.is_gpu).devices):
+        raise DeviceFaultError("its driver no longer lists it")
+    command = [sys.executable, "-P", "-m", __name__]
+    task = pickle.dumps((listed.index(info), tuning))
     try:
-        subprocess.run(command, capture_output=True, check=True, timeout=_REHEARSAL_SECONDS)
+        subprocess.run(
+            command, input=task, capture_output=True, check=True, timeout=_REHEARSAL_SECONDS
+        )
     except subprocess.CalledProcessError as error:
         cause = error.stderr.decode(errors="replace").strip()[-500:]
         raise DeviceFaultError(f"its self-test ended with {error.returncode}: {cause}") from error
@@ -138,7 +142,8 @@ def _stages(
 
 
 if __name__ == "__main__":
-    _info, _path = discover().devices[int(sys.argv[1])], sys.argv[2]
-    if _path not in paths_offered(_info.handle):
-        sys.exit(f"{_info.name} has no path {_path}")
-    open_tested(_info, tuning_for(_info, _path))
+    _index, _tuning = pickle.load(sys.stdin.buffer)
+    _info = discover().devices[_index]
+    if _tuning.path not in paths_offered(_info.handle):
+        sys.exit(f"{_info.name} has no path {_tuning.path}")
+    open_tested(_info, _tuning)

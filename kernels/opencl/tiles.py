@@ -85,14 +85,19 @@ def nvidia_tuning(path: str) -> Tuning:
 
 
 def tuning_for(info: DeviceInfo, path: str) -> Tuning:
-    tuning, file = default_tuning(info, path), saved_file(info, path)
+    tuning = default_tuning(info, path)
     try:
-        return with_choice(tuning, json.loads(file.read_bytes()))
+        return with_choice(tuning, json.loads(saved_file(info, path).read_bytes()))
     except FileNotFoundError:
         pass
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        _log.warning("%s is ignored (%r); run `gemmserve tune` again, or delete it", file, error)
+    except Exception as error:  # a file can be wrong in any way
+        ignore_saved(info, path, error)
     return tuning
+
+
+def ignore_saved(info: DeviceInfo, path: str, error: Exception) -> None:
+    file = saved_file(info, path)
+    _log.warning("%s is ignored (%r); run `gemmserve tune` again, or delete it", file, error)
 
 
 def saved_file(info: DeviceInfo, path: str) -> Path:

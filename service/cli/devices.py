@@ -8,6 +8,7 @@ import orjson
 import typer
 
 from gemmserve.engine.engine import Engine
+from gemmserve.engine.settings import EngineSettings
 from gemmserve.service.cli.serve import read_settings
 from gemmserve.service.client.blocking import Client
 
@@ -21,11 +22,8 @@ def devices(
 ) -> None:
     """List the devices that a server here would use, or why it would have no GPU."""
     settings = read_settings(devices=kinds)
-    with (
-        Client(url)
-        if url
-        else Engine(devices=settings.devices, threads=settings.threads, cpu_isa=settings.cpu_isa)
-    ) as engine:
+    local = settings.model_dump(include=EngineSettings.model_fields.keys() - {"store"})
+    with Client(url) if url else Engine(**local) as engine:
         found = engine.devices()
     if as_json:
         print(orjson.dumps(found, option=orjson.OPT_INDENT_2).decode())

@@ -72,6 +72,16 @@ def test_devices(run, server):
     assert json.loads(run("devices", "--json", "--url", server.url))["devices"][0]["threads"] == 2
 
 
+def test_devices_follows_the_variables_that_a_server_would(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMSERVE_STORE", str(tmp_path / "untouched"))
+    monkeypatch.setenv("GEMMSERVE_MEMORY_BUDGET", "1MB")
+    monkeypatch.setenv("GEMMSERVE_DEVICES", "cpu")
+    assert json.loads(run("devices", "--json"))["devices"][0]["pool"]["budget"] == 10**6
+    assert not (tmp_path / "untouched").exists()
+    monkeypatch.setenv("GEMMSERVE_OPENCL_PATH", "abacus")
+    assert "is abacus; use one of wgmma" in run("devices")
+
+
 def test_flags_overrule_variables(monkeypatch):
     monkeypatch.setenv("GEMMSERVE_MEMORY_BUDGET", "1.5 GiB")
     monkeypatch.setenv("GEMMSERVE_THREADS", "3")

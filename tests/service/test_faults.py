@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gemmserve.engine.devices import manager
-from gemmserve.kernels.backend import DeviceMemoryError
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.faults import ScriptedDevice
 from tests.kernels.opencl.devices import default_backend, first_device
@@ -54,6 +54,13 @@ def test_a_failed_device_is_avoided_until_it_recovers(served, gpu):
     gpu.script.broken = False
     wait_until(lambda: gpu.up)
     assert (ask(served), state(served)) == ("opencl:0", ("ok", "up", True))
+
+
+def test_probing_outlasts_any_error(served, gpu):
+    gpu.script.failures += [DeviceFaultError("an injected fault"), ValueError("in the probe")]
+    assert ask(served) == "cpu"
+    wait_until(lambda: gpu.up)
+    assert (gpu.script.failures, ask(served)) == ([], "opencl:0")
 
 
 def test_jobs_waiting_for_a_device_that_fails(served, gpu):

@@ -13,7 +13,15 @@ from hypothesis import strategies as st
 
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import INT8, INT32, Buffer, Constant
-from gemmserve.kernels.opencl import OpenClBackend, backend, binding, lanes, library, selftest
+from gemmserve.kernels.opencl import (
+    Discovery,
+    OpenClBackend,
+    backend,
+    binding,
+    lanes,
+    library,
+    selftest,
+)
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import IntegerStage
 from gemmserve.kernels.steps import Copy, Gemm
@@ -204,9 +212,17 @@ def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
     monkeypatch.setattr(backend, "open_tested", open_tested)
     assert OpenClBackend(first_device()).device is working
     assert tried == ["dp4a", "portable"]
-    assert "cannot use absent" in caplog.text
+    assert "cannot use absent" in caplog.text and "has no path absent" in caplog.text
     with pytest.raises(DeviceFaultError, match="does not compile"):
         OpenClBackend(first_device(), "dp4a")
+
+
+def test_a_rehearsal_passes_sound_kernels_and_misses_a_lost_device(monkeypatch):
+    info, tuning = first_device(), default_backend().device.tuning
+    selftest.rehearse(info, tuning)
+    monkeypatch.setattr(selftest, "discover", lambda gpus_only: Discovery((), "it is gone"))
+    with pytest.raises(DeviceFaultError, match="no longer lists it"):
+        selftest.rehearse(info, tuning)
 
 
 def test_a_path_that_the_device_lacks_is_refused():

@@ -77,6 +77,7 @@ GOOD = {"float32": {LARGE.name: [1, 2, 3, 0, 0]}, "int8": {SMALL.name: [4, 5, 6,
         {"int8": {"a tile of another version": [1] * 5}},
         {"int8": {SMALL.name: [1, 2]}},
         {"int8": {SMALL.name: ["fast"] * 5}},
+        {"int8": {SMALL.name: [10**400] * 5}},
         {"int8": {SMALL.name: [float("nan")] * 5}},
     ],
 )
@@ -86,6 +87,16 @@ def test_a_spoiled_choice_is_named_and_the_defaults_serve(spoiled, caplog):
     assert tiles.tuning_for(info, "portable").float_tiles[0].costs == (1, 2, 3, 0, 0)
     file.write_text(spoiled if isinstance(spoiled, str) else json.dumps(GOOD | spoiled))
     assert tiles.tuning_for(info, "portable") == tiles.default_tuning(info, "portable")
+    assert str(file) in caplog.text
+
+
+def test_saved_tiles_that_the_driver_refuses_cost_neither_device_nor_path(monkeypatch, caplog):
+    info, broken = first_device(), Tile(24, 32, 2, (4, 4))
+    monkeypatch.setattr(tiles, "candidates", lambda path, dtype: (broken,))
+    file = tune.save(info, "portable", {dtype: {broken.name: [1] * 5} for dtype in GOOD})
+    assert broken.name == tiles.tuning_for(info, "portable").integer_tiles[0].name
+    backend = opencl.OpenClBackend(info, "portable")
+    assert backend.device.tuning == tiles.default_tuning(info, "portable")
     assert str(file) in caplog.text
 
 
