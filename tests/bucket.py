@@ -33,6 +33,7 @@ class FakeS3(ThreadingHTTPServer):
         self.objects, self.uploads, self.calls = {}, {}, []
         self.before = lambda method, key: None  # may wait, or return a status to fail with
         self.after = lambda method, key: None  # may hold an answer back
+        self.cut = None  # the key whose answers lack their last byte
 
     def handle_error(self, request, address):
         pass  # a client that gave up
@@ -81,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(data)
+            self.wfile.write(data[:-1] if key == server.cut else data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 

@@ -153,8 +153,8 @@ class BucketShelf:
 
     def _name_of(self, listed: ObjectMeta) -> str | None:
         key, start = listed["path"], b""
-        if key in self._names:
-            return self._names[key]
+        if known := self._names.get(key):  # at one look, since another listing may replace them
+            return known
         try:
             if listed["size"]:
                 start = bytes(self._reader.get_range(key, start=0, end=_NAME_WITHIN))

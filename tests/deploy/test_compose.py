@@ -1,9 +1,12 @@
+import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from gemmserve.service.settings import ServerSettings
-from tests.deploy.rig import compose_services
+from tests.deploy.rig import DEPLOY, ROOT, compose_services, output_of
 
 ADDED = {
     "gpu": {"gpu"},
@@ -40,3 +43,14 @@ def test_every_variable_is_a_setting():
         }
         assert given.keys() <= ServerSettings.model_fields.keys()
         ServerSettings(**{name: text for name, text in given.items() if text is not None})
+
+
+def test_variables_are_passed_on_from_the_env_file(tmp_path):
+    shutil.copy(ROOT / "compose.yaml", tmp_path)
+    shutil.copytree(DEPLOY, tmp_path / "deploy")
+    given = {"GEMMSERVE_STORE": "s3://b", "GEMMSERVE_PRELOAD": "w", "AWS_REGION": "here"}
+    (tmp_path / ".env").write_text("".join(f"{name}={text}\n" for name, text in given.items()))
+    command = ["docker-compose", "--profile=replicas", "config", "--format=json"]
+    services = json.loads(output_of(*command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}))
+    for name in ("gemmserve", "replica-3"):
+        assert services["services"][name]["environment"].items() >= given.items()

@@ -133,6 +133,13 @@ def test_an_upload_that_breaks_off_changes_nothing(s3, stored, monkeypatch):
     assert value(stored, "w") == 2
 
 
+def test_a_download_that_breaks_off_is_an_outage_and_not_damage(s3, stored):
+    s3.cut = KEY
+    assert value(stored, "w") == "store_down"
+    s3.cut = None
+    assert value(stored, "w") == 2
+
+
 def test_a_silent_bucket_holds_up_one_thread_at_most(s3, monkeypatch):
     monkeypatch.setattr(bucket, "READ_STALL", 1.0)
     speaks = threading.Event()
