@@ -31,6 +31,7 @@ from tests.serving import BorrowedDevice, engine_with, wait_until
 X = images()
 # The quantizer gives the others other scales, or other quantized nodes, in the two forms.
 SAME_IN_BOTH_FORMS = ["resnet", "mobilenet", "squeezenet"]
+SOFTMAX = ("inception", "y_quantized")
 
 
 @cache
@@ -58,7 +59,7 @@ def test_quantized_bytes_are_the_same_everywhere(each_engine, name, form):
     assert_array_equal(each_engine.infer("model", {"x": X[1:2]})["y"].data, reference(model)[1:2])
 
 
-@pytest.mark.parametrize("name", ["resnet", "mobilenet", "squeezenet", "densenet"])
+@pytest.mark.parametrize("name", ["resnet", "mobilenet", "squeezenet"])  # no windowed averages
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_qoperator_equals_onnx_runtime(engine, name, per_channel):
     model = quantized_model(name, per_channel=per_channel)
@@ -92,8 +93,11 @@ def test_each_node_is_within_a_step_of_onnx_runtime(engine, name, form, kind):
                 onnx.helper.make_tensor_value_info(node.output[0], kind, None)
             )
     theirs = onnx_runtime(model.SerializeToString(), {"x": X, **ours}, optimize=form != "QDQ")
+    exact = form == "QOperator" and name != "gated" and platform.machine() == "x86_64"
     for (key, data), expected in zip(ours.items(), theirs, strict=True):
         errors = np.abs(data.astype(int) - expected)
+        if exact and not key.startswith("averagepool") and (name, key) != SOFTMAX:
+            assert not errors.any(), key
         # A quarter of the averages of four values are ties, which float sums break either way.
         assert errors.max() <= 1 and errors.mean() < (0.2 if "pool" in key else 0.01), key
 

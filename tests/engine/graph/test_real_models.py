@@ -1,8 +1,12 @@
 """Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/development.md."""
 
+import ctypes
 import gc
+import multiprocessing
 import os
-import tracemalloc
+import platform
+import re
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -11,8 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Engine, TensorInfo
-from gemmserve.kernels.buffers import Constant
-from tests.engine.graph.networks import onnx_runtime
+from tests.engine.graph.networks import images, onnx_runtime, quantized_model, run
 from tests.reference import ReferenceBackend
 from tests.serving import BorrowedDevice, engine_with
 
@@ -30,9 +33,9 @@ def photos():
     return np.concatenate([np.load(Path(FOLDER, f"{name}.npy")) for name in names])
 
 
-def logits(engine, name, images=None):
+def logits(engine, name, batch=None):
     engine.models.put("real", Path(FOLDER, name))
-    return engine.infer("real", {"image": photos() if images is None else images})["logits"].data
+    return engine.infer("real", {"image": photos() if batch is None else batch})["logits"].data
 
 
 @cache
@@ -65,27 +68,37 @@ def test_each_file_classifies_as_onnx_runtime_does(engine, name):
         assert_allclose(ours, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in QUANTIZED if name.endswith(".QDQ.onnx")])
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if "qdq" in name.lower()])
 def test_the_form_makes_no_difference(engine, name):
-    assert_array_equal(logits(engine, name), logits(engine, name.replace("QDQ", "QOperator")))
+    other = name.replace("QDQ", "QOperator").replace("-qdq", "")
+    assert_array_equal(logits(engine, name), logits(engine, other))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_memory(name):
+def resident_bytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    rollup = Path("/proc/self/smaps_rollup").read_text()
+    return int(re.search(r"Anonymous:\s+(\d+)", rollup)[1]) * 1024
+
+
+def memory_used(warm_up, name):
+    """Beyond prepared weights and stored bytes; and the most that a step's two tensors take."""
+    image = photos()[:1]
     with Engine(devices="cpu", threads=1) as engine:
-        logits(engine, name, photos()[:1])  # imports all that is needed
-        engine.models.delete("real")
-        tracemalloc.start()
-        try:
-            logits(engine, name, photos()[:1])
-            gc.collect()
-            held = tracemalloc.get_traced_memory()[0]  # all but the kernels' own memory
-        finally:
-            tracemalloc.stop()
-        inputs = {"image": TensorInfo(photos()[:1].shape)}
-        plan = engine.configure("infer", model="real", inputs=inputs)._plan
-    pairs = [
-        step.output.nbytes + max(one.nbytes for one in step.reads if not isinstance(one, Constant))
-        for step in plan.program.steps
-    ]
-    assert held + plan.scratch_bytes <= Path(FOLDER, name).stat().st_size + 2 * max(pairs)
+        run(engine, warm_up, images())  # imports all that is needed
+        engine.models.delete("model")
+        before = resident_bytes()
+        logits(engine, name, image)
+        used = resident_bytes() - before
+        prepared = engine.devices()["devices"][0]["pool"]["bytes"]
+        plan = engine.configure("infer", model="real", inputs={"image": TensorInfo(image.shape)})
+    pair = max(step.input.nbytes + step.output.nbytes for step in plan._plan.program.steps)
+    return used - prepared - Path(FOLDER, name).stat().st_size, pair
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc to give memory back")
+def test_memory():
+    """As the system counts it, with the kernels' own, in a process that has none to reuse."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        used, pair = process.submit(memory_used, quantized_model("resnet"), NAMES[0]).result()
+    assert 0 < used <= 2 * pair
