@@ -28,10 +28,11 @@ class QueueFullError(GemmserveError):
 
 
 class DeviceQueue:
-    """First come, first served, with two exceptions.
+    """First come, first served, with three exceptions.
 
     A job takes along those behind it that differ only in their rows; nothing ever waits for such
-    company. And when long jobs hold every slot, one extra thread runs the short ones.
+    company. Between its slices, a long job lets shorter ones pass. And when long jobs hold every
+    slot, one extra thread runs the short ones.
 
     A job also waits while its scratch memory would not fit beside that of the running ones.
     """
@@ -97,7 +98,12 @@ class DeviceQueue:
             if not (accepted or self.has_room(job.cost)):
                 raise QueueFullError(self, job.cost)
             job.waiting_since = time.perf_counter()
-            self._waiting.append(job)
+            if job.rows_done:  # taking turns with its equals would only make all of them late
+                shorter = [other for other in self._waiting if other.cost < job.cost]
+                longer = [other for other in self._waiting if other.cost >= job.cost]
+                self._waiting = deque([*shorter, job, *longer])
+            else:
+                self._waiting.append(job)
             self._short_waiting += job.cost <= SHORT
             self.backlog += job.cost
             self._wake()

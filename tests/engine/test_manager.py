@@ -221,6 +221,13 @@ class TestLongJobs:
         assert [shape[0] for shape in device.script.runs] == [125, 50, *[125] * 7]
         assert_array_equal(sliced, engine.gemm(**fields).data)
 
+    def test_one_is_finished_before_its_equal_is_begun(self, engine, device):
+        self.start(engine, device)
+        second = submit(engine, **requests_differing_in_rows("int8", 992)[1])
+        device.script.gate.set()
+        output(second)
+        assert [shape[0] for shape in device.script.runs] == [125] * 8 + [124] * 8
+
     def test_short_jobs_pass_them_at_once(self, engine, device):
         self.start(engine, device)
         submit(engine, a=[[1]], b=[[1]])
