@@ -61,6 +61,9 @@ _BODIES: dict[str, Callable[[], bytes]] = {
     "header-strings": lambda: _header(b'"ab"'),
     "form": lambda: _form(b"\0"),
     "form-near-boundaries": lambda: _form(b"\r\n--xyz"),
+    "upload": lambda: http_request(
+        "PUT /weights/w", b"".join(npy.encode(np.ones(1024 * MIB, np.int8))), media.NPY
+    ),
 }
 
 

@@ -159,7 +159,10 @@ class Document:
                 parts += [text[position:begin], b'["%s"]' % word.encode()]
                 position = end
             text = b"".join([*parts, text[position:]])
-        self._brackets += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")))
+            if _count(text, "{") > _MAX_PLAIN_ITEMS:  # they cannot be parsed in pieces
+                message = f"{self._subject} holds too many objects; send data as lists of numbers"
+                raise GemmserveError(message, "too_large")
+        self._brackets += _count(text, "[")
         return _parse(text, self._subject, in_part=bool(self._long))
 
     def _unparsed(self, value: simdjson.Array) -> bytes | None:
@@ -207,6 +210,11 @@ def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
 def _is_whole(value: object) -> bool:
     """JSON has one kind of number, and some programs write every one with a point."""
     return type(value) is float and (text := repr(value)).endswith(".0") and text != "-0.0"
+
+
+def _count(text: bytes, letter: str) -> int:
+    """Unlike `bytes.count`, it does not hold the interpreter."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(letter)))
 
 
 def _parse(text: bytes, subject: str, in_part: bool) -> Any:

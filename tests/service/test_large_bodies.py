@@ -60,6 +60,12 @@ def test_a_large_text_is_never_parsed_at_once(monkeypatch, form):
     assert max(sizes) < 2 * long_lists.PIECE
 
 
+def test_a_large_text_of_objects_is_refused_unparsed(monkeypatch):
+    monkeypatch.delattr(wire_json, "_parse")
+    with pytest.raises(GemmserveError, match="too many objects"):
+        wire_json.decode(b'{"a": [%s{}]}' % (b"{}," * 2_000_000), ARITIES)
+
+
 def form(**parts):
     head = b'--xy\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
     body = b"".join(head % name.encode() + content + b"\r\n" for name, content in parts.items())
