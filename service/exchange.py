@@ -156,7 +156,7 @@ class Exchange:
         self.reserve(_SPOOL_SIZE)
         on_disk, start, size = partial(self.offload, Lane.STORE, accepted=True), b"", 0
         with store_errors():
-            file = await on_disk(partial(tempfile.TemporaryFile, dir=folder))
+            file = await on_disk(lambda: tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
             try:
                 async for piece in self._pieces(setting):
                     start, size = start or bytes(piece[:_START]), size + len(piece)
