@@ -18,6 +18,7 @@ from gemmserve.engine.tensor import Tensor
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _BAD_PIN = "must end in @sha256: and the 64 digits of a digest, or no @"
+_READS = 3  # of a name that changes during each
 
 
 def check_name(name: object, field: str = "name") -> str:
@@ -121,12 +122,13 @@ class Catalog:
             self.forget(record)
 
     def _read(self, name: str) -> Record | None:
-        while True:
+        for _ in range(_READS):
             start, record = time.monotonic(), self._shelf.read(name)
             # The watch has not seen to it during a long download.
             quick = time.monotonic() - start < self._watch.period
             if record is None or quick or not self._shelf.changed([record]):
                 return record
+        raise GemmserveError(f"{name} is replaced faster than it can be read; retry", "replaced")
 
     def _lock_of(self, name: str) -> threading.Lock:
         """Held while a name is opened or switched, so that no old record is kept as current."""

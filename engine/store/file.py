@@ -137,6 +137,8 @@ class FileRecord(Record):
     def __init__(self, file: File, version: Hashable = None) -> None:
         """The `version` is by default the file's stamp."""
         self._file = file
+        self._file_name = file.path.name
+        self.seen_in: Hashable = None  # the epoch of its folder in which it was last found there
         with file.open() as descriptor:
             header = read_header(descriptor)
             members = {}
@@ -153,6 +155,15 @@ class FileRecord(Record):
     def hold(self) -> None:
         with suppress(OSError):
             self._file.hold()
+
+    def is_in(self, folder: int, epoch: Hashable) -> bool:
+        try:
+            found = stamp(os.stat(self._file_name, dir_fd=folder)) == self.version
+        except FileNotFoundError:
+            return False
+        if found:
+            self.seen_in = epoch
+        return found
 
 
 def _close_aside(descriptor: int) -> None:

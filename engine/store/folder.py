@@ -8,9 +8,10 @@ import os
 import resource
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import cast
 
 from gemmserve.engine import safetensors
 from gemmserve.engine.errors import GemmserveError
@@ -33,6 +34,8 @@ from gemmserve.engine.store.shelf import Commit
 from gemmserve.engine.tensor import Tensor
 
 _PARTIAL = ".partial"  # ends the name of a file that is still being written
+_COARSEST_CLOCK = 2.0  # seconds within which two changes may leave a folder with the same time
+_TRUSTED = 30.0  # seconds; a folder's time does not show a file that was overwritten by hand
 
 log = logging.getLogger("gemmserve")
 
@@ -104,6 +107,7 @@ class FolderShelf:
     def __init__(self, folder: Folder, kind: str) -> None:
         self._folder = folder
         self._root = folder.root / kind
+        self._last_change: tuple[Hashable, float] = None, 0.0  # its stamp, and when we first saw it
 
     def names(self) -> list[str]:
         names = []
@@ -133,19 +137,20 @@ class FolderShelf:
         return None
 
     def changed(self, records: Sequence[Record]) -> list[Record]:
-        stamps = {}
+        changed = list(records)
         with store_errors(), suppress(FileNotFoundError):
             # Opening the folder makes NFS check what it has cached of it.
             folder = os.open(self._root, os.O_RDONLY)
             try:
-                for record in records:
-                    with suppress(FileNotFoundError):
-                        stamps[record] = stamp(os.stat(file_name(record.name), dir_fd=folder))
+                epoch, files = self._epoch(folder), cast(Sequence[FileRecord], records)
+                changed = [
+                    one for one in files if one.seen_in != epoch and not one.is_in(folder, epoch)
+                ]
             finally:
                 os.close(folder)
-        if len(stamps) < len(records):
+        if changed:
             self._folder.check()
-        return [record for record in records if stamps.get(record) != record.version]
+        return changed
 
     def write(self, name: str, tensors: Mapping[str, Tensor], commit: Commit) -> str:
         pieces, digest = encode(name, tensors)
@@ -162,6 +167,13 @@ class FolderShelf:
             return True
         self._folder.check()
         return False
+
+    def _epoch(self, folder: int) -> Hashable:
+        """Stays the same while no file is renamed or removed, so none need be looked at again."""
+        current, (last, since), now = stamp(os.fstat(folder)), self._last_change, time.monotonic()
+        if current != last:
+            self._last_change = _, since = current, now
+        return (since, (now - since) // _TRUSTED) if now - since > _COARSEST_CLOCK else object()
 
 
 def sync_folder(path: Path) -> None:

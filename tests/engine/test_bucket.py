@@ -1,6 +1,7 @@
 """What is particular to a bucket. tests/service/test_replicas.py has the rest."""
 
 import errno
+import os
 import resource
 import subprocess
 import sys
@@ -16,8 +17,8 @@ import pytest
 
 from gemmserve import Engine, GemmserveError
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store import bucket
-from gemmserve.engine.store.file import File, file_name
+from gemmserve.engine.store import bucket, folder
+from gemmserve.engine.store.file import File, FileRecord, file_name
 from tests.engine.test_store import GROUP, W, assert_same, code_of
 from tests.service.test_replicas import NEVER, SOON, value
 from tests.serving import wait_until
@@ -169,6 +170,18 @@ def test_a_slow_download_holds_up_no_other_name_and_is_not_left_stale(s3, stored
     assert s3.calls.count(("GET", KEY)) == 2
 
 
+def test_a_name_that_changes_during_every_download_is_given_up(s3, stored):
+    def replace(*call):
+        if call == ("GET", KEY):
+            stored.weights.put("w", [[len(s3.calls)]])
+            time.sleep(SOON)
+
+    s3.after = replace
+    with open_store(refresh=SOON) as other:
+        assert value(other, "w") == "replaced"
+    assert s3.calls.count(("GET", KEY)) == 3
+
+
 def test_damage_is_neither_served_nor_listed(s3, stored):
     stored.weights.put("sound", W)
     sound = s3.objects[KEY]
@@ -178,6 +191,24 @@ def test_damage_is_neither_served_nor_listed(s3, stored):
     s3.objects |= {"weights/notes.txt": b"hello", "weights/copy.safetensors": sound}
     assert stored.weights.list() == ["sound"]
     assert_same(stored.weights.get("sound"), W)
+
+
+def test_the_files_of_a_folder_at_rest_are_not_looked_at(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_COARSEST_CLOCK", -1)
+    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
+        for name in "abc":
+            other.weights.put(name, [[1]])
+            engine.weights.describe(name)
+        os.utime(tmp_path / "weights", (0, 0))
+        catalog = engine._core.catalogs["weights"]
+        catalog.refresh()
+        with monkeypatch.context() as patch:
+            patch.setattr(FileRecord, "is_in", Mock(side_effect=AssertionError))
+            catalog.refresh()
+        other.weights.put("a", [[2]])
+        other.weights.delete("b")
+        catalog.refresh()
+        assert [value(engine, name) for name in "abc"] == [2, "not_found", 1]
 
 
 def test_a_folder_leaves_most_descriptors_to_others(tmp_path, monkeypatch):
