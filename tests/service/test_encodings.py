@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from gemmserve import Tensor
 from gemmserve.service.wire import json as wire_json
 from gemmserve.service.wire import json_results
+from gemmserve.service.wire.npy import decode as decode_npy
 
 SAFETENSORS = {"content-type": "application/x-safetensors"}
 RNG = np.random.default_rng(0)
@@ -328,3 +329,15 @@ def test_whole_numbers_may_have_a_point(server):
 )
 def test_a_mistake_in_json_is_located(server, text, place):
     assert server.http.post("/gemm", content=text).json()["error"].endswith(place)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"{'descr': '<i2', 'fortran_order': False, 'shape': (1L, 2L), }",  # Python 2
+        b'{"shape":(1,2),"fortran_order":True,"descr":"<i2"}',
+    ],
+)
+def test_npy_headers_of_other_writers_are_read_without_a_warning(header):
+    file = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + b"\3\0\4\0"
+    assert decode_npy(file, "a").tolist() == [[3, 4]]
