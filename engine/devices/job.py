@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,7 @@ class Job:
     # Called once, on any thread, when `outputs` or `error` is final.
     on_done: Callable[[], object] = lambda: None
     abandoned: bool = False  # its owner sets this, and what has not yet run is dropped
+    context: Context = field(default_factory=copy_context)  # its owner's, for the log
 
     done: bool = False
     error: Exception | None = None

@@ -164,15 +164,16 @@ class DeviceManager:
                 job.finish(too_late())
             else:
                 wanted.append(job)
-        if len(wanted) > 1 and self._run_batch(queue, wanted):
+        if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
             return
         for job in wanted:
             try:
-                finished = self._run_alone(queue, job)
+                finished = job.context.run(self._run_alone, queue, job)
                 if not finished:
                     queue.push(job, accepted=True)
             except Exception as error:
-                self._recover(queue.device, job, error)
+                # A copy, because another device's thread may take the job before this returns.
+                job.context.copy().run(self._recover, queue.device, job, error)
             else:
                 if finished:
                     job.finish()

@@ -143,6 +143,17 @@ def test_the_log_has_ids_and_no_secrets(tmp_path):
     assert not any(word in str(log_of(store)) for word in ("sesame", "271828", "0.31337"))
 
 
+def test_damage_that_a_device_finds_is_logged_with_the_requests_id(tmp_path):
+    with server_process(tmp_path / "store", "--devices=cpu") as served:
+        served.client.weights.put("w", np.ones((2, 2), np.float32))
+        [file] = (tmp_path / "store/weights").iterdir()
+        file.write_bytes(file.read_bytes()[:-1] + b"\0")
+        fields, headers = {"a": [[1, 2]], "b": "w"}, {"x-request-id": "mine"}
+        assert served.http.post("/gemm", json=fields, headers=headers).status_code == 409
+    lines = map(json.loads, (tmp_path / "store.log").read_text().splitlines())
+    assert {line.get("request_id") for line in lines if line["level"] == "error"} == {"mine"}
+
+
 def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
     authority, ours, trusted = trustme.CA(), tmp_path / "ours.pem", tmp_path / "trusted.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
