@@ -1,4 +1,4 @@
-"""Takes new connections in bulk.
+"""Takes new connections in bulk, and starts a few in each turn, probes first.
 
 libuv takes one in each turn of the event loop. When turns are full of work and many clients arrive
 together, a health probe would wait seconds behind them.
@@ -13,7 +13,8 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
-_AT_ONCE = 32
+_AT_ONCE = 8
+_MOST_WAITING = 2048
 _PAUSE = 0.5  # seconds, when there are no descriptors left
 
 log = logging.getLogger("gemmserve")
@@ -37,6 +38,8 @@ class Acceptor:
         self._handshake_timeout = handshake_timeout if tls else None
         self._loop = asyncio.get_running_loop()
         self._starting: set[asyncio.Task[None]] = set()
+        self._waiting: list[socket.socket] = []
+        self._bulky: set[socket.socket] = set()  # those of them that are known not to be probes
         listener.setblocking(False)
         self._resuming: asyncio.Handle = self._loop.call_soon(self._resume)
 
@@ -45,6 +48,8 @@ class Acceptor:
         self._loop.remove_reader(self._listener)
 
     async def wait_closed(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
         for task in self._starting:
             task.cancel()
         await asyncio.gather(*self._starting, return_exceptions=True)
@@ -53,23 +58,37 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
-        self._on_arrival()
-        for _ in range(_AT_ONCE):
-            if not self._accept_one():
-                break
-
-    def _accept_one(self) -> bool:
+        idle = not self._waiting
         try:
-            client, _ = self._listener.accept()
+            while len(self._waiting) < _MOST_WAITING:
+                self._waiting.append(self._listener.accept()[0])
         except (BlockingIOError, ConnectionAbortedError):
-            return False
+            pass
         except OSError as error:
             log.error("connections cannot be accepted", extra={"problem": error.strerror})
             self.close()
             self._resuming = self._loop.call_later(_PAUSE, self._resume)
-            return False
-        self._starting.add(task := self._loop.create_task(self._start(client)))
-        task.add_done_callback(self._starting.discard)
+        if idle:
+            self._start_some()
+
+    def _start_some(self) -> None:
+        self._on_arrival()
+        if len(self._waiting) > _AT_ONCE:
+            self._waiting.sort(key=self._can_wait)
+            self._loop.call_soon(self._start_some)
+        for client in self._waiting[:_AT_ONCE]:
+            self._bulky.discard(client)
+            self._starting.add(task := self._loop.create_task(self._start(client)))
+            task.add_done_callback(self._starting.discard)
+        del self._waiting[:_AT_ONCE]
+
+    def _can_wait(self, client: socket.socket) -> bool:
+        """All but a GET, as far as can be told."""
+        if client not in self._bulky:
+            with suppress(OSError):
+                if client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"G":
+                    return False
+                self._bulky.add(client)
         return True
 
     async def _start(self, client: socket.socket) -> None:

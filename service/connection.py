@@ -6,10 +6,14 @@ those that have been waiting for the same thing for too long.
 
 from __future__ import annotations
 
+import mmap
+import socket
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -25,6 +29,7 @@ _PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a tri
 _IDLE_TIMEOUT = 75.0  # longer than proxies keep their connections, so that they close first
 _LINGER = 5.0  # seconds for which the rest of a refused request is read and thrown away
 _MAX_PIPELINED = 256
+_VOID = mmap.mmap(-1, 4 << 20)  # never read
 
 
 class Connection(HttpToolsProtocol):
@@ -37,12 +42,14 @@ class Connection(HttpToolsProtocol):
         self._in_body = False
         self._deaf = False  # all further input is thrown away
         self._answering: RequestResponseCycle | None = None  # `cycle` is the last one pipelined
+        self._unwanted: RequestResponseCycle | None = None  # its body is thrown away
+        self._to_skip = 0  # bytes that remain of a body that has had its answer
         self._drains = 0
         self._awaited: Hashable = None
         self._waited = 0.0
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._deaf or (self._to_skip and not (data := self._skip(data))):
             return
         self._framing += len(data)
         try:
@@ -67,7 +74,7 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         super().on_headers_complete()
-        self._in_body = True
+        self._in_body, self._body_bytes = True, 0
         # If it is refused, a client that awaits `100 Continue` may or may not send its body.
         if self.expect_100_continue or not self.cycle.keep_alive:
             self._close_after_answer()
@@ -75,7 +82,22 @@ class Connection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._framing = 0
         self._body_bytes += len(body)
-        super().on_body(body)
+        cycle = self.cycle
+        if cycle.response_complete:
+            return
+        if cycle is self._unwanted:  # the rest can wait until it has been refused
+            self.flow.pause_reading()
+            return
+        # A lone piece is handed on as it is. Growing a bytearray would copy it twice more.
+        if not cycle.body:
+            cycle.body = body  # type: ignore[assignment]
+        elif isinstance(cycle.body, bytearray):
+            cycle.body += body
+        else:
+            cycle.body = bytearray().join((cycle.body, body))
+        if len(cycle.body) > HIGH_WATER_LIMIT:
+            self.flow.pause_reading()
+        cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         if self._in_body:
@@ -88,6 +110,9 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if not self.transport.is_closing():
             self.flow.resume_reading()
+            if self._in_body and self.cycle.response_complete:
+                length = dict(self.headers).get(b"content-length")
+                self._to_skip = int(length) - self._body_bytes if length else 0
             if self.pipeline:
                 self._start_asgi_task(*self.pipeline.pop())
 
@@ -138,6 +163,21 @@ class Connection(HttpToolsProtocol):
     def _drop_body(self) -> None:
         if self._answering is not None:
             self._answering.body = bytearray()
+            self._unwanted = self._answering
+
+    def _skip(self, data: bytes) -> bytes:
+        """Returns what follows the body. Linux can drop the rest of it without copying it."""
+        rest, self._to_skip = data[self._to_skip :], max(self._to_skip - len(data), 0)
+        if self._to_skip and self.scheme == "http":
+            plain = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
+            with suppress(OSError):
+                size, flags = min(self._to_skip, len(_VOID)), socket.MSG_TRUNC | socket.MSG_DONTWAIT
+                self._to_skip -= plain.recv_into(_VOID, size, flags)
+            plain.detach()
+        if not self._to_skip:
+            self.on_message_complete()
+            self.parser = httptools.HttpRequestParser(self)
+        return rest
 
     def _waiting_for(self) -> tuple[str, Hashable]:
         """What, and a value that changes with progress. That is None if the wait is our own."""

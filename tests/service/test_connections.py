@@ -124,6 +124,16 @@ def test_a_refused_body_leaves_the_connection_usable(served):
     assert statuses(connection) == [413, 200]
 
 
+@pytest.mark.parametrize("early", [0, 1000])
+@pytest.mark.parametrize("size", [1_100_000, 9_000_000])
+def test_what_follows_its_answer_is_skipped_to_the_byte(served, size, early):
+    body = (PROBE * (size // len(PROBE) + 1))[:size]
+    connection = connect(served, f"POST /gemm HTTP/1.1\r\nContent-Length: {size}", body[:early])
+    assert connection.recv(1, socket.MSG_PEEK)
+    connection.sendall(body[early:] + f"{GEMM}\r\nConnection: close\r\n\r\n".encode() + BODY)
+    assert statuses(connection) == [413, 200]
+
+
 def test_a_client_that_sends_all_before_it_reads_learns_why(served):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with pytest.raises(urllib.error.HTTPError) as caught:
@@ -153,7 +163,7 @@ def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):
     assert (received.count(b"HTTP/1.1 200"), caplog.text) == (1, "")
 
 
-def test_waiting_connections_are_accepted_together():
+def test_waiting_connections_are_accepted_together_and_a_probe_first():
     made = []
 
     class Noted(asyncio.Protocol):
@@ -166,6 +176,7 @@ def test_waiting_connections_are_accepted_together():
             await asyncio.sleep(0)
             turns += 1
         assert made[0].get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        assert made[0].get_extra_info("peername") == probe.getsockname()
         acceptor.close()
         for transport in made:
             transport.close()
@@ -173,6 +184,7 @@ def test_waiting_connections_are_accepted_together():
         return turns
 
     with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, ExitStack() as clients:
-        for _ in range(100):
-            clients.enter_context(socket.create_connection(listener.getsockname()))
+        for start in [b"POST", b""] * 49 + [b"PUT", b"GET"]:
+            probe = clients.enter_context(socket.create_connection(listener.getsockname()))
+            probe.sendall(start)
         assert uvloop.run(turns_to_accept(listener)) < 20

@@ -152,7 +152,7 @@ class TestLimits:
     def test_a_body_is_refused_before_its_end(self, served, route, kind, limit):
         head = f"{route} HTTP/1.1\r\nContent-Type: {kind}\r\n"
         assert status(connect(served, f"{head}Content-Length: {limit + 1}")) == 413
-        endless = b"%x\r\n" % 2**40 + b" " * (limit + 1)
+        endless = b"%x\r\n" % 2**40 + b"\x93NUMPY".ljust(limit + 1)
         assert status(connect(served, f"{head}Transfer-Encoding: chunked", endless)) == 413
 
     def test_a_stalled_upload_times_out(self, served):
