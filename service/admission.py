@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Hashable
@@ -14,10 +15,11 @@ from gemmserve.service.settings import ServerSettings
 
 TURN = 0.008  # seconds of requests in one turn of the event loop
 _REFUSAL_GAP, _LONGEST_HOLD = 0.005, 2.0  # seconds
-_BRIEF_TURN, _LONGEST_TURN = 0.001, 0.02
+_BRIEF_TURN = 0.003
 _TURNS_TO_CONNECT = 6
+_SURGE = 64 << 20  # bytes in flight
 _KINDS_REMEMBERED = 256
-_READING = 1e-9  # seconds to receive a byte into fresh memory, roughly
+_READING = 2e-9  # seconds to receive a byte into fresh memory, roughly
 
 
 class Lane(Enum):
@@ -39,6 +41,15 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
+        self.peak = 0  # since `has_ebbed` was last asked
+        self._highest = 0
+
+    def has_ebbed(self) -> bool:
+        """True once after each surge, when little has been claimed since it was last asked."""
+        recent, self.peak = self.peak, self.reserved
+        ebbed = self._highest >= _SURGE and recent < self._highest // 8
+        self._highest = recent if ebbed else max(self._highest, recent)
+        return ebbed
 
 
 class Admission:
@@ -58,11 +69,14 @@ class Admission:
         """Whether a request must wait. Reading is done between turns, so it is charged to them."""
         return bool(self._deferred) or not self._take_share(received)
 
-    async def await_turn(self, received: int = 0, accepted: bool = False) -> None:
+    async def await_turn(
+        self, received: int = 0, accepted: bool = False, ahead: bool = False
+    ) -> None:
         """The event loop reads bodies and runs small requests, so a flood must queue for it."""
         if len(self._deferred) >= self._max_waiting and not accepted:
             raise overloaded()
-        loop, join = asyncio.get_running_loop(), self._deferred.append
+        join = self._deferred.appendleft if ahead else self._deferred.append
+        loop = asyncio.get_running_loop()
         while True:
             join(call := loop.create_future())
             if not self._calling:
@@ -81,9 +95,7 @@ class Admission:
     def _take_share(self, received: int) -> bool:
         now = time.perf_counter()
         if not self._in_turn:
-            # However long accepting and refusing take, those who wait get as long.
-            elsewhere = min(now - self._turn_ends, _LONGEST_TURN) if self._deferred else 0
-            self._turn_ends = now + max(_BRIEF_TURN if self._brief_turns else TURN, elsewhere)
+            self._turn_ends = now + (_BRIEF_TURN if self._brief_turns else TURN)
             self._in_turn, self._brief_turns = True, max(self._brief_turns - 1, 0)
             asyncio.get_running_loop().call_soon(setattr, self, "_in_turn", False)
         elif now > self._turn_ends:
@@ -129,6 +141,8 @@ class Admission:
         now = time.perf_counter()
         hold = min(self._next_refusal - now, _LONGEST_HOLD)
         self._next_refusal = now + max(hold, 0) + _REFUSAL_GAP
+        if hold == _LONGEST_HOLD:  # or a crowd that came together would come back together
+            hold *= random.uniform(0.75, 1)
         if hold > 0:
             await asyncio.sleep(hold)
 

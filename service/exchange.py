@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 FAULT = "gemmserve.fault"  # in the scope: why the connection gave up on the body
 DROP_BODY = "gemmserve.drop_body"  # in the scope: frees what has arrived but was not read
 _SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
+_NEARLY_READ = 2 << 20  # bytes to go
 _START = 64  # bytes of an upload that tell its format
 
 
@@ -105,6 +106,7 @@ class Exchange:
                 raise too_large("this request", total, budget.limit, "max_in_flight_size")
             raise overloaded()
         budget.reserved += nbytes
+        budget.peak = max(budget.peak, budget.reserved)
         self._reserved += nbytes
 
     def reserve_at_most(self, nbytes: int) -> None:
@@ -134,6 +136,7 @@ class Exchange:
         chunk, more = await self._next_chunk(accepted=False)
         if not more and len(chunk) == declared:
             return chunk
+        self.admission.check(self.kind())  # the queue may have filled while it waited for its turn
         body = bytearray()
         while True:
             if (size := len(body) + len(chunk)) > declared:  # a chunked body declares nothing
@@ -142,7 +145,8 @@ class Exchange:
             body += chunk
             if not more:
                 return body
-            chunk, more = await self._next_chunk()
+            # One that is nearly read goes first, or a crowd of bodies would all stay half read.
+            chunk, more = await self._next_chunk(ahead=0 < declared - size < _NEARLY_READ)
 
     async def spool(self, folder: Path | None, check: Callable[[Bytes, int], None]) -> Bytes:
         """An upload, which goes through a nameless file in `folder` unless it is small.
@@ -186,7 +190,7 @@ class Exchange:
             piece += chunk
             if len(piece) >= _SPOOL_SIZE or not more:
                 yield piece
-                piece = bytearray()
+                piece.clear()  # our caller still holds it
 
     def _declared_size(self, setting: str) -> int:
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
@@ -197,7 +201,7 @@ class Exchange:
         self.check_size(size, setting)
         return size
 
-    async def _next_chunk(self, accepted: bool = True) -> tuple[bytes, bool]:
+    async def _next_chunk(self, accepted: bool = True, ahead: bool = False) -> tuple[bytes, bool]:
         message = await self.receive()
         if message["type"] != "http.request":
             raise GemmserveError("the client left before its body was complete", "unreadable")
@@ -205,7 +209,7 @@ class Exchange:
             raise self.scope.pop(FAULT)
         chunk = message.get("body", b"")
         if self.admission.turn_is_over(len(chunk)):
-            await self.admission.await_turn(len(chunk), accepted)
+            await self.admission.await_turn(len(chunk), accepted, ahead)
         return chunk, more
 
     async def _check_wanted(self) -> None:

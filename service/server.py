@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
 import logging
 import os
@@ -19,6 +20,7 @@ from typing import cast
 import uvicorn
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.service import heap
 from gemmserve.service.acceptor import Acceptor
 from gemmserve.service.app import create_app
 from gemmserve.service.connection import Connection
@@ -28,6 +30,7 @@ from gemmserve.service.logs import configure_logging
 from gemmserve.service.settings import ServerSettings
 
 _SWEEP_TICKS, _TICK = 5, 0.1  # uvicorn ticks ten times a second
+_LULL_TICKS = 20
 _LAST_WORDS = 2  # seconds to close the devices, once requests have had their time
 _OBJECTS_PER_COLLECTION = 20_000  # more than a full queue holds, so that it is not walked in vain
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
@@ -93,6 +96,11 @@ class Server(uvicorn.Server):
 class _Process(Server):
     """A server that has its process to itself, and may end it."""
 
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _LULL_TICKS == 0 and self._app.admission.budget.has_ebbed():
+            await asyncio.to_thread(heap.give_back)
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("shutting down")
         grace = self.config.timeout_lame_duck + (self.config.timeout_graceful_shutdown or 0)
@@ -126,6 +134,7 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 
 
 def serve(settings: ServerSettings) -> None:
+    heap.share_one_arena()
     configure_logging()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -27,6 +27,7 @@ from gemmserve.service.wire import media, npy
 from tests.serving import Served
 
 _BUDGET = 512  # MiB
+_LULL = 5  # seconds
 
 
 def _filled(start: bytes, item: bytes, end: bytes, size: int = 32 * MIB) -> bytes:
@@ -118,7 +119,12 @@ def flood(floods: Annotated[list[str] | None, typer.Argument()] = None) -> None:
             before = forget_peak(served)
             statuses = uvloop.run(_flood(served, _FLOODS[name](), clients=32, each=2))
             peak, after = memory(served, "VmHWM") - before, memory(served) - before
-        print(f"{name}: {dict(statuses)}; {peak:.0f} MiB more at the peak, {after:.0f} after")
+            time.sleep(_LULL)
+            later = memory(served) - before
+        print(
+            f"{name}: {dict(statuses)}; {peak:.0f} MiB more at the peak, {after:.0f} after, "
+            f"{later:.0f} after {_LULL} s"
+        )
         if statuses.keys() - {200, 422, 503}:
             raise SystemExit(1)
 

@@ -132,7 +132,16 @@ def test_refusals_are_spaced_out_but_never_held_for_long(monkeypatch):
     # Not asyncio.sleep itself, which the servers of other tests are calling too.
     monkeypatch.setattr(admission, "asyncio", type("Instant", (), {"sleep": sleep}))
     asyncio.run(refuse())
-    assert (holds[:2], len(holds), max(holds)) == (pytest.approx([0.005, 0.01]), 999, 2)
+    assert (holds[:2], len(holds)) == (pytest.approx([0.005, 0.01]), 999)
+    assert 1.5 <= min(holds[500:]) < max(holds) <= 2
+
+
+def test_memory_is_given_back_once_after_a_surge_and_not_between_large_requests():
+    budget, verdicts = admission.Budget(1 << 30), []
+    for mebibytes in (1, 0, 500, 100, 500, 1, 0):
+        budget.peak = mebibytes << 20
+        verdicts.append(budget.has_ebbed())
+    assert verdicts == [False] * 5 + [True, False]
 
 
 class TestClient:
