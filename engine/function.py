@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
-
-import numpy as np
 
 from gemmserve.engine.devices.manager import DeviceManager
 from gemmserve.engine.dtypes import convert
@@ -14,6 +13,9 @@ from gemmserve.engine.functions.operator import tensor_fields
 from gemmserve.engine.plan import Plan
 from gemmserve.engine.tensor import Tensor, TensorInfo, as_array, quantization_of, tensor_of
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import Signature
+
+_new = object.__new__
 
 
 class Function:
@@ -31,10 +33,8 @@ class Function:
         except Exception as error:
             raise manager.explain(self._device, plan, error) from None
         self._run = configured.executable.run
-        self._expected = [
-            (str(place), buffer.dtype, buffer.shape)
-            for place, buffer in zip(plan.places, plan.program.inputs, strict=True)
-        ]
+        names = [sys.intern(str(place)) for place in plan.places]
+        self._match = Signature(names, plan.program.inputs).match
         self._only = next(iter(plan.results.values())) if len(plan.results) == 1 else None
         self.device: str = self._device.id
         self.kernel: str = configured.kernel
@@ -44,23 +44,18 @@ class Function:
 
         Returns a `Tensor`, or a dict of them for several results.
         """
-        arrays = []
-        for name, dtype, shape in self._expected:
-            data = inputs.get(name)
-            if type(data) is not np.ndarray or data.dtype is not dtype or data.shape != shape:
-                break
-            flags = data.flags
-            if not (flags.c_contiguous and flags.aligned):
-                break
-            arrays.append(data)
-        if not len(arrays) == len(inputs) == len(self._expected):
+        arrays = self._match(inputs)
+        if arrays is None:
             arrays = self._conform(inputs)
         try:
             outputs = self._run(arrays)
         except Exception as error:
             raise self._manager.explain(self._device, self._plan, error) from None
         if self._only is not None:
-            return tensor_of(outputs[0], self._only)
+            tensor = _new(Tensor)  # as in tensor_of, whose call a small product would notice
+            tensor.data = outputs[0]
+            tensor.info = self._only
+            return tensor
         results = zip(self._plan.results.items(), outputs, strict=True)
         return {name: tensor_of(data, info) for (name, info), data in results}
 

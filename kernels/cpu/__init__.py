@@ -1,12 +1,13 @@
 """The CPU backend: C++ kernels, picked at run time for the processor. See docs/cpu.md."""
 
-from gemmserve.kernels.cpu._native import available_isas, floats_as_text
+from gemmserve.kernels.cpu._native import Signature, available_isas, floats_as_text
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.cpu.host import default_threads, processor_name
 
 __all__ = [
     "CpuBackend",
     "CpuExecutable",
+    "Signature",
     "available_isas",
     "default_threads",
     "floats_as_text",

@@ -25,9 +25,7 @@ class CpuExecutable:
             for step in program.steps
         )
         self.nbytes = layout.parameter_bytes + _BYTES_PER_STEP * len(program.steps)
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._native.run(inputs)
+        self.run = self._native.run
 
     def run_timed(self, inputs: Sequence[Array]) -> tuple[list[Array], Timing]:
         outputs, seconds = self._native.run_profiled(inputs)

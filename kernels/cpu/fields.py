@@ -29,6 +29,7 @@ class Layout:
         self.cache = cache
         self.held: list[object] = []
         self.parameter_bytes = 0
+        self.constant_bytes = sum(map(_constant_bytes, program.steps))
 
 
 class Fields:
@@ -71,6 +72,13 @@ class Fields:
 
     def has_room(self, path: str, packing: bytes, nbytes: int) -> bool:
         return self._layout.cache.has_room(_key(self.value(path), packing), nbytes)
+
+    def other_constants(self) -> int:
+        return self._layout.constant_bytes - _constant_bytes(self._step)
+
+
+def _constant_bytes(step: Step) -> int:
+    return sum(buffer.nbytes for buffer in step.reads if isinstance(buffer, Constant))
 
 
 def _key(constant: Constant, packing: bytes) -> Hashable:

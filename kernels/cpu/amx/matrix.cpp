@@ -1,15 +1,23 @@
 // 8-bit products on AMX's tile registers, and the rest as under AVX-512.
 //
 // Every tile is 16 rows of 64 bytes. Tiles 0 to 3 hold a square of 32 × 32 sums, 4 and 5 its rows
-// of `a`, and 6 and 7 its two panels.
-#include "simd/tiles.h"
+// of `a`, and 6 and 7 its two panels. The second-level cache can feed only one of those pairs at
+// full speed, so the panels stream past the first level, and leave it to `a`.
+#include "avx512_vnni/matrix.h"
+#include "core/memory.h"
+#include "products/backlog.h"
+
+#ifdef GEMMSERVE_EMULATE_X86
+#include "amx/emulation.h"
+#endif
 
 namespace gemmserve::amx {
 namespace {
 
-using namespace avx512_vnni;
+using namespace avx512;
 
-constexpr size_t kTileRows = 16, kTileBytes = 64;
+constexpr size_t kTileRows = 16, kTileBytes = 64, kTileSize = kTileRows * kTileBytes;
+constexpr size_t kFewRows = 4;  // for which tiles gain nothing
 
 struct alignas(64) TileConfig {
   uint8_t palette = 1, start_row = 0, reserved[14] = {};
@@ -25,63 +33,96 @@ void configure_tiles() {
 
 void release_tiles() { _tile_release(); }
 
-template <bool TwoRows, bool TwoPanels>
-void multiply_square(const Block& block, size_t row, size_t panel) {
+// Calls `meanwhile()` after each step.
+template <bool TwoRows, bool TwoPanels, class Meanwhile>
+GEMMSERVE_INLINE void multiply_square(const Block& block, size_t row, size_t panel,
+                                      const Meanwhile& meanwhile) {
   const size_t a_stride = block.a_stride, stride = block.sums_stride;
-  const size_t panel_stride = block.panel_stride;
-  const uint8_t* a = block.a + row * a_stride;
-  const uint8_t* b = block.b + panel * panel_stride;
+  const size_t panel_stride = block.panel_stride, steps = block.depth / kTileBytes;
+  const uint8_t* const rows = block.a + row * a_stride;
+  const uint8_t* const panels = block.b + panel * panel_stride;
   uint8_t* const upper = block.sums + row * stride + panel * kTileBytes;
   uint8_t* const lower = upper + kTileRows * stride;
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (const uint8_t* end = a + block.depth; a < end;
-       a += kTileBytes, b += kTileRows * kTileBytes) {
-    _tile_loadd(4, a, a_stride);
-
-    _tile_loadd(6, b, kTileBytes);
-    _tile_dpbusd(0, 4, 6);
-    if (TwoPanels) {
-      _tile_loadd(7, b + panel_stride, kTileBytes);
-      _tile_dpbusd(1, 4, 7);
-    }
-    if (TwoRows) {
-      _tile_loadd(5, a + kTileRows * a_stride, a_stride);
-      _tile_dpbusd(2, 5, 6);
-      if (TwoPanels) _tile_dpbusd(3, 5, 7);
+  for (const DepthRun* run = block.runs; run < block.runs + block.run_count; ++run) {
+    const uint8_t *a = rows + run->a, *b = panels + run->b;
+    for (size_t step = 0; step < steps; ++step, a += kTileBytes, b += kTileSize) {
+      _tile_stream_loadd(6, b, kTileBytes);
+      _tile_loadd(4, a, a_stride);
+      _tile_dpbusd(0, 4, 6);
+      if (TwoRows) {
+        _tile_loadd(5, a + kTileRows * a_stride, a_stride);
+        _tile_dpbusd(2, 5, 6);
+      }
+      if (TwoPanels) {
+        _tile_stream_loadd(7, b + panel_stride, kTileBytes);
+        _tile_dpbusd(1, 4, 7);
+        if (TwoRows) _tile_dpbusd(3, 5, 7);
+      }
+      meanwhile();
     }
   }
   _tile_stored(0, upper, stride);
-  if (TwoPanels) _tile_stored(1, upper + kTileBytes, stride);
   if (TwoRows) _tile_stored(2, lower, stride);
+  if (TwoPanels) _tile_stored(1, upper + kTileBytes, stride);
   if (TwoRows && TwoPanels) _tile_stored(3, lower + kTileBytes, stride);
 }
 
-template <bool TwoPanels>
-void multiply_column(const Block& block, size_t panel) {
-  size_t row = 0;
-
-  for (; row + kTileRows < block.rows; row += 2 * kTileRows) {
-    multiply_square<true, TwoPanels>(block, row, panel);
+template <bool TwoRows, class Meanwhile>
+GEMMSERVE_INLINE void multiply_row(const Block& block, size_t row, const Meanwhile& meanwhile) {
+  size_t panel = 0;
+  for (; panel + 2 <= block.panels; panel += 2) {
+    multiply_square<TwoRows, true>(block, row, panel, meanwhile);
   }
-  if (row < block.rows) multiply_square<false, TwoPanels>(block, row, panel);
+  if (panel < block.panels) multiply_square<TwoRows, false>(block, row, panel, meanwhile);
+}
+
+// Spreads the fetching ahead, and `work(rows)` on this many rows, evenly over the steps.
+template <class Work>
+GEMMSERVE_INLINE void multiply_beside(const Block block, size_t rows, const Work& work) {
+  const size_t squares = divide_up(block.rows, 2 * kTileRows) * divide_up(block.panels, 2);
+  const uint32_t steps = squares * block.run_count * block.depth / kTileBytes;
+  Ahead ahead = block.ahead;
+  const size_t bytes_each = (uint32_t(ahead.end - ahead.next) + steps - 1) / steps;
+  const size_t rows_each = (uint32_t(rows) + steps - 1) / steps;
+  const auto meanwhile = [&]() __attribute__((always_inline)) {
+    const uint8_t* const end = min(ahead.next + bytes_each, ahead.end);
+    for (; ahead.next < end; ahead.next += kCacheLine) __builtin_prefetch(ahead.next, 0, 2);
+    work(rows_each);
+  };
+  asm volatile("" ::: "memory");  // GCC does not know that tile loads read memory
+  size_t row = 0;
+  for (; row + kTileRows < block.rows; row += 2 * kTileRows) {
+    multiply_row<true>(block, row, meanwhile);
+  }
+  if (row < block.rows) multiply_row<false>(block, row, meanwhile);
+  asm volatile("" ::: "memory");
 }
 
 void multiply_bytes(const Block& block) {
-  size_t panel = 0;
-  for (; panel + 2 <= block.panels; panel += 2) multiply_column<true>(block, panel);
-  if (panel < block.panels) multiply_column<false>(block, panel);
+  if (const auto* const backlog = static_cast<const Backlog*>(block.backlog)) {
+    backlog->requantizer->with_form([&](auto form) {
+      Backlog::Worker<form()> worker(*backlog);
+      multiply_beside(block, backlog->rows,
+                      [&](size_t rows) __attribute__((always_inline)) { worker.write(rows); });
+    });
+  } else if (block.rows > kFewRows) {
+    multiply_beside(block, 0, [](size_t) {});
+  } else {
+    avx512_vnni::multiply_bytes(block);
+  }
 }
 
 }  // namespace
 
 extern constexpr MatrixKernels kernels = {
-    tiled_kernel<Floats<6, 4>>("f32_6x64", 30),
-    {"u8s8_32x32", multiply_bytes, Operands::kUint8, kLanes, 4, kTileBytes, kTileRows,
-     2 * kTileRows, 600, configure_tiles, release_tiles},
-    tiled_kernel<Words<6, 4>>("s16_6x64", 55),
+    kFloats,
+    {"u8s8_32x32", multiply_bytes, Operands::kUint8, 4, kTileBytes, kTileRows, 2 * kTileRows, 600,
+     Fusion::kBacklog, configure_tiles, release_tiles},
+    avx512_vnni::kWords,
 };
 
 }  // namespace gemmserve::amx

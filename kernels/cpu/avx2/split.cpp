@@ -57,30 +57,30 @@ struct DepthLoop<WidenedQuads> {
                                    const uint8_t* b, size_t panel_stride, size_t steps,
                                    Prefetcher& ahead) {
     I32 halves[Rows][2 * Panels] = {};
-    for (; steps > 0; steps -= 2) {
-      ahead.fetch<2, Panels, 1>(panel_stride);
-      GEMMSERVE_UNROLL
-      for (size_t step = 0; step < 2; ++step, a += WidenedQuads::kABytes, b += kVectorBytes) {
-        I16 columns[2 * Panels];
-        GEMMSERVE_UNROLL
-        for (size_t h = 0; h < 2 * Panels; ++h) {
-          columns[h] = widen_to_words(reinterpret_cast<const int8_t*>(b) + h / 2 * panel_stride +
-                                      h % 2 * kVectorBytes / 2);
-        }
-        GEMMSERVE_UNROLL
-        for (size_t r = 0; r < Rows; ++r) {
-          const I16 quad = I16(_mm256_set1_epi64x(load<int64_t>(a + r * a_stride)));
+    ahead.repeat<Panels, 2 * kVectorBytes>(
+        steps / 2, b, panel_stride, [&]() __attribute__((always_inline)) {
           GEMMSERVE_UNROLL
-          for (size_t h = 0; h < 2 * Panels; ++h)
-            halves[r][h] = dot(halves[r][h], quad, columns[h]);
-        }
-      }
-    }
+          for (size_t step = 0; step < 2; ++step, a += WidenedQuads::kABytes, b += kVectorBytes) {
+            I16 columns[2 * Panels];
+            GEMMSERVE_UNROLL
+            for (size_t h = 0; h < 2 * Panels; ++h) {
+              columns[h] = widen_to_words(reinterpret_cast<const int8_t*>(b) +
+                                          h / 2 * panel_stride + h % 2 * kVectorBytes / 2);
+            }
+            GEMMSERVE_UNROLL
+            for (size_t r = 0; r < Rows; ++r) {
+              const I16 quad = I16(_mm256_set1_epi64x(load<int64_t>(a + r * a_stride)));
+              GEMMSERVE_UNROLL
+              for (size_t h = 0; h < 2 * Panels; ++h)
+                halves[r][h] = dot(halves[r][h], quad, columns[h]);
+            }
+          }
+        });
     GEMMSERVE_UNROLL
     for (size_t i = 0; i < Rows * Panels; ++i) {
       const I32* pair = halves[i / Panels] + i % Panels * 2;
       const __m256i joined = _mm256_hadd_epi32(__m256i(pair[0]), __m256i(pair[1]));
-      sums[i / Panels][i % Panels] = I32(_mm256_permute4x64_epi64(joined, 0xd8));
+      sums[i / Panels][i % Panels] += I32(_mm256_permute4x64_epi64(joined, 0xd8));
     }
   }
 };
@@ -301,10 +301,11 @@ void multiply_split(const Block& block, const uint8_t* transposed, const Outlier
       tame(copy, outliers.pairs + starts[0], starts[kLanes] - starts[0]);
     }
     const uint8_t* const next = block.b + (panel + kPanels) * block.panel_stride;
+    Prefetcher ahead{{next, next + kPanels * block.panel_stride}, false};
     if (tamed.panels == kPanels) {
-      multiply_column<TamedBytes, TamedBytes::kRows, kPanels>(tamed, 0, next);
+      multiply_column<TamedBytes, TamedBytes::kRows, kPanels>(tamed, 0, ahead);
     } else {
-      multiply_column<TamedBytes, TamedBytes::kRows, 1>(tamed, 0, next);
+      multiply_column<TamedBytes, TamedBytes::kRows, 1>(tamed, 0, ahead);
     }
   }
 
@@ -316,9 +317,8 @@ void multiply_split(const Block& block, const uint8_t* transposed, const Outlier
 }  // namespace
 
 extern constexpr SplitKernel split_kernel = {
-    {"u8s8_6x8", multiply<WidenedQuads>, Operands::kInt16, kLanes, 4, 8, 1, WidenedQuads::kRows,
-     24},
-    {"u8s8_split_4x16", nullptr, Operands::kUint8, kLanes, 4, 8, 1, kVectorRows, 32},
+    {"u8s8_6x8", multiply<WidenedQuads>, Operands::kInt16, 4, 8, 1, WidenedQuads::kRows, 24},
+    {"u8s8_split_4x16", nullptr, Operands::kUint8, 4, 8, 1, kVectorRows, 32},
     16,
     find_outliers,
     transpose,

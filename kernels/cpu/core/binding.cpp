@@ -1,4 +1,4 @@
-// The module gemmserve.kernels.cpu._native. No other file knows of Python.
+// The module gemmserve.kernels.cpu._native. Only this file and numpy.h know of Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/decimal.h"
+#include "core/numpy.h"
 #include "core/program.h"
 
 namespace nb = nanobind;
@@ -61,6 +62,8 @@ class PythonFields final : public Fields {
     return nb::cast<bool>(nb::bool_(ask("has_room", path, bytes(packing), size)));
   }
 
+  size_t other_constants() const override { return nb::cast<size_t>(ask("other_constants")); }
+
  private:
   const void* elements(Path path) const override {
     return reinterpret_cast<const void*>(nb::cast<uintptr_t>(ask("elements", path)));
@@ -83,18 +86,45 @@ const Isa& find_isa(const std::string& name) {
   throw std::invalid_argument("no instruction set " + name);
 }
 
+numpy::Kind kind_of(nb::handle buffer) {
+  return {buffer.attr("dtype"), nb::cast<std::vector<Py_ssize_t>>(buffer.attr("shape"))};
+}
+
+// Tells whether keyword arguments are just the arrays that a program takes. In Python that would
+// take longer than a small product does.
+class Signature {
+ public:
+  Signature(nb::iterable names, nb::iterable buffers) {
+    for (nb::handle name : names) names_.push_back(nb::borrow(name));
+    for (nb::handle buffer : buffers) kinds_.push_back(kind_of(buffer));
+  }
+
+  // The arrays in order, or None.
+  nb::object match(nb::dict arguments) const {
+    if (arguments.size() != names_.size()) return nb::none();
+    const nb::object arrays = nb::steal(PyTuple_New(names_.size()));
+    if (!arrays.is_valid()) throw nb::python_error();
+    for (size_t i = 0; i < names_.size(); ++i) {
+      const nb::handle array = PyDict_GetItem(arguments.ptr(), names_[i].ptr());
+      if (!array.is_valid() || !kinds_.at(i).describes(array)) return nb::none();
+      PyTuple_SET_ITEM(arrays.ptr(), i, array.inc_ref().ptr());
+    }
+    return arrays;
+  }
+
+ private:
+  std::vector<nb::object> names_;
+  std::vector<numpy::Kind> kinds_;
+};
+
 class Executable {
  public:
   Executable(std::shared_ptr<Pool> pool, const std::string& isa, size_t arena_size,
              nb::iterable inputs, nb::iterable outputs, nb::object held)
       : program_{std::move(pool), arena_size, {}}, isa_(find_isa(isa)), held_(std::move(held)) {
-    const nb::module_ numpy = nb::module_::import_("numpy");
-    empty_ = numpy.attr("empty");
-    ndarray_ = numpy.attr("ndarray");
     for (nb::handle input : inputs) input_sizes_.push_back(nb::cast<size_t>(input.attr("nbytes")));
     for (nb::handle output : outputs) {
-      outputs_.push_back(
-          {output.attr("shape"), output.attr("dtype"), nb::cast<size_t>(output.attr("nbytes"))});
+      outputs_.push_back({kind_of(output), nb::cast<size_t>(output.attr("nbytes"))});
     }
   }
 
@@ -127,7 +157,7 @@ class Executable {
     nb::list results;
     for (const Output& output : outputs_) {
       const nb::object array = allocate(output);
-      *base++ = address_of(array);
+      *base++ = reinterpret_cast<uintptr_t>(numpy::fields(array).data);
       results.append(array);
     }
     {
@@ -145,24 +175,22 @@ class Executable {
 
  private:
   struct Output {
-    nb::object shape, dtype;
+    numpy::Kind kind;
     size_t size;
   };
 
   nb::object allocate(const Output& output) const {
-    if (output.size < kRecycledOutput) return empty_(output.shape, output.dtype);
+    if (output.size < kRecycledOutput) return output.kind.make();
     auto* memory = new Memory(take_recycled(output.size));
     const nb::capsule owner(memory, [](void* dead) noexcept {
       recycle(std::move(*std::unique_ptr<Memory>(static_cast<Memory*>(dead))));
     });
-    const nb::ndarray<nb::memview, uint8_t> bytes(memory->data(), {output.size}, owner);
-    return ndarray_(output.shape, output.dtype, bytes);
+    return output.kind.make(memory->data(), owner);
   }
 
   Program program_;
   const Isa& isa_;
   nb::object held_;  // all that the steps point into
-  nb::object empty_, ndarray_;
   std::vector<size_t> input_sizes_;
   std::vector<Output> outputs_;
 };
@@ -195,6 +223,7 @@ void translate_not_finite(const std::exception_ptr& exception, void*) {
 NB_MODULE(_native, module) {
   using namespace gemmserve;
   nb::set_leak_warnings(false);  // a daemon thread may well hold an executable at exit
+  numpy::import();
   nb::register_exception_translator(translate_not_finite);
 
   module.def("available_isas", [] {
@@ -211,6 +240,10 @@ NB_MODULE(_native, module) {
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<size_t>())
       .def("close", &Pool::close, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Signature>(module, "Signature")
+      .def(nb::init<nb::iterable, nb::iterable>())
+      .def("match", &Signature::match);
 
   nb::class_<Executable>(module, "Executable")
       .def(nb::init<std::shared_ptr<Pool>, const std::string&, size_t, nb::iterable, nb::iterable,

@@ -18,9 +18,12 @@ MakeStep make_step;
 namespace avx_vnni {
 extern const MatrixKernels kernels;
 }  // namespace avx_vnni
-namespace avx512_vnni {
+namespace avx512 {
 extern const MatrixKernels kernels;
 MakeStep make_step;
+}  // namespace avx512
+namespace avx512_vnni {
+extern const MatrixKernels kernels;
 }  // namespace avx512_vnni
 namespace amx {
 extern const MatrixKernels kernels;
@@ -41,12 +44,15 @@ namespace {
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
 #ifdef GEMMSERVE_HAS_AMX
-  if (x86::enable_amx()) isas.push_back({"amx", amx::kernels, avx512_vnni::make_step});
+  if (x86::enable_amx()) isas.push_back({"amx", amx::kernels, avx512::make_step});
 #endif
 #ifdef GEMMSERVE_HAS_AVX512_VNNI
   if (x86::has_avx512_vnni()) {
-    isas.push_back({"avx512_vnni", avx512_vnni::kernels, avx512_vnni::make_step});
+    isas.push_back({"avx512_vnni", avx512_vnni::kernels, avx512::make_step});
   }
+#endif
+#ifdef GEMMSERVE_HAS_AVX512
+  if (x86::has_avx512()) isas.push_back({"avx512", avx512::kernels, avx512::make_step});
 #endif
 #ifdef GEMMSERVE_HAS_AVX_VNNI
   if (x86::has_avx_vnni()) isas.push_back({"avx_vnni", avx_vnni::kernels, avx2::make_step});

@@ -9,10 +9,22 @@ namespace gemmserve {
 
 using std::size_t;
 
-// sums[rows × panels·panel_columns] = a[rows × depth] · b[depth × panels·panel_columns]
+// Weights that a later call will read. A kernel may fetch them into the second-level cache.
+struct Ahead {
+  const uint8_t *next, *end;
+};
+
+// A stretch of depth, as offsets in bytes into a row of `a` and into a panel.
+struct DepthRun {
+  size_t a, b;
+};
+
+inline constexpr DepthRun kWholeDepth{0, 0};
+
+// sums[rows × columns] = a[rows × depth] · b[depth × columns]
 //
 // `a` is row-major, and may be a caller's buffer: nothing past a row's `depth` is read. `b` is
-// packed in panels of `panel_columns` columns. A panel interleaves `group` steps of depth:
+// packed in panels that are one vector of sums wide. A panel interleaves `group` steps of depth:
 //
 //   panel[k / group][column][k % group]
 //
@@ -25,7 +37,21 @@ struct Block {
   size_t a_stride, panel_stride, sums_stride;  // in bytes
   size_t rows;                                 // `a` and `sums` have room for whole row_steps
   size_t panels;
-  size_t depth;  // a multiple of depth_step
+  size_t depth;  // of each run; a multiple of depth_step
+  Ahead ahead{};
+  bool sole = false;  // no other call reads these panels
+  const DepthRun* runs = &kWholeDepth;
+  size_t run_count = 1;
+  // These are null, or of the kernel's SIMD layer. See Fusion.
+  const void* requantizer = nullptr;
+  const void* backlog = nullptr;
+};
+
+// What a kernel can do of the output stage, in blocks of up to four panels.
+enum class Fusion {
+  kNone,
+  kRequantizer,  // given a Requantizer and more than a tile of rows, writes bytes in place of sums
+  kBacklog,      // given a Backlog, writes its bytes too
 };
 
 // How a kernel wants the elements of `a`. Its `b` is float32, int16 or int8 as its slot says.
@@ -40,12 +66,12 @@ struct MatrixKernel {
   const char* name;  // operand types and tile, such as "u8s8_6x16"
   void (*multiply)(const Block&);
   Operands a;
-  size_t panel_columns;
   size_t group;
   size_t depth_step;  // a multiple of group
   size_t row_step;
   size_t tile_rows;       // blocks run best on multiples of this
   size_t macs_per_cycle;  // roughly, to weigh methods and to size tasks
+  Fusion fusion = Fusion::kNone;
   // If set, these bracket each thread's calls of `multiply`.
   void (*enter)() = nullptr;
   void (*leave)() = nullptr;

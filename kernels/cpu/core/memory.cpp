@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <mutex>
 #include <new>
 #include <utility>
@@ -18,7 +19,8 @@ constexpr bool kPlainHeap = true;
 constexpr bool kPlainHeap = false;
 #endif
 
-constexpr size_t kHugePage = kPlainHeap ? SIZE_MAX : 2 << 20;
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kLeastMapped = kPlainHeap ? SIZE_MAX : 128 << 10;
 constexpr size_t kScratchKept = 32 << 20;                    // by one thread
 constexpr size_t kRecycledKept = kPlainHeap ? 0 : 64 << 20;  // by the process
 
@@ -40,6 +42,25 @@ void* map_on_huge_pages(size_t size) {
   return start;
 }
 
+// Smaller blocks share huge pages too. Scattered pages would crowd some sets of the second-level
+// cache, which then holds only about half as much. Each block is still unmapped on its own.
+void* carve_from_huge_pages(size_t size) {
+  constexpr size_t kStretch = 16 * kHugePage;
+  static std::mutex mutex;
+  static uint8_t* next = nullptr;
+  static size_t left = 0;
+  const size_t length = whole_pages(size);
+  const std::lock_guard lock(mutex);
+  if (length > left) {
+    void* const stretch = map_on_huge_pages(kStretch);
+    if (left > 0) munmap(next, left);
+    next = static_cast<uint8_t*>(stretch);
+    left = kStretch;
+  }
+  left -= length;
+  return std::exchange(next, next + length);
+}
+
 struct ScratchStack {
   std::vector<Memory> levels;
   size_t depth = 0;
@@ -59,9 +80,19 @@ Recycled& recycled = *new Recycled;
 
 }  // namespace
 
+size_t second_level_cache() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const size_t size = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 1L << 19, 1L << 21);
+  return size;
+#else
+  return 1 << 19;
+#endif
+}
+
 Memory::Memory(size_t size)
-    : data_(size >= kHugePage ? map_on_huge_pages(size)
-                              : operator new(size, std::align_val_t{kCacheLine})),
+    : data_(size < kLeastMapped    ? operator new(size, std::align_val_t{kCacheLine})
+            : size < 2 * kHugePage ? carve_from_huge_pages(size)
+                                   : map_on_huge_pages(size)),
       size_(size) {}
 
 Memory::Memory(Memory&& other) noexcept { *this = std::move(other); }
@@ -73,7 +104,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 }
 
 Memory::~Memory() {
-  if (size_ >= kHugePage) {
+  if (size_ >= kLeastMapped) {
     munmap(data_, whole_pages(size_));
   } else if (data_) {
     operator delete(data_, std::align_val_t{kCacheLine});

@@ -16,6 +16,9 @@ constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, u
 // A stride for rows of `size` bytes. An odd number of cache lines spreads them over all cache sets.
 constexpr size_t spread(size_t size) { return (divide_up(size, kCacheLine) | 1) * kCacheLine; }
 
+// The size of a core's second-level cache, or a guess.
+size_t second_level_cache();
+
 // About how long one core takes to read weights once. Many come from a shared cache or from memory.
 constexpr size_t streaming_cycles(size_t size) { return size / (size > (1 << 20) ? 6 : 24); }
 

@@ -60,6 +60,8 @@ class Fields {
                                   Callback<Memory(const void*)> pack) const = 0;
   // Whether the cache holds such a packing, or has room for it.
   virtual bool has_room(Path path, const std::string& packing, size_t size) const = 0;
+  // The raw size of the constants that the program's other steps read.
+  virtual size_t other_constants() const = 0;
 
  protected:
   ~Fields() = default;

@@ -22,14 +22,25 @@ inline bool has_avx_vnni() {
   return has_avx2() && ExtendedFeatures(0).eax >= 1 && (ExtendedFeatures(1).eax >> 4 & 1);
 }
 
-inline bool has_avx512_vnni() {
+inline bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512vl");
+}
+
+// Tests define GEMMSERVE_EMULATE_X86, to run the VNNI and AMX paths on any CPU with AVX-512.
+inline bool has_avx512_vnni() {
+#ifdef GEMMSERVE_EMULATE_X86
+  return has_avx512();
+#else
+  return has_avx512() && __builtin_cpu_supports("avx512vnni");
+#endif
 }
 
 // Linux keeps the tile registers from a process that has not asked for them.
 inline bool enable_amx() {
-#ifdef SYS_arch_prctl
+#if defined(GEMMSERVE_EMULATE_X86)
+  return has_avx512_vnni();
+#elif defined(SYS_arch_prctl)
   constexpr unsigned kTileAndInt8 = 3 << 24;
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   return has_avx512_vnni() && (ExtendedFeatures(0).edx & kTileAndInt8) == kTileAndInt8 &&

@@ -1,5 +1,7 @@
 #include "products/bytes.h"
 
+#include <cmath>
+
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
@@ -9,6 +11,9 @@ void add_rows(const QuantizedSum& sum, const uint8_t* a, const uint8_t* b, uint8
   const F32 a_ratio = splat<F32>(sum.a_ratio), b_ratio = splat<F32>(sum.b_ratio);
   const F32 offset = splat<F32>(sum.offset), ceiling = splat<F32>(sum.high);
   const ByteNarrower narrow(sum.output_type, 0, sum.low, sum.high);
+  // Narrowing clamps whatever fits int32.
+  const bool fits =
+      256 * (std::abs(sum.a_ratio) + std::abs(sum.b_ratio)) + std::abs(sum.offset) < 0x1p30f;
   const auto add = [&](const void* x, const void* y) __attribute__((always_inline)) {
     I32 results[4];
     GEMMSERVE_UNROLL
@@ -16,7 +21,7 @@ void add_rows(const QuantizedSum& sum, const uint8_t* a, const uint8_t* b, uint8
       const F32 first = to_float(widen(static_cast<const A*>(x) + v * kLanes));
       const F32 second = to_float(widen(static_cast<const B*>(y) + v * kLanes));
       const F32 total = fma(first, a_ratio, fma(second, b_ratio, offset));
-      results[v] = round_to_int(clamp(total, splat<F32>(INT8_MIN), ceiling));
+      results[v] = round_to_int(fits ? total : clamp(total, splat<F32>(INT8_MIN), ceiling));
     }
     return narrow(results);
   };

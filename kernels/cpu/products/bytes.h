@@ -12,6 +12,7 @@ constexpr uint8_t sign_flip(Type type) { return type == Type::kInt8 ? 0x80 : 0; 
 // Adds a zero point to four vectors, clamps them, and narrows them to one vector of an 8-bit type.
 class ByteNarrower {
  public:
+  ByteNarrower() = default;
   GEMMSERVE_INLINE ByteNarrower(Type type, int32_t zero_point, int32_t low, int32_t high)
       : offset_(splat<I16>(zero_point + sign_flip(type))),
         low_(splat<U8>(low + sign_flip(type))),

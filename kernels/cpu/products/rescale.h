@@ -25,36 +25,30 @@ GEMMSERVE_INLINE I32 rescale(Rule rule, I32 x, I32 multiplier, I32 exponent) {
   return (y >> right) - ((y & mask) > threshold);
 }
 
-// The quick forms below need |x| under this, and multipliers under 1.
+// The quick forms below need multipliers under 1, and all but kFloat need |x| under this.
 constexpr int32_t kTameSum = 1 << 29;
 
-struct QuickFloat {
-  F32 multiplier;
-
-  QuickFloat() = default;
-  GEMMSERVE_INLINE QuickFloat(Rule, I32 bits, I32) : multiplier(F32(bits)) {}
-  GEMMSERVE_INLINE I32 operator()(I32 x) const { return round_to_int(to_float(x) * multiplier); }
-};
-
 // With t = floor(x·m / 2^30) and n = -e, kSingle is (t + 2^n) >> (n + 1). If n > 0, the two
-// roundings of kDouble add 1 to that numerator where x ≥ 0, and take 1 from it elsewhere. Unless
-// `Signed`, negative results may be one too high, but never rise above 0.
-template <bool Signed>
-struct QuickFixed {
+// roundings of kDouble add 1 to that numerator where x ≥ 0, and take 1 from it elsewhere. kFixed
+// skips that choice, so under kDouble negative results may be one too high, but never rise above 0.
+enum class Form { kFloat, kFixed, kSignedFixed };
+
+struct QuickRescaler {
   I32 multiplier, nudge, negative_nudge, shift;
 
-  QuickFixed() = default;
-  GEMMSERVE_INLINE QuickFixed(Rule rule, I32 m, I32 exponent) : multiplier(m) {
+  GEMMSERVE_INLINE void set_exponent(Rule rule, I32 exponent) {
     const I32 n = min(-exponent, splat<I32>(30));  // from there on, every result is 0
     const I32 twice = rule == Rule::kDouble ? n > 0 : I32{};
     nudge = (1 << n) - twice;
-    negative_nudge = twice * 2;
+    negative_nudge = (1 << n) + twice;
     shift = n + 1;
   }
 
-  GEMMSERVE_INLINE I32 operator()(I32 x) const {
+  template <Form F>
+  GEMMSERVE_INLINE I32 apply(I32 x) const {
+    if (F == Form::kFloat) return round_to_int(to_float(x) * F32(multiplier));
     const I32 t = high_product(x * 4, multiplier);
-    return (t + (Signed ? nudge + (x >> 31 & negative_nudge) : nudge)) >> shift;
+    return (t + (F == Form::kFixed ? nudge : x < 0 ? negative_nudge : nudge)) >> shift;
   }
 };
 

@@ -25,6 +25,13 @@ struct Copier {
     return to + size * kGrowth;
   }
 
+  // For runs of at most half a vector, since shorter stores cross fewer cache lines.
+  GEMMSERVE_INLINE void copy_half(const uint8_t* from, uint8_t* to) const {
+    using Half = uint8_t __attribute__((vector_size(kVectorBytes / 2)));
+    const U8 converted = Widen ? convert(from) : flip;
+    store(to, load<Half>(&converted) ^ (Widen ? Half{} : load<Half>(from)));
+  }
+
   GEMMSERVE_INLINE uint8_t* copy(const uint8_t* from, ptrdiff_t size, uint8_t* to) const {
     if (input_end - from >= size + kStep) return copy_freely(from, size, to);
     for (ptrdiff_t i = 0; i < size; i += kStep) {
@@ -54,19 +61,36 @@ void gather_patches(const Rows& rows, const Copier<Widen> copier, size_t group, 
 
   ptrdiff_t x = first % g.output[1], y = first / g.output[1] % g.output[0];
   ptrdiff_t image = first / g.output[1] / g.output[0];
-  for (; count > 0; --count, block += stride) {
+  // Up to here, windows lie within the width.
+  const ptrdiff_t inner_end =
+      divide_up(max<ptrdiff_t>(g.input[1] + g.padding[1] - run_taps + 1, 0), g.strides[1]);
+  const ptrdiff_t x_step = g.strides[1] * pixel;
+  while (count > 0) {
     const ptrdiff_t top = y * g.strides[0] - g.padding[0], left = x * g.strides[1] - g.padding[1];
     const ptrdiff_t corner = (image * g.input[0] + top) * line + left * pixel;
     const ptrdiff_t bottom = top + (g.window[0] - 1) * g.dilations[0];
-    const bool inside =
-        top >= 0 && bottom < g.input[0] && left >= 0 && left + run_taps <= g.input[1];
+    ptrdiff_t pixels = min<ptrdiff_t>(min(inner_end, g.output[1]) - x, count);
+    const ptrdiff_t last_run = corner + (pixels - 1) * x_step + (g.window[0] - 1) * line_step;
     uint8_t* to = block;
-    if (joined && inside &&
-        corner + (g.window[0] - 1) * line_step + run + copier.kStep <= copier.input_end - data) {
-      for (ptrdiff_t i = 0; i < g.window[0]; ++i) {
-        to = copier.copy_freely(data + corner + i * line_step, run, to);
+    if (joined && top >= 0 && bottom < g.input[0] && left >= 0 && pixels > 0 &&
+        last_run + run + copier.kStep <= copier.input_end - data) {
+      const auto copy_all = [&](const auto& copy) {
+        for (ptrdiff_t p = 0; p < pixels; ++p, to += stride) {
+          const uint8_t* from = data + corner + p * x_step;
+          for (uint8_t* at = to; at < to + g.window[0] * run * copier.kGrowth;) {
+            copy(from, at);
+            from += line_step;
+            at += run * copier.kGrowth;
+          }
+        }
+      };
+      if (2 * run <= copier.kStep) {
+        copy_all([&](const uint8_t* from, uint8_t* at) { copier.copy_half(from, at); });
+      } else {
+        copy_all([&](const uint8_t* from, uint8_t* at) { copier.copy_freely(from, run, at); });
       }
     } else {
+      pixels = 1;
       for (ptrdiff_t i = 0; i < g.window[0]; ++i) {
         const ptrdiff_t row = top + i * g.dilations[0];
         for (ptrdiff_t j = 0; j < g.window[1]; j += run_taps) {
@@ -84,7 +108,9 @@ void gather_patches(const Rows& rows, const Copier<Widen> copier, size_t group, 
         }
       }
     }
-    if (++x < g.output[1]) continue;
+    count -= pixels;
+    block += pixels * stride;
+    if ((x += pixels) < g.output[1]) continue;
     x = 0;
     if (++y < g.output[0]) continue;
     y = 0;

@@ -13,6 +13,7 @@ struct Strip {
 
   size_t column() const { return sums.column + first; }
   size_t origin() const { return sums.row * stage.columns + column(); }
+  size_t output_stride() const { return stage.columns * sums.row_step; }  // in elements
   const uint8_t* top() const { return sums.data + first * 4; }
 
   // Vector `v` of a per-channel parameter.
@@ -30,50 +31,17 @@ struct Strip {
   GEMMSERVE_INLINE size_t bytes(size_t v) const { return (width - v * kLanes) * 4; }
 };
 
-// Narrows `convert(sums, v)` to 8 bits.
-template <size_t Vectors, class Convert>
-GEMMSERVE_INLINE void write_bytes(const Strip& strip, const Convert& convert) {
-  const Stage& stage = strip.stage;
-  const ByteNarrower narrow(stage.output_type, stage.zero_point, stage.low, stage.high);
-  const size_t from_stride = strip.sums.stride, to_stride = stage.columns, width = strip.width;
-  const uint8_t* from = strip.top();
-  uint8_t* to = static_cast<uint8_t*>(stage.output) + strip.origin();
-  for (size_t rows = strip.sums.rows; rows > 0; --rows, from += from_stride, to += to_stride) {
-    I32 results[4] = {};
-    GEMMSERVE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) results[v] = convert(load<I32>(from + v * sizeof(I32)), v);
-    store_first(to, narrow(results), width);
-  }
-}
-
-// The usual case. Returns false, having done nothing, if a bias is too large for it.
-template <size_t Vectors, class Quick>
-bool requantize_quickly(const Strip& strip) {
-  const Stage& stage = strip.stage;
-  I32 offsets[Vectors], wild{};
-  Quick rescalers[Vectors];
-  GEMMSERVE_UNROLL
-  for (size_t v = 0; v < Vectors; ++v) {
-    const I32 bias = strip.channels<I32>(stage.sum_bias, v);
-    wild |= (bias >= stage.tame_bias) | (bias <= -stage.tame_bias);
-    offsets[v] = bias + strip.correction(v);
-    rescalers[v] = Quick(stage.rule, strip.channels<I32>(stage.multiplier, v),
-                         strip.channels<I32>(stage.exponent, v));
-  }
-  if (any(wild)) return false;
-  write_bytes<Vectors>(strip, [&](I32 x, size_t v) { return rescalers[v](x + offsets[v]); });
-  return true;
-}
-
 template <size_t Vectors>
-bool requantize_quickly(const Strip& strip) {
-  const Stage& stage = strip.stage;
-  if (stage.tame_bias <= 0) return false;
-  if (stage.rule == Rule::kFloat) return requantize_quickly<Vectors, QuickFloat>(strip);
-  if (stage.rule == Rule::kDouble && stage.low < stage.zero_point) {
-    return requantize_quickly<Vectors, QuickFixed<true>>(strip);
-  }
-  return requantize_quickly<Vectors, QuickFixed<false>>(strip);
+void write_bytes(const Strip& strip, const Requantizer& prepared) {
+  const size_t from_stride = strip.sums.stride, to_stride = strip.output_stride();
+  const Requantizer requantizer = prepared;
+  requantizer.with_form([&](auto form) __attribute__((always_inline)) {
+    const uint8_t* from = strip.top();
+    uint8_t* to = static_cast<uint8_t*>(strip.stage.output) + strip.origin();
+    for (size_t rows = strip.sums.rows; rows > 0; --rows, from += from_stride, to += to_stride) {
+      requantizer.write_row<form(), Vectors>(from, to);
+    }
+  });
 }
 
 // Any integer output, for vector `v` of a strip.
@@ -97,7 +65,7 @@ void write_integers(const Strip& strip, size_t v) {
                                        : to_bytes(x & 0xff, x, x, x, I16{});
     store_first(to, narrowed, size);
     from += stride;
-    to += stage.columns * element;
+    to += strip.output_stride() * element;
   }
 }
 
@@ -115,7 +83,8 @@ void write_floats(const Strip& strip) {
     biases[v] = strip.channels<F32>(stage.bias, v, splat<F32>(-0.0f));
   }
   const F32 low = splat<F32>(stage.float_low), high = splat<F32>(stage.float_high);
-  const size_t from_stride = strip.sums.stride, to_stride = stage.columns, rows = strip.sums.rows;
+  const size_t from_stride = strip.sums.stride, to_stride = strip.output_stride(),
+               rows = strip.sums.rows;
   const size_t last_bytes = strip.bytes(Vectors - 1);
   const uint8_t* from = strip.top();
   float* const output = static_cast<float*>(stage.output);
@@ -144,7 +113,9 @@ void finish_strip(const Strip& strip) {
     const bool plain = stage.float_sums && !stage.addend && !stage.row_scale;
     return plain ? write_floats<Vectors, true>(strip) : write_floats<Vectors, false>(strip);
   }
-  if (requantize_quickly<Vectors>(strip)) return;
+  if (Requantizer requantizer; stage.prepare(strip.sums, strip.first, requantizer)) {
+    return write_bytes<Vectors>(strip, requantizer);
+  }
   for (size_t v = 0; v < Vectors; ++v) write_integers(strip, v);
 }
 
@@ -180,23 +151,52 @@ void Stage::finish(const Sums& sums) const {
   if (changes_nothing && sums.data == static_cast<uint8_t*>(output) + origin * 4) return;
   for (size_t first = 0; first < sums.columns;) {
     const size_t left = sums.columns - first;
-    const size_t vectors = left > 3 * kLanes ? 4 : left > kLanes ? 2 : 1;
+    const size_t vectors = min(divide_up(left, kLanes), size_t{4});
     const Strip strip{*this, sums, first, min(left, vectors * kLanes)};
-    (vectors == 4 ? finish_strip<4> : vectors == 2 ? finish_strip<2> : finish_strip<1>)(strip);
+    constexpr decltype(&finish_strip<1>) by_width[] = {finish_strip<1>, finish_strip<2>,
+                                                       finish_strip<3>, finish_strip<4>};
+    by_width[vectors - 1](strip);
     first += strip.width;
   }
-  if (!residual && !table) return;
+  complete(sums);
+}
 
-  const bool dense = sums.columns == columns;
+bool Stage::prepare(const Sums& sums, size_t first, Requantizer& requantizer) const {
+  if (tame_bias <= 0) return false;
+  const Strip strip{*this, sums, first, min(sums.columns - first, Requantizer::kColumns)};
+  I32 wild{};
+  for (size_t v = 0; v * kLanes < strip.width; ++v) {
+    const I32 bias = strip.channels<I32>(sum_bias, v);
+    wild |= (bias >= tame_bias) | (bias <= -tame_bias);
+    requantizer.least[v] = U32((bias < -kTameSum) & INT32_MIN);
+    requantizer.most[v] = U32(~((bias > kTameSum) & INT32_MIN));
+    requantizer.offsets[v] = bias + strip.correction(v);
+    QuickRescaler& rescaler = requantizer.rescalers[v];
+    rescaler.multiplier = strip.channels<I32>(multiplier, v);
+    if (rule != Rule::kFloat) rescaler.set_exponent(rule, strip.channels<I32>(exponent, v));
+  }
+  requantizer.narrow = ByteNarrower(output_type, zero_point, low, high);
+  requantizer.width = strip.width;
+  requantizer.form = rule == Rule::kFloat                        ? Form::kFloat
+                     : rule == Rule::kDouble && low < zero_point ? Form::kSignedFixed
+                                                                 : Form::kFixed;
+  requantizer.may_wrap = any(wild);
+  return !requantizer.may_wrap || rule == Rule::kFloat;
+}
+
+void Stage::complete(const Sums& sums) const {
+  if (!residual && !table) return;
+  const size_t stride = columns * sums.row_step;
+  const bool dense = sums.columns == stride;
   const size_t rows = dense ? 1 : sums.rows, count = dense ? sums.rows * columns : sums.columns;
-  uint8_t* const values = static_cast<uint8_t*>(output) + origin;
+  uint8_t* const values = bytes(sums);
   if (residual) {
-    const uint8_t* other = residual + origin;
+    const uint8_t* other = residual + sums.row * columns + sums.column;
     residual_sum.apply(residual_is_a ? other : values, residual_is_a ? values : other, values,
-                       count, rows, columns);
+                       count, rows, stride);
   }
   for (size_t r = 0; table && r < rows; ++r) {
-    look_up(table, values + r * columns, values + r * columns, count);
+    look_up(table, values + r * stride, values + r * stride, count);
   }
 }
 

@@ -4,8 +4,7 @@
 #include <cmath>
 
 #include "core/step.h"
-#include "products/bytes.h"
-#include "products/rescale.h"
+#include "products/requantizer.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
@@ -18,11 +17,27 @@ struct Sums {
   // Unless this is null, the true sum is data[r][c] - zero_point·column_sums[c].
   const int32_t* column_sums = nullptr;
   int32_t zero_point = 0;
+  size_t row_step = 1;  // how many rows of the output lie between two of these
 };
 
 // The defaults pass int32 sums through.
 struct Stage {
   void finish(const Sums& sums) const;
+
+  // The same in parts. `prepare` takes the columns of `sums` from `first` on, and returns false if
+  // they need `finish`. After their bytes are written, `complete` applies a residual and a table.
+  bool prepare(const Sums& sums, size_t first, Requantizer& requantizer) const;
+  uint8_t* bytes(const Sums& sums) const {
+    return static_cast<uint8_t*>(output) + sums.row * columns + sums.column;
+  }
+  void complete(const Sums& sums) const;
+
+  // Fetches what `finish` or `complete` will wait for, if there is work to do meanwhile.
+  void prefetch(const Sums& sums) const {
+    if (!residual) return;
+    const uint8_t* from = residual + sums.row * columns + sums.column;
+    for (size_t r = 0; r < sums.rows; ++r, from += columns) __builtin_prefetch(from);
+  }
 
   void* output = nullptr;
   size_t columns = 0;  // of the output
@@ -35,7 +50,7 @@ struct Stage {
   const int32_t* multiplier = nullptr;  // floats under Rule::kFloat
   const int32_t* exponent = nullptr;
   int32_t zero_point = 0, low = INT32_MIN, high = INT32_MAX;
-  // A channel whose bias is smaller than this takes the quick forms of rescale.h.
+  // Positive if the sums suit the quick forms of rescale.h: they do up to a bias of this size.
   int32_t tame_bias = 0;
   const uint8_t* residual = nullptr;
   QuantizedSum residual_sum{};

@@ -24,7 +24,7 @@ struct PanelPacker {
 
   // From [columns, depth], a group at a time.
   void transpose(size_t index, size_t depth) const {
-    const size_t width = packing.kernel->panel_columns, stride = packing.shape.depth;
+    const size_t width = kLanes, stride = packing.shape.depth;
     const T* from = weights + index * width * stride;
     T* to = panel(index);
     using Word = std::conditional_t<sizeof(T) * Group == 2, uint16_t,
@@ -43,7 +43,7 @@ struct PanelPacker {
   // From [depth, columns], in bands of rows, so that each line that is read is used in full.
   void interleave(size_t begin, size_t end, size_t depth) const {
     constexpr size_t kBand = 8;
-    const size_t width = packing.kernel->panel_columns, stride = packing.shape.columns;
+    const size_t width = kLanes, stride = packing.shape.columns;
     const T mask = flip;
     for (size_t band = 0; band < depth; band += kBand) {
       const size_t band_end = min(band + kBand, depth);
@@ -67,7 +67,7 @@ struct PanelPacker {
   // From step `first` on, an element at a time, with the padding.
   void finish(size_t index, size_t first) const {
     const WeightShape& shape = packing.shape;
-    const size_t width = packing.kernel->panel_columns;
+    const size_t width = kLanes;
     const size_t columns = min(width, shape.columns - index * width);
     T* to = panel(index);
     std::memset(to + first * width, 0, (packing.padded_depth - first) * width * sizeof(T));
@@ -80,7 +80,7 @@ struct PanelPacker {
   }
 
   void sum_columns(size_t index) const {
-    const size_t width = packing.kernel->panel_columns, steps = packing.padded_depth / Group;
+    const size_t width = kLanes, steps = packing.padded_depth / Group;
     int32_t* sums = const_cast<int32_t*>(packing.column_sums(packed)) + index * width;
     for (size_t c = 0; c < width; c += kLanes) {
       const int8_t* from = reinterpret_cast<const int8_t*>(panel(index)) + c * Group;
@@ -100,7 +100,7 @@ struct PanelPacker {
   }
 
   void pack(size_t begin, size_t end) const {
-    const size_t whole_panels = packing.shape.columns / packing.kernel->panel_columns;
+    const size_t whole_panels = packing.shape.columns / kLanes;
     const size_t whole_depth = packing.shape.depth / Group * Group;
     if (!packing.shape.transposed) interleave(begin, min(end, whole_panels), whole_depth);
     for (size_t index = begin; index < end; ++index) {
@@ -151,7 +151,7 @@ Memory pack_split(const SplitKernel& kernel, const WeightShape& shape, const voi
   constexpr size_t kWeightsPerPair = 18;  // at the least; a pair takes four bytes
   const Packing packing(kernel.few_rows, shape);
   const Memory panels = pack_whole(packing, weights);
-  const size_t panel_weights = shape.depth * kernel.few_rows.panel_columns;
+  const size_t panel_weights = shape.depth * kLanes;
   Outliers::Builder outliers;
   for (size_t i = 0; i < packing.all_panels(); ++i) {
     const size_t offset =
@@ -175,9 +175,9 @@ Packing::Packing(const MatrixKernel& kernel, const WeightShape& shape)
     : kernel(&kernel),
       shape(shape),
       padded_depth(round_up(shape.depth, kernel.depth_step)),
-      panels(divide_up(shape.columns, kernel.panel_columns)),
-      panel_stride(skewed(padded_depth * kernel.panel_columns * size_of(shape.type))) {
-  const size_t sums_size = shape.type == Type::kFloat32 ? 0 : kernel.panel_columns * 4;
+      panels(divide_up(shape.columns, kLanes)),
+      panel_stride(skewed(padded_depth * kLanes * size_of(shape.type))) {
+  const size_t sums_size = shape.type == Type::kFloat32 ? 0 : kLanes * 4;
   matrix_stride = panels * (panel_stride + sums_size);
 }
 
@@ -207,8 +207,8 @@ Weights::Weights(const Fields& fields, Fields::Path path, const Isa& isa, const 
   split_ = split;
   packing_ = Packing(split->few_rows, shape);
   outliers_.starts = reinterpret_cast<const uint32_t*>(constant_ + packing_.size());
-  outliers_.pairs = reinterpret_cast<const Outliers::Pair*>(
-      outliers_.starts + packing_.all_panels() * split->few_rows.panel_columns + 1);
+  outliers_.pairs = reinterpret_cast<const Outliers::Pair*>(outliers_.starts +
+                                                            packing_.all_panels() * kLanes + 1);
 }
 
 const MatrixKernel& Weights::kernel(size_t rows) const {

@@ -19,6 +19,7 @@ namespace {
 
 constexpr size_t kBlockBytes = 128 << 10;  // of transformed input
 constexpr size_t kFewestTiles = 24, kMostTiles = 48;
+constexpr size_t kColdBytes = 4 << 20;
 constexpr size_t kRunPixels = 32;  // the width that goes through the output stage at once
 
 // A filter's taps, less its zero point.
@@ -75,12 +76,19 @@ class Filters {
   const int32_t* zero_points_;
 };
 
+// Where a tile is four panels wide, a last strip of one would keep too few sums under way.
+size_t strip_columns_for(size_t columns) {
+  const size_t panels = divide_up(columns, kLanes);
+  return (kLanes == 16 ? divide_up(panels, divide_up(panels, 4)) : 4) * kLanes;
+}
+
 // The sizes of one method on one layer. Weights are [strip][position][panel], and then for integers
 // the sum of each filter.
 struct Layout {
   Layout(const Fields& fields, const Isa& isa, size_t tile)
       : g(fields),
         is_float(fields.type("input") == Type::kFloat32),
+        cold(!is_float && fields.other_constants() > kColdBytes),
         kernel(is_float ? isa.kernels.floats : isa.kernels.words),
         columns(fields.shape("output")[3]),
         positions((tile + 2) * (tile + 2)),
@@ -88,9 +96,9 @@ struct Layout {
         tiles_across(divide_up(g.output[1], tile)),
         depth(round_up(g.channels, kernel.depth_step)),
         row_size(depth * size_of(kernel.a)),
-        panel_size(row_size * kernel.panel_columns),
-        strip_columns(max(4 * kLanes, kernel.panel_columns)),
-        panels_size(positions * row_size * round_up(columns, kernel.panel_columns)),
+        panel_size(row_size * kLanes),
+        strip_columns(strip_columns_for(columns)),
+        panels_size(positions * row_size * round_up(columns, kLanes)),
         packing(std::string(isa.name) + " winograd " + std::to_string(tile) + " " +
                 Filters(fields).key()) {}
 
@@ -101,7 +109,7 @@ struct Layout {
   }
 
   size_t panels_at(size_t strip, size_t position) const {
-    const size_t width = round_up(strip_width(strip), kernel.panel_columns);
+    const size_t width = round_up(strip_width(strip), kLanes);
     return (strip * strip_columns * positions + position * width) * row_size;
   }
 
@@ -110,11 +118,16 @@ struct Layout {
     const size_t tiles = tiles_down * tiles_across;
     const size_t products = tiles * positions * depth * columns / kernel.macs_per_cycle;
     const size_t transforms = tiles * positions * (row_size + 4 * columns) * 4 / kVectorBytes;
-    return max(products, streaming_cycles(panels_size)) + transforms;
+    return max(products, reading_cycles(panels_size)) + transforms;
   }
+
+  size_t reading_cycles(size_t size) const { return cold ? size / 3 : streaming_cycles(size); }
 
   Geometry g;
   bool is_float;
+  // Other layers push the weights out of the caches. Floats ignore that: their bits show the
+  // method.
+  bool cold;
   const MatrixKernel& kernel;
   size_t columns, positions, tiles_down, tiles_across;
   size_t depth, row_size, panel_size, strip_columns, panels_size;
@@ -164,7 +177,7 @@ class Winograd final : public Step, Layout {
  private:
   Memory pack(const Filters& filters, const void* weights) const {
     using Element = Lane<Operands>;
-    const size_t width = Layout::kernel.panel_columns, channels = g.channels;
+    const size_t width = kLanes, channels = g.channels;
     constexpr size_t kGroup = 4 / sizeof(Element);
     Memory packed(packed_size());
     std::memset(packed.data(), 0, packed.size());
@@ -209,17 +222,38 @@ class Winograd final : public Step, Layout {
       });
     };
 
+    // The last row of positions serves only a tile's last line, which may lie below the image.
+    size_t whole = tiles;
+    if (g.output[0] % M && tiles > tiles_across && end % (tiles_down * tiles_across) == 0) {
+      whole -= tiles_across;
+      for (size_t i = 0; Float && i < batch * kSide;
+           ++i) {  // stale floats might be subnormal, and slow
+        uint8_t* const unused =
+            sums + (i / kSide * positions + positions - 1 - i % kSide) * sums_stride;
+        std::memset(unused + whole * strip_columns * 4, 0, tiles_across * strip_columns * 4);
+      }
+    }
+
     each(tiles, [&](size_t i) {
       transform_input(run.at(input_), begin + i, inputs + i * row_stride, input_stride);
     });
     for (size_t first = 0; first < strips; first += batch) {
       each(batch * positions, [&](size_t i) {
         const size_t position = i / batch, strip = first + i % batch;
-        Layout::kernel.multiply(
-            {inputs + position * input_stride, weights_ + panels_at(strip, position),
-             sums + (i % batch * positions + position) * sums_stride, row_stride, panel_size,
-             strip_columns * 4, tiles, divide_up(strip_width(strip), Layout::kernel.panel_columns),
-             depth});
+        const size_t panels = divide_up(strip_width(strip), kLanes);
+        const uint8_t* const b = weights_ + panels_at(strip, position);
+        const uint8_t* const next = b + panels * panel_size;
+        Layout::kernel.multiply({inputs + position * input_stride,
+                                 b,
+                                 sums + (i % batch * positions + position) * sums_stride,
+                                 row_stride,
+                                 panel_size,
+                                 strip_columns * 4,
+                                 position < positions - kSide ? tiles : whole,
+                                 panels,
+                                 depth,
+                                 {next, next + panels * panel_size},
+                                 true});
       });
       const size_t length = threads > 1 ? kRunPixels / 2 / M : tiles;
       each(batch * divide_up(tiles, length), [&](size_t i) {
@@ -340,9 +374,11 @@ Step* make_winograd(const Fields& fields, const Isa& isa) {
   }
   const MatrixKernel& direct = type == Type::kFloat32 ? isa.kernels.floats : isa.kernels.bytes;
   const size_t weights = fields.size("weights");
-  const size_t direct_cycles = max(g.output[0] * g.output[1] * weights / direct.macs_per_cycle,
-                                   streaming_cycles(weights * size_of(type)));
   const Layout large(fields, isa, 4), small(fields, isa, 2);
+  // The direct methods skip padding or split their weights, and so save a tenth.
+  const size_t products = g.output[0] * g.output[1] * weights / direct.macs_per_cycle;
+  const size_t direct_cycles = max(type == Type::kFloat32 ? products : products * 9 / 10,
+                                   large.reading_cycles(weights * size_of(type)));
   Step* step = nullptr;
   if (large.cycles() < min(small.cycles(), direct_cycles))
     step = make_if_possible<4>(fields, large);

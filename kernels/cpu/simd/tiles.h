@@ -9,28 +9,49 @@
 //   kRows, kPanels               the largest tile; tiles of fewer rows span more panels
 //   load_a(p), load_b(p)         the operands of a step
 //   multiply_add(sum, a, b)
+//   kRequantizes                 optional: true for Fusion::kRequantizer
 #pragma once
 
 #include "core/isa.h"
 #include "core/memory.h"
-#include "simd.h"
+#include "products/requantizer.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 // Several instruction sets share a layer, and each needs its own copy of all this.
 namespace {
 
-// Fetches weights into the second-level cache, a few lines of each panel at a time.
+// Fetches weights before they are needed. A single tile of rows reads each weight once, and streams
+// its own panels. Several tiles have time to spare for the weights of a later call.
 struct Prefetcher {
-  const uint8_t* next;
-  size_t pace;  // bytes a step
+  static constexpr size_t kLead = 16 * kVectorBytes;
 
-  template <size_t Steps, size_t Panels, size_t Lines>
-  GEMMSERVE_INLINE void fetch(size_t panel_stride) {
-    GEMMSERVE_UNROLL
-    for (size_t i = 0; i < Panels * Lines; ++i) {
-      __builtin_prefetch(next + i / Lines * panel_stride + i % Lines * kCacheLine, 0, 2);
+  Ahead ahead;
+  bool streaming;
+
+  // Calls `work()`, which reads `Bytes` from each panel and moves `b` on, `count` times.
+  template <size_t Panels, size_t Bytes, class Work>
+  GEMMSERVE_INLINE void repeat(size_t count, const uint8_t* const& b, size_t panel_stride,
+                               const Work& work) {
+    constexpr size_t kLines = divide_up(Bytes, kCacheLine);
+    constexpr size_t kLinesAhead = divide_up(Panels * Bytes, 2 * kCacheLine);
+    if (streaming) {
+      for (; count > 0; --count) {
+        GEMMSERVE_UNROLL
+        for (size_t i = 0; i < Panels * kLines; ++i) {
+          __builtin_prefetch(b + i / kLines * panel_stride + i % kLines * kCacheLine + kLead);
+        }
+        work();
+      }
     }
-    next += Steps * pace;
+    for (; count > 0 && ahead.next < ahead.end; --count) {
+      GEMMSERVE_UNROLL
+      for (size_t i = 0; i < kLinesAhead; ++i) {
+        __builtin_prefetch(ahead.next, 0, 2);
+        ahead.next += kCacheLine;
+      }
+      work();
+    }
+    for (; count > 0; --count) work();
   }
 };
 
@@ -55,36 +76,53 @@ struct DepthLoop {
       }
       a += Op::kABytes;
       b += Op::kBBytes;
+      asm volatile("" ::: "memory");  // or the next step's loads come early, and push sums aside
     };
-    constexpr size_t kSteps = Rows * Panels * Op::kABytes > 48 ? 2 : 4;
-    // Tall tiles come at least two to a column.
-    constexpr size_t kBytes = kSteps * Op::kBBytes / (2 * Rows > Op::kRows ? 2 : 1);
-    for (; steps >= kSteps; steps -= kSteps) {
-      ahead.fetch<kSteps, Panels, divide_up(kBytes, kCacheLine)>(panel_stride);
-      GEMMSERVE_UNROLL
-      for (size_t i = 0; i < kSteps; ++i) step();
-    }
+    constexpr size_t kSteps = Op::kBBytes < kVectorBytes ? 4 : 2;
+    ahead.repeat<Panels, kSteps * Op::kBBytes>(steps / kSteps, b, panel_stride,
+                                               [&]() __attribute__((always_inline)) {
+                                                 GEMMSERVE_UNROLL
+                                                 for (size_t i = 0; i < kSteps; ++i) step();
+                                               });
 #pragma GCC unroll 1
-    for (; steps > 0; --steps) step();
+    for (steps %= kSteps; steps > 0; --steps) step();
   }
 };
 
-template <class Op, size_t Rows, size_t Panels>
-GEMMSERVE_INLINE void multiply_tile(const Block& block, size_t row, size_t panel,
-                                    Prefetcher& ahead) {
-  using Sum = typename Op::Sum;
-  const size_t a_stride = block.a_stride, panel_stride = block.panel_stride;
-  const size_t sums_stride = block.sums_stride;
-  const uint8_t* a = block.a + row * a_stride;
-  const uint8_t* b = block.b + panel * panel_stride;
-  uint8_t* const out = block.sums + row * sums_stride + panel * sizeof(Sum);
+template <class Op, class = void>
+constexpr bool kRequantizes = false;
+template <class Op>
+constexpr bool kRequantizes<Op, std::enable_if_t<Op::kRequantizes>> = true;
 
+template <class Op, size_t Rows, size_t Panels>
+GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const uint8_t* b,
+                                    uint8_t* out, Prefetcher& ahead) {
+  using Sum = typename Op::Sum;
+  constexpr bool kMayRequantize = kRequantizes<Op> && Panels <= 4;
+  const auto* const requantizer = static_cast<const Requantizer*>(block.requantizer);
   Sum sums[Rows][Panels] = {};
-  DepthLoop<Op>::run(sums, a, a_stride, b, panel_stride, block.depth / Op::kGroup, ahead);
+  if constexpr (kMayRequantize) {
+    if (requantizer) {
+      GEMMSERVE_UNROLL
+      for (size_t r = 0; r < Rows; ++r) {
+        GEMMSERVE_UNROLL
+        for (size_t p = 0; p < Panels; ++p) sums[r][p] = requantizer->offsets[p];
+      }
+    }
+  }
+  const DepthRun *run = block.runs, *const end = run + block.run_count;
+  do {
+    DepthLoop<Op>::run(sums, a + run->a, block.a_stride, b + run->b, block.panel_stride,
+                       block.depth / Op::kGroup, ahead);
+  } while (++run < end);
+  const size_t stride = block.sums_stride;
+  if constexpr (kMayRequantize) {
+    if (requantizer) return requantizer->write(sums, out, stride);
+  }
   GEMMSERVE_UNROLL
   for (size_t r = 0; r < Rows; ++r) {
     GEMMSERVE_UNROLL
-    for (size_t p = 0; p < Panels; ++p) store(out + r * sums_stride + p * sizeof(Sum), sums[r][p]);
+    for (size_t p = 0; p < Panels; ++p) store(out + r * stride + p * sizeof(Sum), sums[r][p]);
   }
 }
 
@@ -97,48 +135,50 @@ __attribute__((noinline)) void multiply_tiles(const Block& block, size_t row, si
       return multiply_tiles<Op, Rows - 1, Panels>(block, row, panel, rows, count, prefetcher);
   }
   Prefetcher ahead = prefetcher;
-  for (; count > 0; --count, row += Rows) multiply_tile<Op, Rows, Panels>(block, row, panel, ahead);
+  const uint8_t* a = block.a + row * block.a_stride;
+  const uint8_t* const b = block.b + panel * block.panel_stride;
+  uint8_t* out = block.sums + row * block.sums_stride + panel * kVectorBytes;
+  for (; count > 0; --count, a += Rows * block.a_stride, out += Rows * block.sums_stride) {
+    multiply_tile<Op, Rows, Panels>(block, a, b, out, ahead);
+  }
   prefetcher = ahead;
 }
 
-// All rows of `Panels` panels. `next` is the start of the panels that will follow them.
+// All rows of `Panels` panels.
 template <class Op, size_t Rows, size_t Panels>
-GEMMSERVE_INLINE void multiply_column(const Block& block, size_t panel, const uint8_t* next) {
-  constexpr size_t kLead = 512, kLargestColumn = 512 << 10;
+GEMMSERVE_INLINE void multiply_column(const Block& block, size_t panel, Prefetcher& ahead) {
   // Tiles of nearly equal height, since a last one of a row or two would wait on its own sums.
-  const uint32_t all = block.rows, tiles = divide_up(all, Rows), rows = all / tiles,
-                 taller = all % tiles;
-  // Several tiles share the fetching of the next column. A single one streams its own.
-  Prefetcher ahead{next, uint32_t(Op::kBBytes + tiles - 1) / tiles};
-  if (tiles == 1 || Panels * block.panel_stride > kLargestColumn) {
-    ahead.fetch<0, Panels, kLead / kCacheLine>(block.panel_stride);
-    ahead = {block.b + panel * block.panel_stride + kLead, Op::kBBytes};
-  }
+  const size_t tiles = divide_up(block.rows, Rows);
+  size_t rows = Rows;
+  while (rows * tiles > block.rows) --rows;
+  const size_t taller = block.rows - rows * tiles;
   if (taller) multiply_tiles<Op, Rows, Panels>(block, 0, panel, rows + 1, taller, ahead);
   multiply_tiles<Op, Rows, Panels>(block, taller * (rows + 1), panel, rows, tiles - taller, ahead);
 }
 
 template <class Op, size_t Rows, size_t Panels>
-void multiply_panels(const Block& block, size_t panel) {
+void multiply_panels(const Block& block, size_t panel, Prefetcher& ahead) {
   for (; panel + Panels <= block.panels; panel += Panels) {
-    multiply_column<Op, Rows, Panels>(block, panel,
-                                      block.b + (panel + Panels) * block.panel_stride);
+    multiply_column<Op, Rows, Panels>(block, panel, ahead);
   }
   if constexpr (Panels > 1) {
-    if (panel < block.panels) multiply_panels<Op, Op::kRows, (Panels + 1) / 2>(block, panel);
+    constexpr size_t kFewer = Panels > Op::kPanels ? Op::kPanels : Panels - 1;
+    if (panel < block.panels) multiply_panels<Op, Op::kRows, kFewer>(block, panel, ahead);
   }
 }
 
 template <class Op>
 void multiply(const Block& block) {
   constexpr size_t kFewRows = Op::kRows / 3;
-  if (block.rows <= kFewRows) return multiply_panels<Op, kFewRows, 2 * Op::kPanels>(block, 0);
-  multiply_panels<Op, Op::kRows, Op::kPanels>(block, 0);
+  Prefetcher ahead{block.ahead, block.sole && block.rows <= Op::kRows};
+  if (block.rows <= kFewRows)
+    return multiply_panels<Op, kFewRows, 2 * Op::kPanels>(block, 0, ahead);
+  multiply_panels<Op, Op::kRows, Op::kPanels>(block, 0, ahead);
 }
 
 template <class Op>
 constexpr MatrixKernel tiled_kernel(const char* name, size_t macs_per_cycle) {
-  return {name, multiply<Op>, Op::kA, kLanes, Op::kGroup, Op::kGroup, 1, Op::kRows, macs_per_cycle};
+  return {name, multiply<Op>, Op::kA, Op::kGroup, Op::kGroup, 1, Op::kRows, macs_per_cycle};
 }
 
 // The multiply-adds that every layer has.

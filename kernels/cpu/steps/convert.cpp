@@ -323,8 +323,11 @@ class Requantize final : public Step {
   static void write_quickly(const int32_t* x, const int32_t* m, const int32_t* e,
                             LevelWriter& writer, Chunk chunk) {
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
-      return QuickFixed<TheRule == Rule::kDouble>(TheRule, load<I32>(m + i),
-                                                  load<I32>(e + i))(load<I32>(x + i));
+      QuickRescaler rescaler;
+      rescaler.multiplier = load<I32>(m + i);
+      rescaler.set_exponent(TheRule, load<I32>(e + i));
+      constexpr Form kForm = TheRule == Rule::kDouble ? Form::kSignedFixed : Form::kFixed;
+      return rescaler.apply<kForm>(load<I32>(x + i));
     });
   }
 

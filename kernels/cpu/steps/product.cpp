@@ -1,6 +1,7 @@
 // Gemm and Conv: the choice of method, and the general method.
 #include <optional>
 
+#include "products/borders.h"
 #include "products/depthwise.h"
 #include "products/multiply.h"
 #include "products/winograd.h"
@@ -68,6 +69,7 @@ Step* make_conv(const Fields& fields, const Isa& isa) {
   const size_t groups = fields.integer("groups");
   if (groups > 1 && weights[3] == 1) return make_depthwise(fields, isa);
   if (Step* step = groups == 1 ? make_winograd(fields, isa) : nullptr) return step;
+  if (Step* step = groups == 1 ? make_bordered(fields, isa) : nullptr) return step;
   const WeightShape shape{fields.type("weights"), groups, geometry.taps() * weights[3],
                           weights[0] / groups, true};
   const bool plain = groups == 1 && is_pointwise(geometry);

@@ -1,8 +1,8 @@
-"""One-step programs with given operands, whose outputs are the bare sums."""
+"""One-step programs with given operands, whose outputs are the bare sums or uint8."""
 
 import numpy as np
 
-from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT32, UINT8, Buffer, Constant
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import FloatStage, IntegerStage, type_range
 from gemmserve.kernels.steps import Conv, Gemm, Window
@@ -10,8 +10,10 @@ from tests.kernels.cases.draw import Case
 from tests.kernels.harness import Cache, Expectation, guarded
 
 
-def product(kind, x, weights, shape, **fields):
-    if x.dtype == FLOAT32:
+def product(kind, x, weights, shape, stage=None, **fields):
+    if stage:
+        output = Buffer(UINT8, shape)
+    elif x.dtype == FLOAT32:
         output, stage = Buffer(FLOAT32, shape), FloatStage()
     else:
         low, high = type_range(INT32)

@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 
+from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
+from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
 from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, run
 from tests.kernels.harness import Cache
+from tests.reference.fixed_point import rescale_by
 
 each_isa = pytest.mark.parametrize("isa", available_isas())
 needs_avx2 = pytest.mark.skipif("avx2" not in available_isas(), reason="no AVX2")
 # These have no product of bytes that is quicker than the one of words.
-WINOGRAD_ISAS = [isa for isa in available_isas() if isa in ("portable", "avx2")]
+WINOGRAD_ISAS = [isa for isa in available_isas() if isa in ("portable", "avx2", "avx512")]
 
 
 @pytest.fixture
@@ -46,6 +49,37 @@ def test_three_by_three_on_ragged_tiles(isa, threads, shape, rng):
     backend = CpuBackend(threads, isa)
     checked_kernel(backend, conv(x, weights, input_zero_point=7))
     assert "winograd" in checked_kernel(backend, conv(np.float32(x), np.float32(weights)))
+
+
+@each_isa
+@pytest.mark.parametrize("rule", Rule)
+def test_the_bias_of_a_dead_channel_saturates(isa, rule, rng):
+    """Quantizers write such biases, with multipliers to match."""
+    edges = np.int64([2**31 - 1, 2**31 - 9999, 2**30, 2**29 + 1, 2**29, 2**29 - 1, 2**28, 7])
+    bias = np.resize(np.concatenate([edges, -edges, [-(2**31)]]), 96).astype(np.int32)
+    multipliers = rng.uniform(20, 120, 96) / np.maximum(np.abs(np.float64(bias)), 2**18)
+    multipliers[::7] = 1 - 2.0**-24
+    rescale = rescale_by(rule, multipliers)
+    stage = IntegerStage(bias=Constant.of(bias), rescale=rescale, zero_point=128, low=0, high=255)
+    x = rng.integers(0, 256, (1, 9, 9, 192), np.uint8)
+    for case in (
+        gemm(x.reshape(81, -1), gaussian_bytes(rng, (192, 96)), stage=stage),
+        conv(x, gaussian_bytes(rng, (96, 3, 3, 192)), stage=stage, input_zero_point=9),
+        conv(x[..., :96].copy(), gaussian_bytes(rng, (96, 3, 3, 1)), stage=stage, groups=96),
+    ):
+        checked_kernel(CpuBackend(1, isa), case)
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("addend_is_a", [False, True])
+def test_a_residual_is_added_to_the_rounded_and_clamped_value(isa, dtype, addend_is_a, rng):
+    addend = Constant.of(rng.integers(0, 256, (1, 40, 80), np.uint8).view(dtype))
+    residual = Residual(addend, QuantizedSum(0.7, 0.3, -20.5, low=3, high=250), addend_is_a)
+    halves = rescale_by(Rule.FLOAT, np.full(80, 0.5))  # every other sum is a tie
+    stage = IntegerStage(rescale=halves, zero_point=101, low=20, high=200, residual=residual)
+    x, weights = rng.integers(0, 9, (40, 8), np.uint8), gaussian_bytes(rng, (8, 80), spread=12)
+    checked_kernel(CpuBackend(1, isa), gemm(x, weights, stage=stage))
 
 
 @each_isa

@@ -1,4 +1,4 @@
-// The SIMD layer for AVX-512 F, BW, DQ, VL and VNNI. portable/simd.h documents each primitive.
+// The SIMD layer for AVX-512 F, BW, DQ and VL. portable/simd.h documents each primitive.
 #pragma once
 
 // GCC 12 takes the deliberately undefined operands of its own intrinsics for mistakes.
@@ -10,13 +10,13 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-namespace gemmserve::avx512_vnni {
+namespace gemmserve::avx512 {
 constexpr unsigned kVectorBytes = 64;
 }
 
 #include "simd/vector.h"
 
-namespace gemmserve::avx512_vnni {
+namespace gemmserve::avx512 {
 
 GEMMSERVE_INLINE __mmask64 first_bytes(size_t size) {
   return size >= 64 ? ~uint64_t{0} : (uint64_t{1} << size) - 1;
@@ -36,10 +36,25 @@ GEMMSERVE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c);
 
 GEMMSERVE_INLINE F32 dot(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 
-// With the intrinsic, GCC copies every sum to another register and back at each step.
 GEMMSERVE_INLINE I32 dot(I32 sum, I16 a, I16 b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sum));  // or the compiler regroups integer sums, and runs out of registers
   return sum;
+}
+
+// cells[i / 16][i % 16] holds byte i of each of the four lines.
+GEMMSERVE_INLINE void interleave(const U8 (&lines)[4], U8 (&cells)[4]) {
+  // Unpacking works within each quarter of a register, so a permutation prepares the order.
+  const I32 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  __m512i x[4];
+  GEMMSERVE_UNROLL
+  for (size_t i = 0; i < 4; ++i) x[i] = _mm512_permutexvar_epi32(__m512i(order), __m512i(lines[i]));
+  const __m512i low[2] = {_mm512_unpacklo_epi8(x[0], x[1]), _mm512_unpacklo_epi8(x[2], x[3])};
+  const __m512i high[2] = {_mm512_unpackhi_epi8(x[0], x[1]), _mm512_unpackhi_epi8(x[2], x[3])};
+  cells[0] = U8(_mm512_unpacklo_epi16(low[0], low[1]));
+  cells[1] = U8(_mm512_unpackhi_epi16(low[0], low[1]));
+  cells[2] = U8(_mm512_unpacklo_epi16(high[0], high[1]));
+  cells[3] = U8(_mm512_unpackhi_epi16(high[0], high[1]));
 }
 
 GEMMSERVE_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
@@ -101,6 +116,6 @@ GEMMSERVE_INLINE U8 shuffle(U8 table, U8 index) {
   return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
-}  // namespace gemmserve::avx512_vnni
+}  // namespace gemmserve::avx512
 
 #include "simd/shuffled_table.h"

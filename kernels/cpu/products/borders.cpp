@@ -1,0 +1,184 @@
+// 8-bit convolution that neither gathers patches nor multiplies padding, which is 18% of the taps
+// of a 3×3 window on a 7×7 image.
+//
+// The output falls into zones, such as the top border or the interior, whose pixels have the same
+// taps inside the image. Along a row or a column of a zone the patches are evenly spaced, so they
+// are the rows of a matrix, with one run of depth for each row of the window.
+#include "products/borders.h"
+
+#include <numeric>
+
+#include "products/rows.h"
+#include "products/stage.h"
+#include "products/weights.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+constexpr size_t kStripColumns = 64;
+constexpr ptrdiff_t kLongestLine = 36;
+
+// Along one axis: `count` outputs from `first` on, which have taps [begin, end) inside the image.
+struct Span {
+  ptrdiff_t first, count, begin, end;
+};
+
+std::vector<Span> spans_along(const Geometry& g, int axis) {
+  std::vector<Span> spans;
+  for (ptrdiff_t i = 0; i < g.output[axis]; ++i) {
+    const ptrdiff_t start = i * g.strides[axis] - g.padding[axis];
+    const ptrdiff_t begin = max<ptrdiff_t>(-start, 0);
+    const ptrdiff_t end = min(g.window[axis], g.input[axis] - start);
+    if (spans.empty() || spans.back().begin != begin || spans.back().end != end) {
+      spans.push_back({i, 0, begin, end});
+    }
+    ++spans.back().count;
+  }
+  return spans;
+}
+
+class Bordered final : public Step {
+ public:
+  Bordered(const Fields& fields, const Isa& isa, const WeightShape& shape)
+      : g_(fields),
+        input_(fields.operand("input")),
+        zero_point_(fields.integer("input_zero_point")),
+        weights_(fields, "weights", isa, shape),
+        stage_(fields, shape.depth) {
+    const auto* tap_sums = reinterpret_cast<const int32_t*>(
+        fields.prepared("weights", "tap sums", [&](const void* all) { return sum_taps(all); }));
+    for (const Span& down : spans_along(g_, 0)) {
+      for (const Span& across : spans_along(g_, 1)) add_zone(down, across, tap_sums);
+    }
+  }
+
+  std::string kernel() const override {
+    return std::string("conv_bordered_") + weights_.packing().kernel->name;
+  }
+
+  void run(const Run& run) const override {
+    const Packing& packing = weights_.packing();
+    const Weights::Packed weights(weights_, run);
+    const Stage stage = stage_.bind(run);
+    const size_t columns = packing.shape.columns, strips = divide_up(columns, kStripColumns);
+    const size_t strip_size = kStripColumns / kLanes * packing.panel_stride;
+    const size_t share = round_up(strip_size / lines_.size(), kCacheLine);
+    const size_t cycles =
+        g_.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
+    const size_t count = g_.images * strips * lines_.size();
+    run.pool.share(run.pool.threads_for(cycles), count, [&](Tasks& tasks) {
+      const Scratch sums(kLongestLine * kStripColumns * 4);
+      for (size_t task; tasks.next(task);) {
+        const size_t index = task % lines_.size(), image = task / lines_.size() % g_.images;
+        const size_t strip = task / lines_.size() / g_.images, column = strip * kStripColumns;
+        const size_t width = min(kStripColumns, columns - column);
+        const Line& line = lines_[index];
+        const Zone& zone = zones_[line.zone];
+        const uint8_t* const b = weights.data + strip * strip_size;
+        // Each line fetches its share of the next strip.
+        const uint8_t* const ahead = b + strip_size + index * share;
+        Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * g_.channels,
+                    b,
+                    sums.data(),
+                    line.input_step * g_.channels,
+                    packing.panel_stride,
+                    kStripColumns * 4,
+                    line.pixels,
+                    divide_up(width, kLanes),
+                    zone.depth,
+                    {ahead, strip + 1 < strips ? ahead + share : ahead}};
+        block.runs = zone.runs.data();
+        block.run_count = zone.runs.size();
+        packing.kernel->multiply(block);
+        stage.finish({block.sums, block.sums_stride,
+                      image * g_.output[0] * g_.output[1] + line.output, line.pixels, column, width,
+                      zone.column_sums.data() + column, zero_point_, line.output_step});
+      }
+    });
+  }
+
+ private:
+  struct Zone {
+    std::vector<DepthRun> runs;
+    size_t depth;  // of each run
+    std::vector<int32_t> column_sums;
+  };
+
+  // Places and steps are in pixels. `input` is that of the first tap inside the image.
+  struct Line {
+    size_t zone, pixels, input, input_step, output, output_step;
+  };
+
+  // As [column][tap].
+  Memory sum_taps(const void* weights) const {
+    const size_t count = weights_.packing().shape.columns * g_.taps();
+    Memory sums(count * 4);
+    const int8_t* tap = static_cast<const int8_t*>(weights);
+    for (size_t i = 0; i < count; ++i, tap += g_.channels) {
+      sums.data<int32_t>()[i] = std::accumulate(tap, tap + g_.channels, 0);
+    }
+    return sums;
+  }
+
+  void add_zone(const Span& down, const Span& across, const int32_t* tap_sums) {
+    Zone zone{{},
+              size_t((across.end - across.begin) * g_.channels),
+              std::vector<int32_t>(weights_.packing().shape.columns)};
+    for (ptrdiff_t i = down.begin; i < down.end; ++i) {
+      zone.runs.push_back({size_t((i - down.begin) * g_.input[1] * g_.channels),
+                           (i * g_.window[1] + across.begin) * g_.channels * kLanes});
+      const int32_t* taps = tap_sums + i * g_.window[1];
+      for (int32_t& sum : zone.column_sums) {
+        sum = std::accumulate(taps + across.begin, taps + across.end, sum);
+        taps += g_.taps();
+      }
+    }
+    const bool upright = across.count == 1;
+    const ptrdiff_t length = upright ? down.count : across.count;
+    const ptrdiff_t parts = divide_up(length, kLongestLine);
+    for (ptrdiff_t i = 0; i < (upright ? 1 : down.count) * parts; ++i) {
+      const ptrdiff_t begin = length * (i % parts) / parts, end = length * (i % parts + 1) / parts;
+      const size_t y = down.first + (upright ? begin : i / parts);
+      const size_t x = across.first + (upright ? 0 : begin);
+      const size_t top = y * g_.strides[0] - g_.padding[0] + down.begin;
+      const size_t left = x * g_.strides[1] - g_.padding[1] + across.begin;
+      lines_.push_back({zones_.size(), size_t(end - begin), top * g_.input[1] + left,
+                        size_t(upright ? g_.strides[0] * g_.input[1] : g_.strides[1]),
+                        y * g_.output[1] + x, size_t(upright ? g_.output[1] : 1)});
+    }
+    zones_.push_back(std::move(zone));
+  }
+
+  Geometry g_;
+  Operand input_;
+  int32_t zero_point_;
+  Weights weights_;
+  StagePlan stage_;
+  std::vector<Zone> zones_;
+  std::vector<Line> lines_;
+};
+
+}  // namespace
+
+Step* make_bordered(const Fields& fields, const Isa& isa) {
+  const Geometry g(fields);
+  const MatrixKernel& kernel = isa.kernels.bytes;
+  // Every output has taps inside the image, and most lie in lines that fill a tile.
+  const auto fits = [&](int axis) {
+    const ptrdiff_t last = (g.output[axis] - 1) * g.strides[axis] - g.padding[axis];
+    return g.dilations[axis] == 1 && g.window[axis] <= 5 && g.padding[axis] < g.window[axis] &&
+           last < g.input[axis] && g.output[axis] >= g.window[axis] + 4 && g.output[axis] <= 256;
+  };
+  const bool as_they_are = kernel.a == Operands::kUint8 && kernel.row_step == 1 &&
+                           fields.type("input") == Type::kUint8 &&
+                           fields.type("weights") == Type::kInt8 &&
+                           !fields.has("weight_zero_point");
+  if (!as_they_are || !fields.is_constant("weights") || g.taps() == 1 || g.channels < 32 ||
+      g.channels % kernel.depth_step || !fits(0) || !fits(1)) {
+    return nullptr;
+  }
+  return new Bordered(fields, isa,
+                      {Type::kInt8, 1, g.taps() * g.channels, fields.shape("output")[3], true});
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER

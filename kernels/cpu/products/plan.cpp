@@ -1,0 +1,97 @@
+#include "products/plan.h"
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+namespace {
+
+constexpr size_t kLargestBlockBytes = 4 << 20;  // of gathered rows
+constexpr size_t kFewestRows = 64;              // over which to spread the cost of fetching weights
+constexpr size_t kMostRows = 192;
+constexpr size_t kStripBytes = 128 << 10;  // of weights
+constexpr size_t kSlabRows = 24;
+constexpr size_t kTasksPerThread = 3;
+constexpr size_t kPieceColumns = 64;
+constexpr size_t kPieceSums = 1024;  // a single tile of rows takes wider pieces, up to this
+
+}  // namespace
+
+Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool asymmetric)
+    : packing(weights.packing()),
+      kernel(weights.kernel(input.count)),
+      split(weights.split(kernel)),
+      matrices(input.matrices),
+      rows(input.count) {
+  const size_t depth = packing.shape.depth, columns = packing.shape.columns;
+  size_t row_size = packing.padded_depth * size_of(kernel.a);
+  row_stride = spread(row_size);
+  if (input.geometry && matrices == 1 && !asymmetric && Canvas::suits(*input.geometry, kernel)) {
+    canvas.emplace(*input.geometry);
+    matrices = input.geometry->images;
+    rows = canvas->rows();
+    row_stride = canvas->row_stride();
+    row_size = canvas->planes() * row_stride;
+  }
+  in_place = !input.geometry && size_of(kernel.a) == size_of(input.type) &&
+             shift_for(kernel, input.type) == 0 && depth == packing.padded_depth;
+  // Rows a few pages apart would evict one another, over and over.
+  if (row_size % 1024 == 0 && rows > kernel.tile_rows && columns > 4 * kPieceColumns)
+    in_place = false;
+  // A load across two cache lines costs as much as two.
+  if (reinterpret_cast<uintptr_t>(input.data) % kernel.depth_step && columns > kPieceColumns) {
+    in_place = false;
+  }
+
+  const size_t outputs = rows * columns;
+  const size_t cycles = outputs * depth / kernel.macs_per_cycle + outputs / 4 +
+                        streaming_cycles(packing.matrix_stride);
+  threads = pool.threads_for(matrices * cycles);
+  const size_t wanted_tasks = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, matrices);
+  cut_rows(row_size, wanted_tasks);
+  cut_columns(wanted_tasks);
+  by_slab = strips == 1 && !canvas;
+
+  // Neighbouring tasks go to one thread. Bands of strips make its share of the output about as
+  // square, in bytes read, as it can be.
+  band_strips = strips;
+  if (threads == 1) return;
+  const double aspect = double(packing.matrix_stride) / (rows * row_size);
+  const size_t bands = std::lround(std::sqrt(aspect * threads / matrices));
+  band_strips = divide_up(strips, clamp(bands, size_t{1}, threads));
+}
+
+void Plan::cut_rows(size_t row_size, size_t wanted_tasks) {
+  const size_t block_bytes = second_level_cache() * 3 / 8;
+  size_t most = clamp(block_bytes / row_size, kFewestRows, split ? kMostRows : 4 * kMostRows);
+  most = clamp(kLargestBlockBytes / row_size, size_t{1}, most);
+  // Weights that make one strip are cheaper for every thread to read than rows are to gather twice.
+  const size_t pieces =
+      packing.matrix_stride <= kStripBytes && rows >= wanted_tasks * kernel.tile_rows
+          ? 1
+          : divide_up(packing.shape.columns, kPieceColumns);
+  blocks = max(divide_up(rows, most), divide_up(wanted_tasks, pieces));
+  block_rows = round_up(divide_up(rows, blocks), kernel.tile_rows);
+  block_rows = min(block_rows, round_up(rows, kernel.row_step));
+  blocks = divide_up(rows, block_rows);
+  slab_rows = split ? block_rows : min(block_rows, round_up(kSlabRows, kernel.tile_rows));
+}
+
+void Plan::cut_columns(size_t wanted_tasks) {
+  const size_t columns = packing.shape.columns, pieces = divide_up(columns, kPieceColumns);
+  size_t strip_pieces = 1;
+  const bool one_tile = block_rows <= kernel.tile_rows;
+  if (one_tile) {
+    strip_pieces = kPieceSums / (block_rows * kPieceColumns);
+  } else if (slab_rows < block_rows) {
+    strip_pieces = max(kStripBytes, second_level_cache() / 8) * kLanes /
+                   (packing.panel_stride * kPieceColumns);
+  }
+  strip_pieces = clamp(min(strip_pieces, pieces * blocks / wanted_tasks), size_t{1}, pieces);
+  strips = divide_up(pieces, strip_pieces);
+  strip_columns = strip_pieces * kPieceColumns;
+  piece_columns = one_tile ? strip_columns : kPieceColumns;
+}
+
+}  // namespace gemmserve::GEMMSERVE_LAYER
