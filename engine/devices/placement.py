@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 
+from gemmserve.engine.devices.forecast import Forecast
 from gemmserve.engine.devices.queue import DeviceQueue
 from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
 from gemmserve.engine.plan import Plan
@@ -25,26 +28,30 @@ def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list
 
 def choose(candidates: Sequence[DeviceQueue], plan: Plan, handover: float = 0.0) -> DeviceQueue:
     """`handover` is what it costs to reach any device but the CPU from the caller's thread."""
-    able = [q for q in candidates if q.device.up and q.device.forecast(plan).refusal is None]
+    forecasts = [(queue, queue.device.forecast(plan)) for queue in candidates if queue.device.up]
+    able = [pair for pair in forecasts if pair[1].refusal is None]
     if len(able) == 1:
-        return able[0]
+        return able[0][0]
     if not able:
         raise _why_none(candidates, plan)
-    able = [q for q in able if q.has_room(q.device.forecast(plan).seconds)] or able
-    ranked = sorted((_finish(queue, plan, handover), i) for i, queue in enumerate(able))
-    (soonest, best), *others = ranked
+    options: list[tuple[float, DeviceQueue, Forecast]] = []
+    contested = math.inf  # a small job has no time to weigh devices that cannot come close
+    for queue, forecast in able:
+        if forecast.seconds < contested and queue.has_room(forecast.seconds):
+            finish = _finish(queue, forecast, plan, handover)
+            options.append((finish, queue, forecast))
+            contested = min(contested, _CLOSE_CALL * finish)
+    if len(options) == 1:
+        return options[0][1]
+    options = options or [(_finish(*pair, plan, handover), *pair) for pair in able]
+    (soonest, best, its), (later, rival, rivals), *_ = sorted(options, key=itemgetter(0))
     # Measured rates only go so far, so close calls are settled by trying.
-    if others and others[0][0] < _CLOSE_CALL * soonest:
-        rival = able[others[0][1]]
-        known = able[best].device.forecast(plan).trusted
-        if known and (not rival.device.forecast(plan).trusted or plan.uses % _SECOND_LOOK == 0):
-            return rival
-    return able[best]
+    is_due = not rivals.trusted or plan.uses % _SECOND_LOOK == 0
+    return rival if later < _CLOSE_CALL * soonest and its.trusted and is_due else best
 
 
-def _finish(queue: DeviceQueue, plan: Plan, handover: float) -> float:
+def _finish(queue: DeviceQueue, forecast: Forecast, plan: Plan, handover: float) -> float:
     device = queue.device
-    forecast = device.forecast(plan)
     seconds = queue.wait + forecast.seconds + (0.0 if device.kind == "cpu" else handover)
     if device.pool.peek(plan.serial) is None and not device.has_weights(plan):
         # A form that has come n times is expected n more, and shares the cost among them.
