@@ -10,7 +10,7 @@ from gemmserve import Engine, Tensor
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
-from tests.serving import connect, post, serving, status, wait_until
+from tests.serving import connect, post, server_process, serving, status, wait_until
 
 UNIT = {"dtype": "uint8", "scale": 1}
 
@@ -69,6 +69,19 @@ class TestArithmetic:
         with ThreadPoolExecutor(16) as clients:
             answers = list(clients.map(lambda a: each_server.client.gemm(a, "shared").data, inputs))
         assert_array_equal(answers, inputs.astype(float) @ b)
+
+
+def test_a_first_request_of_any_shape_waits_for_no_compiler_or_import(tmp_path):
+    """With no programs to be found, and Python naming every module as it loads."""
+    env = {"PATH": "", "PYTHONPROFILEIMPORTTIME": "1"}
+    with server_process(tmp_path / "store", "--devices=cpu", env=env) as served:
+        assert served.http.get("/health/ready").is_success
+        loaded = (tmp_path / "store.log").read_text().count("import time:")
+        for size in (1, 17, 130):
+            ones = np.ones((1, size, 5, 5), np.float32)
+            assert served.client.gemm(u8(ones[0, :, 0]), u8(ones[0, 0])).data.min() == 5
+            assert served.client.conv(ones, ones).data == 25 * size
+        assert (tmp_path / "store.log").read_text().count("import time:") == loaded > 0
 
 
 def test_5000_shapes_stay_within_the_budget():
