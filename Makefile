@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := CMakeLists.txt $(shell find kernels/cpu -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
-C_FAMILY = $(shell git ls-files '*.cpp' '*.h' '*.cl')
+C_FAMILY = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 

@@ -8,28 +8,26 @@ from benchmarks.problems import INPUT_SCALE, Problem, multiply
 from gemmserve.kernels.buffers import Array
 from tests.reference.fixed_point import derive_rescale, rescale
 
-ROUNDINGS = ("float", "double_f32", "double", "single")
+# The peers' own comes first. `double_f32` runs the kernels of `double`.
+RULES = ("float", "double", "single")
 
 
 class Judge:
     """Gives the share of a problem's outputs that a contender gets wrong."""
 
-    def __init__(self, problem: Problem, rounding: str) -> None:
-        self._ours = self._peers = problem.sums
-        self._our_slack: Array | int = 0
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._expected = _requantize(problem, "float") if problem.quantized else problem.sums
         # Peers round in their own ways, so only more than one step shows a wrong sum.
-        self._peer_slack: Array | int = 1
-        if problem.quantized:
-            self._ours = _requantize(problem, rounding)
-            self._peers = _requantize(problem, "float")
-        else:
-            self._our_slack = self._peer_slack = _float_bound(problem)
+        self._slack: Array | int = 1 if problem.quantized else _float_bound(problem)
 
-    def of_ours(self, output: Array) -> float:
-        return _share_beyond(output, self._ours, self._our_slack)
+    def of_ours(self, output: Array, rule: str) -> float:
+        if not self._problem.quantized:
+            return self.of_peer(output)
+        return _share_beyond(output, _requantize(self._problem, rule), 0)
 
     def of_peer(self, output: Array) -> float:
-        return _share_beyond(output, self._peers, self._peer_slack)
+        return _share_beyond(output, self._expected, self._slack)
 
 
 def _share_beyond(output: Array, expected: Array, slack: Array | int) -> float:

@@ -6,12 +6,13 @@ import argparse
 import os
 import re
 import sys
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import ours, report
+from benchmarks import ours, report, saved, x86
 from benchmarks.contender import Contender, UnsupportedError
-from benchmarks.exactness import ROUNDINGS, Judge
+from benchmarks.exactness import RULES, Judge
 from benchmarks.peers import LIBRARIES, PEERS, caps
 from benchmarks.problems import Problem, float_problem, quantized_problem
 from benchmarks.results import Result, Score
@@ -28,11 +29,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--suite", nargs="+", choices=SUITES, default=["core"])
     add("--dtype", nargs="+", choices=PEERS, default=["int8", "float32"])
     add("--weights", choices=["gaussian", "uniform"], default="gaussian", help="of int8 cases")
-    add("--rounding", choices=ROUNDINGS, default="float", help="ours; peers keep their own")
     add("--threads", type=int, default=1)
     add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
-    add("--rounds", type=int, default=5, help="turns for each contender")
+    add("--rounds", type=int, default=15, help="turns for each contender")
     add("--verbose", action="store_true", help="show every peer")
     add("--json", type=Path, metavar="FILE", help="save every figure")
     return parser.parse_args(arguments)
@@ -71,28 +71,38 @@ def measure(
         problem = quantized_problem(shape, offsets, options.weights)
     else:
         problem = float_problem(shape, offsets)
-    judge = Judge(problem, options.rounding)
+    judge = Judge(problem)
     peers = build_peers(problem, dtype, libraries, options)
-    with ours.contender(problem, options.threads, options.isa, options.rounding) as us:
-        calls = {"gemmserve": us.run} | {name: peer.run for name, peer in peers.items()}
+    with ExitStack() as stack:
+        by_rule = {
+            rule: stack.enter_context(ours.contender(problem, options.threads, options.isa, rule))
+            for rule in (RULES if problem.quantized and options.threads == 1 else RULES[:1])
+        }
+        calls = {name: contender.run for name, contender in (by_rule | peers).items()}
+        if peak_loop := x86.peak_loop(dtype, options.isa):
+            calls["peak"] = peak_loop
         seconds = time_interleaved(calls, options.rounds, options.threads)
-        our_score = Score("gemmserve", seconds["gemmserve"], judge.of_ours(us.output()), us.kernel)
+        wrong = max(judge.of_ours(us.output(), rule) for rule, us in by_rule.items())
+    our_score = Score("gemmserve", seconds[RULES[0]], wrong, by_rule[RULES[0]].kernel)
+    slowest = max(seconds[rule] for rule in by_rule) / our_score.seconds
     scores = [
         Score(name, seconds[name], judge.of_peer(peer.output()), peer.kernel)
         for name, peer in peers.items()
     ]
     goal = target(shape, dtype, options.weights, options.isa, options.threads)
-    return Result(suite, dtype, str(shape), problem.operations, goal, our_score, scores)
+    peak = options.threads * peak_loop() / seconds["peak"] / 1e9 if peak_loop else None
+    operations = problem.operations
+    return Result(suite, dtype, str(shape), operations, goal, our_score, scores, peak, slowest)
 
 
 def run(options: argparse.Namespace) -> list[Result]:
     best = available_isas()[0]
     options.isa = options.isa or best
     libraries = installed_libraries()
-    uncapped = [] if options.isa == best else caps.uncapped(options.isa)
+    uncapped = [] if options.isa == best else caps.impose(options.isa)
     setup: dict[str, object] = {
         "processor": processor_name(),
-        **{name: getattr(options, name) for name in ("isa", "threads", "weights", "rounding")},
+        **{name: getattr(options, name) for name in ("isa", "threads", "weights")},
     }
     print("; ".join(f"{name}: {value}" for name, value in setup.items()))
     if uncapped:
@@ -110,7 +120,8 @@ def run(options: argparse.Namespace) -> list[Result]:
                     print(report.every_peer(results[-1]))
             print(report.footing(results[-len(shapes) :]))
     if options.json:
-        report.save(options.json, setup | {"libraries": libraries, "uncapped": uncapped}, results)
+        setup |= {"libraries": libraries, "uncapped": uncapped}
+        saved.write(options.json, setup, map(report.record, results))
     return results
 
 

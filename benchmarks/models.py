@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks import report
+from benchmarks import report, saved
 from benchmarks.kernels import installed_libraries
 from benchmarks.peers import caps
 from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
@@ -177,7 +177,7 @@ def run(options: argparse.Namespace) -> list[Result]:
     best = available_isas()[0]
     options.isa = options.isa or best
     libraries = installed_libraries()
-    uncapped = [] if options.isa == best else caps.uncapped(options.isa)
+    uncapped = [] if options.isa == best else caps.impose(options.isa)
     setup: dict[str, object] = {
         "processor": processor_name(),
         **{name: getattr(options, name) for name in ("isa", "threads", "batch", "device")},
@@ -190,7 +190,8 @@ def run(options: argparse.Namespace) -> list[Result]:
     with Engine(threads=options.threads, devices=devices, cpu_isa=options.isa) as engine:
         results = [measure(engine, path, libraries, options) for path in paths]
     if options.json:
-        report.save(options.json, setup | {"libraries": libraries, "uncapped": uncapped}, results)
+        setup |= {"libraries": libraries, "uncapped": uncapped}
+        saved.write(options.json, setup, map(report.record, results))
     return results
 
 

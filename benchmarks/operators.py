@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks import saved
 from benchmarks.random_lstm import Variant, random_lstm
 from benchmarks.timing import time_interleaved
 from gemmserve import Engine, Tensor
@@ -171,14 +173,16 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"qlstm {variant}, {batch}", partial(qlstm, variant=variant, batch=batch)
 
 
-def measure(name: str, race: Race, rounds: int) -> str:
+def measure(name: str, race: Race, rounds: int) -> dict[str, Any]:
     seconds = time_interleaved({"ours": race.ours, "peer": race.peer}, rounds, threads=1)
     ours, peer = seconds["ours"], seconds["peer"]
     ratio = peer / ours * (race.moved / (2 * _SIZE) if race.moved else 1)
     rate = f"{race.moved / ours / 1e9:.1f}" if race.moved else ""
     verdict = "WRONG" if not race.right else "miss" * (ratio < race.target)
     figures = f"{ours * 1e3:.2f}", rate, race.peer_name, f"{peer * 1e3:.2f}", f"{ratio:.2f}"
-    return _LINE.format(name, *figures, race.target, verdict)
+    print(_LINE.format(name, *figures, race.target, verdict), flush=True)
+    verdicts = {"ratio": ratio, "target": race.target, "right": race.right}
+    return {"case": name, "ms": ours * 1e3, "peer": race.peer_name, **verdicts}
 
 
 def main() -> None:
@@ -186,20 +190,19 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help="only the cases that match a pattern")
     parser.add_argument("--isa", help="an instruction set to use in place of the best")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     options = parser.parse_args()
     if os.environ.get("OPENBLAS_NUM_THREADS") != "1":  # NumPy has read its settings already
         os.execve(sys.executable, sys.orig_argv, os.environ | {"OPENBLAS_NUM_THREADS": "1"})
 
     print(f"processor: {processor_name()}; isa: {options.isa or 'the best'}")
     print(_LINE.format("", "ms", "GB/s", "peer", "ms", "ratio", "target", ""))
-    all_right = True
     with Engine(threads=1, devices="cpu", cpu_isa=options.isa) as engine:
-        for name, case in cases():
-            if re.search("|".join(options.cases), name):
-                race = case(engine)
-                all_right &= race.right
-                print(measure(name, race, options.rounds), flush=True)
-    if not all_right:
+        picked = (pair for pair in cases() if re.search("|".join(options.cases), pair[0]))
+        rows = [measure(name, case(engine), options.rounds) for name, case in picked]
+    if options.json:
+        saved.write(options.json, {"processor": processor_name(), "isa": options.isa}, rows)
+    if not all(row["right"] for row in rows):
         sys.exit("gemmserve gave a wrong answer.")
 
 

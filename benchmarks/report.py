@@ -1,19 +1,16 @@
-"""Results as a table, printed a row at a time, and as JSON."""
+"""Results as a table, printed a row at a time, and as records to save."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict
-from pathlib import Path
-
 from benchmarks.results import Result, Score, mean_ratio
 
-_ROW = "{:<24} {:>9} {:>7}  {:<24} {:>6} {:<10} {:<36} {}"
+_SAVED = ("suite", "dtype", "shape", "ratio", "target", "slowest_rule")
+_ROW = "{:<24} {:>9} {:>7} {:>7}  {:<24} {:>6} {:<10} {:<36} {}"
 
 
 def heading(title: str) -> str:
-    columns = ("µs", "GOP/s", "best exact peer", "ratio", "target", "best inexact peer", "kernel")
-    return "\n" + _ROW.format(title, *columns)
+    columns = "µs", "GOP/s", "of peak", "best exact peer", "ratio", "target"
+    return "\n" + _ROW.format(title, *columns, "best inexact peer", "kernel")
 
 
 def row(result: Result) -> str:
@@ -26,6 +23,7 @@ def row(result: Result) -> str:
         result.shape,
         f"{result.ours.seconds * 1e6:.1f}",
         f"{result.gops(result.ours):.1f}",
+        f"{result.gops(result.ours) / result.peak:.0%}" if result.peak else "",
         speed(exact) if exact else "",
         "WRONG" if result.ours.wrong else f"{ratio:.2f}" if ratio else "",
         f"{result.target:.2f}{' miss' if missed else ''}" if result.target else "",
@@ -44,9 +42,19 @@ def every_peer(result: Result) -> str:
 
 def footing(results: list[Result]) -> str:
     mean = mean_ratio(results)
-    return _ROW.format("geometric mean", "", "", "", f"{mean:.2f}" if mean else "", "", "", "")
+    return _ROW.format("geometric mean", "", "", "", "", f"{mean:.2f}" if mean else "", "", "", "")
 
 
-def save(path: Path, setup: dict[str, object], results: list[Result]) -> None:
-    cases = [asdict(result) | {"ratio": result.ratio} for result in results]
-    path.write_text(json.dumps(setup | {"cases": cases}, indent=1) + "\n")
+def record(result: Result) -> dict[str, object]:
+    gops, exact, inexact = result.gops(result.ours), result.best_exact, result.best_inexact
+    return {
+        **{name: getattr(result, name) for name in _SAVED},
+        "us": result.ours.seconds * 1e6,
+        "gops": gops,
+        "of_peak": result.peak and gops / result.peak,
+        "kernel": result.ours.kernel,
+        "right": not result.ours.wrong,
+        "best_exact": exact and exact.name,
+        "best_inexact": inexact and inexact.name,
+        "peers": {peer.name: [peer.seconds * 1e6, peer.wrong] for peer in result.peers},
+    }

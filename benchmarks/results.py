@@ -24,6 +24,8 @@ class Result:
     target: float | None
     ours: Score
     peers: list[Score]
+    peak: float | None = None  # GOP/s of bare multiply-adds in the same turns, times the threads
+    slowest_rule: float = 1.0  # our time under the slowest rounding rule, over that under `float`
 
     @property
     def best_exact(self) -> Score | None:

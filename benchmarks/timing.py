@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_TURN_SECONDS = 0.025
+_TURN_SECONDS = 0.006
 _LEAST_CALLS = 3
 # Long enough for one library's spinning workers to fall asleep before the next one starts.
 _SETTLE_SECONDS = 0.06

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks import saved
 from benchmarks.gpu import cases, clblast, served
 from benchmarks.gpu.ours import Ours
 from examples import resnet
@@ -76,13 +76,6 @@ def measure(job: Job) -> dict[str, Any]:
     return row
 
 
-def save(file: Path, machine: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    """A case a line, to two decimals."""
-    rounded = json.loads(json.dumps(rows), parse_float=lambda text: round(float(text), 2))
-    lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rounded)
-    file.write_text(f'{{"machine": {json.dumps(machine)},\n"cases": [\n{lines}\n]}}\n', "utf-8")
-
-
 def main() -> None:
     options = parse()
     found = opencl.discover(gpus_only=options.devices == "auto")
@@ -107,7 +100,7 @@ def main() -> None:
                     print(f"{job.name:<38} {row['http_us']:9.0f}", flush=True)
     rows = [row for _, row in results]
     if options.json:
-        save(options.json, machine, rows)
+        saved.write(options.json, machine, rows)
     sys.exit(not all(row["right"] for row in rows))
 
 

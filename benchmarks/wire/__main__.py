@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +12,14 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from benchmarks import saved
 from benchmarks.timing import time_interleaved
 from benchmarks.wire.load import Target
 from benchmarks.wire.servers import CLIENT_CORE, Servers
 from gemmserve import Client, Tensor
 from gemmserve.engine.functions.gemm import Gemm
 from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.kernels.cpu import processor_name
 from gemmserve.service.wire import media, safetensors
 
 Figures = dict[str, dict[str, float]]
@@ -155,16 +156,17 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     options = parser.parse_args()
     os.sched_setaffinity(0, {CLIENT_CORE})
-    results = {}
+    results = []
     for case in (CASES[name] for name in options.cases):
         with Servers(options.peers) as servers:
-            figures = results[case.__doc__] = case(servers, options.rounds)
+            figures = case(servers, options.rounds)
+        results.append({"case": case.__doc__, "servers": figures})
         print(f"\n{case.__doc__}\n{'':26}{'requests/s':>11}{'alone, µs':>11}{'our ratio':>11}")
         for name, each in figures.items():
             ratio = figures["gemmserve"]["per_second"] / each["per_second"]
             print(f"{name:26}{each['per_second']:11.0f}{each['alone_us']:11.0f}{ratio:11.2f}")
     if options.json:
-        options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+        saved.write(options.json, {"processor": processor_name()}, results)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import kernels, ours
-from benchmarks.exactness import ROUNDINGS, Judge
+from benchmarks.exactness import RULES, Judge
 from benchmarks.problems import Offsets, float_problem, quantized_problem
 from benchmarks.results import Result, Score
 from benchmarks.shapes import Conv, Gemm
@@ -19,13 +19,13 @@ def our_output(problem, rounding="float"):
         return us.output()
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("rounding", RULES)
 @pytest.mark.parametrize("shape", [Gemm(9, 20, 30), Conv(9, 4, 6, 3, 2), Conv(8, 5, 5, 3, 1, True)])
 def test_one_step_is_wrong_for_us_and_two_for_a_peer(shape, rounding):
     problem = quantized_problem(shape, OFFSETS, "uniform")
-    judge, output = Judge(problem, rounding), our_output(problem, rounding)
-    assert judge.of_ours(output) == judge.of_peer(output) == 0
-    assert judge.of_ours(output ^ 1) == 1
+    judge, output = Judge(problem), our_output(problem, rounding)
+    assert judge.of_ours(output, rounding) == judge.of_peer(output) == 0
+    assert judge.of_ours(output ^ 1, rounding) == 1
     rounded_as_peers_do = our_output(problem)
     assert judge.of_peer(rounded_as_peers_do ^ 1) == 0
     assert judge.of_peer(rounded_as_peers_do ^ 2) == 1
@@ -33,8 +33,8 @@ def test_one_step_is_wrong_for_us_and_two_for_a_peer(shape, rounding):
 
 def test_floats_must_be_within_the_bound():
     problem = float_problem(Conv(6, 3, 4, 3), OFFSETS)
-    judge, output = Judge(problem, "float"), our_output(problem)
-    assert judge.of_ours(output) == 0
+    judge, output = Judge(problem), our_output(problem)
+    assert judge.of_ours(output, "float") == 0
     assert judge.of_peer(output.astype(np.float16)) > 0.5
     assert judge.of_peer(output * np.nan) == 1
 
@@ -51,7 +51,7 @@ def test_a_run_without_peers_reports_them_and_saves_our_figures(tmp_path, monkey
     kernels.run(kernels.parse(["^64x64x64$", "--rounds", "1", "--json", str(file)]))
     assert "absent-peer is not installed" in capsys.readouterr().out
     cases = json.loads(file.read_text())["cases"]
-    assert [(case["dtype"], case["ours"]["wrong"], case["ratio"]) for case in cases] == [
-        ("int8", 0, None),
-        ("float32", 0, None),
+    assert [(case["dtype"], case["right"], case["ratio"]) for case in cases] == [
+        ("int8", True, None),
+        ("float32", True, None),
     ]

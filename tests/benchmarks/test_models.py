@@ -31,4 +31,4 @@ def test_a_run_gives_peers_both_forms(tmp_path, capsys):
     assert [peer.name for peer in result.peers] == ["ort-precise", "ort-precise-qdq"]
     assert "max_pool" in capsys.readouterr().out
     [case] = json.loads((tmp_path / "figures.json").read_text())["cases"]
-    assert (case["shape"], case["ours"]["wrong"]) == ("small", 0) and case["ratio"] > 0
+    assert (case["shape"], case["right"]) == ("small", True) and case["ratio"] > 0

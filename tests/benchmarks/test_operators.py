@@ -21,7 +21,7 @@ def test_every_answer_is_right(engine):
     assert operators.top_k(engine, rows=2000).right
 
 
-def test_a_wrong_answer_is_reported(engine, monkeypatch):
+def test_a_wrong_answer_is_reported(engine, capsys, monkeypatch):
     run = Function.run
 
     def spoiled(function, **inputs):
@@ -32,4 +32,5 @@ def test_a_wrong_answer_is_reported(engine, monkeypatch):
     monkeypatch.setattr(Function, "run", spoiled)
     races = [case(engine) for case in MEMORY_BOUND]
     assert not any(race.right for race in races)
-    assert operators.measure("case", races[0], rounds=1).endswith("WRONG")
+    assert not operators.measure("case", races[0], rounds=1)["right"]
+    assert capsys.readouterr().out.endswith("WRONG\n")
