@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.file import store_errors
+from gemmserve.service import heap
 from gemmserve.service.admission import Admission, Lane, overloaded
 from gemmserve.service.settings import ServerSettings
 
@@ -137,13 +138,17 @@ class Exchange:
         if not more and len(chunk) == declared:
             return chunk
         self.admission.check(self.kind())  # the queue may have filled while it waited for its turn
-        body = bytearray()
+        body, size = heap.untouched(declared), 0
         while True:
-            if (size := len(body) + len(chunk)) > declared:  # a chunked body declares nothing
+            start, size = size, size + len(chunk)
+            if size <= declared:
+                memoryview(body)[start:size] = chunk
+            else:  # a chunked body declares nothing
                 self.check_size(size, setting)
                 self.reserve(len(chunk) * growth)
-            body += chunk
+                body[start:] = chunk
             if not more:
+                del body[size:]
                 return body
             # One that is nearly read goes first, or a crowd of bodies would all stay half read.
             chunk, more = await self._next_chunk(ahead=0 < declared - size < _NEARLY_READ)

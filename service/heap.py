@@ -1,4 +1,4 @@
-"""Keeps glibc from holding on to freed memory, which no budget counts."""
+"""Keeps the allocator from holding memory that no budget counts."""
 
 from __future__ import annotations
 
@@ -6,6 +6,15 @@ import ctypes
 
 _M_ARENA_MAX = -8
 _LIBC = ctypes.CDLL(None)
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+def untouched(size: int) -> bytearray:
+    """Room to be overwritten. Zeroing it would block, and growing it would leave holes behind."""
+    room: bytearray = _new_bytearray(None, size)
+    return room
 
 
 def share_one_arena() -> None:
