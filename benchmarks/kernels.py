@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from benchmarks import ours, report, saved, x86
 from benchmarks.contender import Contender, UnsupportedError
@@ -95,32 +96,33 @@ def measure(
     return Result(suite, dtype, str(shape), operations, goal, our_score, scores, peak, slowest)
 
 
-def run(options: argparse.Namespace) -> list[Result]:
+def set_up(options: argparse.Namespace, *shown: str) -> dict[str, Any]:
+    """Caps the peers, and describes the run with these options."""
     best = available_isas()[0]
     options.isa = options.isa or best
     libraries = installed_libraries()
     uncapped = [] if options.isa == best else caps.impose(options.isa)
-    setup: dict[str, object] = {
-        "processor": processor_name(),
-        **{name: getattr(options, name) for name in ("isa", "threads", "weights")},
-    }
+    setup = {"processor": processor_name(), **{name: getattr(options, name) for name in shown}}
     print("; ".join(f"{name}: {value}" for name, value in setup.items()))
     if uncapped:
         print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
+    return setup | {"libraries": libraries, "uncapped": uncapped}
 
+
+def run(options: argparse.Namespace) -> list[Result]:
+    setup = set_up(options, "isa", "threads", "weights")
     results: list[Result] = []
     for suite in options.suite:
         shapes = [s for s in SUITES[suite].shapes if re.search("|".join(options.shapes), str(s))]
         for dtype in options.dtype if shapes else ():
             print(report.heading(f"{suite}, {dtype}"))
             for shape in shapes:
-                results.append(measure(suite, dtype, shape, libraries, options))
+                results.append(measure(suite, dtype, shape, setup["libraries"], options))
                 print(report.row(results[-1]), flush=True)
                 if options.verbose:
                     print(report.every_peer(results[-1]))
             print(report.footing(results[-len(shapes) :]))
     if options.json:
-        setup |= {"libraries": libraries, "uncapped": uncapped}
         saved.write(options.json, setup, map(report.record, results))
     return results
 

@@ -20,10 +20,11 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import report, saved
-from benchmarks.kernels import installed_libraries
+from benchmarks.kernels import set_up
 from benchmarks.peers import caps
 from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
 from benchmarks.results import Result, Score
+from benchmarks.suites import model_target
 from benchmarks.timing import time_interleaved
 from examples import resnet
 from gemmserve import Engine, TensorInfo
@@ -31,16 +32,11 @@ from gemmserve.engine.devices.job import Job
 from gemmserve.engine.graph.files import model_bytes
 from gemmserve.engine.plan import Plan
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.cpu import available_isas, processor_name
+from gemmserve.kernels.cpu import available_isas
 from gemmserve.kernels.cpu.backend import CpuExecutable
 
 _FOLDER = Path("build/models")
 _PROFILED_RUNS = 21
-_TARGETS = {
-    "resnet18": {"avx2": 2.0, "avx512_vnni": 1.2, "amx": 1.2},
-    "resnet50": {"avx2": 1.5, "avx512_vnni": 1.2, "amx": 1.2},
-}
-_SHARE_WITH_THREADS = 0.9
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -160,9 +156,8 @@ def measure(
         scores.append(Score(name, seconds[name], wrong, remark))
     wrong = float(not is_right(answer, model, x, plan))
     our_score = Score("gemmserve", seconds["gemmserve"], wrong, function.kernel)
-    goal = _TARGETS.get(path.stem, {}).get(options.isa) if options.device == "cpu" else None
-    if goal and options.threads > 1:
-        goal = round(goal * _SHARE_WITH_THREADS, 3)
+    on_cpu = options.device == "cpu"
+    goal = model_target(path.stem, options.isa, options.threads) if on_cpu else None
     dtype = "float32" if plan.has_float_sums else "int8"
     result = Result("models", dtype, path.stem, plan.program.operations, goal, our_score, scores)
 
@@ -174,23 +169,12 @@ def measure(
 
 
 def run(options: argparse.Namespace) -> list[Result]:
-    best = available_isas()[0]
-    options.isa = options.isa or best
-    libraries = installed_libraries()
-    uncapped = [] if options.isa == best else caps.impose(options.isa)
-    setup: dict[str, object] = {
-        "processor": processor_name(),
-        **{name: getattr(options, name) for name in ("isa", "threads", "batch", "device")},
-    }
-    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
-    if uncapped:
-        print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
+    setup = set_up(options, "isa", "threads", "batch", "device")
     paths = options.models or [resnet.prepare(name, _FOLDER) for name in resnet.NAMES]
     devices = "cpu" if options.device == "cpu" else "cpu,opencl"
     with Engine(threads=options.threads, devices=devices, cpu_isa=options.isa) as engine:
-        results = [measure(engine, path, libraries, options) for path in paths]
+        results = [measure(engine, path, setup["libraries"], options) for path in paths]
     if options.json:
-        setup |= {"libraries": libraries, "uncapped": uncapped}
         saved.write(options.json, setup, map(report.record, results))
     return results
 

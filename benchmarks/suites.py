@@ -98,11 +98,20 @@ SUITES = {
 }
 
 _TARGET_COLUMNS = ("avx2", "avx512_vnni", "amx")
+_MODEL_TARGETS = {"resnet18": (2.0, 1.2, 1.2), "resnet50": (1.5, 1.2, 1.2)}
 _SHARE_WITH_THREADS = 0.9
 
 
 def target(shape: Shape, dtype: str, weights: str, isa: str, threads: int) -> float | None:
     row = _int8_targets(shape, weights) if dtype == "int8" else _float_targets(shape)
+    return _pick(row, isa, threads)
+
+
+def model_target(name: str, isa: str, threads: int) -> float | None:
+    return _pick(_MODEL_TARGETS.get(name, ()), isa, threads)
+
+
+def _pick(row: tuple[float, ...], isa: str, threads: int) -> float | None:
     goal = dict(zip(_TARGET_COLUMNS, row, strict=False)).get(isa)
     return goal if goal is None or threads == 1 else round(goal * _SHARE_WITH_THREADS, 3)
 
