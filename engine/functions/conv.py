@@ -18,6 +18,9 @@ from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 from gemmserve.kernels.stage import OutputStage
 
 _FIELDS = ("input", "weights")
+# A depthwise kernel keeps the lines under its window for this many outputs. A pixel of them takes
+# 256 bytes on each of, say, 16 threads, however few the channels are.
+_DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256 * 16
 _USUAL_WEIGHTS = {"NCHW": "OIHW", "NHWC": "OHWI"}
 
 
@@ -129,7 +132,11 @@ class Conv(StagedOperator):
         window, plane = slide(
             (height, width), (size[0], size[1]), self.strides, self.dilations, self.pads, "input"
         )
-        builder.reserve("the padded input", _spanned(window, plane) * channels * 4, "pads")
+        padded = math.prod(_spanned(window, plane, axis) for axis in (0, 1)) * channels * 4
+        if self.groups == channels > 1:
+            width = _spanned(window, (0, min(plane[1], _DEPTHWISE_WIDTH)), 1)
+            padded = max(padded, size[0] * width * _DEPTHWISE_PIXEL)
+        builder.reserve("the padded input", padded, "pads")
         if image.dtype != FLOAT32:
             product.check_depth(math.prod(weights.shape[1:]), image.info, weights.info, "weights")
 
@@ -155,11 +162,7 @@ class Conv(StagedOperator):
         )
 
 
-def _spanned(window: steps.Window, plane: Shape) -> int:
+def _spanned(window: steps.Window, plane: Shape, axis: int) -> int:
     """The pixels, padding included, from a window's first tap to the last one's last."""
-    return math.prod(
-        (plane[axis] - 1) * window.strides[axis]
-        + (window.size[axis] - 1) * window.dilations[axis]
-        + 1
-        for axis in (0, 1)
-    )
+    reach = (window.size[axis] - 1) * window.dilations[axis]
+    return (plane[axis] - 1) * window.strides[axis] + reach + 1

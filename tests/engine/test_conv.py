@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gemmserve import Tensor
+from gemmserve import Engine, GemmserveError, Tensor
 from tests.engine.expected import (
     ROUNDINGS,
     centred,
@@ -98,3 +98,15 @@ def test_forms_of_padding(api, fields, pads):
     assert_array_equal(
         api.conv(x, w, **fields).data, api.conv(x, w, **fields | {"pads": pads}).data
     )
+
+
+def test_the_lines_under_a_depthwise_window_count_as_scratch_memory():
+    """Two channels take as much room there as 64."""
+    x, weights = np.ones((1, 1, 1, 2), np.float32), np.ones((64, 16, 3, 1), np.float32)
+    window = {"dilations": [1, 65535], "pads": [15, 65535, 0, 65535]}
+    with Engine(devices="cpu", max_scratch_size="100MiB") as engine:
+        with pytest.raises(GemmserveError, match="padded input") as refusal:
+            engine.conv(x, weights, layout="NHWC", groups=2, **window)
+        assert refusal.value.code == "too_large"
+        wide = np.ones((1, 3, 100_000, 2), np.float32)
+        assert engine.conv(wide, weights[:2, :3], layout="NHWC", groups=2).data.min() == 9

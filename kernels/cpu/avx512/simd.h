@@ -1,6 +1,8 @@
 // The SIMD layer for AVX-512 F, BW, DQ and VL. portable/simd.h documents each primitive.
 #pragma once
 
+#define GEMMSERVE_AVX512_LAYER
+
 // GCC 12 takes the deliberately undefined operands of its own intrinsics for mistakes.
 #pragma GCC diagnostic push
 #ifndef __clang__

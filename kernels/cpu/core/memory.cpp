@@ -105,6 +105,10 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 
 Memory::~Memory() {
   if (size_ >= kLeastMapped) {
+#ifdef MADV_FREE
+    // This splits a shared huge page. Linux would otherwise keep all of it until memory runs short.
+    madvise(data_, whole_pages(size_), MADV_FREE);
+#endif
     munmap(data_, whole_pages(size_));
   } else if (data_) {
     operator delete(data_, std::align_val_t{kCacheLine});

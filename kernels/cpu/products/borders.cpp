@@ -4,6 +4,9 @@
 // The output falls into zones, such as the top border or the interior, whose pixels have the same
 // taps inside the image. Along a row or a column of a zone the patches are evenly spaced, so they
 // are the rows of a matrix, with one run of depth for each row of the window.
+//
+// The kernel must take the operands as they are: uint8 input, and stored int8 weights without a
+// zero point.
 #include "products/borders.h"
 
 #include <numeric>

@@ -5,6 +5,8 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
+constexpr size_t kLargestHalo = 4096;  // in pixels; every block paints it anew
+
 // How many pixels of a plane the last tap lies beyond the first.
 ptrdiff_t reach(const Geometry& g, int axis) {
   return (g.window[axis] - 1) * g.dilations[axis] / g.strides[axis];
@@ -23,9 +25,9 @@ bool Canvas::suits(const Geometry& g, const MatrixKernel& kernel) {
   const auto overlaps = [&](int axis) {
     return g.window[axis] > g.strides[axis] && reach(g, axis) <= g.output[axis];
   };
-  return kernel.depth_step == kVectorBytes && g.channels % kernel.depth_step == 0 && overlaps(0) &&
-         overlaps(1) && g.output[0] * g.output[1] >= 128 &&
-         8 * plane_width(g) <= 9 * size_t(g.output[1]);
+  return reach(g, 0) * plane_width(g) <= kLargestHalo && kernel.depth_step == kVectorBytes &&
+         g.channels % kernel.depth_step == 0 && overlaps(0) && overlaps(1) &&
+         g.output[0] * g.output[1] >= 128 && 8 * plane_width(g) <= 9 * size_t(g.output[1]);
 }
 
 Canvas::Canvas(const Geometry& g)

@@ -8,7 +8,7 @@
 
 #include "simd.h"
 
-#ifdef __AVX512BW__
+#ifdef GEMMSERVE_AVX512_LAYER
 #include "avx512_vnni/dot.h"
 #endif
 
@@ -60,7 +60,7 @@ struct WordCells {
   }
 };
 
-#ifdef __AVX512BW__
+#ifdef GEMMSERVE_AVX512_LAYER
 // Only for a CPU with VNNI.
 struct ByteCells {
   using Input = uint8_t;

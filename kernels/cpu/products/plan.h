@@ -1,11 +1,15 @@
 // How a product is cut up.
 //
-//              strip                      A task is a block of rows times a strip of columns. Both
-//         ┌───────────────┐               stay in the second-level cache, and a thread takes a
-//         block │ piece │       │               that it has gathered through strip after strip.
-//   block ├───────┼───────┤ slab
-//         │       │       │               One call of the kernel is a slab times a piece. Its sums
-//         go └───────────────┘               through the output stage from the first-level cache.
+//               strip
+//         ┌───────┬───────┐
+//         │ piece │       │ slab
+//   block ├───────┼───────┤
+//         │       │       │
+//         └───────┴───────┘
+//
+// A task is a block of rows times a strip of columns. Both stay in the second-level cache, and a
+// thread takes a block that it has gathered through strip after strip. One call of the kernel is a
+// slab times a piece. Its sums go through the output stage from the first-level cache.
 #pragma once
 
 #include <optional>

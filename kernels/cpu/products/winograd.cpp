@@ -226,8 +226,8 @@ class Winograd final : public Step, Layout {
     size_t whole = tiles;
     if (g.output[0] % M && tiles > tiles_across && end % (tiles_down * tiles_across) == 0) {
       whole -= tiles_across;
-      for (size_t i = 0; Float && i < batch * kSide;
-           ++i) {  // stale floats might be subnormal, and slow
+      // Stale floats might be subnormal, and slow.
+      for (size_t i = 0; Float && i < batch * kSide; ++i) {
         uint8_t* const unused =
             sums + (i / kSide * positions + positions - 1 - i % kSide) * sums_stride;
         std::memset(unused + whole * strip_columns * 4, 0, tiles_across * strip_columns * 4);
