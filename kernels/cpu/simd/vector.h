@@ -8,7 +8,11 @@
 #include <cstring>
 #include <type_traits>
 
+#ifdef __SANITIZE_ADDRESS__
+#define GEMMSERVE_INLINE inline  // checking every inlined copy takes minutes to compile
+#else
 #define GEMMSERVE_INLINE inline __attribute__((always_inline))
+#endif
 // Unrolls a loop of constant length early enough for arrays of vectors to live in registers.
 #define GEMMSERVE_UNROLL _Pragma("GCC unroll 16")
 

@@ -69,7 +69,8 @@ INLINE int pack_bytes(int4 x) {
       : "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
   return word;
 #else
-  return as_int(convert_uchar4(clamp(x, 0, 255)));
+  // Oclgrind applies scalar bounds to the first lane only.
+  return as_int(convert_uchar4(clamp(x, (int4)0, (int4)255)));
 #endif
 }
 
