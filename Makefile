@@ -7,7 +7,7 @@ C_FAMILY = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu example clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -33,7 +33,7 @@ test-oclgrind: build $(VENV)/.with-test
 	OCL_ICD_VENDORS=/usr/lib/oclgrind/liboclgrind-rt-icd.so PYOPENCL_NO_CACHE=1 \
 	OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -Dalways_inline=noinline" \
 	OCLGRIND_DATA_RACES=1 OCLGRIND_UNIFORM_WRITES=1 OCLGRIND_NUM_THREADS=1 \
-	$(BIN)/pytest -q -n auto tests/kernels/opencl/under_oclgrind.py $(ARGS)
+	$(BIN)/pytest -q tests/kernels/opencl/under_oclgrind.py $(ARGS)
 
 # Every path of every GPU. It fails if there is none.
 test-gpu: build $(VENV)/.with-test
@@ -62,6 +62,10 @@ bench: build $(VENV)/.with-peers
 
 bench-gpu: build $(VENV)/.with-test $(VENV)/.with-examples
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# One of examples/, against a running server: make example ARGS=resnet_onnx
+example: build $(VENV)/.with-examples
+	$(BIN)/python -m examples.$(or $(ARGS),resnet_onnx)
 
 clean:
 	rm -rf $(VENV) build

@@ -21,7 +21,11 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("snippet", snippets("docs/python.md", "python"), ids=lambda _: "")
+@pytest.mark.parametrize(
+    "snippet",
+    snippets("README.md", "python") + snippets("docs/python.md", "python"),
+    ids=lambda _: "",
+)
 def test_python_snippets(server, snippet, capsys):
     exec(snippet.replace("localhost:8000", server.url.removeprefix("http://")), {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
