@@ -1,3 +1,14 @@
-from gemmserve.service.cli import main
+"""The entry point of the `gemmserve` command."""
 
-main()
+import gc
+
+
+def main() -> None:
+    gc.set_threshold(20_000)  # by default, a fifth of the imports' time goes to collections
+    from gemmserve.service import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
