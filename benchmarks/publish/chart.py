@@ -9,9 +9,9 @@ from benchmarks.publish.figures import ISAS, load
 _GROUPS = (
     ("ResNet-18", "models-1", "ResNet-18"),
     ("ResNet-50", "models-1", "ResNet-50"),
-    ("3×3 conv, 56²×64", "int8", "56x56x64-k3s1-o64"),
-    ("1×1 conv, 56²×64", "int8", "56x56x64-k1s1-o256"),
-    ("depthwise, 112²×32", "int8", "112x112x32-k3s1-dw"),
+    ("3×3 on 56²×64", "int8", "56x56x64-k3s1-o64"),
+    ("1×1 on 56²×64", "int8", "56x56x64-k1s1-o256"),
+    ("3×3 depthwise", "int8", "112x112x32-k3s1-dw"),
     ("GEMM 1024³", "int8", "1024x1024x1024"),
     ("GEMM 16×1024²", "int8", "16x1024x1024"),
 )
