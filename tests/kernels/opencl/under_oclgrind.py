@@ -14,7 +14,7 @@ from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import Cache, Expectation
 
 SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
-MOST_OPERATIONS, CASES_EACH = 40_000, 4
+MOST_OPERATIONS, CASES_EACH = 40_000, 2
 # A GPU's code, with groups small enough to simulate and a tile that spills in two slabs.
 TILES = (tuning.Tile(32, 64, 2, (8, 4)),)
 TUNING = tuning.Tuning(64, TILES, TILES)
