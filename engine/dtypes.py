@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.torch_tensors import torch_type_name
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from gemmserve.kernels.stage import type_range
 
@@ -20,10 +21,14 @@ _SPELLINGS = {
 _BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names.split()}
 
 
+def type_name(value: object) -> str | None:
+    """The name of a type of NumPy or PyTorch, and None for anything else."""
+    return np.dtype(value).name if isinstance(value, np.dtype | type) else torch_type_name(value)
+
+
 def parse_dtype(name: object) -> DType:
-    """The type for one of its names, or for a NumPy type."""
-    if isinstance(name, np.dtype | type):
-        name = np.dtype(name).name
+    """The type for one of its names, or for a type of NumPy or PyTorch."""
+    name = type_name(name) or name
     if isinstance(name, str) and (dtype := _BY_NAME.get(name.strip().lower())) is not None:
         return dtype
     given = f"is {shorten(name, 24)!r}" if isinstance(name, str) else "is not a name"

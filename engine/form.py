@@ -132,7 +132,7 @@ def places(field: str, arity: Arity, value: Any) -> Iterator[tuple[Place, Any]]:
     if arity == Arity.LIST and not isinstance(value, list | tuple):
         raise invalid(field, "must be a list of tensors")
     if arity == Arity.NAMED and not isinstance(value, Mapping):
-        raise invalid(field, "must be an object of tensors by name")
+        raise invalid(field, 'must be an object of tensors by name, such as {"x": tensor}')
     check_count(field, len(value))
     if isinstance(value, Mapping):
         yield from ((Place(field, str(name)), value[name]) for name in sorted(value, key=str))

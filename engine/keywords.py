@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from gemmserve.engine.tensor import Tensor, TensorInfo
 
 # An array, nested lists, a tensor object of the HTTP API, or the name of stored weights.
 TensorLike = Tensor | ArrayLike | Mapping[str, Any] | str
-Quantized = Mapping[str, Any] | TensorInfo | str
+Quantized = Mapping[str, Any] | TensorInfo | DTypeLike
 
 
 class _Common(TypedDict, total=False):
@@ -21,7 +21,7 @@ class _Common(TypedDict, total=False):
 class StageFields(_Common, total=False):
     bias: TensorLike | None
     output: Quantized | None
-    rounding: str
+    rounding: Literal["double_f32", "double", "single", "float"]
     activation: str | Mapping[str, float | None] | None
     activation_input: Quantized | None
 
@@ -35,8 +35,8 @@ class GemmFields(StageFields, total=False):
 
 
 class ConvFields(StageFields, total=False):
-    layout: str
-    weights_layout: str | None
+    layout: Literal["NCHW", "NHWC"]
+    weights_layout: Literal["OIHW", "OHWI", "HWIO"] | None
     strides: int | Sequence[int]
     dilations: int | Sequence[int]
     pads: int | Sequence[int] | str
@@ -45,8 +45,8 @@ class ConvFields(StageFields, total=False):
 
 class ConcatFields(_Common, total=False):
     axis: int | None
-    layout: str
-    border: str | None
+    layout: Literal["NCHW", "NHWC"]
+    border: Literal["acl", "zero"] | None
     output: Quantized | None
 
 

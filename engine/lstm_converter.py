@@ -116,9 +116,10 @@ def _finite(values: ArrayLike, field: str) -> Array:
 
 
 def _read_model(weights: Mapping[str, ArrayLike]) -> _FloatLstm:
-    layers = [key for key in weights if "weight_ih" in key]
+    keys = weights if isinstance(weights, Mapping) else ()
+    layers = [key for key in keys if "weight_ih" in key]
     if not layers:
-        raise invalid("weights", "has no weight_ih_l0; pass the state dict of a torch.nn.LSTM")
+        raise invalid("weights", "has no weight_ih_l0; pass the state_dict() of a torch.nn.LSTM")
     if len(layers) > 1:
         complaint = f"holds {layers[0]} and {layers[1]}; convert one layer and direction at a time"
         raise invalid("weights", complaint)

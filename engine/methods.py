@@ -76,14 +76,14 @@ class OperatorMethods(ABC):
 
     def infer(
         self,
-        name: str,
+        model: str,
         inputs: Mapping[str, TensorLike],
         *,
         outputs: Sequence[str] | None = None,
         **fields: Unpack[InferFields],
     ) -> dict[str, Tensor]:
         """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
-        return self._run("infer", {"model": name, "inputs": inputs, "outputs": outputs, **fields})
+        return self._run("infer", {"model": model, "inputs": inputs, "outputs": outputs, **fields})
 
 
 def find_operator(name: str) -> type[Operator]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -93,6 +94,7 @@ class Tensor:
         scale: ArrayLike | None = None,
         zero_point: ArrayLike | None = 0,
         axis: int | None = None,
+        *,
         dtype: DTypeLike | None = None,
     ) -> None:
         array = as_array(data)
@@ -120,6 +122,16 @@ class Tensor:
     @property
     def axis(self) -> int | None:
         return self.info.axis
+
+    def dequantize(self) -> Array:
+        """The real values, as float32. Floats are returned as they are."""
+        if self.dtype == FLOAT32:
+            return self.data
+        if self.scale is None:
+            raise invalid("scale", "is missing; raw integers are in .data", "missing_field")
+        scale, zero = (along_axis(self.info, part) for part in (self.scale, self.zero_point))
+        steps = np.clip(self.data.astype(np.int64) - zero, *type_range(INT32))
+        return np.asarray(steps.astype(FLOAT32) * scale)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.data, dtype, copy=copy)
@@ -206,8 +218,16 @@ def as_array(data: object, field: str = "data") -> Array:
             raise invalid(field, "is ragged; every row must have the same length") from None
         raise invalid(field, f"cannot be read as an array: {error}") from None
     if array.dtype.kind not in "fiu":
-        raise invalid(field, "must hold numbers only")
+        raise invalid(field, f"must hold numbers only{_cure_for(data, array)}")
     return array
+
+
+def _cure_for(data: object, array: Array) -> str:
+    if isinstance(data, os.PathLike):
+        return "; load the file first, as with numpy.load"
+    if hasattr(data, "state_dict"):
+        return "; pass the module's state_dict(), or one of its tensors"
+    return "; write them without quotes" if array.dtype.kind == "U" else ""
 
 
 def parse_shape(shape: object) -> Shape:
@@ -267,4 +287,5 @@ def _parse_zero_point(zero_point: object, dtype: DType) -> ZeroPoint:
 
 
 def _format_quantization(info: TensorInfo) -> str:
-    return "".join(f", {name}={value!s}" for name, value in quantization_of(info).items())
+    with np.printoptions(threshold=8):
+        return "".join(f", {name}={value!s}" for name, value in quantization_of(info).items())

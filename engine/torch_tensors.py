@@ -12,6 +12,12 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def torch_type_name(value: object) -> str | None:
+    """`uint8` for `torch.uint8`, and None for what is no type of PyTorch's."""
+    is_type = isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+    return str(value).removeprefix("torch.") if is_type else None
+
+
 def torch_data(tensor: Any, field: str) -> Any:
     """An array that shares the tensor's memory where it can."""
     if tensor.device.type != "cpu":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
+from gemmserve.engine.keywords import TensorLike
 from gemmserve.engine.operands import TENSOR_FIELDS, read_tensor
 from gemmserve.engine.store.catalog import Catalog, check_name
 from gemmserve.engine.store.record import ALONE, Member, Record
@@ -32,7 +33,12 @@ class Weights:
         self._catalog = catalog
 
     def put(
-        self, name: str, weights: Any, *, quantize: str | None = None, axis: int | None = None
+        self,
+        name: str,
+        weights: TensorLike,
+        *,
+        quantize: str | None = None,
+        axis: int | None = None,
     ) -> str:
         """Stores a tensor, or a dict of them as a group, and returns the digest.
 

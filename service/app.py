@@ -62,6 +62,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Front:
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,  # curl follows no redirect, and would print nothing
         responses=schemas.ERRORS,
         exception_handlers={
             GemmserveError: _refuse,
@@ -110,12 +111,16 @@ async def _no_such_route(request: Request, error: HTTPException) -> Reply:
         # Starlette names the methods of the first route only.
         routes = [r for r in request.app.routes if r.matches(request.scope)[0] != Match.NONE]
         allowed = ", ".join(sorted({method for route in routes for method in route.methods}))
-        cure = "upload with PUT, as curl -T does" if "PUT" in allowed else "see /docs"
+        cure = "upload with PUT, as curl -T does" if "PUT" in allowed else f"use {allowed}"
         message = f"{path} does not take {request.method}; {cure}"
         reply = error_reply(GemmserveError(message, "method_not_allowed"))
         reply.raw_headers.append((b"allow", allowed.encode()))
         return reply
-    cure = suggest(
-        path, [*request.app.shortcuts, "/weights", "/models", "/devices", "/health", "/docs"]
-    )
+    known = [*request.app.shortcuts, "/weights", "/models", "/devices", "/health", "/docs"]
+    if path.endswith("/"):
+        cure = "drop the final /"
+    elif path.startswith("/v2/"):
+        cure = "/docs lists those under /v2, and a model is loaded by PUT /models/NAME"
+    else:
+        cure = suggest(path, known)
     return error_reply(GemmserveError(f"there is no route {path}; {cure}", "not_found"))

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.app import create_app
-from gemmserve.service.cli.serve import read_settings
+from gemmserve.service.settings import read_settings
 
 
 def _start_replica() -> ASGIApp:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_data_path
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.functions.operator import explain
 from gemmserve.engine.settings import GIB, KIB, MIB, EngineSettings, Size, StoreLocation
 
 
@@ -53,3 +56,16 @@ class ServerSettings(BaseSettings, EngineSettings):
     shutdown_timeout: int = Field(
         30, ge=0, description="Seconds to finish accepted requests after that."
     )
+
+
+def read_settings(**flags: str | None) -> ServerSettings:
+    """From the flags that were given, and the environment."""
+    try:
+        given: dict[str, Any] = {name: text for name, text in flags.items() if text is not None}
+        return ServerSettings(**given)
+    except ValidationError as error:
+        reason = explain(error)
+        name = str(reason.field)
+        raise GemmserveError(
+            f"--{name.replace('_', '-')}{str(reason).removeprefix(name)}"
+        ) from None

@@ -6,6 +6,7 @@ python -m tests.test_public > tests/public.txt
 
 import dataclasses
 import inspect
+import re
 import tempfile
 from pathlib import Path
 from typing import Unpack, get_args, get_origin, get_type_hints
@@ -13,10 +14,9 @@ from typing import Unpack, get_args, get_origin, get_type_hints
 import typer
 
 import gemmserve
-from gemmserve.service.app import create_app
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
-from gemmserve.service.settings import ServerSettings
+from tests.serving import serving
 
 
 def parameters(name, function):
@@ -70,10 +70,9 @@ def flags():
 
 
 def http():
-    with tempfile.TemporaryDirectory() as store:
-        settings = ServerSettings(store=store, devices="cpu")
-        with gemmserve.Engine(store=store, devices="cpu", threads=1) as engine:
-            document = create_app(settings, engine._core).openapi()
+    with tempfile.TemporaryDirectory() as store, serving(store, threads=1) as served:
+        document, metrics = served.http.get("/openapi.json").json(), served.http.get("/metrics")
+        answer = served.http.post("/gemm", json={"a": [[1]], "b": [[1]]})
     for path, methods in document["paths"].items():
         for method, route in methods.items():
             yield f"{method.upper()} {path}"
@@ -83,6 +82,8 @@ def http():
     for name, schema in document["components"]["schemas"].items():
         yield from (f"field {name}.{field}" for field in schema.get("properties", ()))
     yield from (f"error {code} {status}" for code, status in STATUS.items())
+    yield from (f"metric {name}" for name in re.findall(r"# TYPE (gemmserve_\w+)", metrics.text))
+    yield from (f"header {name}" for name in answer.headers if re.match("gemm|server-|x-", name))
 
 
 def surface():

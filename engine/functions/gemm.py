@@ -78,7 +78,7 @@ class Gemm(StagedOperator):
         rows, depth = self.a.shape[-2:][:: -1 if self.transpose_a else 1]
         b_depth, columns = self.b.shape[-2:][:: -1 if self.transpose_b else 1]
         if depth != b_depth:
-            complaint = f"a has {depth} columns but b has {b_depth} rows"
+            complaint = f"a has {_count(depth, 'column')} but b has {_count(b_depth, 'row')}"
             if self.transpose_a or self.transpose_b:
                 complaint += " after transposing"
             if depth == columns:
@@ -200,6 +200,10 @@ class Gemm(StagedOperator):
         if not leads or output.info.axis == 0 or (c is not None and c.rank == a.rank):
             return ()
         return ("a",)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _broadcast(first: Shape, second: Shape) -> Shape | None:

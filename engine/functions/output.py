@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field, WithJsonSchema, model_validator
 
 from gemmserve.engine.builder import Builder, Value, check_size
+from gemmserve.engine.dtypes import type_name
 from gemmserve.engine.errors import GemmserveError, invalid, nested
 from gemmserve.engine.functions.activation import NONE, Activation, ActivationField
 from gemmserve.engine.functions.operator import Operator, Options, cased
@@ -39,7 +39,7 @@ class Quantization(Options):
             return {"dtype": value.dtype, **quantization_of(value)}
         if isinstance(value, dict):  # a result's description, sent back: its shape is inferred
             return {key: item for key, item in value.items() if key != "shape"}
-        return {"dtype": value} if isinstance(value, str | type | np.dtype) else value
+        return {"dtype": value} if isinstance(value, str) or type_name(value) else value
 
     def describe(self, shape: Sequence[int], dtype: DType | None, field: str) -> TensorInfo:
         """These fields on a tensor of `shape`. `dtype` serves if they name no type."""

@@ -79,6 +79,9 @@ class _Layer:
         self.input = self._input()
         self.batch, self.features = self.input.shape[-2:]
         self.cells = self.outputs = self._rows("input_to_forget_weights")
+        taken = request.input_to_forget_weights.shape[1]
+        if request.weights and self.features != taken:
+            raise invalid("input", f"has {self.features} features, but the weights take {taken}")
         builder.tabulate(len(self.gates) * self.cells)
         if self._has("projection_weights"):
             self.outputs = self._rows("projection_weights")

@@ -84,6 +84,9 @@ class QlstmFields(Operator):
     def complete(cls, fields: dict[str, Any], builder: Builder) -> dict[str, Any]:
         stored = cls._read_group(fields["weights"], builder) if "weights" in fields else {}
         merged = stored | fields
+        if not any(name.endswith("_weights") for name in merged):
+            cure = "name a stored group, or send each of an LSTM's tensors"
+            raise invalid("weights", f"is missing; {cure}", "missing_field")
         for name, dtype in STATE_TYPES.items():
             if name not in merged:
                 cure = 'to start from zero, send its quantization alone, as {"scale": …}'

@@ -16,13 +16,15 @@ def model_bytes(source: ModelSource) -> Bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise invalid("model", "must be the path of an ONNX file, or its bytes")
+        raise invalid("model", "must be the path of an ONNX file, or its bytes; export it first")
     import onnx
     from google.protobuf.message import EncodeError
 
     from gemmserve.engine.graph.read import parse
 
     path = Path(source).expanduser()
+    if not path.exists():
+        raise GemmserveError(f"there is no file {path.absolute()}", "unreadable", "model")
     try:
         data = path.read_bytes()
         model = parse(data)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from gemmserve.engine.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError, invalid, suggest
@@ -24,7 +25,7 @@ class Infer(Operator):
     name: ClassVar[str] = "infer"
     examples: ClassVar[dict[str, dict[str, Any]]] = {"one input": {"inputs": {"x": [[1, 2, 3]]}}}
 
-    model: str = Field("", description="Over HTTP, this comes from the path.")
+    model: SkipJsonSchema[str] = ""  # over HTTP, it comes from the path
     inputs: dict[str, Operand] = Field(description="Each of the model's inputs, by name.")
     outputs: _Names | None = Field(
         None, description="Any of the model's tensors, by name. By default, its outputs."
@@ -68,7 +69,8 @@ class Infer(Operator):
                 raise invalid(field, "is missing", "missing_field")
             values[name] = value = builder.as_type(self.inputs[name], spec.dtype, field)
             if value.dtype != spec.dtype:
-                raise invalid(f"{field}.dtype", f"is {value.dtype}; the model takes {spec.dtype}")
+                complaint = f"is {value.dtype}, but the model takes {spec.dtype}; convert it"
+                raise invalid(f"{field}.dtype", complaint)
             if not _fits(value.shape, spec):
                 raise _misshapen(field, value, spec)
         return values

@@ -16,8 +16,14 @@ from gemmserve.service.cli.push import push
 from gemmserve.service.cli.serve import serve
 from gemmserve.service.cli.tune import tune
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, devices, tune, gemm, push, bench):
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (serve, push, gemm, devices, bench, tune):
     app.command()(command)
 
 
@@ -39,5 +45,8 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="gemmserve")
-    except (GemmserveError, OSError) as error:
+    except GemmserveError as error:
         sys.exit(f"gemmserve: {error}")
+    except OSError as error:
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error
+        sys.exit(f"gemmserve: {reason}")

@@ -7,7 +7,6 @@ import statistics
 import time
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,7 +15,8 @@ import typer
 
 from gemmserve.engine.engine import Engine
 from gemmserve.engine.tensor import Tensor
-from gemmserve.service.cli.serve import read_settings
+from gemmserve.service.cli.progress import progress_bar
+from gemmserve.service.settings import read_settings
 
 
 @dataclass(frozen=True)
@@ -54,35 +54,36 @@ _CASES = (
 
 
 def bench(
-    devices: Annotated[str | None, typer.Option(help="auto, cpu or cpu,opencl.")] = None,
-    threads: str | None = None,
-    cpu_isa: str | None = None,
+    devices: Annotated[
+        str | None, typer.Option(help="auto, cpu or cpu,opencl, as for serve.")
+    ] = None,
+    threads: Annotated[str | None, typer.Option(help="As for serve.")] = None,
+    cpu_isa: Annotated[str | None, typer.Option(help="As for serve.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="To spend on each figure.")] = 0.25,
-    json: Annotated[Path | None, typer.Option(help="Also save the figures to this file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Time common shapes on each device, with weights prepared and transfers included."""
-    from rich.console import Console
-    from rich.progress import track
+    """Time common shapes on each device.
 
+    The weights are prepared beforehand, and transfers are included.
+    """
     settings = read_settings(devices=devices, threads=threads, cpu_isa=cpu_isa)
-    console = Console(stderr=True)
     with Engine(**settings.model_dump(include={"devices", "threads", "cpu_isa"})) as engine:
         found = [device for device in engine.devices()["devices"] if device["up"]]
         runs = [(d["id"], t, case) for d in found for t in ("int8", "float32") for case in _CASES]
-        shown = track(
-            runs, "Timing", console=console, transient=True, disable=not console.is_terminal
-        )
-        results = [_measure(engine, *run, seconds) for run in shown]
+        with progress_bar() as bar:
+            shown = bar.track(runs, description="Timing")
+            results = [_measure(engine, *run, seconds) for run in shown]
+    if as_json:
+        figures = {"version": version("gemmserve"), "devices": found, "results": results}
+        print(orjson.dumps(figures, option=orjson.OPT_INDENT_2).decode())
+        return
     for device in found:
         print(
             f"\n{device['id']}: {device['name']} ({device['path']})\n{'µs':>52}{'GOP/s':>9}  kernel"
         )
         for row in (row for row in results if row["device"] == device["id"]):
-            figures = f"{row['microseconds']:12.1f}{row['gigaops']:9.1f}"
-            print(f"{row['dtype']:8}{row['case']:32}{figures}  {row['kernel']}")
-    if json:
-        saved = {"version": version("gemmserve"), "devices": found, "results": results}
-        json.write_bytes(orjson.dumps(saved, option=orjson.OPT_INDENT_2))
+            speed = f"{row['microseconds']:12.1f}{row['gigaops']:9.1f}"
+            print(f"{row['dtype']:8}{row['case']:32}{speed}  {row['kernel']}")
 
 
 def _measure(

@@ -9,8 +9,8 @@ import typer
 
 from gemmserve.engine.engine import Engine
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.service.cli.serve import read_settings
 from gemmserve.service.client.blocking import Client
+from gemmserve.service.settings import read_settings
 
 
 def devices(
@@ -20,7 +20,7 @@ def devices(
     url: Annotated[str | None, typer.Option(help="Ask this server instead.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print what GET /devices would.")] = False,
 ) -> None:
-    """List the devices that a server here would use, or why it would have no GPU."""
+    """List this machine's devices, or say why no GPU is used."""
     settings = read_settings(devices=kinds)
     local = settings.model_dump(include=EngineSettings.model_fields.keys() - {"store"})
     with Client(url) if url else Engine(**local) as engine:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -19,21 +21,28 @@ def gemm(
     a: Annotated[Path, typer.Argument(help="[…, M, K], as .npy")],
     b: Annotated[Path, typer.Argument(help="[…, K, N]")],
     c: Annotated[Path | None, typer.Argument(help="Added to the product.")] = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transpose_a: Annotated[bool, typer.Option("--transpose-a")] = False,
-    transpose_b: Annotated[bool, typer.Option("--transpose-b")] = False,
+    alpha: Annotated[float, typer.Option(help="Multiplies the product.")] = 1.0,
+    beta: Annotated[float, typer.Option(help="Multiplies c.")] = 1.0,
+    transpose_a: Annotated[bool, typer.Option("--transpose-a", help="a is […, K, M].")] = False,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b", help="b is […, N, K].")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Save the result instead of printing it.")
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, auto, opencl or a device's id.")] = "cpu",
 ) -> None:
-    """Compute alpha·AB + beta·c. Two 8-bit operands give int32, and all others float32."""
+    """Multiply .npy files, with no server.
+
+    This computes alpha·AB + beta·c. Two 8-bit operands give int32, and all others float32.
+    """
+    if c and not output and not c.exists():
+        raise GemmserveError(
+            f"there is no {c} to add to the product; to save the result, use -o {c}"
+        )
     left, right, addend = _load(a), _load(b), _as_floats(c, _load(c)) if c else None
     if not (is_8_bit(left.dtype) and is_8_bit(right.dtype)):
         left, right = _as_floats(a, left), _as_floats(b, right)
     kinds = {"cpu": "cpu", "auto": "auto"}.get(device.lower(), "cpu,opencl")
-    with Engine(devices=kinds) as engine:
+    with _naming_flags(), Engine(devices=kinds) as engine:
         result = engine.gemm(
             left,
             right,
@@ -49,6 +58,15 @@ def gemm(
         return
     with output.open("wb") as file:
         np.save(file, result.data)
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except GemmserveError as error:
+        message = str(error).replace("transpose_", "--transpose-")
+        raise GemmserveError(message, error.code, error.field) from None
 
 
 def _load(path: Path) -> Array:

@@ -12,13 +12,14 @@ import typer
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.safetensors import Bytes
+from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.client import calls
 from gemmserve.service.client.http import DEFAULT_URL, Server
 from gemmserve.service.client.transport import Transport
 
 
 def push(
-    name: str,
+    name: Annotated[str, typer.Argument(help="What requests will call it.")],
     file: Annotated[
         Path,
         typer.Argument(
@@ -27,13 +28,18 @@ def push(
             help="A .onnx model, or weights as .npy, .safetensors or JSON.",
         ),
     ],
-    url: Annotated[str, typer.Option(envvar="GEMMSERVE_URL")] = DEFAULT_URL,
+    url: Annotated[str, typer.Option(help="The server.")] = DEFAULT_URL,
     scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,
-    zero_point: str | None = None,
-    axis: Annotated[int | None, typer.Option(help="What scales are for each index of.")] = None,
+    zero_point: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    axis: Annotated[
+        int | None, typer.Option(help="The axis that has a scale for each index.")
+    ] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 quantizes floats.")] = None,
 ) -> None:
-    """Store a file under NAME, and print its digest. A key is read from GEMMSERVE_API_KEY."""
+    """Upload weights or a model, and print the digest.
+
+    An API key is read from GEMMSERVE_API_KEY.
+    """
     given = {"scale": scale, "zero_point": zero_point, "axis": axis, "quantize": quantize}
     if file.suffix.lower() != ".onnx":
         call = calls.put_file("weights", name, [_map(file)], **given)
@@ -41,7 +47,7 @@ def push(
         raise GemmserveError("a model takes no quantization options; quantize it beforehand")
     else:
         call = calls.put_model(name, file)
-    print(_upload(url, call, name))
+    print(_upload(url, call))
 
 
 def _map(path: Path) -> Bytes:
@@ -51,13 +57,16 @@ def _map(path: Path) -> Bytes:
         return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
-def _upload(url: str, call: calls.Call[str], title: str) -> str:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+def _upload(url: str, call: calls.Call[str]) -> str:
+    from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
-    console = Console(stderr=True)
-    columns = (title, BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with bar, closing(Transport(Server(url, api_key=None, timeout=600, retries=3))) as transport:
-        task = bar.add_task("", total=sum(map(len, call.body)))
-        return transport.send(call, progress=lambda sent: bar.update(task, completed=sent))
+    columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    server, size = Server(url, api_key=None, timeout=600, retries=3), sum(map(len, call.body))
+    with progress_bar(*columns) as bar, closing(Transport(server)) as transport:
+        task = bar.add_task("Uploading", total=size)
+
+        def show(sent: int) -> None:
+            doing = "Uploading" if sent < size else "The server is checking and storing it"
+            bar.update(task, completed=sent, description=doing)
+
+        return transport.send(call, progress=show)

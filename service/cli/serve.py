@@ -3,43 +3,32 @@
 from __future__ import annotations
 
 import inspect
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.functions.operator import explain
-from gemmserve.service.settings import ServerSettings
+from gemmserve.service.settings import ServerSettings, read_settings
 
 
 def serve(**flags: str | None) -> None:
-    """Serve over HTTP. Each flag can also be set by a variable, such as GEMMSERVE_PORT."""
+    """Serve over HTTP.
+
+    Each flag can also be set by a variable, such as GEMMSERVE_PORT.
+    """
     from gemmserve.service import server
 
     server.serve(read_settings(**flags))
 
 
-def read_settings(**flags: str | None) -> ServerSettings:
-    """From the flags that were given, and the environment."""
-    try:
-        given: dict[str, Any] = {name: text for name, text in flags.items() if text is not None}
-        return ServerSettings(**given)
-    except ValidationError as error:
-        reason = explain(error)
-        name = str(reason.field)
-        raise GemmserveError(
-            f"--{name.replace('_', '-')}{str(reason).removeprefix(name)}"
-        ) from None
-
-
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    is_size = isinstance(field.default, ByteSize)
+    """Its value stays text, for the settings to check, and is None unless the flag is given."""
+    shown = _shown(field.default)
     option = typer.Option(
-        help=field.description,
-        metavar="SIZE" if is_size else "VALUE",
-        show_default=_shown(field.default),
+        help=f"{field.description}  [default: {shown}]" if shown else field.description,
+        metavar=_placeholder(field),
     )
     annotation = (
         Annotated[bool | None, option]
@@ -51,12 +40,17 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     )
 
 
-def _shown(default: object) -> str | bool:
+def _placeholder(field: FieldInfo) -> str:
+    kinds: dict[object, str] = {ByteSize: "SIZE", int: "N", int | None: "N", float: "N"}
+    return "FILE" if field.annotation == Path | None else kinds.get(field.annotation, "TEXT")
+
+
+def _shown(default: object) -> str:
     if isinstance(default, ByteSize):
         return default.human_readable().replace(".0", "")
     if type(default) in (int, float):
         return f"{default:g}"
-    return isinstance(default, str) and default
+    return default if isinstance(default, str) else ""
 
 
 _FIELDS = sorted(

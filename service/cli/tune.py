@@ -10,7 +10,8 @@ from gemmserve.engine.devices.opencl import discover_allowed
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.kernels import opencl
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
-from gemmserve.service.cli.serve import read_settings
+from gemmserve.service.cli.progress import progress_bar
+from gemmserve.service.settings import read_settings
 
 
 def tune(
@@ -21,7 +22,10 @@ def tune(
         str | None, typer.Option(help="The path to tune. By default, the one that would serve.")
     ] = None,
 ) -> None:
-    """Time tile sizes on each idle GPU, and save the best for this user's servers."""
+    """Find and save the best tile sizes for each GPU.
+
+    The GPU should be idle. This user's servers read the choice when they start.
+    """
     settings = read_settings(devices=kinds, opencl_path=opencl_path)
     found = discover_allowed(settings)
     if not found.devices:
@@ -34,12 +38,9 @@ def tune(
 
 
 def _tune_one(info: opencl.DeviceInfo, path: str | None) -> None:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from gemmserve.kernels.opencl import tune as tuner
 
-    with Progress(console=Console(stderr=True), transient=True) as bar:
+    with progress_bar() as bar:
         task = bar.add_task(f"Testing {info.name}", total=None)
         backend = opencl.OpenClBackend(info, path)
         backend.close()

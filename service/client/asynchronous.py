@@ -91,14 +91,14 @@ class AsyncClient:
 
     async def infer(
         self,
-        name: str,
+        model: str,
         inputs: Mapping[str, TensorLike],
         *,
         outputs: Sequence[str] | None = None,
         **fields: Unpack[InferFields],
     ) -> dict[str, Tensor]:
         """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
-        return await self._run("infer", model=name, inputs=inputs, outputs=outputs, **fields)
+        return await self._run("infer", model=model, inputs=inputs, outputs=outputs, **fields)
 
     async def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -122,7 +122,12 @@ class AsyncWeights:
         self._send = transport.send
 
     async def put(
-        self, name: str, weights: Any, *, quantize: str | None = None, axis: int | None = None
+        self,
+        name: str,
+        weights: TensorLike,
+        *,
+        quantize: str | None = None,
+        axis: int | None = None,
     ) -> str:
         """Stores a tensor, or a dict of them as a group, and returns the digest."""
         call = await asyncio.to_thread(calls.put_weights, name, weights, quantize, axis)

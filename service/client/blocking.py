@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from gemmserve.engine.graph.files import ModelSource
+from gemmserve.engine.keywords import TensorLike
 from gemmserve.engine.methods import OperatorMethods
 from gemmserve.engine.models import ModelInfo
 from gemmserve.engine.tensor import Tensor, TensorInfo
@@ -62,7 +63,12 @@ class RemoteWeights:
         self._send = transport.send
 
     def put(
-        self, name: str, weights: Any, *, quantize: str | None = None, axis: int | None = None
+        self,
+        name: str,
+        weights: TensorLike,
+        *,
+        quantize: str | None = None,
+        axis: int | None = None,
     ) -> str:
         """Stores a tensor, or a dict of them as a group, and returns the digest."""
         return self._send(calls.put_weights(name, weights, quantize, axis))

@@ -24,6 +24,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 BROKEN = (OSError, httptools.HttpParserError)  # what a connection can raise
 
 _PASSING = ("overloaded", "draining", "replaced", "out_of_memory", "unavailable", "timeout")
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # by the release of OpenSSL
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _JOINED_AT_MOST, _CHUNK = 1 << 16, 1 << 22
 
@@ -82,7 +83,7 @@ class Answer:
     def feed(self, data: bytes) -> None:
         """Takes what was received, which is empty once the connection has closed."""
         if not data:
-            raise ConnectionError("the connection closed before the answer's end")
+            raise ConnectionResetError("the connection closed before the answer's end")
         self._parser.feed_data(data)
         if self.status:
             del self._parser  # it refers back to this
@@ -134,11 +135,17 @@ class Attempts:
             cure = "name its authority in the variable SSL_CERT_FILE"
             message = f"{url} is not trusted: {cause.verify_message}; {cure}"
             raise GemmserveError(message, "untrusted") from None
+        if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS:
+            raise invalid(
+                "url", f"is {url}, but that port does not speak TLS; use http://"
+            ) from None
         self._maybe_done |= not isinstance(cause, ConnectionRefusedError)
         if was_idle:  # the server closes connections that lie idle
             return 0.0
-        message = f"cannot reach {url} ({cause}); is `gemmserve serve` running there?"
-        return self._pause(GemmserveError(message, "unavailable"))
+        cure = "is `gemmserve serve` running there?"
+        if isinstance(cause, ConnectionResetError) and not self._server.tls:
+            cure += " If it serves TLS, use https://"
+        return self._pause(GemmserveError(f"cannot reach {url} ({cause}); {cure}", "unavailable"))
 
     def _pause(self, error: GemmserveError) -> float:
         if error.code not in _PASSING or self._failures >= self._server.retries:

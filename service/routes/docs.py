@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
+from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
 
 from gemmserve.engine.errors import GemmserveError
 
@@ -18,8 +18,8 @@ def add_routes(app: FastAPI) -> None:
     """Links are relative, so the page also works under a proxy's prefix."""
 
     @app.get("/", include_in_schema=False)
-    async def index() -> RedirectResponse:
-        return RedirectResponse("docs")
+    async def index() -> PlainTextResponse:
+        return PlainTextResponse("This is gemmserve; see /docs\n", 307, {"location": "docs"})
 
     @app.get("/docs", include_in_schema=False)
     async def page() -> HTMLResponse:

@@ -20,7 +20,7 @@ from gemmserve.service.compute import Compute, Endpoint
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.routes import schemas
-from gemmserve.service.routes.weights import Listed
+from gemmserve.service.routes.weights import StoredName
 from gemmserve.service.wire import media
 
 Name = Annotated[str, Path(json_schema_extra=schemas.NAME_SCHEMA, examples=["resnet"])]
@@ -46,10 +46,10 @@ class StoredModel(BaseModel):
 
 
 class ModelList(BaseModel):
-    models: list[Listed]
+    models: list[StoredName]
 
 
-class Inferred(BaseModel):
+class InferResults(BaseModel):
     outputs: schemas.Results
 
 
@@ -100,7 +100,7 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
         exchange.reserve_at_most(2 * record.nbytes)
         return Reply([await exchange.offload(Lane.STORE, lambda: models.get(name))], wanted)
 
-    @app.delete("/models/{name}", tags=["models"], response_model=Listed)
+    @app.delete("/models/{name}", tags=["models"], response_model=StoredName)
     async def delete_model(request: Request, name: Name) -> Reply:
         await Exchange.of(request, "models").offload(Lane.STORE, lambda: models.delete(name))
         log.info("a model was deleted", extra={"model": name})
@@ -108,7 +108,7 @@ def add_routes(app: FastAPI, core: Core, compute: Compute) -> None:
 
     inference: dict[str, Any] = {
         "tags": ["models"],
-        "response_model": Inferred,
+        "response_model": InferResults,
         "openapi_extra": schemas.request_body(Infer),
     }
 

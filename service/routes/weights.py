@@ -47,12 +47,12 @@ class StoredWeights(schemas.TensorObject):
     members: dict[str, schemas.TensorObject] | None = None
 
 
-class Listed(BaseModel):
+class StoredName(BaseModel):
     name: str
 
 
 class WeightsList(BaseModel):
-    weights: list[Listed]
+    weights: list[StoredName]
 
 
 def add_routes(app: FastAPI, core: Core) -> None:
@@ -70,6 +70,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         scale: Annotated[str | None, Query(description="A number, or a JSON list.")] = None,
         zero_point: str | None = None,
         axis: str | None = None,
+        dtype: Annotated[str | None, Query(description="The type to store it as.")] = None,
         quantize: Annotated[str | None, Query(description="`int8` quantizes floats.")] = None,
     ) -> Reply:
         """Stores a JSON tensor, a `.npy` file, or a safetensors file as a group."""
@@ -112,7 +113,7 @@ def add_routes(app: FastAPI, core: Core) -> None:
         exchange.reserve_at_most(sum(info.nbytes for info in infos))
         return await exchange.offload(Lane.STORE, lambda: _download(weights.get(name), wanted))
 
-    @app.delete("/weights/{name:path}", tags=["weights"], response_model=Listed)
+    @app.delete("/weights/{name:path}", tags=["weights"], response_model=StoredName)
     async def delete_weights(request: Request, name: Name) -> Reply:
         await Exchange.of(request, "weights").offload(Lane.STORE, lambda: weights.delete(name))
         log.info("weights were deleted", extra={"weights": name})
@@ -135,7 +136,10 @@ def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
 def _check_format(exchange: Exchange, start: Bytes, size: int) -> None:
     """Files say what they are, and `curl -T` does not, so the bytes decide."""
     stated, found = media.media_type(exchange.header(b"content-type")), media.sniff(start)
-    if stated not in (*media.ANSWERS, media.BINARY) or found == media.NPZ:
+    if found == media.NPZ:
+        message = "a .npz or PyTorch archive cannot be stored; save it as safetensors or as .npy"
+        raise GemmserveError(message, "unsupported_encoding")
+    if stated not in (*media.ANSWERS, media.BINARY):
         raise GemmserveError(
             "weights must be a JSON tensor, a .npy file or a safetensors file, sent as the whole "
             "body: curl -T FILE",

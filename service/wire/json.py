@@ -239,6 +239,8 @@ def _parse(text: bytes, subject: str, in_part: bool) -> Any:
     }.get(media.sniff(text), f"{reason[:1].lower()}{reason[1:120]}")
     if text.startswith((b"\xff\xfe", b"\xfe\xff")):
         cure = "it is UTF-16; save it as UTF-8"
+    elif text[-5:].lower().endswith((b".json", b".npy")):
+        cure = "it is a file's name; to send the file, put @ before it"
     raise GemmserveError(
         f"{subject} is not valid JSON: {cure if text else 'it is empty'}", "unreadable"
     )

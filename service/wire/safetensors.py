@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from gemmserve.engine import safetensors
-from gemmserve.engine.dtypes import is_ready
+from gemmserve.engine.dtypes import is_ready, type_name
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.form import MAX_TENSORS, places
 from gemmserve.engine.functions.operator import Arity
@@ -148,9 +148,10 @@ def _plain(value: object) -> object:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.dtype | type):
-        return np.dtype(value).name
-    raise GemmserveError(f"a {type(value).__name__} cannot be sent as a field")
+    if name := type_name(value):
+        return name
+    cure = "; store a group with weights.put, and pass its name" * isinstance(value, Tensor)
+    raise GemmserveError(f"a {type(value).__name__} cannot be sent as an option{cure}")
 
 
 # Not orjson, which would turn a NaN that the server must refuse into a null.

@@ -5,9 +5,12 @@ import gc
 
 def main() -> None:
     gc.set_threshold(20_000)  # by default, a fifth of the imports' time goes to collections
-    from gemmserve.service import cli
+    try:
+        from gemmserve.service import cli
 
-    cli.main()
+        cli.main()
+    except KeyboardInterrupt:  # which Typer deals with only once the imports are done
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

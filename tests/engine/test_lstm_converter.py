@@ -34,9 +34,7 @@ def float_lstm(weights, x):
 def relative_error(api, weights, expected):
     api.weights.put("converted", convert_lstm(weights, SEQUENCES[:, 2:]))
     y = api.qlstm(SEQUENCES[:, :2], weights="converted")["output"]
-    return np.linalg.norm(
-        (np.float64(y.data) - y.zero_point) * y.scale - expected
-    ) / np.linalg.norm(expected)
+    return np.linalg.norm(y.dequantize() - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"outputs": 10}, {"bias": False}], ids=str)
@@ -86,3 +84,14 @@ def test_bad_input_is_named(changes, calibration, field):
     with pytest.raises(GemmserveError) as refusal:
         convert_lstm(weights, calibration)
     assert refusal.value.field == field
+
+
+def test_a_module_in_place_of_its_state_dict_is_named():
+    with pytest.raises(GemmserveError, match="pass the state_dict"):
+        convert_lstm(object(), SEQUENCES)
+
+
+def test_input_of_another_width_is_blamed_and_not_the_stored_weights(engine):
+    engine.weights.put("narrow", convert_lstm(state_dict(), SEQUENCES))
+    with pytest.raises(GemmserveError, match="input has 6 features, but the weights take 7"):
+        engine.qlstm(SEQUENCES[..., 1:], weights="narrow")

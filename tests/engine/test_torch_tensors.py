@@ -47,3 +47,10 @@ def test_quantized_tensors_bring_their_scales(api):
 def test_a_tensor_elsewhere_names_the_cure(api):
     with pytest.raises(GemmserveError, match=r"a.* is on the device meta; call its \.cpu"):
         api.gemm(torch.ones(1, 3, device="meta"), B)
+
+
+def test_types_as_they_are(api):
+    a = Tensor([[2]], 0.5, dtype=torch.int8)
+    assert api.gemm(a, a, output=torch.float32).data == 1
+    y = api.gemm(a, a, output={"dtype": torch.uint8, "scale": 0.125})
+    assert_array_equal(y.data, np.uint8([[8]]), strict=True)

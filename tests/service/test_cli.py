@@ -1,15 +1,19 @@
 import json
+import re
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
+from gemmserve.__main__ import main as entry_point
 from gemmserve.service.cli import main
-from gemmserve.service.cli.serve import read_settings
+from gemmserve.service.cli.push import push
+from gemmserve.service.settings import read_settings
 from tests.engine.graph.networks import float_model
 from tests.serving import server_process
 
@@ -35,8 +39,9 @@ def test_gemm_on_files(run):
     assert run("gemm", "a.npy", "b.npy", "c.npy", "--alpha", 2, "--beta", -1, "-o", "out") == ""
     assert_array_equal(np.load("out"), np.float32(2 * a @ b - c), strict=True)
     assert "[[ 5. 14.]" in run("gemm", "a.npy", "a.npy", "--transpose-b")
-    assert "set transpose_b?" in run("gemm", "a.npy", "a.npy")
-    assert "absent.npy" in run("gemm", "a.npy", "absent.npy")
+    assert "set --transpose-b?" in run("gemm", "a.npy", "a.npy")
+    assert run("gemm", "a.npy", "absent.npy") == "gemmserve: absent.npy: No such file or directory"
+    assert "use -o product.npy" in run("gemm", "a.npy", "b.npy", "product.npy")
 
 
 def test_gemm_on_files_of_integers(run):
@@ -130,11 +135,33 @@ def test_a_real_server(tmp_path):
         assert served.process.wait(30) == 0
 
 
-def test_bench_prints_and_saves_its_figures(run, tmp_path):
-    printed = run("bench", "--devices=cpu", "--threads=1", "--seconds=0", "--json=saved")
-    results = json.loads((tmp_path / "saved").read_text())["results"]
-    assert {row["dtype"] for row in results} == {"int8", "float32"}
-    for row in results:
-        assert f"{row['gigaops']:.1f}  {row['kernel']}" in printed
-    [cube, _] = (row for row in results if row["case"] == "gemm 64×64×64")
-    assert cube["gigaops"] * cube["microseconds"] * 1e3 == pytest.approx(2 * 64**3)
+def test_bench_prints_a_table_or_json(run, monkeypatch):
+    module = sys.modules["gemmserve.service.cli.bench"]  # the package has the command by that name
+    monkeypatch.setattr(module, "_CASES", module._CASES[4:6])
+    command = "bench", "--devices=cpu", "--threads=1", "--seconds=0"
+    table, results = run(*command), json.loads(run(*command, "--json"))["results"]
+    assert [row["dtype"] for row in results] == ["int8", "int8", "float32", "float32"]
+    for row, line in zip(results, table.splitlines()[-4:], strict=True):
+        assert row["case"] in line and line.endswith(row["kernel"])
+    assert results[0]["gigaops"] * results[0]["microseconds"] * 1e3 == pytest.approx(2 * 64**3)
+
+
+def test_an_upload_shows_progress_on_a_terminal_only(server, tmp_path, monkeypatch, capsys):
+    np.save(file := tmp_path / "w.npy", np.ones(250_000, np.float32))
+    for terminal in "01":
+        monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+        monkeypatch.setenv("TERM", "xterm")
+        push("shown", file, server.url)
+        drawn = capsys.readouterr().err
+        assert "1.0/1.0 MB" in drawn and "storing it" in drawn if terminal == "1" else not drawn
+
+
+def test_help_shows_the_defaults(run):
+    assert re.search(r"--memory-budget SIZE[^[]*\[default:\s+2GiB]", run("serve", "-h"))
+
+
+def test_an_interrupted_start_prints_no_traceback(monkeypatch):
+    monkeypatch.setattr("gemmserve.service.cli.main", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("gc.set_threshold", Mock())
+    with pytest.raises(SystemExit, match="130"):
+        entry_point()

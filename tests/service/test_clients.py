@@ -104,7 +104,7 @@ def test_every_operator(server, connect, engine):
         assert_array_equal(call(client).data, call(engine).data, strict=True)
     assert client.validate("gemm", a=x.info, b=x.info).shape == (1, 1, 2, 2)
     assert client.devices()["devices"][0]["id"] == "cpu"
-    with pytest.raises(GemmserveError, match="output_state_in is missing"):
+    with pytest.raises(GemmserveError, match="weights is missing; name a stored group"):
         client.qlstm(x.data[0])
 
 
@@ -129,6 +129,9 @@ def test_a_large_body_is_refused_with_the_reason_over_tls_too(tmp_path, connect,
     for scheme, tls in (("http", {}), ("https", {"ssl_certfile": ours})):
         with serving(tmp_path / "store", max_request_size="1MiB", **tls) as served:
             url = served.url.replace("http", scheme)
+            other = served.url.replace("http", "http" if tls else "https")
+            with pytest.raises(GemmserveError, match=f"use {scheme}://"):
+                connect(other, retries=0).devices()
             if tls:
                 with pytest.raises(GemmserveError, match="SSL_CERT_FILE"):
                     connect(url).devices()

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from typing import get_args, get_type_hints
+from typing import Literal, get_args, get_origin, get_type_hints
 
 import pytest
 
@@ -53,4 +53,14 @@ def test_methods_take_the_fields_of_the_route(operator):
     method = getattr(Engine, operator)
     named = inspect.signature(method).parameters.keys() - {"self", "fields"}
     [keywords] = get_args(get_type_hints(method)["fields"])
-    assert named | get_type_hints(keywords).keys() == OPERATORS[operator].model_fields.keys()
+    hints, fields = get_type_hints(keywords), OPERATORS[operator].model_fields
+    assert named | hints.keys() == fields.keys()
+    for name, hint in hints.items():
+        assert words(hint) in (set(), words(fields[name].annotation)), name
+
+
+def words(hint):
+    """The choices that an editor would offer."""
+    if get_origin(hint) is Literal:
+        return set(get_args(hint))
+    return {word for part in get_args(hint) for word in words(part)}

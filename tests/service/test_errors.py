@@ -2,11 +2,12 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from gemmserve import GemmserveError
+from gemmserve import GemmserveError, Tensor
 
 
 def u8(data, **more):
@@ -30,6 +31,7 @@ GEMM = [
         "b",
         "a has 2 columns but b has 3 rows; set transpose_b?",
     ),
+    (FLOATS | {"b": [[3, 4]]}, "b", "b has 1 row; set transpose_b?"),
     (FLOATS | {"transpose_b": True}, "b", "drop transpose_b?"),
     (FLOATS | {"transposeb": True}, "transposeb", "did you mean transpose_b?"),
     (FLOATS | {"transpose_b": "yes"}, "transpose_b", "true or false"),
@@ -71,6 +73,7 @@ GEMM = [
     (BYTES | {"a": u8([[1, 1.5]])}, "a.data", "not whole"),
     (BYTES | {"a": u8([[1, 2]], zero_point=-128)}, "a.zero_point", "negate"),
     (BYTES | {"a": u8([[1, 2]], zeropoint=1)}, "a.zeropoint", "did you mean zero_point?"),
+    (BYTES | {"a": u8([[1, 2]], scale="0.5")}, "a.scale", "without quotes"),
     (BYTES | {"a": u8([[1, 2]], scale=0)}, "a.scale", "positive"),
     (BYTES | {"a": u8([[1, 2]], scale="NaN")}, "a.scale", "finite"),
     (BYTES | {"a": u8([[1, 2]], scale=math.nan)}, "a.scale", "finite"),
@@ -173,6 +176,19 @@ def test_engine_and_client_raise_alike(api):
     assert caught.value.field == "activation.min"
 
 
+def test_slips_that_only_python_allows(api, tmp_path):
+    group = {"cell_clip": Tensor([1])}
+    for slip, cure in (
+        (lambda: api.weights.put("w", tmp_path / "w.npy"), "load the file first"),
+        (lambda: api.weights.put("w", SimpleNamespace(state_dict=dict)), "module's state_dict"),
+        (lambda: api.models.put("m", tmp_path / "m.onnx"), "there is no file .*m.onnx"),
+        (lambda: api.infer("m", np.ones(3)), 'such as {"x": tensor}'),
+        (lambda: api.qlstm([[1]], weights=group), "stored? (a )?group"),
+    ):
+        with pytest.raises(GemmserveError, match=cure):
+            slip()
+
+
 def test_engine_and_client_accept_alike(api):
     unbounded = {"min": -math.inf, "max": math.inf}
     assert api.gemm([[2]], [[-3]], activation=unbounded).data == -6
@@ -203,6 +219,7 @@ def test_a_description_validates_but_does_not_run(server):
         ({"content": b"[" * 5000}, 400, "not valid JSON"),
         ({"content": '{"a": [[1]]}'.encode("utf-16")}, 400, "save it as UTF-8"),
         ({"content": b"\x93NUMPY\x01"}, 400, "curl -F"),
+        ({"content": b"request.json"}, 400, "put @ before it"),
         ({"content": b"[1]"}, 422, "object"),
         ({"content": b'{"a": [[1]], "a": [[2]]}'}, 422, "twice"),
         ({"content": b'{"pads": ' + b"[" * 99 + b"]" * 99 + b"}"}, 422, "too deeply"),
@@ -222,6 +239,11 @@ def test_bad_bodies(server, request_, status, words):
 
 def test_unknown_routes_get_our_errors(server):
     assert "did you mean /gemm?" in server.http.post("/gem").json()["error"]
+    assert "drop the final /" in server.http.post("/gemm/", json=FLOATS).json()["error"]
+    assert "PUT /models" in server.http.post("/v2/repository/models/m/load").json()["error"]
+    assert "use POST" in server.http.get("/gemm").json()["error"]
+    assert "/docs" in server.http.get("/").text
+    assert "safetensors or as .npy" in server.http.put("/weights/w", content=b"PK\3\4").text
     assert "curl -T" in server.http.post("/weights/w", json=[[1]]).json()["error"]
     assert "-F a=@a.npy" in server.http.post("/gemm", json=FLOATS | {"a": "a.npy"}).json()["error"]
     response = server.http.get("/gemm")
