@@ -1,21 +1,15 @@
-"""A store in an S3-compatible bucket, laid out as a folder's is.
-
-A name is copied whole to a nameless local file when it is first used. So whatever a replica has
-opened it can go on preparing, for any shape or device, with the bucket down or the name replaced.
-"""
+"""A store in an S3-compatible bucket, laid out as a folder's is."""
 
 from __future__ import annotations
 
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
@@ -23,11 +17,11 @@ from obstore.store import S3Store
 
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.store.copies import Copies, Copy
 from gemmserve.engine.store.file import (
     MARKER,
     MARKER_TEXT,
     SUFFIX,
-    File,
     FileRecord,
     check_format,
     encode,
@@ -55,6 +49,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         """The endpoint, region and credentials come from the usual AWS_ variables."""
         _check_variables()
+        self.copies = Copies(self._download)
         try:
             self.reader, self.writer = _client(url, READ_STALL), _client(url, WRITE_STALL)
         except (BaseError, ValueError) as error:
@@ -78,6 +73,17 @@ class Bucket:
         with _bucket_errors():
             self.reader.head(MARKER)
 
+    def _download(self, key: str, file: IO[bytes]) -> str | None:
+        with _bucket_errors():
+            try:
+                answer = self.reader.get(key)
+            except FileNotFoundError:
+                self.check()
+                return None
+            version = _version(answer.meta)
+            file.writelines(answer.stream(PART))
+        return version
+
 
 class BucketShelf:
     def __init__(self, bucket: Bucket, kind: str) -> None:
@@ -95,20 +101,10 @@ class BucketShelf:
         return list(names.values())
 
     def read(self, name: str) -> Record | None:
-        key = self._key(name)
-        with _copy_errors(name), tempfile.TemporaryFile() as copy:
-            with _bucket_errors():
-                try:
-                    answer = self._reader.get(key)
-                except FileNotFoundError:
-                    self._bucket.check()
-                    return None
-                version = _version(answer.meta)
-                copy.writelines(answer.stream(PART))
-            copy.flush()
-            file = File(name, PurePosixPath(key))
-            file.hold(copy.fileno())
-            return FileRecord(file, version)
+        copy = Copy(name, self._key(name), self._bucket.copies)
+        with suppress(FileNotFoundError):
+            return FileRecord(copy)
+        return None
 
     def changed(self, records: Sequence[Record]) -> list[Record]:
         with _bucket_errors():
@@ -212,15 +208,6 @@ def _in_parts(pieces: Sequence[Bytes]) -> Iterator[Bytes]:
 
 def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
-
-
-@contextmanager
-def _copy_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        message = f"{name} cannot be copied from the bucket: {error.strerror}; check TMPDIR"
-        raise GemmserveError(message, "store_down") from error
 
 
 @contextmanager

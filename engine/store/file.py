@@ -11,9 +11,10 @@ import errno
 import hashlib
 import logging
 import os
+import resource
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePath
@@ -92,21 +93,24 @@ class File:
         self.path = path
         self._lock = threading.Lock()
         self._descriptor: int | None = None
+        self._close: Callable[[], object] = lambda: None
 
-    def hold(self, copy: int | None = None) -> None:
-        """Keeps the file open, or else a `copy` of it that is read in its place."""
+    def hold(self) -> None:
         with self._lock:
             if self._descriptor is None:
-                self._descriptor = self._open(copy)
-                large = os.fstat(self._descriptor).st_size > _QUICKLY_FREED
-                close = _close_aside if large else os.close
-                weakref.finalize(self, close, self._descriptor).atexit = False
-                File.held.add(self)
+                self._keep(self._open())
+
+    def release(self) -> None:
+        """Whoever has it open can go on reading."""
+        with self._lock:
+            self._close()
+            self._descriptor = None
+            File.held.discard(self)
 
     @contextmanager
     def open(self) -> Iterator[int]:
         with self._lock:
-            descriptor = self._open(self._descriptor)
+            descriptor = self._open() if self._descriptor is None else os.dup(self._descriptor)
         try:
             yield descriptor
         except DAMAGE:
@@ -129,13 +133,23 @@ class File:
                 raise ValueError(digest)
         raise GemmserveError(f"{self.name} was changed by another process; try again", "replaced")
 
-    def _open(self, descriptor: int | None) -> int:
-        return os.open(self.path, os.O_RDONLY) if descriptor is None else os.dup(descriptor)
+    def version(self, descriptor: int) -> Hashable:
+        """By which its shelf tells that what is open has been replaced."""
+        return stamp(os.fstat(descriptor))
+
+    def _open(self) -> int:
+        return os.open(self.path, os.O_RDONLY)
+
+    def _keep(self, descriptor: int) -> None:
+        large = os.fstat(descriptor).st_size > _QUICKLY_FREED
+        close = weakref.finalize(self, _close_aside if large else os.close, descriptor)
+        close.atexit = False
+        self._descriptor, self._close = descriptor, close
+        File.held.add(self)
 
 
 class FileRecord(Record):
-    def __init__(self, file: File, version: Hashable = None) -> None:
-        """The `version` is by default the file's stamp."""
+    def __init__(self, file: File) -> None:
         self._file = file
         self._file_name = file.path.name
         self.seen_in: Hashable = None  # the epoch of its folder in which it was last found there
@@ -146,7 +160,7 @@ class FileRecord(Record):
                 info = _read_info(descriptor, header, key)
                 load = partial(file.load, key, header.entries[f"data:{key}"], info, digest)
                 members[key] = Member(info, digest, load)
-            super().__init__(file.name, members, version or stamp(os.fstat(descriptor)))
+            super().__init__(file.name, members, file.version(descriptor))
             described = descriptions_digest({key: one.info for key, one in members.items()})
             stated = [header.metadata[part] for part in ("name", "digest", "descriptions")]
             if stated != [file.name, self.digest, described]:
@@ -171,6 +185,11 @@ def _close_aside(descriptor: int) -> None:
     event loop. `threading` takes locks, which a finalizer must not.
     """
     _thread.start_new_thread(os.close, (descriptor,))
+
+
+def most_held() -> int:
+    """The files that a store may keep open. The other descriptors are left to connections."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 def stamp(status: os.stat_result) -> Hashable:

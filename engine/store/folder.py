@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
-import resource
 import tempfile
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -25,6 +24,7 @@ from gemmserve.engine.store.file import (
     check_format,
     encode,
     file_name,
+    most_held,
     read_header,
     stamp,
     store_errors,
@@ -130,7 +130,7 @@ class FolderShelf:
         file = File(name, self._root / file_name(name))
         with store_errors(), suppress(FileNotFoundError):
             # Another process gives no warning before it replaces a file.
-            if len(File.held) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+            if len(File.held) < most_held():
                 file.hold()
             return FileRecord(file)
         self._folder.check()

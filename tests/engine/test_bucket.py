@@ -17,7 +17,7 @@ import pytest
 
 from gemmserve import Engine, GemmserveError
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store import bucket, folder
+from gemmserve.engine.store import bucket, copies, folder
 from gemmserve.engine.store.file import File, FileRecord, file_name
 from tests.engine.test_store import GROUP, W, assert_same, code_of
 from tests.service.test_replicas import NEVER, SOON, value
@@ -92,6 +92,42 @@ def test_no_room_for_a_copy(stored, monkeypatch):
         with pytest.raises(GemmserveError, match="No space left on device; check TMPDIR"):
             stored.weights.get("w")
     assert value(stored, "w") == 2
+
+
+@pytest.mark.parametrize("bound", ["bytes", "files"])
+def test_the_copies_read_least_recently_are_dropped(s3, stored, monkeypatch, bound):
+    def downloads(names):
+        s3.calls.clear()
+        assert [stored.weights.get(name).data.item() for name in names] == list(map(ord, names))
+        return [name for name in names if ("GET", f"weights/{file_name(name)}") in s3.calls]
+
+    monkeypatch.setattr(File, "held", type(File.held)())
+    if bound == "bytes":
+        monkeypatch.setattr(copies, "MOST_BYTES", 2 * len(s3.objects[KEY]))
+    else:
+        monkeypatch.setattr(copies, "most_held", lambda: 2)
+    for name in "abc":
+        stored.weights.put(name, [[ord(name)]])
+    assert downloads("abac") == list("abac")
+    assert (downloads("ac"), downloads("b"), len(File.held)) == ([], ["b"], 2)
+    stored.weights.delete("b")  # which makes room
+    assert (downloads("a"), downloads("c")) == (["a"], [])
+
+
+def test_a_name_whose_copy_was_dropped(s3, stored, monkeypatch):
+    monkeypatch.setattr(copies, "MOST_BYTES", 1)
+    for name in "xyz":
+        stored.weights.put(name, [[1]])
+    assert [value(stored, name) for name in "wxyz"] == [2, 1, 1, 1]
+    s3.before = lambda method, key: 403
+    assert (value(stored, "w"), code_of(stored.weights.get, "w")) == (2, "store_down")
+    s3.before = lambda method, key: None
+    with open_store() as other:
+        other.weights.put("x", [[5]])
+        other.weights.delete("y")
+    assert [code_of(stored.weights.get, name) for name in "xy"] == ["replaced"] * 2
+    stored._core.store._look()
+    assert [value(stored, name) for name in "xy"] == [5, "not_found"]
 
 
 def test_the_hot_path_makes_no_call(s3, stored):
