@@ -19,6 +19,7 @@ from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.store import Store
 from gemmserve.engine.tensor import Tensor, TensorInfo
 from gemmserve.engine.weights import Weights
+from gemmserve.kernels.cpu import default_threads
 
 _KNOWN_FORMS = 1024
 
@@ -26,6 +27,7 @@ _KNOWN_FORMS = 1024
 class Core:
     def __init__(self, settings: EngineSettings, devices: Sequence[Device] | None = None) -> None:
         """`devices` stands in for those that the settings would find."""
+        settings = settings.model_copy(update={"threads": settings.threads or default_threads()})
         self.settings = settings
         self.store = Store(settings.store, settings.store_refresh, self._retire)
         self.catalogs = self.store.catalogs

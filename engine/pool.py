@@ -115,10 +115,8 @@ class Pool(Generic[Entry]):
         self._entries[key] = entry, lease
         for record in self._records_of(entry):
             self._made_from.setdefault(record, set()).add(key)
-        if not all(
-            record.current for record in self._records_of(entry)
-        ):  # retired while it was built
-            self._remove(key)
+        if not all(record.current for record in self._records_of(entry)):
+            self._remove(key)  # it was retired while it was built
         self._evict()
 
     def _remove(self, key: Hashable) -> None:

@@ -12,8 +12,12 @@ WEB = ("gemmserve.service", "fastapi", "starlette", "uvicorn", "httptools", "typ
 FORBIDDEN = {
     "service": (*OURS, *PEERS, "pyopencl"),
     "service/wire": ("gemmserve.service.routes", "gemmserve.service.client", "fastapi"),
+    "service/client": ("gemmserve.engine.core", "gemmserve.service.routes", "fastapi", "typer"),
+    "service/routes": ("gemmserve.service.client", "gemmserve.service.cli"),
     "engine": (*OURS, *PEERS, *WEB, "pyopencl"),
     "engine/functions": ("gemmserve.engine.devices", "gemmserve.engine.graph"),
+    "engine/graph": ("gemmserve.engine.devices", "gemmserve.engine.core"),
+    "engine/store": tuple(f"gemmserve.engine.{name}" for name in ("devices", "functions", "graph")),
     "kernels": (*OURS, *PEERS, *WEB, "gemmserve.engine", "pydantic", "onnx"),
     "kernels/cpu": ("gemmserve.kernels.opencl",),
     "kernels/opencl": ("gemmserve.kernels.cpu",),

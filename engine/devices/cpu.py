@@ -7,7 +7,7 @@ from typing import Any
 from gemmserve.engine.devices.device import Device
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.kernels.cpu import CpuBackend, available_isas, default_threads, processor_name
+from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
 
 
 class CpuDevice(Device):
@@ -15,8 +15,8 @@ class CpuDevice(Device):
     float_sums_ignore_rows = True
 
     def __init__(self, settings: EngineSettings) -> None:
-        threads = settings.threads or default_threads()
-        super().__init__("cpu", processor_name(), threads, settings.memory_budget)
+        assert settings.threads, "Core fills in the default"
+        super().__init__("cpu", processor_name(), settings.threads, settings.memory_budget)
         self._isa = (settings.cpu_isa or available_isas()[0]).lower().replace("-", "_")
         if self._isa not in available_isas():
             choices = ", ".join(available_isas())

@@ -1,8 +1,7 @@
-"""The device manager: places jobs, runs them in batches or slices, and survives device faults."""
+"""The device manager: places jobs, runs them in batches or slices, and moves them on a fault."""
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -14,6 +13,7 @@ from gemmserve.engine.devices.device import Device
 from gemmserve.engine.devices.job import Job, joined_inputs, share_outputs
 from gemmserve.engine.devices.placement import choose, eligible
 from gemmserve.engine.devices.queue import TURN, DeviceQueue
+from gemmserve.engine.devices.recovery import Recovery
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.plan import Plan, Planner
 from gemmserve.engine.pool import OverBudgetError
@@ -24,9 +24,6 @@ from gemmserve.kernels.buffers import Array
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
 _LONGEST_IN_PLACE = 0.001
 _SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
-_FIRST_PROBE, _LONGEST_PROBE = 0.5, 30.0  # seconds between attempts to bring a device back
-
-log = logging.getLogger("gemmserve")
 
 
 class DeviceManager:
@@ -37,13 +34,12 @@ class DeviceManager:
         self._planner = planner
         self._max_batch = settings.max_batch
         self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
-        self._closing = threading.Event()
-        self._lock = threading.Lock()
-        self._probes: dict[str, threading.Thread] = {}
+        self._recovery = Recovery()
+        self._closing = False
         for device in devices:
             device.start()
             if not device.up:
-                self.mark_down(device, DeviceFaultError(device.problem))
+                self._recovery.mark_down(device, DeviceFaultError(device.problem))
 
     @property
     def devices(self) -> list[Device]:
@@ -111,40 +107,16 @@ class DeviceManager:
         if any(queue.remove(job) for queue in self.queues):
             job.finish(too_late())
 
-    def mark_down(self, device: Device, error: BaseException) -> None:
-        with self._lock:
-            if device.id in self._probes or self._closing.is_set():
-                return
-            device.fail(error)
-            log.error("a device is down", extra={"device": device.id, "problem": device.problem})
-            probe = threading.Thread(target=self._probe, args=[device], daemon=True)
-            self._probes[device.id] = probe
-            probe.start()
-
     def close(self) -> None:
-        with self._lock:
-            self._closing.set()
-            probes = list(self._probes.values())
-        for probe in probes:
-            probe.join()
+        self._closing = True
+        self._recovery.close()
         for queue in reversed(self.queues):  # the CPU last, since work falls back to it
             queue.close()
         for device in self.devices:
             device.close()
 
-    def _probe(self, device: Device) -> None:
-        pause = _FIRST_PROBE
-        while not self._closing.wait(pause):
-            device.start()
-            with self._lock:
-                if device.up:
-                    del self._probes[device.id]
-                    log.info("a device has recovered", extra={"device": device.id})
-                    return
-            pause = min(2 * pause, _LONGEST_PROBE)
-
     def _assign(self, job: Job, handover: float) -> DeviceQueue:
-        if self._closing.is_set() and not job.passed_over:
+        if self._closing and not job.passed_over:
             raise GemmserveError("the engine has been closed", "draining")
         plan = job.plan
         plan.uses += job.device == "none"  # once, however often it is placed
@@ -185,7 +157,7 @@ class DeviceManager:
             share_outputs(jobs, outputs)
         except Exception as error:
             if isinstance(error, DeviceFaultError):
-                self.mark_down(queue.device, error)
+                self._recovery.mark_down(queue.device, error)
             return False  # alone, each succeeds or fails for reasons of its own
         for job in jobs:
             job.finish()
@@ -239,7 +211,7 @@ class DeviceManager:
                 f"{device.id} is out of memory; retry, or send less", "out_of_memory"
             )
         if isinstance(error, DeviceFaultError):
-            self.mark_down(device, error)
+            self._recovery.mark_down(device, error)
             message = f"{device.id} is down: {error}; retry later, or use device auto"
             return GemmserveError(message, "device_down", "device")
         if isinstance(error, GemmserveError) and error.code in ("corrupt", "replaced"):

@@ -18,9 +18,9 @@ from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 from gemmserve.kernels.stage import OutputStage
 
 _FIELDS = ("input", "weights")
-# A depthwise kernel keeps the lines under its window for this many outputs. A pixel of them takes
-# 256 bytes on each of, say, 16 threads, however few the channels are.
-_DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256 * 16
+# Each thread of kernels/cpu/products/depthwise.cpp keeps the lines under the window of at most this
+# many outputs, at up to this many bytes a pixel however few the channels are.
+_DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256
 _USUAL_WEIGHTS = {"NCHW": "OIHW", "NHWC": "OHWI"}
 
 
@@ -135,7 +135,7 @@ class Conv(StagedOperator):
         padded = math.prod(_spanned(window, plane, axis) for axis in (0, 1)) * channels * 4
         if self.groups == channels > 1:
             width = _spanned(window, (0, min(plane[1], _DEPTHWISE_WIDTH)), 1)
-            padded = max(padded, size[0] * width * _DEPTHWISE_PIXEL)
+            padded = max(padded, size[0] * width * _DEPTHWISE_PIXEL * (builder.limits.threads or 1))
         builder.reserve("the padded input", padded, "pads")
         if image.dtype != FLOAT32:
             product.check_depth(math.prod(weights.shape[1:]), image.info, weights.info, "weights")

@@ -26,9 +26,8 @@ _Clip = Annotated[float, Field(ge=0, le=3.4e38, description="In real units; 0 tu
 
 
 class QlstmFields(Operator):
-    model_config = ConfigDict(
-        json_schema_extra={"required": ["input"]}
-    )  # a group may hold the rest
+    # A group may hold all the other tensors.
+    model_config = ConfigDict(json_schema_extra={"required": ["input"]})
     zero_by_default: ClassVar[frozenset[str]] = frozenset(STATE_TYPES)
 
     input: Operand = Field(description="[batch, features] or [steps, batch, features]")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gemmserve import Engine, GemmserveError, Tensor
+from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
 from tests.engine.expected import (
     ROUNDINGS,
     centred,
@@ -104,9 +104,19 @@ def test_the_lines_under_a_depthwise_window_count_as_scratch_memory():
     """Two channels take as much room there as 64."""
     x, weights = np.ones((1, 1, 1, 2), np.float32), np.ones((64, 16, 3, 1), np.float32)
     window = {"dilations": [1, 65535], "pads": [15, 65535, 0, 65535]}
-    with Engine(devices="cpu", max_scratch_size="100MiB") as engine:
+    with Engine(devices="cpu", threads=2, max_scratch_size="100MiB") as engine:
         with pytest.raises(GemmserveError, match="padded input") as refusal:
             engine.conv(x, weights, layout="NHWC", groups=2, **window)
         assert refusal.value.code == "too_large"
         wide = np.ones((1, 3, 100_000, 2), np.float32)
         assert engine.conv(wide, weights[:2, :3], layout="NHWC", groups=2).data.min() == 9
+
+
+def test_every_thread_keeps_lines_of_its_own():
+    """These take 1 MiB."""
+    fields = {"input": TensorInfo((1, 2, 1, 4096)), "weights": TensorInfo((2, 1, 1, 4096))}
+    with Engine(devices="cpu", threads=2, max_scratch_size="2MiB") as engine:
+        assert engine.validate("conv", groups=2, **fields).shape == (1, 2, 1, 1)
+    refusal = pytest.raises(GemmserveError, match="takes 3 MiB")
+    with Engine(devices="cpu", threads=3, max_scratch_size="2MiB") as engine, refusal:
+        engine.validate("conv", groups=2, **fields)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gemmserve.engine.devices import manager
+from gemmserve.engine.devices import recovery
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.faults import ScriptedDevice
@@ -17,8 +17,8 @@ REQUEST = {"a": [[1, 2]], "b": [[3], [4]]}
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(manager, "_FIRST_PROBE", 0.01)
-    monkeypatch.setattr(manager, "_LONGEST_PROBE", 0.05)
+    monkeypatch.setattr(recovery, "_FIRST_PROBE", 0.01)
+    monkeypatch.setattr(recovery, "_LONGEST_PROBE", 0.05)
     return ScriptedDevice(default_backend(), "opencl:0", slots=1)
 
 
