@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from examples.common import announce
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 INPUT, OUTPUT = "image", "logits"
 PHOTOS = ("chelsea", "coffee", "camera")
 _CALIBRATION = (*PHOTOS, "astronaut", "rocket")
-_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
-NAMES = tuple(_BLOCKS)
+NAMES = ("resnet18", "resnet50")
 
 
 def prepare(name: str, folder: Path) -> Path:
@@ -35,7 +36,9 @@ def prepare(name: str, folder: Path) -> Path:
             np.save(path, photo(title))
     if not (path := folder / f"{name}.onnx").exists():
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            announce(f"Downloading {name} and exporting it to ONNX")
             floats = export(name, Path(temporary, "float32.onnx"))
+            announce("Quantizing it")
             for form, file in (("QDQ", f"{name}-qdq.onnx"), ("QOperator", path.name)):
                 quantize(floats, Path(temporary, file), form).rename(folder / file)
     return path
@@ -77,6 +80,8 @@ def export(name: str, path: Path, dynamo: bool = True) -> Path:
     import torch
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
+
+    from examples.resnet_torch import network
 
     model = network(name)
     model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
@@ -120,53 +125,6 @@ def quantize(
         per_channel=per_channel,
     )
     return path
-
-
-def network(name: str) -> Any:
-    """The architecture, with timm's names for its parameters."""
-    from torch import nn
-
-    def conv(inputs: int, outputs: int, size: int, stride: int) -> Any:
-        return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-
-    class Block(nn.Module):  # type: ignore[misc]
-        def __init__(self, inputs: int, width: int, stride: int) -> None:
-            super().__init__()
-            basic = [(width, 3, stride), (width, 3, 1)]
-            bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-            self.layers, self.outputs = [], inputs
-            for number, (outputs, *window) in enumerate(
-                basic if name == "resnet18" else bottleneck, 1
-            ):
-                self.layers.append((conv(self.outputs, outputs, *window), nn.BatchNorm2d(outputs)))
-                self.add_module(f"conv{number}", self.layers[-1][0])
-                self.add_module(f"bn{number}", self.layers[-1][1])
-                self.outputs = outputs
-            self.downsample = nn.Sequential()
-            if (inputs, stride) != (outputs, 1):
-                self.downsample.extend([conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)])
-
-        def forward(self, x: Any) -> Any:
-            y = x
-            for index, (convolve, normalize) in enumerate(self.layers):
-                y = normalize(convolve(y.relu() if index else y))
-            return (y + self.downsample(x)).relu()
-
-    model, channels = nn.Sequential(), 64
-    model.add_module("conv1", conv(3, channels, 7, 2))
-    model.add_module("bn1", nn.BatchNorm2d(channels))
-    model.add_module("act1", nn.ReLU())
-    model.add_module("maxpool", nn.MaxPool2d(3, 2, 1))
-    for stage, count in enumerate(_BLOCKS[name]):
-        blocks = nn.Sequential()
-        for index in range(count):
-            blocks.append(Block(channels, 64 << stage, 2 if stage and not index else 1))
-            channels = blocks[-1].outputs
-        model.add_module(f"layer{stage + 1}", blocks)
-    model.add_module("pool", nn.AdaptiveAvgPool2d(1))
-    model.add_module("flatten", nn.Flatten())
-    model.add_module("fc", nn.Linear(channels, 1000))
-    return model
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Classifies a photo with ResNet-18, sending each convolution and the last GEMM to a server.
 
-    pip install ".[examples]"
-    gemmserve serve &
-    python examples/resnet18_layers.py
+    make example ARGS=resnet18_layers
 
 The server adds integers exactly, and this side only ever rounds one operation at a time, so the
 logits have the same digest on every device and every machine.
@@ -10,8 +8,6 @@ logits have the same digest on every device and every machine.
 
 from __future__ import annotations
 
-import argparse
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from gemmserve import Client, GemmserveError, Tensor
+from examples.common import announce, command_line, connected, print_class
+from gemmserve import Client, Tensor
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -28,7 +25,6 @@ Arrays = dict[str, Array]
 MODEL = "timm/resnet18.a1_in1k"
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 SIDE = 224
-CATS = {281: "tabby", 282: "tiger cat", 283: "Persian cat", 284: "Siamese cat", 285: "Egyptian cat"}
 
 
 def quantize_layer(name: str, weights: Array, bias: Array) -> Arrays:
@@ -158,30 +154,22 @@ def calibrated_network(client: Client, device: str) -> ResNet18:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--url", default="http://localhost:8000")
-    parser.add_argument("--device", default="auto", help="auto, cpu, opencl or a device's id")
+    parser = command_line(__doc__)
     parser.add_argument("--save", type=Path, help="write the calibrated model and the photo here")
     parser.add_argument("--load", type=Path, help="use what --save wrote, and download nothing")
     options = parser.parse_args()
 
-    with Client(options.url) as client:
+    with connected(options.url) as client:
         if options.load:
             network = ResNet18(client, options.device, load_file(options.load))
         else:
+            announce("Downloading ResNet-18 and calibrating it")
             network = calibrated_network(client, options.device)
         if options.save:
             save_file(network.parameters, options.save)
         logits = network.logits(network.parameters["photo"])[0]
-    best = int(logits.argmax())
-    print(f"class {best} ({CATS.get(best, 'not a cat')})")
-    print(f"logits sha256:{hashlib.sha256(logits.tobytes()).hexdigest()}")
+    print_class(logits)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GemmserveError as error:
-        raise SystemExit(error) from None
+    main()

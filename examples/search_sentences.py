@@ -1,8 +1,6 @@
 """Stores sentence embeddings as int8, and answers float queries with `top_k`.
 
-    pip install ".[examples]"
-    gemmserve serve &
-    python examples/search_sentences.py "How do I catch several exceptions?"
+    make example ARGS=search_sentences
 
 The sentences are those of Python's language reference, which comes with Python. Some are held out
 as queries, to measure how many of float32's ten best matches the server finds.
@@ -10,7 +8,6 @@ as queries, to measure how many of float32's ten best matches the server finds.
 
 from __future__ import annotations
 
-import argparse
 import os
 import re
 from pydoc_data.topics import topics
@@ -21,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from gemmserve import Client, GemmserveError
+from examples.common import announce, command_line, connected
 
 Array = NDArray[Any]
 
@@ -59,18 +56,15 @@ class Encoder:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("question", nargs="?", default="How do I catch several exceptions?")
-    parser.add_argument("--url", default="http://localhost:8000")
-    parser.add_argument("--device", default="auto", help="auto, cpu, opencl or a device's id")
     options = parser.parse_args()
 
-    encode, sentences = Encoder(), reference_sentences()
-    stored = sentences[QUERIES:]
-    rows, queries = encode(stored), encode([options.question, *sentences[:QUERIES]])
-    with Client(options.url) as client:
+    with connected(options.url) as client:
+        announce(f"Embedding the sentences with {MODEL}")
+        encode, sentences = Encoder(), reference_sentences()
+        stored = sentences[QUERIES:]
+        rows, queries = encode(stored), encode([options.question, *sentences[:QUERIES]])
         client.weights.put("sentences", rows, quantize="int8", axis=0)
         best = client.gemm(queries, "sentences", transpose_b=True, top_k=K, device=options.device)
 
@@ -84,7 +78,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GemmserveError as error:
-        raise SystemExit(error) from None
+    main()

@@ -1,8 +1,6 @@
 """Trains a small LSTM to remove noise, converts it, and streams a signal through a server.
 
-    pip install ".[examples]"
-    gemmserve serve &
-    python examples/stream_lstm.py
+    make example ARGS=stream_lstm
 
 The server keeps nothing between chunks. The states travel with each request, so any replica can
 take the next one, and a failed request can be sent again.
@@ -10,7 +8,6 @@ take the next one, and a failed request can be sent again.
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gemmserve import Client, GemmserveError, convert_lstm
+from examples.common import announce, command_line, connected
+from gemmserve import Client, convert_lstm
 
 Array = NDArray[Any]
 
@@ -58,8 +56,8 @@ def stream(client: Client, signal: Array, chunk: int, device: str) -> Iterator[A
             cell_state_in=cell,
             device=device,
         )
-        state, cell, y = results["output_state_out"], results["cell_state_out"], results["output"]
-        yield (y.data.astype(np.float32) - y.zero_point) * np.asarray(y.scale)
+        state, cell = results["output_state_out"], results["cell_state_out"]
+        yield results["output"].dequantize()
 
 
 def relative_error(got: Array, expected: Array) -> float:
@@ -67,18 +65,15 @@ def relative_error(got: Array, expected: Array) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--url", default="http://localhost:8000")
-    parser.add_argument("--device", default="auto", help="auto, cpu, opencl or a device's id")
+    parser = command_line(__doc__)
     options = parser.parse_args()
 
-    rng = np.random.default_rng(0)
-    lstm, head = train(rng)
-    group = convert_lstm(lstm.state_dict(), calibration=tones(rng, steps=1000, batch=16)[1])
-    clean, noisy = tones(rng, steps=10_000, batch=1)
-    with Client(options.url) as client:
+    with connected(options.url) as client:
+        announce("Training a small LSTM")
+        rng = np.random.default_rng(0)
+        lstm, head = train(rng)
+        group = convert_lstm(lstm.state_dict(), calibration=tones(rng, steps=1000, batch=16)[1])
+        clean, noisy = tones(rng, steps=10_000, batch=1)
         client.weights.put("denoiser", group)
         served = np.concatenate(list(stream(client, noisy, 160, options.device)))
         [at_once] = stream(client, noisy, len(noisy), options.device)
@@ -98,7 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GemmserveError as error:
-        raise SystemExit(error) from None
+    main()

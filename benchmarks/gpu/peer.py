@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.gpu import cases
-from examples import resnet
+from examples import resnet_torch
 from gemmserve.kernels.buffers import FLOAT32, Buffer
 
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -62,7 +62,7 @@ def product(case: cases.Gemm | cases.Conv) -> tuple[str, float]:
 
 def resnet50(images: int) -> tuple[str, float]:
     layout = torch.channels_last
-    model = resnet.network("resnet50").eval().cuda().half().to(memory_format=layout)
+    model = resnet_torch.network("resnet50").eval().cuda().half().to(memory_format=layout)
     x = torch.randn(images, 3, 224, 224).cuda().half().to(memory_format=layout)
     return "PyTorch float16", _seconds_each(lambda _: model(x), cases.Pace(1, 15, 0))
 
