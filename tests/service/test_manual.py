@@ -1,20 +1,26 @@
 """The snippets of the README and the manual run, and print what their comments say."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+import typer
 from pydantic import TypeAdapter
 
 from gemmserve.engine.graph.signatures import SIGNATURES
+from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
 from gemmserve.service.settings import ServerSettings
 from tests.engine.graph.networks import Net
+from tests.engine.test_lstm_converter import FEATURES, float_lstm, state_dict
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
 def snippets(page, language):
@@ -31,16 +37,60 @@ def test_python_snippets(server, snippet, capsys):
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_curl_snippets(server, page):
-    text = "".join(snippets(page, "sh")).replace("\n  ", " ")
+def curl_commands(page, server):
+    """Runs them in order, and checks any answer that the next line states."""
+    text = "".join(snippets(page, "sh")).replace("\n  ", " ").replace("localhost:8000", server.url)
     commands = re.findall(r"^curl (.*)\n(?:# (\{.*))?", text, re.MULTILINE)
     assert commands
     for arguments, stated in commands:
         command = "curl -sS --noproxy '*' --fail-with-body " + arguments
-        command = command.replace("localhost:8000", server.url)
-        printed = subprocess.check_output(command, shell=True, text=True)
-        assert stated in printed
+        assert stated in subprocess.check_output(command, shell=True, text=True)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/deployment.md"])
+def test_curl_snippets(server, page):
+    curl_commands(page, server)
+
+
+def test_the_page_on_the_api(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", [[1.0, 2.0]])
+    np.save("b.npy", [[3.0], [4.0]])
+    curl_commands("docs/api.md", server)
+    assert np.load("product.npy") == server.client.gemm([[1, 2]], "fc2").data == 11
+    forms = re.sub("//.*", "", snippets("docs/api.md", "jsonc")[0]).splitlines()
+    server.client.weights.put("fc1", [[1]])
+    for form in forms:
+        assert server.client.requantize(json.loads(form), output="float32").data.size
+
+
+def test_the_page_on_the_lstm(server):
+    signal = np.random.default_rng(0).normal(size=(400, 2, FEATURES))
+    names = {"lstm": SimpleNamespace(state_dict=state_dict), "typical": signal, "signal": signal}
+    [code] = snippets("docs/qlstm.md", "python")
+    exec(code.replace("localhost:8000", server.url.removeprefix("http://")), names)
+    assert np.allclose(names["y"], float_lstm(state_dict(), signal)[320:], atol=0.05)
+
+
+def test_no_page_has_snippets_that_nothing_runs():
+    runs = {
+        "```python": {"README.md", "python.md", "models.md", "qlstm.md"},
+        "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md"},
+    }
+    for mark, pages in runs.items():
+        assert {page.name for page in PAGES if mark in page.read_text()} == pages
+
+
+def test_every_command_that_is_shown_exists_with_its_flags():
+    commands = typer.main.get_command(command_line).commands
+    text = "".join(page.read_text() for page in PAGES)
+    lines = "".join(code for page in PAGES for code in snippets(page, "sh")).splitlines()
+    code = "\n".join(lines + re.findall(r"`(gemmserve [^`]*)`", text))
+    shown = re.findall(r"^gemmserve (\w+)(.*)", code, re.MULTILINE)
+    assert {name for name, _ in shown} == commands.keys()
+    for name, rest in shown:
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r"[ [](--?[a-z][\w-]*)", rest)) <= flags, name + rest
 
 
 def test_every_setting_metric_and_error_is_described(server):
@@ -73,7 +123,6 @@ def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
     names["client"].close()
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
     text = (ROOT / "docs/models.md").read_text()
-    [command] = re.findall(r"^curl (.*)", text.replace("localhost:8000", server.url), re.MULTILINE)
-    subprocess.check_call(f"curl -sS --noproxy '*' --fail {command}", shell=True)
+    curl_commands("docs/models.md", server)
     assert np.array_equal(np.load("logits.npy")[:1], names["logits"])
     assert not [op for op in SIGNATURES if f"`{op}`" not in text]
