@@ -34,6 +34,13 @@ class Infer(Operator):
         False, description="Quantize NaN to the lowest level, instead of refusing it."
     )
 
+    @classmethod
+    def complete(cls, fields: dict[str, Any], builder: Builder) -> dict[str, Any]:
+        if "inputs" not in fields:
+            cure = 'send {"inputs": {NAME: tensor}}, or in a form inputs.NAME'
+            raise invalid("inputs", f"is missing; {cure}", "missing_field")
+        return fields
+
     def lower(self, builder: Builder) -> Lowered:
         # Here, so that onnx is loaded only by a process that has models.
         from gemmserve.engine.graph.model import Model

@@ -18,8 +18,10 @@ class AsyncTransport:
         self._server = server
         self._idle: list[_Connection] = []
         self._seats = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def send(self, call: Call[Result]) -> Result:
+        self._follow_loop()
         attempts = Attempts(self._server, call.method)
         async with self._seats:
             while True:
@@ -37,8 +39,14 @@ class AsyncTransport:
                 await asyncio.sleep(pause)
 
     async def close(self) -> None:
+        self._follow_loop()
         self._drop_idle()
         await asyncio.sleep(0)  # the loop closes the sockets in its next turn
+
+    def _follow_loop(self) -> None:
+        """Each `asyncio.run` has a loop of its own, and what belongs to an earlier one is dead."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._idle, self._seats = loop, [], asyncio.Semaphore(_MAX_CONNECTIONS)
 
     def _drop_idle(self) -> None:
         while self._idle:

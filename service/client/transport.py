@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import ssl
 import time
@@ -21,8 +22,12 @@ class Transport:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._idle: list[socket.socket] = []
+        self._process = os.getpid()
 
     def send(self, call: Call[Result], progress: Progress | None = None) -> Result:
+        if self._process != os.getpid():  # after a fork, we would read the parent's answers
+            self.close()
+            self._process = os.getpid()
         attempts = Attempts(self._server, call.method)
         while True:
             was_idle = bool(self._idle)

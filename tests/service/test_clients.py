@@ -1,8 +1,11 @@
 """`Client` and `AsyncClient`, which must behave alike."""
 
 import asyncio
+import gc
 import inspect
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -179,6 +182,27 @@ def test_many_tasks_each_get_their_own_answer(server):
             return await asyncio.gather(*(client.gemm([[n]], [[2]]) for n in range(400)))
 
     assert [y.data.item() for y in asyncio.run(main())] == [2 * n for n in range(400)]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_client_outlives_its_event_loop(server):
+    client = AsyncClient(server.url)
+    assert [asyncio.run(client.gemm([[n]], [[2]])).data.item() for n in (1, 2)] == [2, 4]
+    asyncio.run(client.close())
+    gc.collect()
+
+
+def test_forked_workers_do_not_share_a_connection(server):
+    script = f"""
+import multiprocessing, gemmserve
+client = gemmserve.Client({server.url!r}, timeout=10)
+def work(n):
+    return all(client.gemm([[n]], [[i]]).data == n * i for i in range(30))
+assert work(1)
+with multiprocessing.get_context("fork").Pool(3) as workers:
+    assert all(workers.map(work, [2, 3, 5], 1)) and work(7)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_cancelled_call_is_dropped_by_the_server(tmp_path):
