@@ -25,7 +25,7 @@ from gemmserve.engine.plan import Plan
 from gemmserve.engine.safetensors import Bytes, Entry, header_end
 from gemmserve.engine.tensor import Tensor
 from gemmserve.kernels.buffers import Array
-from gemmserve.service.admission import TURN, Lane
+from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.metrics import STAGES, Metrics
 from gemmserve.service.reply import Reply, json_reply
@@ -38,6 +38,7 @@ _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that the event loop reads or writes it
 _BINARY_IN_PLACE = 1 << 22
 _BULK = 16  # times those sizes
 _WORTH_A_BATCH = 0.00004  # seconds of one job, above which joining rows repays its copies
+_BATCH_IN_PLACE = 0.008  # seconds that its jobs would take one by one
 _WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
 _KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
@@ -109,9 +110,6 @@ class Compute:
         return json_reply({endpoint.group: described} if endpoint.group else described)
 
     async def read(self, exchange: Exchange, encoding: str) -> Bytes:
-        admission = exchange.admission
-        if admission.turned_away:
-            admission.check(exchange.kind())
         if encoding == media.JSON:
             return await exchange.read(self._json_limit, json.GROWTH)
         return await exchange.read(growth=multipart.GROWTH if encoding == media.MULTIPART else 1)
@@ -199,7 +197,7 @@ class Compute:
         self._gathered.append(job)
         await asyncio.sleep(0)
         jobs, self._gathered = self._gathered, []
-        if sum(job.cost for job in jobs) < TURN:
+        if sum(job.cost for job in jobs) < _BATCH_IN_PLACE:
             self._core.manager.run_in_place(jobs)
 
     async def _watch(self, exchange: Exchange, job: Job) -> None:

@@ -25,10 +25,8 @@ from gemmserve.service.settings import ServerSettings
 
 Result = TypeVar("Result")
 
-FAULT = "gemmserve.fault"  # in the scope: why the connection gave up on the body
-DROP_BODY = "gemmserve.drop_body"  # in the scope: frees what has arrived but was not read
 _SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
-_NEARLY_READ = 2 << 20  # bytes to go
+_PIECE = 2 << 20  # the most that one message of a body should bring
 _START = 64  # bytes of an upload that tell its format
 
 
@@ -117,13 +115,6 @@ class Exchange:
         """
         self.reserve(max(0, min(nbytes, self._budget.limit // 2 - self._reserved)))
 
-    async def hold_refusal(self) -> None:
-        """Waits for its time to be refused, and holds nothing meanwhile."""
-        self.release()
-        if drop_body := self.scope.get(DROP_BODY):
-            drop_body()
-        await self.admission.pace_refusal()
-
     def release(self) -> None:
         self._budget.reserved -= self._reserved
         self._reserved = 0
@@ -134,24 +125,29 @@ class Exchange:
         """The whole body, if within the limit of that name. `growth` times its size is claimed."""
         declared = self._declared_size(setting)
         self.reserve(declared * growth)
-        chunk, more = await self._next_chunk(accepted=False)
-        if not more and len(chunk) == declared:
-            return chunk
-        self.admission.check(self.kind())  # the queue may have filled while it waited for its turn
-        body, size = heap.untouched(declared), 0
-        while True:
-            start, size = size, size + len(chunk)
-            if size <= declared:
-                memoryview(body)[start:size] = chunk
-            else:  # a chunked body declares nothing
-                self.check_size(size, setting)
+        await self.admission.enter(self.kind(), min(declared, _PIECE))
+        chunk, more = await self._receive()
+        body: Bytes
+        if not declared:  # a chunked body declares nothing
+            body = bytearray()
+            while True:
+                self.check_size(len(body) + len(chunk), setting)
                 self.reserve(len(chunk) * growth)
-                body[start:] = chunk
-            if not more:
-                del body[size:]
-                return body
-            # One that is nearly read goes first, or a crowd of bodies would all stay half read.
-            chunk, more = await self._next_chunk(ahead=0 < declared - size < _NEARLY_READ)
+                body += chunk
+                if not more:
+                    break
+                chunk, more = await self._next_chunk()
+        elif more:
+            body, size = heap.untouched(declared), len(chunk)
+            body[:size] = chunk
+            while more:
+                chunk, more = await self._next_chunk()
+                body[size : (size := size + len(chunk))] = chunk
+            body = body[:size]
+        else:
+            body = chunk
+        await self.admission.turns.take(ahead=True)  # to be decoded
+        return body
 
     async def spool(self, folder: Path | None, check: Callable[[Bytes, int], None]) -> Bytes:
         """An upload, which goes through a nameless file in `folder` unless it is small.
@@ -206,16 +202,15 @@ class Exchange:
         self.check_size(size, setting)
         return size
 
-    async def _next_chunk(self, accepted: bool = True, ahead: bool = False) -> tuple[bytes, bool]:
+    async def _next_chunk(self) -> tuple[Bytes, bool]:
+        await self.admission.turns.take(_PIECE // 2)
+        return await self._receive()
+
+    async def _receive(self) -> tuple[Bytes, bool]:
         message = await self.receive()
         if message["type"] != "http.request":
             raise GemmserveError("the client left before its body was complete", "unreadable")
-        if (more := message.get("more_body", False)) and FAULT in self.scope:
-            raise self.scope.pop(FAULT)
-        chunk = message.get("body", b"")
-        if self.admission.turn_is_over(len(chunk)):
-            await self.admission.await_turn(len(chunk), accepted, ahead)
-        return chunk, more
+        return message.get("body", b""), message.get("more_body", False)
 
     async def _check_wanted(self) -> None:
         with suppress(TimeoutError):

@@ -64,17 +64,18 @@ class Front(FastAPI):
         usable = offered is not None and _USABLE_ID.fullmatch(offered)
         exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
         request_id.set(exchange.id)
-        status = 0
+        status, held = 0, False
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status
+            nonlocal status, held
             if not status:
                 status = message["status"]
                 message["headers"].append((b"x-request-id", exchange.id))
                 if exchange.label:
                     self._metrics.count(exchange.label, exchange.device, status)
                     if status == 503:
-                        await exchange.hold_refusal()
+                        exchange.release()
+                        held = await self.admission.refusals.hold()
             await send(message)
 
         try:
@@ -92,6 +93,8 @@ class Front(FastAPI):
             del scope["gemmserve"]
             if self._logs_access:
                 _log_access(exchange, status)
+        if held:
+            await self.admission.refusals.rest()
 
 
 def refuse(error: BaseException) -> Reply:

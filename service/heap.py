@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import ctypes
 
+import numpy as np
+
 _M_ARENA_MAX = -8
 _LIBC = ctypes.CDLL(None)
-_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
-)
 
 
-def untouched(size: int) -> bytearray:
+def untouched(size: int) -> memoryview:
     """Room to be overwritten. Zeroing it would block, and growing it would leave holes behind."""
-    room: bytearray = _new_bytearray(None, size)
-    return room
+    return np.empty(size, np.uint8).data
 
 
 def share_one_arena() -> None:

@@ -13,7 +13,6 @@ import ssl
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from types import FrameType
 from typing import cast
 
@@ -21,11 +20,11 @@ import uvicorn
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service import heap
-from gemmserve.service.acceptor import Acceptor
 from gemmserve.service.app import create_app
-from gemmserve.service.connection import Connection
 from gemmserve.service.front import Front
 from gemmserve.service.guard import is_loopback
+from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.http.connection import Connection, Site
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.settings import ServerSettings
 
@@ -69,18 +68,9 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        config, settings = self.config, self._settings
-        state = {"server_state": self.server_state, "app_state": self.lifespan.state}
-        protocol = partial(Connection, settings, config=config, **state)
+        site = Site(self._app, self._settings, self.server_state)
         for listener in sockets or []:
-            acceptor = Acceptor(
-                listener,
-                protocol,
-                config.ssl,
-                settings.stall_timeout,
-                self._app.admission.hurry,
-            )
-            self.servers.append(acceptor)  # type: ignore[arg-type]
+            self.servers.append(Acceptor(listener, site, self.config.ssl))  # type: ignore[arg-type]
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _SWEEP_TICKS == 0:

@@ -7,7 +7,8 @@ import os
 import resource
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
+from itertools import pairwise
 from typing import Annotated
 
 import numpy as np
@@ -25,6 +26,7 @@ from tests.serving import Served
 
 _CLIENTS = 64  # enough to reach the peak
 _SETTLING = 1.0  # seconds of each load that are not counted
+_CALM = 2.5  # seconds after an overload, in which the server lets go of the last refusals
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
     "long": (128, 1024, 65536, True),
@@ -36,7 +38,7 @@ _LOADS = {
 
 
 def overload(
-    loads: Annotated[list[str] | None, typer.Argument()] = None, seconds: float = 5
+    loads: Annotated[list[str] | None, typer.Argument()] = None, seconds: float = 5, rounds: int = 3
 ) -> None:
     """Useful throughput, refusals, memory and health at ten times capacity, on one core."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -48,28 +50,45 @@ def overload(
             os.sched_setaffinity(0, [client_core])
             served.client.weights.put("w", np.ones((k, n), np.int8))
             request = binary_request("gemm", {"a": np.ones((m, k), np.uint8), "b": "w", "top_k": 1})
-            peak = uvloop.run(_load(served, request, _CLIENTS, None, seconds))[200] / seconds
-            with probing(served) as health:
-                clients, rate = (0, 10 * peak) if by_clock else (10 * _CLIENTS, None)
-                answers = uvloop.run(_load(served, request, clients, rate, seconds))
-            useful = answers[200] / seconds
-            onset = [wait for start, wait in health if start < _SETTLING]
-            steady = [wait for start, wait in health if start >= _SETTLING]
-            print(
-                f"{name}: peak {peak:.0f}/s; overloaded {useful:.0f}/s ({useful / peak:.0%}), "
-                f"{answers[503] / seconds:.0f} refusals/s; health median "
-                f"{statistics.median(steady):.0f} ms, worst {max(steady):.0f} ms, at the onset "
-                f"{max(onset):.0f} ms; peak memory {memory(served, 'VmHWM'):.0f} MiB"
-            )
-            if answers.keys() - {200, 503}:
-                raise SystemExit(f"unexpected answers: {answers}")
+            print(f"{name}: {_compare(served, request, by_clock, seconds, rounds)}", flush=True)
+
+
+def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rounds: int) -> str:
+    """Each overload lies between two peaks, because a machine's speed drifts."""
+
+    def load(clients: int, rate: float | None = None) -> tuple[float, float]:
+        answers = uvloop.run(_load(served, request, clients, rate, seconds))
+        if answers.keys() - {200, 503}:
+            raise SystemExit(f"unexpected answers: {answers.keys()}")
+        # From the first answer to the last, so that no request straddles an end.
+        first, *_, last = answers[200]
+        return (len(answers[200]) - 1) / (last - first), len(answers[503]) / seconds
+
+    peaks, overloads, waits = [load(_CLIENTS)[0]], [], []
+    for _ in range(rounds):
+        with probing(served) as health:
+            overloads.append(load(0, 10 * peaks[-1]) if by_clock else load(10 * _CLIENTS))
+        waits += [wait for _, wait in health]
+        time.sleep(_CALM)
+        peaks.append(load(_CLIENTS)[0])
+    around = [statistics.mean(pair) for pair in pairwise(peaks)]
+    peak, (useful, refused) = statistics.mean(around), np.mean(overloads, axis=0)
+    each = ", ".join(f"{one / by:.0%}" for (one, _), by in zip(overloads, around, strict=True))
+    return (
+        f"peak {peak:.1f}/s; overloaded {useful:.1f}/s, {useful / peak:.0%} ({each}); "
+        f"{refused:.0f} refusals/s; health median {statistics.median(waits):.0f} ms, worst "
+        f"{max(waits):.0f} ms; peak memory {memory(served, 'VmHWM'):.0f} MiB"
+    )
 
 
 async def _load(
     served: Served, request: bytes, clients: int, rate: float | None, seconds: float
-) -> Counter[int]:
-    """Nobody heeds Retry-After. Each client asks again at once, and others arrive at a `rate`."""
-    answers: Counter[int] = Counter()
+) -> dict[int, list[float]]:
+    """The times of the answers, by their status.
+
+    Nobody heeds Retry-After. Each client asks again at once, and others arrive at a `rate`.
+    """
+    answers: dict[int, list[float]] = defaultdict(list)
     start = time.perf_counter()
     lines: list[Line] = []
     idle: list[Line] = []
@@ -80,8 +99,8 @@ async def _load(
 
     async def ask(line: Line) -> None:
         status, answer = await line.ask(request)
-        if time.perf_counter() > start + _SETTLING:
-            answers[status if status != 503 or b"retry-after" in answer else -503] += 1
+        if (now := time.perf_counter()) > start + _SETTLING:
+            answers[status if status != 503 or b"retry-after" in answer else -503].append(now)
 
     async def keep_asking() -> None:
         line = await connect()

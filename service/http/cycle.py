@@ -1,0 +1,99 @@
+"""One request and its answer, as an ASGI application receives and sends them."""
+
+from __future__ import annotations
+
+from starlette.types import Message
+from uvicorn.server import ServerState
+
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.safetensors import Bytes
+from gemmserve.service import heap
+from gemmserve.service.http import framing
+from gemmserve.service.http.stream import Stream
+
+_PIECE = 1 << 20  # bytes of a body that are handed over at once; the last piece may be double
+_PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
+
+
+class Cycle:
+    def __init__(
+        self, stream: Stream, head: framing.Head, server: ServerState, head_limit: int
+    ) -> None:
+        self.keep_alive = head.keep_alive
+        self.answered = False
+        self.left = head.length or 0  # bytes of a body of known length that were not asked for
+        self._stream = stream
+        self._server = server
+        self._chunks = framing.Chunks(head_limit) if head.length is None else None
+        self._bodiless = head.scope["method"] == "HEAD"
+        self._owes_continue = head.expects_continue
+        self._received = False  # whether the application has had the end of the body
+        stream.allow(stream.stall, _PROGRESS)
+
+    @property
+    def in_body(self) -> bool:
+        return not self._chunks.complete if self._chunks else self.left > 0
+
+    async def receive(self) -> Message:
+        """Raises `GemmserveError` if the body is broken or stalls."""
+        stream = self._stream
+        if self._received or stream.lost.is_set():
+            stream.listen_for_the_end()
+            await stream.lost.wait()
+            return {"type": "http.disconnect"}
+        if self._owes_continue:
+            self._owes_continue = False
+            stream.write(framing.write_head(100, ()))
+        try:
+            body = await (self._next_chunks(self._chunks) if self._chunks else self._next_piece())
+        except BaseException as error:
+            self.keep_alive = False  # there is no telling where the next request starts
+            if isinstance(error, EOFError):
+                return {"type": "http.disconnect"}
+            raise stalled("body", stream) if isinstance(error, TimeoutError) else error from None
+        self._received = not self.in_body
+        return {"type": "http.request", "body": body, "more_body": not self._received}
+
+    async def send(self, message: Message) -> None:
+        stream = self._stream
+        if stream.congested:
+            await stream.drain()
+        if message["type"] == "http.response.start":
+            stream.write(self._head_of(message))
+        else:
+            if not self._bodiless:
+                stream.write(message.get("body", b""))
+            self.answered = not message.get("more_body")
+
+    async def _next_piece(self) -> Bytes:
+        size = self.left if self.left <= 2 * _PIECE else _PIECE
+        piece: Bytes
+        if size <= len(self._stream.unread):
+            piece = self._stream.take(size)
+        else:
+            await self._stream.fill(piece := heap.untouched(size))
+        self.left -= size
+        return piece
+
+    async def _next_chunks(self, chunks: framing.Chunks) -> bytes:
+        stream = self._stream
+        while not stream.unread:
+            await stream.more()
+        body = chunks.decode(stream.take(len(stream.unread)))
+        self.keep_alive &= not chunks.overran
+        return body
+
+    def _head_of(self, start: Message) -> bytes:
+        headers = [*self._server.default_headers, *start["headers"]]
+        # The rest of a body can be skipped only if its length is known, and it is sure to come.
+        end_unknown = (self._chunks or self._owes_continue) and self.in_body
+        if end_unknown or self._server.lame_duck or b"content-length" not in dict(headers):
+            self.keep_alive = False
+        if not self.keep_alive:
+            headers.append((b"connection", b"close"))
+        return framing.write_head(start["status"], headers)
+
+
+def stalled(part: str, stream: Stream) -> GemmserveError:
+    message = f"the request's {part} stalled for {stream.stall:g} s; send it again"
+    return GemmserveError(message, "timeout")

@@ -1,0 +1,142 @@
+"""A socket's bytes, read no further ahead than they are wanted, and with limited patience.
+
+No wait sets a timer. The server calls `sweep` twice a second instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import mmap
+import socket
+from contextlib import suppress
+from typing import cast
+
+READ_AHEAD = 1 << 16  # enough for a head with a small body
+_VOID = mmap.mmap(-1, 4 << 20)  # never read
+
+
+class Stream(asyncio.BufferedProtocol):
+    """For one task at a time. Its waits raise `EOFError` or `TimeoutError`."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, plain: socket.socket | None, landing: memoryview, stall: float) -> None:
+        """`plain` is the socket, unless it carries TLS. A loop's streams may share `landing`."""
+        self.unread = b""
+        self.lost = asyncio.Event()
+        self.congested = False
+        self.stall = stall
+        self._plain = plain
+        self._landing = landing
+        self._room: memoryview | None = None  # what `fill` still lacks
+        self._waiter: asyncio.Future[None] | None = None
+        self._patience, self._per = stall, math.inf
+        self._waited, self._received = 0.0, 0
+        self._written = self._sent = 0
+        self._stuck = 0.0  # seconds for which `_sent` has not grown
+
+    def allow(self, seconds: float, per: float = math.inf) -> None:
+        """From now on, input may be awaited for so long in all, or for each `per` bytes."""
+        self._patience, self._per, self._waited, self._received = seconds, per, 0.0, 0
+
+    def take(self, size: int) -> bytes:
+        taken, self.unread = self.unread[:size], self.unread[size:]
+        return taken
+
+    async def more(self) -> None:
+        """Waits for input."""
+        self.transport.resume_reading()
+        await self._wait()
+
+    async def fill(self, room: memoryview) -> None:
+        """What has yet to arrive is received straight into `room`."""
+        start = self.take(len(room))
+        room[: len(start)], self._room = start, room[len(start) :]
+        try:
+            while self._room:
+                await self.more()
+        finally:
+            self._room = None
+
+    async def skip(self, size: int) -> None:
+        """Linux can drop what it has received without copying it."""
+        while size := size - len(self.take(size)):
+            if self._plain:
+                flags = socket.MSG_TRUNC | socket.MSG_DONTWAIT
+                with suppress(OSError):
+                    size -= self._plain.recv_into(_VOID, min(size, len(_VOID)), flags)
+            if size:
+                await self.more()
+
+    def listen_for_the_end(self) -> None:
+        """Only a socket that is being read tells when its client has left."""
+        if len(self.unread) < READ_AHEAD:
+            self.transport.resume_reading()
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not self.transport.is_closing():
+            self._written += len(data)
+            self.transport.write(data)
+
+    async def drain(self) -> None:
+        with suppress(EOFError):
+            while self.congested:
+                await self._wait()
+
+    def sweep(self, elapsed: float) -> None:
+        """Cuts off a reader that has stalled, or ends a wait for input that has lasted too long."""
+        if unsent := self.transport.get_write_buffer_size():
+            sent = self._written - unsent
+            self._stuck, self._sent = self._stuck + elapsed if sent == self._sent else 0.0, sent
+            if self._stuck >= self.stall:
+                self.transport.abort()
+        elif self._waiter and not (self._waiter.done() or self.congested):
+            if self._received >= self._per:
+                self.allow(self._patience, self._per)
+            elif self._waited >= self._patience:
+                self._waiter.set_exception(TimeoutError())
+            else:
+                self._waited += elapsed
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._room or self._landing
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received += nbytes
+        if self._room:
+            self._room = self._room[nbytes:]
+        else:
+            self.unread += self._landing[:nbytes]
+            if len(self.unread) >= READ_AHEAD:
+                self.transport.pause_reading()
+        if not self._room:
+            self._wake()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._plain = None
+        self.lost.set()
+        self._wake()
+
+    async def _wait(self) -> None:
+        if self.lost.is_set():
+            raise EOFError
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,87 @@
+"""Shares out the event loop's time under overload, so that probes and real work get theirs."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import random
+import time
+from collections import deque
+
+TURN = 0.003  # seconds of requests in one turn of the event loop; a new connection takes five
+_READING = 1e-9  # seconds to receive a byte, roughly
+_REFUSAL_GAP, _LONGEST_HOLD, _BEAT = 0.005, 2.0, 0.05  # seconds
+
+
+class Turns:
+    """The event loop reads bodies and runs small requests, so a flood must queue for it."""
+
+    def __init__(self) -> None:
+        self._line: deque[asyncio.Future[None]] = deque()
+        self._ends = math.inf  # the present turn, if one has begun
+        self._calling = False
+        self._served = 0  # of the line, since it was last called
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    async def take(self, to_read: int = 0, ahead: bool = False) -> None:
+        """Reading is done between turns, so the bytes that are to be read are charged to them."""
+        if (ahead or not self._line) and self._has_time(to_read):
+            return
+        loop = asyncio.get_running_loop()
+        while True:
+            (self._line.appendleft if ahead else self._line.append)(call := loop.create_future())
+            if not self._calling:
+                self._calling = True
+                loop.call_soon(self._call)
+            await call
+            if self._has_time(to_read):
+                self._served += 1
+                return
+            ahead = True
+
+    def _has_time(self, to_read: int) -> bool:
+        now = time.perf_counter()
+        if now > self._ends:
+            return False
+        if self._ends == math.inf:
+            self._ends = now + TURN
+            asyncio.get_running_loop().call_soon(setattr, self, "_ends", math.inf)
+        self._ends -= to_read * _READING
+        return True
+
+    def _call(self) -> None:
+        """A few more than the last turn had time for. Waking them all would cost a tenth of it."""
+        for _ in range(min(self._served + self._served // 4 + 2, len(self._line))):
+            if not (call := self._line.popleft()).done():
+                call.set_result(None)
+        self._served, self._calling = 0, bool(self._line)
+        if self._calling:
+            asyncio.get_running_loop().call_soon(self._call)
+
+
+class Refusals:
+    """Spaces refusals out, or clients that retry at once would take the time of real work.
+
+    They are sent on a beat, several together. One at a time, each would interrupt a kernel and
+    find the caches cold, which costs several times as much.
+    """
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    async def hold(self) -> bool:
+        """Waits for the time to send one. False if there is no crowd, and that was at once."""
+        now = time.perf_counter()
+        hold = min(self._next - now, _LONGEST_HOLD)
+        self._next = now + max(hold, 0) + _REFUSAL_GAP
+        if hold == _LONGEST_HOLD:  # or a crowd that came together would come back together
+            hold *= random.uniform(0.75, 1)
+        if hold > 0:
+            await asyncio.sleep(hold + -(now + hold) % _BEAT)
+        return hold > 0
+
+    async def rest(self) -> None:
+        """After one that was held, so that its connection is next read on the beat too."""
+        await asyncio.sleep(_BEAT)
