@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Hashable
 from enum import Enum
 
-from gemmserve.engine.devices.queue import QueueFullError
+from gemmserve.engine.devices.queue import DeviceQueue
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.pacing import Refusals, Turns
 from gemmserve.service.settings import ServerSettings
@@ -50,7 +50,8 @@ class Admission:
         self.budget = Budget(settings.max_in_flight_size)
         self.seats = {lane: asyncio.Semaphore(count) for lane, count in THREADS.items()}
         self.turns, self.refusals = Turns(), Refusals()
-        self._turned_away: dict[Hashable, QueueFullError] = {}
+        self._turned_away: dict[Hashable, tuple[DeviceQueue, float]] = {}
+        self.arriving = 0  # requests whose bodies wait for their turn or are being read
         self._max_waiting = settings.max_queue
         self._waiting = dict.fromkeys(Lane, 0)
 
@@ -66,27 +67,24 @@ class Admission:
             self._waiting[lane] -= 1
         return waits
 
-    def remember(self, kind: Hashable, refusal: QueueFullError) -> None:
-        """Has requests of this kind refused unread whenever that queue is full, until it empties."""
+    def remember(self, kind: Hashable, queue: DeviceQueue, cost: float) -> None:
+        """Where a request found no room, so that others of its kind can be refused unread."""
         if len(self._turned_away) == _KINDS_REMEMBERED:
             self._turned_away.clear()
-        self._turned_away[kind] = QueueFullError(refusal.queue, refusal.cost)  # without its frames
+        self._turned_away[kind] = queue, cost
 
-    def check(self, kind: Hashable) -> None:
-        """Refuses a request that has yet to be read, if there will be no room for it."""
-        if (last := self._turned_away.get(kind)) is not None:
-            if not last.queue.has_room(last.cost):
-                raise QueueFullError(last.queue, last.cost)
-            if not len(last.queue):
-                del self._turned_away[kind]
+    def fullness(self, kind: Hashable, ahead: int = 0) -> float:
+        """Of what a new request would wait in, behind `ahead` more. From 1 on, there is no room."""
+        line = (len(self.turns) + ahead) / self._max_waiting
+        return max(line, self.queue_fullness(kind, self.arriving + ahead))
 
-    async def enter(self, kind: Hashable, to_read: int) -> None:
-        """Waits for a new request's turn to be read."""
-        self.check(kind)
-        if len(self.turns) >= self._max_waiting:
-            raise overloaded()
-        await self.turns.take(to_read)
-        self.check(kind)
+    def queue_fullness(self, kind: Hashable, ahead: int = 0) -> float:
+        if kind not in self._turned_away:
+            return 0.0
+        queue, cost = self._turned_away[kind]
+        if not len(queue):  # the next of this kind may well be for another device
+            del self._turned_away[kind]
+        return queue.fullness(cost, ahead)
 
 
 def overloaded() -> GemmserveError:

@@ -150,7 +150,7 @@ class Compute:
         try:
             await self._finish(exchange, job)
         except QueueFullError as refusal:
-            exchange.admission.remember(exchange.kind(), refusal)
+            exchange.admission.remember(exchange.kind(), refusal.queue, refusal.cost)
             raise
         finally:
             exchange.device = job.device

@@ -73,7 +73,7 @@ class Exchange:
 
     def kind(self) -> Hashable:
         """Equal for requests that most likely cost the same."""
-        return self.scope["path"], self.headers.get(b"content-length", self.id)
+        return self.scope["path"], int(self.headers.get(b"content-length", 0)) or self.id
 
     def deadline(self) -> float:
         """By `time.perf_counter`."""
@@ -125,28 +125,18 @@ class Exchange:
         """The whole body, if within the limit of that name. `growth` times its size is claimed."""
         declared = self._declared_size(setting)
         self.reserve(declared * growth)
-        await self.admission.enter(self.kind(), min(declared, _PIECE))
-        chunk, more = await self._receive()
-        body: Bytes
-        if not declared:  # a chunked body declares nothing
-            body = bytearray()
-            while True:
-                self.check_size(len(body) + len(chunk), setting)
-                self.reserve(len(chunk) * growth)
-                body += chunk
-                if not more:
-                    break
-                chunk, more = await self._next_chunk()
-        elif more:
-            body, size = heap.untouched(declared), len(chunk)
-            body[:size] = chunk
-            while more:
-                chunk, more = await self._next_chunk()
-                body[size : (size := size + len(chunk))] = chunk
-            body = body[:size]
-        else:
-            body = chunk
-        await self.admission.turns.take(ahead=True)  # to be decoded
+        admission, kind = self.admission, self.kind()
+        if admission.fullness(kind) >= 1:
+            raise overloaded()
+        admission.arriving += 1
+        try:
+            await admission.turns.take(min(declared, _PIECE))
+            if admission.queue_fullness(kind) >= 1:  # it has filled meanwhile
+                raise overloaded()
+            body = await (self._read_all(declared) if declared else self._gather(setting, growth))
+            await admission.turns.take(ahead=True)  # to be decoded
+        finally:
+            admission.arriving -= 1
         return body
 
     async def spool(self, folder: Path | None, check: Callable[[Bytes, int], None]) -> Bytes:
@@ -182,6 +172,27 @@ class Exchange:
                 "the JSON body (safetensors may be larger)" if "json" in setting else "the body"
             )
             raise too_large(subject, size, limit, setting)
+
+    async def _read_all(self, size: int) -> Bytes:
+        chunk, more = await self._receive()
+        if not more:
+            return chunk
+        body, end = heap.untouched(size), len(chunk)
+        body[:end] = chunk
+        while more:
+            chunk, more = await self._next_chunk()
+            body[end : (end := end + len(chunk))] = chunk
+        return body[:end]
+
+    async def _gather(self, setting: str, growth: int) -> Bytes:
+        """A body of unknown size."""
+        body, more = bytearray(), True
+        while more:
+            chunk, more = await self._next_chunk()
+            self.check_size(len(body) + len(chunk), setting)
+            self.reserve(len(chunk) * growth)
+            body += chunk
+        return body
 
     async def _pieces(self, setting: str) -> AsyncIterator[bytearray]:
         piece, size, more = bytearray(), 0, True

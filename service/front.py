@@ -8,14 +8,15 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.requests import empty_receive
 from starlette.types import Message, Receive, Scope, Send
 
 from gemmserve.engine.errors import GemmserveError, shorten
-from gemmserve.service.admission import Admission
+from gemmserve.service.admission import Admission, overloaded
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.guard import Guard
 from gemmserve.service.logs import request_id
@@ -24,8 +25,10 @@ from gemmserve.service.reply import Reply, error_reply
 from gemmserve.service.settings import ServerSettings
 
 Handler = Callable[[Exchange], Awaitable[Reply]]
+Probe = Callable[[], Reply]
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+_OVERLOADED = overloaded()
 
 log = logging.getLogger("gemmserve")
 
@@ -47,6 +50,7 @@ class Front(FastAPI):
     ) -> None:
         super().__init__(**options)
         self.shortcuts: dict[str, Handler] = {}  # POST, by exact path
+        self.probes: dict[str, Probe] = {}  # GET, likewise
         self._settings = settings
         self._guard = guard
         self.admission = admission
@@ -59,15 +63,11 @@ class Front(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = scope["gemmserve"] = Exchange(scope, receive, self._settings, self.admission)
-        offered = exchange.headers.get(b"x-request-id")
-        usable = offered is not None and _USABLE_ID.fullmatch(offered)
-        exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
-        request_id.set(exchange.id)
-        status, held = 0, False
+        exchange = scope["gemmserve"] = self._begin(scope, receive)
+        status = 0
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status, held
+            nonlocal status
             if not status:
                 status = message["status"]
                 message["headers"].append((b"x-request-id", exchange.id))
@@ -75,7 +75,7 @@ class Front(FastAPI):
                     self._metrics.count(exchange.label, exchange.device, status)
                     if status == 503:
                         exchange.release()
-                        held = await self.admission.refusals.hold()
+                        await self.admission.refusals.hold()
             await send(message)
 
         try:
@@ -93,8 +93,54 @@ class Front(FastAPI):
             del scope["gemmserve"]
             if self._logs_access:
                 _log_access(exchange, status)
-        if held:
-            await self.admission.refusals.rest()
+
+    def probe(self, path: str, **options: Any) -> Callable[[Probe], None]:
+        """Like `get`, for a handler that never waits, and so can be called by `answer_at_once`."""
+
+        def register(answer: Probe) -> None:
+            async def route() -> Reply:
+                return answer()
+
+            self.probes[path] = answer
+            self.get(path, name=answer.__name__, description=answer.__doc__, **options)(route)
+
+        return register
+
+    def fullness(self, scope: Mapping[str, Any], size: int, ahead: int) -> float:
+        """That of `Admission` for a request that computes, judged by its head, and else 0."""
+        fullness = self.admission.fullness((scope["path"], size), ahead)
+        return fullness if fullness and self._operator_of(scope) else 0.0
+
+    def answer_at_once(self, scope: Scope, arrived: float) -> Reply:
+        """A probe, or else a request that there was no room for, without the cost of ASGI."""
+        exchange = self._begin(scope, empty_receive)
+        exchange.arrived, exchange.label = arrived, "other"
+        try:
+            self._guard.admit(exchange)
+            exchange.label = self._operator_of(scope)
+            reply = error_reply(_OVERLOADED) if exchange.label else self.probes[scope["path"]]()
+        except Exception as error:
+            reply = refuse(error)
+        reply.raw_headers.append((b"x-request-id", exchange.id))
+        if exchange.label:
+            self._metrics.count(exchange.label, exchange.device, reply.status_code)
+        if self._logs_access:
+            _log_access(exchange, reply.status_code)
+        request_id.set(b"")
+        return reply
+
+    def _begin(self, scope: Scope, receive: Receive) -> Exchange:
+        exchange = Exchange(scope, receive, self._settings, self.admission)
+        offered = exchange.headers.get(b"x-request-id")
+        usable = offered is not None and _USABLE_ID.fullmatch(offered)
+        exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
+        request_id.set(exchange.id)
+        return exchange
+
+    def _operator_of(self, scope: Mapping[str, Any]) -> str | None:
+        path: str = scope["path"]
+        computes = scope["method"] == "POST" and (path in self.shortcuts or path.endswith("/infer"))
+        return path.rpartition("/")[2] if computes else None
 
 
 def refuse(error: BaseException) -> Reply:

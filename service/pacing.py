@@ -8,9 +8,10 @@ import random
 import time
 from collections import deque
 
-TURN = 0.003  # seconds of requests in one turn of the event loop; a new connection takes five
+TURN = 0.005  # seconds of requests in one turn of the event loop
 _READING = 1e-9  # seconds to receive a byte, roughly
-_REFUSAL_GAP, _LONGEST_HOLD, _BEAT = 0.005, 2.0, 0.05  # seconds
+LONGEST_HOLD = 2.0  # seconds that a refusal may be kept waiting
+_REFUSAL_GAP = 0.005
 
 
 class Turns:
@@ -62,26 +63,16 @@ class Turns:
 
 
 class Refusals:
-    """Spaces refusals out, or clients that retry at once would take the time of real work.
-
-    They are sent on a beat, several together. One at a time, each would interrupt a kernel and
-    find the caches cold, which costs several times as much.
-    """
+    """Spaces refusals out, or clients that retry at once would take the time of real work."""
 
     def __init__(self) -> None:
         self._next = 0.0
 
-    async def hold(self) -> bool:
-        """Waits for the time to send one. False if there is no crowd, and that was at once."""
+    async def hold(self) -> None:
         now = time.perf_counter()
-        hold = min(self._next - now, _LONGEST_HOLD)
+        hold = min(self._next - now, LONGEST_HOLD)
         self._next = now + max(hold, 0) + _REFUSAL_GAP
-        if hold == _LONGEST_HOLD:  # or a crowd that came together would come back together
+        if hold == LONGEST_HOLD:  # or a crowd that came together would come back together
             hold *= random.uniform(0.75, 1)
         if hold > 0:
-            await asyncio.sleep(hold + -(now + hold) % _BEAT)
-        return hold > 0
-
-    async def rest(self) -> None:
-        """After one that was held, so that its connection is next read on the beat too."""
-        await asyncio.sleep(_BEAT)
+            await asyncio.sleep(hold)

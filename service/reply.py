@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.safetensors import Bytes
 
+RETRY_AFTER = 1  # seconds
 _JOINED_AT_MOST = 1 << 16
 _CHUNK = 1 << 20  # what one slow reader can make the server buffer
 
@@ -76,7 +77,7 @@ def error_reply(error: GemmserveError) -> Reply:
     status = STATUS.get(error.code, INVALID)
     reply = json_reply({"error": str(error), "code": error.code, "field": error.field}, status)
     if status == 503:
-        reply.raw_headers.append((b"retry-after", b"1"))
+        reply.raw_headers.append((b"retry-after", b"%d" % RETRY_AFTER))
     if status == 401:
         reply.raw_headers.append((b"www-authenticate", b"Bearer"))
     return reply

@@ -24,7 +24,8 @@ from gemmserve.service.app import create_app
 from gemmserve.service.front import Front
 from gemmserve.service.guard import is_loopback
 from gemmserve.service.http.acceptor import Acceptor
-from gemmserve.service.http.connection import Connection, Site
+from gemmserve.service.http.connection import Connection
+from gemmserve.service.http.site import Site
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.settings import ServerSettings
 

@@ -14,6 +14,7 @@ from gemmserve.engine.settings import EngineSettings
 
 TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
+_NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
 _BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
 
 
@@ -59,12 +60,16 @@ class DeviceQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def has_room(self, cost: float) -> bool:
-        """Short jobs are counted apart, so that a flood of long ones does not shut them out."""
-        limits, waiting = self._settings, len(self._waiting)
+    def fullness(self, cost: float, ahead: int = 0) -> float:
+        """For a job behind `ahead` more like it. From 1 on, there is no room.
+
+        Short jobs are counted apart, so that a flood of long ones does not shut them out.
+        """
+        limits, waiting = self._settings, len(self._waiting) + ahead
         if cost <= SHORT:
-            return self._short_waiting < limits.max_queue
-        return not waiting or (waiting < limits.max_queue and self.backlog < limits.max_wait)
+            return (self._short_waiting + ahead) / limits.max_queue
+        seconds = self.backlog + ahead * cost if waiting else 0.0
+        return max(waiting / limits.max_queue, seconds / limits.max_wait)
 
     @property
     def running(self) -> int:
@@ -95,7 +100,7 @@ class DeviceQueue:
         with self._changed:
             if self._closed:
                 raise GemmserveError("the engine has been closed", "draining")
-            if not (accepted or self.has_room(job.cost)):
+            if not accepted and self.fullness(job.cost) >= 1:
                 raise QueueFullError(self, job.cost)
             job.waiting_since = time.perf_counter()
             if job.rows_done:  # taking turns with its equals would only make all of them late
@@ -104,7 +109,7 @@ class DeviceQueue:
                 self._waiting = deque([*shorter, job, *longer])
             else:
                 self._waiting.append(job)
-            self._short_waiting += job.cost <= SHORT
+            self._short_waiting += job.cost <= _NEARLY_SHORT
             self.backlog += job.cost
             self._wake()
 
@@ -196,4 +201,4 @@ class DeviceQueue:
 
     def _take_out(self, job: Job) -> None:
         self._waiting.remove(job)
-        self._short_waiting -= job.cost <= SHORT
+        self._short_waiting -= job.cost <= _NEARLY_SHORT

@@ -6,39 +6,26 @@ import asyncio
 import logging
 import socket
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
-
-from starlette.types import ASGIApp
-from uvicorn.server import ServerState
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.http import framing
 from gemmserve.service.http.cycle import Cycle, stalled
-from gemmserve.service.http.stream import READ_AHEAD, Stream
+from gemmserve.service.http.lobby import Guest, Lobby
+from gemmserve.service.http.site import Site
+from gemmserve.service.http.stream import Stream
 from gemmserve.service.reply import error_reply
-from gemmserve.service.settings import ServerSettings
 
 _IDLE_TIMEOUT = 75.0  # longer than proxies keep their connections, so that they close first
-_LINGER = 5.0  # seconds for which the rest of a refused request is thrown away
 
 log = logging.getLogger("gemmserve")
 
 
-@dataclass(frozen=True)
-class Site:
-    """What the connections of one server share."""
-
-    app: ASGIApp
-    settings: ServerSettings
-    server: ServerState  # by which uvicorn knows what to wait for when it shuts down
-    landing: memoryview = field(default_factory=lambda: memoryview(bytearray(READ_AHEAD)))
-
-
 class Connection(Stream):
-    def __init__(self, site: Site, plain: socket.socket | None) -> None:
+    def __init__(self, site: Site, lobby: Lobby, plain: socket.socket | None) -> None:
         super().__init__(plain, site.landing, site.settings.stall_timeout)
         self._site = site
+        self._lobby = lobby
         self._head_limit: int = site.settings.max_header_size
         self._cycle: Cycle | None = None
 
@@ -68,7 +55,7 @@ class Connection(Stream):
             try:
                 await self._answer_all()
             except GemmserveError as error:
-                self._refuse(error)
+                self.write(self._site.encode(error_reply(error), keep_alive=False))
             else:
                 if not (self.unread or (self._cycle and self._cycle.in_body)):
                     return
@@ -85,10 +72,11 @@ class Connection(Stream):
         site, common = self._site, self._common_scope()
         while True:
             head = await self._next_head()
+            if self._lobby.would_hold(head) and self._leave_to_lobby(head):
+                return
             cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
             await site.app({**common, **head.scope}, cycle.receive, cycle.send)
             if cycle.left and cycle.keep_alive:
-                self.allow(min(_LINGER, self.stall))
                 await self.skip(cycle.left)
             if not (cycle.keep_alive and cycle.answered):
                 return
@@ -116,19 +104,21 @@ class Connection(Stream):
             raise EOFError
         return framing.read_head(self.take(end.end()))
 
-    def _refuse(self, error: GemmserveError) -> None:
-        """For what never became a request."""
-        reply = error_reply(error)
-        common = [*self._site.server.default_headers, (b"connection", b"close")]
-        self.write(framing.write_head(reply.status_code, [*common, *reply.raw_headers]))
-        self.write(b"".join(reply.pieces))
+    def _leave_to_lobby(self, head: framing.Head) -> bool:
+        """Only a socket without TLS can go, and only if nothing but this request is under way."""
+        left = (head.length or 0) - len(self.unread)
+        if self.plain and left >= 0 and not self.transport.get_write_buffer_size():
+            with suppress(OSError):
+                self._lobby.hold(Guest(self.plain.dup(), head, left))
+                self.unread = b""
+                return True
+        return False
 
     async def _linger(self) -> None:
         """Closing a socket that has unread input resets it, and the client may lose its answer."""
         if self.transport.can_write_eof() and not self.transport.is_closing():
             with suppress(OSError):
                 self.transport.write_eof()
-        self.allow(min(_LINGER, self.stall))
         await self.skip(1 << 62)
 
     def _common_scope(self) -> dict[str, Any]:

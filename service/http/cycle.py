@@ -43,7 +43,7 @@ class Cycle:
             return {"type": "http.disconnect"}
         if self._owes_continue:
             self._owes_continue = False
-            stream.write(framing.write_head(100, ()))
+            stream.write(framing.write_head(100, []))
         try:
             body = await (self._next_chunks(self._chunks) if self._chunks else self._next_piece())
         except BaseException as error:
@@ -89,9 +89,7 @@ class Cycle:
         end_unknown = (self._chunks or self._owes_continue) and self.in_body
         if end_unknown or self._server.lame_duck or b"content-length" not in dict(headers):
             self.keep_alive = False
-        if not self.keep_alive:
-            headers.append((b"connection", b"close"))
-        return framing.write_head(start["status"], headers)
+        return framing.write_head(start["status"], headers, self.keep_alive)
 
 
 def stalled(part: str, stream: Stream) -> GemmserveError:

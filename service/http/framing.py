@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
@@ -39,8 +39,9 @@ def check_start(text: bytes) -> None:
         raise _not_http()
 
 
-def write_head(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    lines = [_STATUS_LINES[status], *map(b": ".join, headers), b"", b""]
+def write_head(status: int, headers: Headers, keep_alive: bool = True) -> bytes:
+    last = () if keep_alive else (b"connection: close",)
+    lines = [_STATUS_LINES[status], *map(b": ".join, headers), *last, b"", b""]
     head = b"\r\n".join(lines)
     if not head.count(b"\r") == head.count(b"\n") == len(lines) - 1:
         raise ValueError("a header holds a line break")

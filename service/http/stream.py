@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import math
-import mmap
 import socket
 from contextlib import suppress
 from typing import cast
 
+from gemmserve.service.http.sockets import discard
+
 READ_AHEAD = 1 << 16  # enough for a head with a small body
-_VOID = mmap.mmap(-1, 4 << 20)  # never read
+LINGER = 5.0  # seconds for which the rest of a refused request is thrown away
 
 
 class Stream(asyncio.BufferedProtocol):
@@ -27,7 +28,7 @@ class Stream(asyncio.BufferedProtocol):
         self.lost = asyncio.Event()
         self.congested = False
         self.stall = stall
-        self._plain = plain
+        self.plain = plain
         self._landing = landing
         self._room: memoryview | None = None  # what `fill` still lacks
         self._waiter: asyncio.Future[None] | None = None
@@ -60,13 +61,9 @@ class Stream(asyncio.BufferedProtocol):
             self._room = None
 
     async def skip(self, size: int) -> None:
-        """Linux can drop what it has received without copying it."""
+        self.allow(min(LINGER, self.stall))
         while size := size - len(self.take(size)):
-            if self._plain:
-                flags = socket.MSG_TRUNC | socket.MSG_DONTWAIT
-                with suppress(OSError):
-                    size -= self._plain.recv_into(_VOID, min(size, len(_VOID)), flags)
-            if size:
+            if size := size - (discard(self.plain, size) if self.plain else 0):
                 await self.more()
 
     def listen_for_the_end(self) -> None:
@@ -124,7 +121,7 @@ class Stream(asyncio.BufferedProtocol):
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._plain = None
+        self.plain = None
         self.lost.set()
         self._wake()
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.front import Front
 from gemmserve.service.metrics import Metrics
 from gemmserve.service.reply import Reply, json_reply
 
 
 def add_routes(
-    app: FastAPI, core: Core, metrics: Metrics, why_unready: Callable[[], str | None]
+    app: Front, core: Core, metrics: Metrics, why_unready: Callable[[], str | None]
 ) -> None:
-    @app.get("/health", tags=["status"], response_model=dict[str, Any])
-    async def health() -> Reply:
+    @app.probe("/health", tags=["status"], response_model=dict[str, Any])
+    def health() -> Reply:
         """A summary: `ok`, `degraded` while a device or the store is down, or `unready`."""
         devices, problem = core.manager.devices, why_unready()
         whole = all(device.up for device in devices) and not core.store.problem
@@ -32,13 +32,13 @@ def add_routes(
         }
         return json_reply(summary | ({"problem": problem} if problem else {}))
 
-    @app.get("/health/live", tags=["status"], response_model=dict[str, str])
-    async def live() -> Reply:
+    @app.probe("/health/live", tags=["status"], response_model=dict[str, str])
+    def live() -> Reply:
         """200 for as long as the server answers at all."""
         return json_reply({"status": "ok"})
 
-    @app.get("/health/ready", tags=["status"], response_model=dict[str, str])
-    async def ready() -> Reply:
+    @app.probe("/health/ready", tags=["status"], response_model=dict[str, str])
+    def ready() -> Reply:
         """200 if it should be sent work, and else 503."""
         if problem := why_unready():
             raise GemmserveError(problem, "not_ready")

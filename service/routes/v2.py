@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Request
 
 from gemmserve.engine.core import Core
 from gemmserve.engine.devices.job import Job
@@ -21,6 +21,7 @@ from gemmserve.engine.models import ModelInfo, read_signature
 from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute
 from gemmserve.service.exchange import Exchange
+from gemmserve.service.front import Front
 from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.routes import schemas
 from gemmserve.service.routes.models import Name
@@ -76,7 +77,7 @@ class _Statistics:
 
 
 def add_routes(
-    app: FastAPI, core: Core, compute: Compute, why_unready: Callable[[], str | None]
+    app: Front, core: Core, compute: Compute, why_unready: Callable[[], str | None]
 ) -> None:
     server = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -84,12 +85,12 @@ def add_routes(
     async def server_metadata() -> Reply:
         return json_reply({"name": "gemmserve", "version": app.version, "extensions": _EXTENSIONS})
 
-    @server.get("/health/live", response_model=dict[str, bool])
-    async def server_live() -> Reply:
+    @app.probe("/v2/health/live", tags=server.tags, response_model=dict[str, bool])
+    def server_live() -> Reply:
         return json_reply({"live": True})
 
-    @server.get("/health/ready", response_model=dict[str, bool])
-    async def server_ready() -> Reply:
+    @app.probe("/v2/health/ready", tags=server.tags, response_model=dict[str, bool])
+    def server_ready() -> Reply:
         if problem := why_unready():
             raise GemmserveError(problem, "not_ready")
         return json_reply({"ready": True})

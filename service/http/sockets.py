@@ -1,0 +1,34 @@
+"""Calls on a bare socket. None of them waits, and an error counts as nothing found."""
+
+from __future__ import annotations
+
+import mmap
+import socket
+
+_PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
+_DROP = int(socket.MSG_TRUNC | socket.MSG_DONTWAIT)
+_VOID = mmap.mmap(-1, 4 << 20)  # never read; on Linux, never written either
+
+
+def peek(client: socket.socket) -> bytes:
+    """Enough for a usual head."""
+    try:
+        return client.recv(4096, _PEEK)
+    except OSError:
+        return b""
+
+
+def discard(client: socket.socket, most: int) -> int:
+    """The number of bytes that were dropped."""
+    try:
+        return client.recv_into(_VOID, min(most, len(_VOID)), _DROP) if most else 0
+    except OSError:
+        return 0
+
+
+def peer(client: socket.socket) -> tuple[str, int] | None:
+    try:
+        host, port, *_ = client.getpeername()
+    except OSError:
+        return None
+    return host, port
