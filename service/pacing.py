@@ -18,21 +18,22 @@ class Turns:
     """The event loop reads bodies and runs small requests, so a flood must queue for it."""
 
     def __init__(self) -> None:
-        self._line: deque[asyncio.Future[None]] = deque()
+        self._ahead: deque[asyncio.Future[None]] = deque()
+        self._behind: deque[asyncio.Future[None]] = deque()
         self._ends = math.inf  # the present turn, if one has begun
-        self._calling = False
-        self._served = 0  # of the line, since it was last called
+        self._calling = False  # whether anybody waits
+        self._served = 0  # of those who waited, since the last call
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._ahead) + len(self._behind)
 
     async def take(self, to_read: int = 0, ahead: bool = False) -> None:
         """Reading is done between turns, so the bytes that are to be read are charged to them."""
-        if (ahead or not self._line) and self._has_time(to_read):
+        if (ahead or not self._calling) and self._has_time(to_read):
             return
         loop = asyncio.get_running_loop()
         while True:
-            (self._line.appendleft if ahead else self._line.append)(call := loop.create_future())
+            (self._ahead if ahead else self._behind).append(call := loop.create_future())
             if not self._calling:
                 self._calling = True
                 loop.call_soon(self._call)
@@ -54,10 +55,10 @@ class Turns:
 
     def _call(self) -> None:
         """A few more than the last turn had time for. Waking them all would cost a tenth of it."""
-        for _ in range(min(self._served + self._served // 4 + 2, len(self._line))):
-            if not (call := self._line.popleft()).done():
+        for _ in range(min(self._served + self._served // 4 + 2, len(self))):
+            if not (call := (self._ahead or self._behind).popleft()).done():
                 call.set_result(None)
-        self._served, self._calling = 0, bool(self._line)
+        self._served, self._calling = 0, len(self) > 0
         if self._calling:
             asyncio.get_running_loop().call_soon(self._call)
 

@@ -60,6 +60,9 @@ class DeviceQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def has_room(self, cost: float) -> bool:
+        return self.fullness(cost) < 1
+
     def fullness(self, cost: float, ahead: int = 0) -> float:
         """For a job behind `ahead` more like it. From 1 on, there is no room.
 
@@ -100,7 +103,7 @@ class DeviceQueue:
         with self._changed:
             if self._closed:
                 raise GemmserveError("the engine has been closed", "draining")
-            if not accepted and self.fullness(job.cost) >= 1:
+            if not (accepted or self.has_room(job.cost)):
                 raise QueueFullError(self, job.cost)
             job.waiting_since = time.perf_counter()
             if job.rows_done:  # taking turns with its equals would only make all of them late

@@ -37,7 +37,7 @@ class Connection(Stream):
         task.add_done_callback(server.tasks.discard)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._site.server.connections.discard(self)  # type: ignore[arg-type]
+        self._site.server.connections.discard(self)
         super().connection_lost(exc)
 
     def retire(self, within: float) -> None:
@@ -81,11 +81,11 @@ class Connection(Stream):
             if not (cycle.keep_alive and cycle.answered):
                 return
             self._cycle = None
-            self.allow(_IDLE_TIMEOUT)
             if self.unread:  # a client that pipelines must not keep the event loop to itself
                 await asyncio.sleep(0)
 
     async def _next_head(self) -> framing.Head:
+        self.allow(_IDLE_TIMEOUT)
         while not (text := self.unread.lstrip(b"\r\n")):
             self.unread = b""
             await self.more()

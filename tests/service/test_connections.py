@@ -1,23 +1,24 @@
 """Clients that are slow, odd or broken at the level of HTTP itself."""
 
-import asyncio
 import json
 import re
 import select
 import socket
 import time
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from unittest import mock
 
 import pytest
-import uvloop
 
-from gemmserve.service.acceptor import Acceptor
-from tests.serving import connect, dial, post, serving, wait_until
+from gemmserve.service.http import framing
+from gemmserve.service.http.acceptor import Acceptor
+from tests.serving import connect, dial, post, serving, status, wait_until
 
 BODY = b'{"a": [[1, 2]], "b": [[3], [4]]}'
 GEMM = f"POST /gemm HTTP/1.1\r\nContent-Length: {len(BODY)}"
 PROBE = b"GET /health/live HTTP/1.1\r\n\r\n"
+LAST_PROBE = b"GET /health/live HTTP/1.1\r\nConnection: close\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,7 @@ def test_an_offer_of_http_2_is_passed_over(served):
 
 
 def test_stalled_clients_are_let_go(served):
-    silent, half_a_head, trickle = dial(served), dial(served), dial(served)
+    half_a_head, trickle = dial(served), dial(served)
     half_a_head.sendall(b"GET /health HTTP/1.1\r\n")
     trickle.sendall(b"POST /gemm HTTP/1.1\r\nContent-Length: 10000\r\n\r\n")
     endless = connect(served, "POST /nowhere HTTP/1.1\r\nContent-Length: 999999999")
@@ -101,12 +102,17 @@ def test_stalled_clients_are_let_go(served):
     while not select.select([trickle], [], [], 0.05)[0]:
         trickle.send(b" ")
     assert last_words(half_a_head) == last_words(trickle) == (408, "timeout")
-    assert (statuses(silent), statuses(endless)) == ([], [404])
+    assert statuses(endless) == [404]
     wait_until(lambda: in_flight(served) == 0)
     with suppress(ConnectionResetError):
         assert len(until_closed(reader)) < 2000 * 2000 * 4
-    idle.sendall(PROBE.replace(b"\r\n\r\n", b"\r\nConnection: close\r\n\r\n"))
+    idle.sendall(LAST_PROBE)
     assert statuses(idle) == [200, 200]
+
+
+def test_an_idle_connection_is_closed_in_the_end(served, monkeypatch):
+    monkeypatch.setattr("gemmserve.service.http.connection._IDLE_TIMEOUT", 0)
+    assert statuses(connect(served, GEMM, BODY + b"\r\n")) == [200]
 
 
 def test_a_slow_but_steady_body_gets_through(served):
@@ -147,44 +153,58 @@ def test_a_body_that_was_never_sent_is_not_awaited(served):
     assert last_words(connect(served, head)) == (413, "too_large")
 
 
-def test_pipelining_is_answered_in_order_and_bounded(served):
+def test_pipelining_is_answered_in_order(served):
     (connection := dial(served)).sendall(f"{GEMM}\r\n\r\n".encode() + BODY + PROBE + b"nonsense")
-    assert statuses(connection) == [200, 200]
-    (connection := dial(served)).sendall(PROBE * 1000)
-    assert statuses(connection) == [200] * 257
+    assert statuses(connection) == [200, 200, 400]
+    (connection := dial(served)).sendall(PROBE * 300 + LAST_PROBE)
+    assert statuses(connection) == [200] * 301
 
 
 def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):
-    with connect(
-        served, f"{GEMM}\r\nExpect: 100-continue", BODY + PROBE + b"broken\0"
-    ) as connection:
-        received = b"".join(iter(lambda: connection.recv(4096), b""))
-    assert served.http.get("/health/live").is_success
-    assert (received.count(b"HTTP/1.1 200"), caplog.text) == (1, "")
+    connection = connect(served, f"{GEMM}\r\nConnection: close", BODY + PROBE + b"broken\0")
+    assert (statuses(connection), caplog.text) == ([200], "")
 
 
-def test_waiting_connections_are_accepted_together_and_a_probe_first():
-    made = []
+def test_a_body_that_was_invited_leaves_the_connection_usable(served):
+    connection = connect(served, f"{GEMM}\r\nExpect: 100-continue")
+    assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.sendall(BODY + LAST_PROBE)
+    assert statuses(connection) == [200, 200]
 
-    class Noted(asyncio.Protocol):
-        def connection_made(self, transport):
-            made.append(transport)
 
-    async def turns_to_accept(listener):
-        acceptor, turns = Acceptor(listener, Noted, None, 1, lambda: None), 0
-        while len(made) < 100:
-            await asyncio.sleep(0)
-            turns += 1
-        assert made[0].get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
-        assert made[0].get_extra_info("peername") == probe.getsockname()
-        acceptor.close()
-        for transport in made:
-            transport.close()
-        await acceptor.wait_closed()
-        return turns
+def test_a_chunked_body_may_be_cut_anywhere_and_hides_no_request(served):
+    head = "POST /gemm HTTP/1.1\r\nTransfer-Encoding: chunked"
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in BODY) + b"0\r\nA: b\r\n\r\n"
+    connection = connect(served, head)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for byte in chunks:
+        connection.send(bytes([byte]))
+    assert connection.recv(4096).endswith(b"[[11.0]]}}")
+    connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + chunks + PROBE)
+    answers = until_closed(connection)
+    assert answers.count(b"HTTP/1.1 200") == answers.count(b"connection: close") == 1
 
-    with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, ExitStack() as clients:
-        for start in [b"POST", b""] * 49 + [b"PUT", b"GET"]:
-            probe = clients.enter_context(socket.create_connection(listener.getsockname()))
-            probe.sendall(start)
-        assert uvloop.run(turns_to_accept(listener)) < 20
+
+def test_an_answer_to_head_has_no_body(served):
+    (connection := dial(served)).sendall(b"HEAD /openapi.json HTTP/1.1\r\n\r\n" + LAST_PROBE)
+    assert until_closed(connection).split(b"\r\n\r\n")[1].startswith(b"HTTP/1.1 200")
+
+
+def test_a_header_cannot_split_an_answer():
+    with pytest.raises(ValueError, match="line break"):
+        framing.write_head(200, [(b"a", b"b\r\nc: d")])
+
+
+def test_a_probe_on_a_new_connection_is_answered_as_any_other(served):
+    def ask(path, start):
+        (connection := dial(served)).sendall(start + LAST_PROBE.replace(b"/health/live", path))
+        return re.sub(rb"(date|x-request-id): .*", b"", until_closed(connection))
+
+    assert len(served.app.probes) == 5
+    for draining in (True, False):
+        served.app.state.draining = draining
+        for path in map(str.encode, served.app.probes):
+            with mock.patch.object(Acceptor, "_let_in", None):
+                at_once = ask(path, b"")
+            assert ask(path, PROBE).endswith(at_once)
+    assert status(connect(served, "GET /health HTTP/1.1\r\nOrigin: http://elsewhere")) == 403

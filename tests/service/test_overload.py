@@ -5,16 +5,19 @@ import json
 import threading
 import time
 from dataclasses import replace
+from http.client import HTTPResponse
 
 import pytest
 import uvloop
 
 from gemmserve import Client, GemmserveError
 from gemmserve.kernels.cpu import CpuBackend
-from gemmserve.service import admission
-from gemmserve.service.admission import Admission, Lane
+from gemmserve.service import admission, pacing
+from gemmserve.service.admission import Lane
 from gemmserve.service.client import transport
-from gemmserve.service.settings import ServerSettings
+from gemmserve.service.http import lobby
+from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.reply import json_reply
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
 from tests.serving import RATES, connect, post, serving, status, wait_until
@@ -52,6 +55,71 @@ def test_the_excess_is_refused_and_then_without_reading_it(served, device):
     device.script.gate.set()
     assert [status(connection) for connection in accepted] == [200] * 3
     assert served.http.post("/gemm", content=body).is_success
+
+
+def answer_on(connection):
+    (answer := HTTPResponse(connection)).begin()
+    return answer.status, answer.headers, json.loads(answer.read())
+
+
+class TestLobby:
+    BODY = json.dumps(REQUEST).encode().ljust(200_000)
+    HEAD = f"POST /gemm HTTP/1.1\r\nContent-Length: {len(BODY)}"
+    WHOLE = f"{HEAD}\r\n\r\n".encode() + BODY
+
+    @pytest.fixture
+    def drain(self, served, device, monkeypatch):
+        """The queue is full until this is called, and is known to have no room for BODY."""
+        monkeypatch.setattr(lobby, "BEAT", 0.002)
+        accepted = fill_the_queue(served, device)
+        assert status(connect(served, self.HEAD, self.BODY)) == 503
+
+        def drain():
+            device.script.gate.set()
+            assert [status(connection) for connection in accepted] == [200] * 3
+
+        yield drain
+        for connection in accepted:
+            connection.close()
+
+    def test_refusals_need_no_connection_but_are_as_any_other(self, served, drain, monkeypatch):
+        with monkeypatch.context() as patch:
+            patch.setattr(Acceptor, "_let_in", None)
+            connection = connect(served, f"{self.HEAD}\r\nX-Request-Id: mine", self.BODY[:9])
+            code, headers, error = answer_on(connection)
+            assert (code, error["code"]) == (503, "overloaded")
+            assert (headers["retry-after"], headers["x-request-id"]) == ("1", "mine")
+            connection.sendall(self.BODY[9:] + self.WHOLE)
+            assert answer_on(connection)[0] == 503
+            assert status(connect(served, f"{self.HEAD}\r\nOrigin: http://elsewhere")) == 403
+        assert '"503",device="none",operator="gemm"} 2.0' in served.http.get("/metrics").text
+        drain()
+        connection.sendall(self.WHOLE)
+        assert status(connection) == 200
+
+    def test_a_connection_goes_there_and_comes_back(self, served, drain, monkeypatch):
+        with connect(served, "GET /devices HTTP/1.1") as connection:
+            assert answer_on(connection)[0] == 200
+            with monkeypatch.context() as patch:
+                patch.setattr(served.app, "_guard", None)
+                patch.setattr(served.app, "answer_at_once", lambda *_: json_reply("lobby", 503))
+                connection.sendall(self.WHOLE)
+                assert answer_on(connection)[2] == "lobby"
+            connection.sendall(b"GET /devices HTTP/1.1\r\n\r\n")
+            assert answer_on(connection)[0] == 200
+
+    def test_it_keeps_no_socket_for_long(self, served, drain, monkeypatch):
+        monkeypatch.setattr(lobby, "LINGER", 0.05)
+        with (
+            connect(served, f"{self.HEAD}\r\nConnection: close", self.BODY) as last,
+            connect(served, self.HEAD, self.BODY) as idle,
+            connect(served, self.HEAD) as stalled,
+        ):
+            assert [answer_on(one)[0] for one in (last, idle, stalled)] == [503] * 3
+            assert last.recv(1) == stalled.recv(1) == b""
+            drain()
+            idle.sendall(self.WHOLE)
+            assert answer_on(idle)[0] == 200
 
 
 def test_memory_is_claimed_before_a_body_is_read(served):
@@ -98,39 +166,37 @@ def test_bodies_that_wait_to_be_decoded_are_bounded_and_dropped(served, monkeypa
 
 
 def test_a_flood_of_small_requests_leaves_turns_to_others():
-    gate, events = Admission(ServerSettings(max_queue=20)), []
+    turns, events = pacing.Turns(), []
 
-    async def request():
-        if gate.turn_is_over():
-            await gate.await_turn()
-        time.sleep(admission.TURN / 2)
-        events.append("request")
+    async def request(number):
+        await turns.take()
+        time.sleep(pacing.TURN / 2)
+        events.append(number)
 
     async def flood():
-        requests = asyncio.gather(*(request() for _ in range(30)), return_exceptions=True)
+        requests = asyncio.gather(*map(request, range(20)))
         await asyncio.sleep(0)
         events.append("probe")
-        return [error.code for error in await requests if error]
+        await requests
 
-    refusals = uvloop.run(flood())
+    uvloop.run(flood())
     assert events.index("probe") <= 2
-    assert events.count("request") == 20 + events.index("probe")
-    assert refusals == ["overloaded"] * (30 - events.count("request"))
+    assert [event for event in events if event != "probe"] == list(range(20))
 
 
 def test_refusals_are_spaced_out_but_never_held_for_long(monkeypatch):
-    gate, holds = Admission(ServerSettings()), []
+    refusals, holds = pacing.Refusals(), []
 
     async def sleep(seconds):
         holds.append(seconds)
 
     async def refuse():
         for _ in range(1000):
-            await gate.pace_refusal()
+            await refusals.hold()
 
-    monkeypatch.setattr(admission, "time", type("Frozen", (), {"perf_counter": lambda: 5.0}))
+    monkeypatch.setattr(pacing, "time", type("Frozen", (), {"perf_counter": lambda: 5.0}))
     # Not asyncio.sleep itself, which the servers of other tests are calling too.
-    monkeypatch.setattr(admission, "asyncio", type("Instant", (), {"sleep": sleep}))
+    monkeypatch.setattr(pacing, "asyncio", type("Instant", (), {"sleep": sleep}))
     asyncio.run(refuse())
     assert (holds[:2], len(holds)) == (pytest.approx([0.005, 0.01]), 999)
     assert 1.5 <= min(holds[500:]) < max(holds) <= 2

@@ -165,6 +165,9 @@ def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
         with Client(url) as client:
             assert client.gemm([[2]] * 1000, [[3] * 1000]).data.mean() == 6
+            weights = np.random.default_rng(0).integers(-128, 128, (2500, 2001), np.int8)
+            client.weights.put("w", weights)
+            assert np.array_equal(client.weights.get("w").data, weights)
             with pytest.raises(GemmserveError, match="max-request-size"):
                 client.gemm(np.ones((1, 5_000_000), np.int8), "w")
     with serving(tmp_path / "store", ssl_certfile=ours, ssl_ca_certs=trusted) as served:
