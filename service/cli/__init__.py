@@ -1,4 +1,4 @@
-"""The `gemmserve` command. Each command imports what it needs, so that the others start fast."""
+"""The `gemmserve` command. Only `serve` loads the web stack, so that the others start sooner."""
 
 from __future__ import annotations
 
@@ -9,12 +9,7 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.cli.bench import bench
-from gemmserve.service.cli.devices import devices
-from gemmserve.service.cli.gemm import gemm
-from gemmserve.service.cli.push import push
-from gemmserve.service.cli.serve import serve
-from gemmserve.service.cli.tune import tune
+from gemmserve.service.cli import bench, devices, gemm, push, serve, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (serve, push, gemm, devices, bench, tune):
+for command in (serve.serve, push.push, gemm.gemm, devices.devices, bench.bench, tune.tune):
     app.command()(command)
 
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve.__main__ import main as entry_point
-from gemmserve.service.cli import main
+from gemmserve.service.cli import bench, main
 from gemmserve.service.cli.push import push
 from gemmserve.service.settings import read_settings
 from tests.engine.graph.networks import float_model
@@ -136,8 +136,7 @@ def test_a_real_server(tmp_path):
 
 
 def test_bench_prints_a_table_or_json(run, monkeypatch):
-    module = sys.modules["gemmserve.service.cli.bench"]  # the package has the command by that name
-    monkeypatch.setattr(module, "_CASES", module._CASES[4:6])
+    monkeypatch.setattr(bench, "_CASES", bench._CASES[4:6])
     command = "bench", "--devices=cpu", "--threads=1", "--seconds=0"
     table, results = run(*command), json.loads(run(*command, "--json"))["results"]
     assert [row["dtype"] for row in results] == ["int8", "int8", "float32", "float32"]
