@@ -99,7 +99,8 @@ class Answer:
     def error(self) -> GemmserveError:
         with suppress(orjson.JSONDecodeError, KeyError, TypeError):
             fields = orjson.loads(self.body)
-            return GemmserveError(fields["error"], fields["code"], fields["field"])
+            cure = "; set GEMMSERVE_API_KEY, or pass api_key" * (self.status == 401)
+            return GemmserveError(fields["error"] + cure, fields["code"], fields["field"])
         # Not ours: a proxy's, or another server's.
         text = shorten(self.body[:100].decode(errors="replace"))
         code = "unavailable" if self.status in (502, 503, 504) else "unexpected_answer"

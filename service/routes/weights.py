@@ -173,15 +173,24 @@ def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, i
         for name in stated:
             raise invalid(name, "does not go with safetensors; use the metadata key quantization")
         return safetensors.decode_weights(body), quantize, axis
-    given = (
-        npy.decode(body, "weights") if kind == media.NPY else json.decode_tensor(body, "weights")
-    )
+    given = npy.decode(body, "weights") if kind == media.NPY else _read_json(body)
     tensor = lower_keys(given) if isinstance(given, dict) else {"data": given}
     if quantize is None and axis is not None and tensor.keys() & {"scale", "zero_point"}:
         stated["axis"], axis = axis, None
     for name in stated.keys() & tensor.keys():
         raise invalid(name, "is in both the query and the body")
     return read_tensor({**tensor, **stated}, "weights"), quantize, axis
+
+
+def _read_json(body: Bytes) -> Any:
+    """A file of no known format gets here too."""
+    try:
+        return json.decode_tensor(body, "weights")
+    except GemmserveError as error:
+        if error.code != "unreadable" or re.search(rb"^\W{0,8}[\[{]", bytes(body[:9])):
+            raise
+        cure = "weights may also be .npy or safetensors, and a .onnx file goes to /models"
+        raise GemmserveError(f"{error}; {cure}", error.code, error.field) from None
 
 
 def _describe(stored: WeightsInfo) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def test_no_damage_gets_a_500_or_keeps_anything(tmp_path, caplog):
                 with suppress(TimeoutError):
                     received = connection.recv(1 << 16)
                 connection.settimeout(30)
-                connection.shutdown(socket.SHUT_WR)
+                with suppress(OSError):  # the server may have reset it already
+                    connection.shutdown(socket.SHUT_WR)
                 while more := connection.recv(1 << 16):
                     received += more
             statuses.update(map(int, re.findall(rb"HTTP/1.1 (\d+)", received)))

@@ -165,6 +165,12 @@ def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(connect):
             client.weights.delete("w")
 
 
+def test_a_missing_key_is_named_as_a_client_gives_it(connect):
+    refusal = (401, b'{"error": "no key", "code": "unauthorized", "field": null}')
+    with scripted([refusal]) as url, pytest.raises(GemmserveError, match="set GEMMSERVE_API_KEY"):
+        connect(url).devices()
+
+
 def test_a_server_that_is_absent_or_silent_is_named(connect):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

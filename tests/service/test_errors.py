@@ -242,6 +242,8 @@ def test_unknown_routes_get_our_errors(server):
     assert "drop the final /" in server.http.post("/gemm/", json=FLOATS).json()["error"]
     assert "PUT /models" in server.http.post("/v2/repository/models/m/load").json()["error"]
     assert "inputs.NAME" in server.http.post("/models/m/infer", json={"image": [[1]]}).text
+    assert "goes to /models" in server.http.put("/weights/w", content=b"\x08\x09\x12").text
+    assert "goes to /models" not in server.http.put("/weights/w", content=b"[[1,").text
     assert "use POST" in server.http.get("/gemm").json()["error"]
     assert "/docs" in server.http.get("/").text
     assert "safetensors or as .npy" in server.http.put("/weights/w", content=b"PK\3\4").text
