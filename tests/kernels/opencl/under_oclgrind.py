@@ -15,9 +15,10 @@ from tests.kernels.harness import Cache, Expectation
 
 SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
 MOST_OPERATIONS, CASES_EACH = 40_000, 2
-# A GPU's code, with groups small enough to simulate and a tile that spills in two slabs.
-TILES = (tuning.Tile(32, 64, 2, (8, 4)),)
-TUNING = tuning.Tuning(64, TILES, TILES)
+# A GPU's code, with a tile that spills in two slabs. Groups are small, since a work-item that has
+# nothing to do costs the simulator nearly as much as any other.
+TILES = (tuning.Tile(16, 16, 2, (8, 4)),)
+TUNING = tuning.Tuning(16, TILES, TILES)
 
 
 @cache
@@ -70,6 +71,7 @@ def test_no_report(family, capfd):
 def test_a_planted_fault_is_reported(family, right, wrong, report, monkeypatch, capfd):
     read = library._read
     monkeypatch.setattr(library, "_read", lambda name: read(name).replace(right, wrong))
+    monkeypatch.setattr(f"{Device.__module__}.all_modules", lambda t: [library.steps_module(t)])
     faulty = Device(simulator(), TUNING)
     for case in small_cases(family):
         run(faulty, case)
