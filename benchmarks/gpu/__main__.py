@@ -60,7 +60,7 @@ def jobs(backend: opencl.OpenClBackend, torch: Any, options: argparse.Namespace)
         if re.search(options.only, name := f"ResNet-50, batch {count}"):
             file = resnet.prepare("resnet50", options.folder)
             images = 4 * cases.random(FLOAT32, (count, 3, 224, 224)).load()
-            peers = [partial(torch.resnet50, count)] if torch else []
+            peers = [partial(torch.resnet50, count, folded) for folded in (False, True) if torch]
             over_http = partial(served.model, file=file, images=images)
             yield Job(name, partial(ours.model, file, images), peers, over_http)
 

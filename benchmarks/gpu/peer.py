@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch.fx.experimental.optimization import fuse
 
 from benchmarks.gpu import cases
 from examples import resnet_torch
@@ -60,11 +61,13 @@ def product(case: cases.Gemm | cases.Conv) -> tuple[str, float]:
     return name, _seconds_each(lambda i: multiply(x[0], weights[i % case.copies]), case.pace)
 
 
-def resnet50(images: int) -> tuple[str, float]:
-    layout = torch.channels_last
-    model = resnet_torch.network("resnet50").eval().cuda().half().to(memory_format=layout)
+def resnet50(images: int, folded: bool) -> tuple[str, float]:
+    """As it is defined, or with its batch norms folded into the convolutions."""
+    layout, model = torch.channels_last, resnet_torch.network("resnet50").eval()
+    model = (fuse(model) if folded else model).cuda().half().to(memory_format=layout)
     x = torch.randn(images, 3, 224, 224).cuda().half().to(memory_format=layout)
-    return "PyTorch float16", _seconds_each(lambda _: model(x), cases.Pace(1, 15, 0))
+    name = "PyTorch float16" + ", folded" * folded
+    return name, _seconds_each(lambda _: model(x), cases.Pace(1, 15, 0))
 
 
 def bandwidth() -> float:
