@@ -30,7 +30,7 @@ class Binding:
                 *((c_size_t * 1)(size) for size in (launch.items, launch.module.threads)),
                 *(0, None, None),
             )
-            for kernel, launch in zip(self._kernels[1:-1], plan.launches[1:-1], strict=True)
+            for kernel, launch in zip(self._kernels, plan.launches, strict=True)
         ]
         self.blocks: dict[int, cl.Buffer] = {}
         self.is_attached = False
@@ -53,10 +53,14 @@ class Binding:
     def enqueue(self) -> tuple[cl.Event, cl.Event]:
         """The events of the first and the last kernel."""
         first = self._enqueue_with_event(0)
-        for call in self._calls:
+        self.enqueue_unwatched(slice(1, -1))
+        return first, self._enqueue_with_event(-1) if len(self._kernels) > 1 else first
+
+    def enqueue_unwatched(self, which: slice = slice(None)) -> None:
+        """Without events, each of which holds up the device too."""
+        for call in self._calls[which]:
             if status := _enqueue(*call):
                 raise error_for(status, f"clEnqueueNDRangeKernel failed with status {status}")
-        return first, self._enqueue_with_event(-1) if len(self._kernels) > 1 else first
 
     def _enqueue_with_event(self, index: int) -> cl.Event:
         launch = self._launches[index]

@@ -34,7 +34,7 @@ def divides_exactly(device: cl.Device) -> bool:
 
 def edit_ptx(ptx: str, module: Module) -> str:
     """Says what OpenCL C has no words for."""
-    if _HIDDEN in ptx:  # see cl/wgmma.cl
+    if _HIDDEN in ptx:  # see cl/ring.cl
         ptx = re.sub(r"\.target sm_90\w*", ".target sm_90a", ptx).replace(_HIDDEN, "")
     return re.sub(r"\.reqntid.*", rf"\g<0>\n.minnctapersm {module.residents}", ptx)
 

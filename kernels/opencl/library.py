@@ -21,7 +21,7 @@ CHUNK = 16  # bytes
 _TILED_FILES = {
     "portable": "multiply_portable slab tiled",
     "mma": "tensor_cores multiply_mma slab tiled",
-    "wgmma": "tensor_cores wgmma ring slab pipeline",
+    "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 

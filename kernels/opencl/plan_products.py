@@ -23,6 +23,7 @@ from gemmserve.kernels.opencl.library import (
     untiled_module,
 )
 from gemmserve.kernels.opencl.plan_stage import (
+    Form,
     StageBuffers,
     int32_levels,
     plan_stage,
@@ -152,7 +153,9 @@ def _fold_window_row(m: _Matrices) -> tuple[Window, _Matrices]:
         window=Window(*zip(down, neutral, strict=True)),
         channels=m.channels * m.window.size[1],
     )
-    if 2 * folded.depth <= m.depth and folded.chunks_per_tap <= _MAX_FOLDED_CHUNKS:
+    # Padding could make the folded image any number of times as wide.
+    is_small = folded.chunks_per_tap <= _MAX_FOLDED_CHUNKS and folded.image[2] <= 2 * m.image[2]
+    if 2 * folded.depth <= m.depth and is_small:
         return Window(*zip(neutral, across, strict=True)), folded
     return _ONE_TAP, m
 
@@ -252,6 +255,8 @@ def _multiply(
     buffers = buffers._replace(row_zero_points=source.row_zero_points)
     if tile and m.columns % 4 == 0:
         stage.form = quickest_form(buffers, stage)
+    if tile and tile.multiply == "wgmma":
+        kernel += "_" + Form(stage.form).name.lower()
     launch = Launch.of(
         module,
         kernel,
@@ -271,6 +276,7 @@ def _multiply(
         channel_step=m.columns if side_by_side else 0,
         pixel_pitch=m.groups * m.chunks_per_tap,
         gathers=m.gathers,
+        is_list=m.count > 1,
         window=window_record(m.window, m.image[1:], m.output_plane),
         chunks_per_tap=divisor(m.chunks_per_tap),
         taps_per_row=divisor(m.window.size[1]),

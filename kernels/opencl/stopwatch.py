@@ -13,10 +13,9 @@ from gemmserve.kernels.backend import Prepared
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant, DType
 from gemmserve.kernels.opencl.device import Device
 from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.lanes import seconds_between
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import FloatStage
-from gemmserve.kernels.steps import Gemm, Step
+from gemmserve.kernels.steps import Copy, Gemm, Step
 
 _HEAD_START_SECONDS = 5e-4  # in which a slow host enqueues 30 launches
 
@@ -41,10 +40,15 @@ def zeros(dtype: DType, *shape: int) -> Constant:
 
 
 class Stopwatch:
-    """What it times is enqueued behind other work, so that the device never waits for the host."""
+    """What it times is enqueued behind other work, so that the device never waits for the host.
+
+    The time runs from the end of that work to the start of a further kernel.
+    """
 
     def __init__(self, device: Device) -> None:
         self.cache, self._device = KeepingCache(), device
+        copy = Copy(input=zeros(FLOAT32, 1), strides=(1,), output=Buffer(FLOAT32, (1,)))
+        self._full_stop = self.compile([copy])
         for size in (128, 256, 512, 1024, 1536, 2048, 2560, 3072):
             square = zeros(FLOAT32, 1, size, size)
             output = Buffer(FLOAT32, square.shape)
@@ -59,15 +63,16 @@ class Stopwatch:
 
     def seconds(self, executable: OpenClExecutable, rounds: int, rest: float = 0.0) -> float:
         """The median of that many runs after a first, idle between for `rest` times as long."""
-        plans, times = (self._head_start.plan, executable.plan), []
+        plans, times = (self._head_start.plan, executable.plan, self._full_stop.plan), []
         with self._device.lanes.borrow() as lane:
             for plan in plans:  # the arena grows now, and not between them
                 lane.bind(plan)
-            head_start, timed = map(lane.bind, plans)
+            head_start, timed, full_stop = map(lane.bind, plans)
             for _ in range(rounds + 1):
-                head_start.enqueue()
-                first, last = timed.enqueue()
-                last.wait()
-                times.append(seconds_between(first, last))
+                _, before = head_start.enqueue()
+                timed.enqueue_unwatched()
+                after, _ = full_stop.enqueue()
+                after.wait()
+                times.append((after.profile.start - before.profile.end) * 1e-9)
                 time.sleep(rest * times[-1])
         return statistics.median(times[1:])

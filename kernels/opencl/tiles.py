@@ -1,7 +1,7 @@
 """Tile sizes as data: the candidates, and which of them a device uses.
 
 A choice names tiles with their costs, for float32 and for int8 on one path. Those of tiles.json
-were made by `gemmserve tune` on an H100. One that a user has saved for a device comes first.
+were timed by `gemmserve tune` on an H100 or H200. One that a user has saved comes first.
 """
 
 from __future__ import annotations

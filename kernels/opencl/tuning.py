@@ -28,7 +28,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """One build of the kernel `tiled`."""
+    """One build of the tiled kernels."""
 
     rows: int
     columns: int

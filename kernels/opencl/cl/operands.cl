@@ -11,15 +11,18 @@
 
 #define LINE 8
 
+// What one GEMM needs for its first loads comes first, and shares a line of the constant cache.
 typedef struct {
   int rows, columns, depth;  // of each matrix; the depth in chunks
   uint tiles;                // in all matrices
-  Divisor tiles_per_matrix, tiles_per_band, weight_matrices;
+  Divisor tiles_per_band;
   Divisor last_band;  // its height in tiles
   uint whole_bands;
+  uint pixel_pitch;  // in chunks
+  int gathers;       // otherwise row r is simply pixel r
+  int is_list;       // of more than one matrix
+  Divisor tiles_per_matrix, weight_matrices;
   uint input_step, row_step, channel_step;  // from one matrix to the next
-  uint pixel_pitch;                         // in chunks
-  int gathers;                              // otherwise row r is simply pixel r
   Window window;
   Divisor chunks_per_tap, taps_per_row;
   uint padding;     // a word of the input's zero point
@@ -38,12 +41,18 @@ typedef struct {
 } Tile;
 
 INLINE Tile locate_tile(uint index, int height, int width, Product p) {
-  uint band = split_off(&index, p.tiles_per_matrix);
-  uint place = split_off(&band, p.tiles_per_band);
-  uint down = place % BAND, across = place / BAND;
-  if (band == p.whole_bands) across = place, down = split_off(&across, p.last_band);
-  Tile tile = {index, (band * BAND + down) * height, across * width,
-               modulo(index, p.weight_matrices) * p.columns};
+  Tile tile = {0};
+  if (p.is_list) {
+    tile.matrix = index;
+    index = split_off(&tile.matrix, p.tiles_per_matrix);
+    tile.weight_row = modulo(tile.matrix, p.weight_matrices) * p.columns;
+  }
+  // Neither division waits for the other.
+  uint band = index, place = split_off(&band, p.tiles_per_band);
+  uint across = index - p.whole_bands * p.tiles_per_band.value;
+  uint down = split_off(&across, p.last_band);
+  if (band != p.whole_bands) down = place % BAND, across = place / BAND;
+  tile.row = (band * BAND + down) * height, tile.column = across * width;
   return tile;
 }
 

@@ -19,6 +19,19 @@ INLINE uint uniform(uint value) {
   return value;
 }
 
+// get_group_id and get_num_groups would each wait for a constant of the driver's.
+INLINE uint first_tile(void) {
+  uint group;
+  __asm__("mov.u32 %0, %%ctaid.x;" : "=r"(group));
+  return group;
+}
+
+INLINE bool next_tile(uint* index, Product p) {
+  uint groups;
+  __asm__("mov.u32 %0, %%nctaid.x;" : "=r"(groups));
+  return (*index += groups) < p.tiles;
+}
+
 // ----------------------------------------------------------------------------------- the product
 
 // Columns past the edge keep whatever the stage held. Their sums are never stored.
@@ -46,7 +59,21 @@ INLINE void fetch_tile(Ring* ring, const Feed* feed, Tile tile, Product p) {
   }
 }
 
-INLINE void multiply_tile(Sums* sums, Ring* ring, uint row, bool is_unsigned, Product p) {
+INLINE void fetch_tiles(Ring ring, global const uint4* input, global const uint4* weights,
+                        global const uint4* padding, StageBuffers b, Product p) {
+  uint index = first_tile();
+#pragma nounroll
+  do {
+    Tile tile = locate_tile(index, TILE_M, TILE_N, p);
+    Feed feed = open_feed(input, weights, padding, tile, p);
+    if (index == first_tile()) await_opening();
+    fetch_tile(&ring, &feed, tile, p);
+    fetch_residual_early(b, tile, p);
+  } while (next_tile(&index, p));
+}
+
+// The last step is still under way when this returns. It returns that stage's `empty` barrier.
+INLINE uint start_multiplying(Sums* sums, Ring* ring, uint row, bool is_unsigned, Product p) {
   clear(sums);
   // A path that skipped this loop would set the sums just before the last wait. The assembler
   // answers that by making every wgmma wait for the one before.
@@ -55,15 +82,19 @@ INLINE void multiply_tile(Sums* sums, Ring* ring, uint row, bool is_unsigned, Pr
   do {
     await(full(*ring), ring->is_odd_lap);
     PTX("fence.proxy.async.shared::cta;");  // between the input's copies and wgmma
-    multiply_stage(sums, stage_of(*ring), row, is_unsigned);
+    multiply_stage(sums, *ring, row, is_unsigned);
     PTX(SM_90A "wgmma.wait_group.sync.aligned 1;");
     declare_empty(previous, step > 0);
     previous = empty(*ring);
     advance(ring);
   } while (++step < count_steps(p));
+  return previous;
+}
+
+INLINE void finish_multiplying(Sums* sums, uint last) {
   // Naming the sums keeps the compiler from reading them any earlier.
   __asm__ volatile(SM_90A "wgmma.wait_group.sync.aligned 0;" : SUM_OPERANDS(sums->at[0])::"memory");
-  declare_empty(previous, true);
+  declare_empty(last, true);
 }
 
 // ------------------------------------------------------------------------------- the stage
@@ -113,7 +144,6 @@ INLINE StageBuffers from_slab(int slab, StageBuffers b, Stage s) {
 }
 
 INLINE int4 load_slab_residual(int slab, StageBuffers b, Tile tile, Product p) {
-  assume_form(FORM_RESIDUAL, &b, &p.stage);
   Columns columns = columns_at(tile, own_column(0), p);
   classify(&columns, p.stage);
   return load_residual(from_slab(slab, b, p.stage), p.stage, own_rows(tile, slab, p), columns);
@@ -142,23 +172,17 @@ INLINE void emit_in_any_form(const Sums* sums, local uint4* memory, local const 
   }
 }
 
-// Few tiles have any, so the short forms leave them to this.
+// Few tiles have any, so the short forms leave them to this. To be brief, it moves each fragment to
+// the front in turn.
 INLINE void add_saturating_biases(Sums* sums, local const Column* table) {
-  UNROLL for (int j = 0; j < TILE_N / 8; j++) UNROLL for (int n = 0; n < 4; n++) {
-    Column column = table[table_place(lane() % 4 * 2 + n % 2) + 2 * j];
-    Sum* sum = &sums->at[0][j][n];
-    *sum = add_sat((int)(*sum + column.offset), column.saturating_bias) - column.offset;
-  }
-}
-
-// A short form becomes one run of code without a branch, since few warps are there to hide waits.
-INLINE void emit_sums(int form, const Sums* sums, const int4* residuals, local uint4* memory,
-                      local const Column* table, StageBuffers b, Tile tile, Product p) {
-  assume_form(form, &b, &p.stage);
-  if (form == FORM_ANY) {
-    emit_in_any_form(sums, memory, table, b, tile, p);
-  } else {
-    EACH_SLAB(slab, emit_slab(slab, sums, residuals[slab], memory, table, b, tile, p))
+#pragma nounroll
+  for (int j = 0; j < TILE_N / 8; j++) {
+    UNROLL for (int n = 0; n < 4; n++) {
+      Column column = table[table_place(lane() % 4 * 2 + n % 2) + 2 * j];
+      Sum sum = add_sat((int)(sums->at[0][0][n] + column.offset), column.saturating_bias);
+      UNROLL for (int i = 1; i < TILE_N / 8; i++) sums->at[0][i - 1][n] = sums->at[0][i][n];
+      sums->at[0][TILE_N / 8 - 1][n] = sum - column.offset;
+    }
   }
 }
 
@@ -173,7 +197,19 @@ INLINE bool meet_warpgroup(uint number, int yes) {
   return yes;
 }
 
-// What the stage needs is loaded first, and used only after the product.
+// Tells whether any column has a bias that may saturate.
+INLINE bool write_table(local Column* table, const RawColumn* raw, uint four, Product p) {
+  uint member = (uint)get_local_id(0) % 128;
+  int saturates = 0;
+  UNROLL for (int i = 0; i < TILE_N; i += 128) {
+    Column column = derive_column(raw[i / 128], p.stage);
+    saturates |= column.saturating_bias;
+    if (i + member < TILE_N) table[table_place(i + member)] = column;
+  }
+  return uniform(meet_warpgroup(1 + four, saturates));
+}
+
+// What the stage needs is loaded first, and put in order during the product's last step.
 INLINE void make_tile(Ring* ring, StageBuffers b, Tile tile, uint warp, Product p) {
   tile.row += 16 * warp;
   uint member = (uint)get_local_id(0) % 128, four = warp / 4;
@@ -185,59 +221,85 @@ INLINE void make_tile(Ring* ring, StageBuffers b, Tile tile, uint warp, Product 
   if (p.stage.form == FORM_RESIDUAL) {
     UNROLL for (int i = 0; i < SLABS; i++) residuals[i] = load_slab_residual(i, b, tile, p);
   }
-  Sums sums;
-  if (p.is_unsigned) {
-    multiply_tile(&sums, ring, 16 * warp, true, p);
-  } else {
-    multiply_tile(&sums, ring, 16 * warp, false, p);
-  }
-
   local Column* table = (local Column*)(size_t)(ring->memory + TABLES_AT + four * TABLE_BYTES);
   local uint4* slab = (local uint4*)(size_t)(ring->memory + SLABS_AT + warp * SLAB_BYTES);
-  int saturates = 0;
   meet_warpgroup(1 + four, 0);  // the last tile's table is no longer in use
-  UNROLL for (int i = 0; i < TILE_N; i += 128) {
-    Column column = derive_column(raw[i / 128], p.stage);
-    saturates |= column.saturating_bias;
-    if (i + member < TILE_N) table[table_place(i + member)] = column;
+  Sums sums;
+  bool saturates;
+#define MULTIPLY(is_unsigned)                                            \
+  uint last = start_multiplying(&sums, ring, 16 * warp, is_unsigned, p); \
+  saturates = write_table(table, raw, four, p);                          \
+  finish_multiplying(&sums, last)
+  if (p.is_unsigned) {
+    MULTIPLY(true);
+  } else {
+    MULTIPLY(false);
   }
-  saturates = uniform(meet_warpgroup(1 + four, saturates));
-  if (tile.row < p.rows) {
-    if (saturates && p.stage.form != FORM_ANY) add_saturating_biases(&sums, table);
-    WITH_FORM(p.stage.form, known, emit_sums(known, &sums, residuals, slab, table, b, tile, p))
+  if (tile.row >= p.rows) return;
+  if (p.stage.form == FORM_ANY) {
+    emit_in_any_form(&sums, slab, table, b, tile, p);
+  } else {
+    // One run of code without a branch, since few warps are there to hide waits.
+    if (saturates) add_saturating_biases(&sums, table);
+    EACH_SLAB(i, emit_slab(i, &sums, residuals[i], slab, table, b, tile, p))
   }
 }
+
+// ------------------------------------------------------------------------------- the kernels
 
 // Where the sums are many, the fetchers hand most of their registers to the multipliers.
 #define SET_REGISTERS(direction, count) \
   if (FETCHER_REGISTERS)                \
   __asm__ volatile(SM_90A "setmaxnreg." direction ".sync.aligned.u32 %0;" ::"n"(count))
 
-#define EACH_TILE(index, p)                                               \
-  _Pragma("nounroll") for (uint index = get_group_id(0); index < p.tiles; \
-                           index += get_num_groups(0))
+INLINE void work_as_fetcher(Ring ring, global const uint4* input, global const uint4* weights,
+                            global const uint4* padding, StageBuffers b, Product p) {
+  SET_REGISTERS("dec", FETCHER_REGISTERS);
+  if (p.gathers | p.is_list) {
+    fetch_tiles(ring, input, weights, padding, b, p);
+  } else {
+    p.gathers = p.is_list = false;  // as constants, they shorten the way to the first load
+    fetch_tiles(ring, input, weights, padding, b, p);
+  }
+  PTX("cp.async.wait_all;");
+}
 
-KERNEL(THREADS)
-tiled(global const uint4* input, global const uint4* weights, global const uint4* padding,
-      STAGE_ARGUMENTS, Product p) {
-  local uint4 memory[(LOCAL_BYTES + 1024) / 16];
-  StageBuffers buffers = STAGE_BUFFERS;
+INLINE void work_as_multiplier(Ring ring, uint warp, StageBuffers b, Product p) {
+  if (warp == 0 && lane() == 0) open_ring(ring);
+  await_opening();
+  SET_REGISTERS("inc", MULTIPLIER_REGISTERS);
+  uint index = first_tile();
+#pragma nounroll
+  do {
+    make_tile(&ring, b, locate_tile(index, TILE_M, TILE_N, p), warp, p);
+  } while (next_tile(&index, p));
+}
+
+INLINE void work(int form, local uint4* memory, global const uint4* input,
+                 global const uint4* weights, global const uint4* padding, StageBuffers b,
+                 Product p) {
+  if (p.tiles == 0) return;
+  assume_form(form, &b, &p.stage);
   Ring ring = {uniform(address_of(align_memory(memory))), 0, 0};
-  open_ring(ring);
   uint warp = uniform(get_local_id(0) / 32);
   if (warp < FEEDERS / 32) {
-    SET_REGISTERS("dec", FETCHER_REGISTERS);
-    EACH_TILE(index, p) {
-      Tile tile = locate_tile(index, TILE_M, TILE_N, p);
-      Feed feed = open_feed(input, weights, padding, tile, p);
-      fetch_tile(&ring, &feed, tile, p);
-      fetch_residual_early(buffers, tile, p);
-    }
-    PTX("cp.async.wait_all;");
+    work_as_fetcher(ring, input, weights, padding, b, p);
   } else {
-    SET_REGISTERS("inc", MULTIPLIER_REGISTERS);
-    EACH_TILE(index, p) {
-      make_tile(&ring, buffers, locate_tile(index, TILE_M, TILE_N, p), warp - FEEDERS / 32, p);
-    }
+    work_as_multiplier(ring, warp - FEEDERS / 32, b, p);
   }
 }
+
+// Each form has a kernel of its own. With one for all, a short launch takes several percent longer.
+#define ARGUMENTS                                                                      \
+  global const uint4 *input, global const uint4 *weights, global const uint4 *padding, \
+      STAGE_ARGUMENTS
+#define WORK(form)                               \
+  local uint4 memory[(LOCAL_BYTES + 1024) / 16]; \
+  StageBuffers buffers = STAGE_BUFFERS;          \
+  work(form, memory, input, weights, padding, buffers, p)
+
+KERNEL(THREADS) tiled_any(ARGUMENTS, Product p) { WORK(FORM_ANY); }
+KERNEL(THREADS) tiled_int32(ARGUMENTS, Product p) { WORK(FORM_INT32); }
+KERNEL(THREADS) tiled_fixed(ARGUMENTS, Product p) { WORK(FORM_FIXED); }
+KERNEL(THREADS) tiled_float(ARGUMENTS, Product p) { WORK(FORM_FLOAT); }
+KERNEL(THREADS) tiled_residual(ARGUMENTS, Product p) { WORK(FORM_RESIDUAL); }

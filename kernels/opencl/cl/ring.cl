@@ -4,6 +4,10 @@
 //   fetchers     wait until it is `empty`, and start copies whose arrival makes it `full`
 //   multipliers  wait until it is `full`, multiply, and declare it `empty`
 
+// OpenCL's compiler targets sm_90, which lacks some of Hopper's instructions. They pass through it
+// as comments, which compiler.py uncovers once it has retargeted the PTX.
+#define SM_90A "//sm_90a "
+
 #define RING_BYTES (STAGES * (STAGE_BYTES + 16))
 
 typedef struct {
@@ -19,16 +23,20 @@ INLINE void advance(Ring* ring) {
   if (++ring->stage == STAGES) ring->stage = 0, ring->is_odd_lap ^= 1;
 }
 
+// For one work-item. If each of several took a stage, they would take turns, and far more slowly.
 INLINE void open_ring(Ring ring) {
-  ring.stage = get_local_id(0);
-  if (ring.stage < STAGES) {
+  UNROLL for (ring.stage = 0; ring.stage < STAGES; ring.stage++) {
     __asm__ volatile("mbarrier.init.shared.b64 [%0], %1; mbarrier.init.shared.b64 [%2], %3;"
                      :
                      : "r"(full(ring)), "n"(FEEDERS + 1), "r"(empty(ring)), "n"(TILE_M / 16)
                      : "memory");
-    PTX(SM_90A "fence.mbarrier_init.release.cluster;");
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
+  PTX(SM_90A "fence.mbarrier_init.release.cluster;");
+}
+
+// Every work-item comes here once, each at its own place, before it uses the ring.
+INLINE void await_opening(void) {
+  __asm__ volatile("barrier.sync 0, %0;" ::"n"(THREADS) : "memory");
 }
 
 INLINE void await(uint barrier, uint lap) {

@@ -1,25 +1,22 @@
 // wgmma, of NVIDIA's Hopper: four warps together multiply 64 rows by TILE_N columns, straight from
 // local memory.
 //
-// OpenCL's compiler targets sm_90, which lacks wgmma. Those instructions pass through it as
-// comments, which compiler.py uncovers once it has retargeted the PTX. library.py spells out the
-// long lists SUM_NAMES and SUM_OPERANDS.
-
-#define SM_90A "//sm_90a "
+// library.py spells out the long lists SUM_NAMES and SUM_OPERANDS.
 
 INLINE local uint4* align_memory(local uint4* memory) {
   return memory + -address_of(memory) % 1024 / 16;
 }
 
-// The address, the distance between groups of 8 rows, and the width of the swizzle.
-INLINE ulong describe(uint address) {
-  uint low = address % (1 << 18) / 16 | 1 << 16;
+// A place in a stage, by its address in the first; the distance between groups of 8 rows; and the
+// width of the swizzle.
+INLINE ulong describe(uint address, uint stage) {
+  uint low = (address % (1 << 18) / 16 | 1 << 16) + stage * (STAGE_BYTES / 16);
   return upsample((uint)(8 * LINE | 1 << 30), low);
 }
 
-INLINE void multiply_stage(Sums* sums, uint stage, uint row, bool is_unsigned) {
-  ulong a = describe(stage + row / 64 * 64 * ROW_BYTES);
-  ulong b = describe(stage + TILE_M * ROW_BYTES);
+INLINE void multiply_stage(Sums* sums, Ring ring, uint row, bool is_unsigned) {
+  ulong a = describe(ring.memory + row / 64 * 64 * ROW_BYTES, ring.stage);
+  ulong b = describe(ring.memory + TILE_M * ROW_BYTES, ring.stage);
   PTX(SM_90A "wgmma.fence.sync.aligned;");
   UNROLL for (int k = 0; k < TILE_K; k += 2) {
 #define WGMMA(type)                                                                           \
