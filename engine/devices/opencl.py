@@ -21,10 +21,12 @@ class OpenClDevice(Device):
         super().__init__(f"opencl:{index}", info.name, _LANES, budget)
         self._info = info
         self._wanted_path = settings.opencl_path
+        # For padded copies of operands. A short job may run beside those that hold the lanes.
+        self._scratch_limit = settings.max_scratch_size // (_LANES + 1)
         self._path: str | None = None
 
     def open(self) -> OpenBackend:
-        backend = opencl.OpenClBackend(self._info, path=self._wanted_path)
+        backend = opencl.OpenClBackend(self._info, self._wanted_path, self._scratch_limit)
         self._path = backend.path
         return backend
 

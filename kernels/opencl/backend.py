@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 
 import pyopencl as cl
 
@@ -15,6 +16,7 @@ from gemmserve.kernels.opencl.discovery import DeviceInfo
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.executable import OpenClExecutable
 from gemmserve.kernels.opencl.selftest import open_tested, rehearse
+from gemmserve.kernels.opencl.survey import excess
 from gemmserve.kernels.opencl.tiles import default_tuning, ignore_saved, tuning_for
 from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, Tuning, paths_offered
 from gemmserve.kernels.program import Program
@@ -26,11 +28,14 @@ class OpenClBackend:
     """Ready to run when constructed: every kernel is built, warmed and tested.
 
     It takes the fastest path that passes its self-test, or only the `path` that is named. To
-    recover a device after a fault, close its backend and construct another.
+    recover a device after a fault, close its backend and construct another. It refuses a program
+    whose kernels need more than `scratch_limit` bytes beside its buffers.
     """
 
-    def __init__(self, info: DeviceInfo, path: str | None = None) -> None:
-        self.info = info
+    def __init__(
+        self, info: DeviceInfo, path: str | None = None, scratch_limit: int = sys.maxsize
+    ) -> None:
+        self.info, self._scratch_limit = info, scratch_limit
         with translated_errors():
             self._has_denormals = bool(info.handle.single_fp_config & cl.device_fp_config.DENORM)
             self._divides_exactly = divides_exactly(info.handle)
@@ -62,7 +67,7 @@ class OpenClBackend:
                 return f"{self.info.name} lacks the subnormal floats that {name} needs to be exact"
         if (nbytes := _largest_block(program)) > (limit := self.device.max_bytes):
             return f"{self.info.name} allocates at most {limit} bytes at once; this needs {nbytes}"
-        return None
+        return excess(self.device, program, min(self._scratch_limit, limit))
 
     def compile(self, program: Program, cache: WeightCache) -> OpenClExecutable:
         return OpenClExecutable(self.device, program, cache)

@@ -18,6 +18,7 @@ from gemmserve.kernels.opencl.tuning import Tuning
 # PoCL finishes compiling a kernel at its first launch, and does it again for the first grid of
 # this size or more. What it makes for that grid serves all others.
 _POCL_LARGE_GRID = 1 << 16
+_PREPARING_SECONDS = 300.0  # at most, for that or to pack weights
 
 
 class Device:
@@ -61,4 +62,4 @@ class Device:
     def run_now(self, launches: Sequence[Launch]) -> None:
         """Runs launches that touch only resident memory, and waits for them."""
         with self.lanes.borrow() as lane:
-            lane.run(Plan({}, (), tuple(launches), ()), (), ())
+            lane.run(Plan({}, (), tuple(launches), (), _PREPARING_SECONDS), (), ())

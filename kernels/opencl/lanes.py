@@ -22,7 +22,8 @@ from gemmserve.kernels.opencl.binding import Binding
 from gemmserve.kernels.opencl.errors import translated_errors
 from gemmserve.kernels.opencl.launch import Plan
 from gemmserve.kernels.opencl.library import Module
-from gemmserve.kernels.opencl.staging import Staging
+from gemmserve.kernels.opencl.patience import HangError, Patience
+from gemmserve.kernels.opencl.staging import Staging, downloads_without_waiting
 
 NO_FAILURE = np.array([2**32 - 1], np.uint32)
 
@@ -30,8 +31,8 @@ NO_FAILURE = np.array([2**32 - 1], np.uint32)
 KEPT_ARENA_BYTES = 16 << 20
 LARGE_ARENA_SECONDS = 10.0
 
-# Some drivers spin while they wait. That answers soonest, so only longer waits are slept through.
-_SPIN_SECONDS = 1e-3
+# Releasing what a hung kernel or its transfers use would wait for them.
+_hung: list[tuple[Lane, Plan]] = []
 
 
 class Events(NamedTuple):
@@ -40,9 +41,11 @@ class Events(NamedTuple):
 
 
 class Lane:
-    def __init__(self, context: cl.Context, programs: Mapping[Module, cl.Program]) -> None:
+    def __init__(
+        self, context: cl.Context, programs: Mapping[Module, cl.Program], patience: Patience
+    ) -> None:
         self.arena = Arena(context)
-        self._programs = programs
+        self._programs, self._patience = programs, patience
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(context, properties=profiling)
         self._staging = Staging(self._queue)
@@ -59,12 +62,13 @@ class Lane:
             staging.upload(blocks[plan.failure.block], NO_FAILURE)
             results += (plan.failure,)
         first, last = binding.enqueue()
-        if binding.seconds is None or binding.seconds > _SPIN_SECONDS:
-            self._sleep_until(last)
+        if not (is_early := downloads_without_waiting(outputs)):
+            self._await(last, plan, binding.seconds)
         for region, array in zip(results, outputs, strict=True):
             staging.download(array, blocks[region.block])
+        if is_early:
+            self._await(last, plan, binding.seconds)
         transfers = staging.finish()
-        last.wait()
         binding.seconds = seconds_between(first, last)
         self.arena.note_use(binding.nbytes)
         return Events(transfers, binding.seconds)
@@ -88,12 +92,13 @@ class Lane:
         for binding in list(self._bindings.values()):
             binding.detach()
 
-    def _sleep_until(self, event: cl.Event) -> None:
-        """Oversleeps by about 3%."""
+    def _await(self, event: cl.Event, plan: Plan, usual: float | None) -> None:
         self._queue.flush()
-        start = time.perf_counter()
-        while event.command_execution_status > cl.command_execution_status.COMPLETE:
-            time.sleep(min((time.perf_counter() - start) / 32, 0.01))
+        try:
+            self._patience.wait(event, usual, plan.most_seconds)
+        except HangError:
+            _hung.append((self, plan))
+            raise
 
 
 def seconds_between(first: cl.Event, last: cl.Event) -> float:
@@ -107,6 +112,8 @@ class Lanes:
 
     def __init__(self, context: cl.Context, programs: Mapping[Module, cl.Program]) -> None:
         self._context, self._programs = context, programs
+        # On the CPU, spinning would take a core from the kernels.
+        self._patience = Patience(spins=not context.devices[0].type & cl.device_type.CPU)
         self._lock = threading.Lock()
         self._idle: list[Lane] = []
         self._trimmer: threading.Timer | None = None
@@ -120,7 +127,7 @@ class Lanes:
                 raise DeviceFaultError("the device has been closed")
             lane = self._idle.pop() if self._idle else None
         with self.making_room():
-            lane = lane or Lane(self._context, self._programs)
+            lane = lane or Lane(self._context, self._programs, self._patience)
             yield lane
         with self._lock:
             if not self._closed:

@@ -59,4 +59,5 @@ class Plan:
     inputs: tuple[Region | None, ...]  # None for one that nothing reads
     launches: tuple[Launch, ...]
     outputs: tuple[Region, ...]
+    most_seconds: float  # that it could take if nothing is wrong
     failure: Region | None = None  # where steps report floats that they cannot quantize

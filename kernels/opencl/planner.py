@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import overload
 
 from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
@@ -13,14 +13,22 @@ from gemmserve.kernels.opencl.launch import Launch, Memory, Plan, Region, Reside
 from gemmserve.kernels.opencl.library import steps_module
 from gemmserve.kernels.program import Program
 
+# What even a weak device exceeds, in operations and in bytes a second.
+_LEAST_OPERATIONS, _LEAST_BYTES = 1e9, 1e7
 
-@dataclass(frozen=True)
+
 class _Packed:
-    parts: tuple[Resident, ...]
+    """Takes its memory only after a cache has counted it, and so has made room or refused."""
 
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.parts: Sequence[Resident] = ()
+        self._lock = threading.Lock()
+
+    def fill(self, prepare: Callable[[], list[Resident]]) -> Sequence[Resident]:
+        with self._lock:
+            self.parts = self.parts or prepare()
+        return self.parts
 
 
 class Planner:
@@ -68,7 +76,9 @@ class Planner:
     def memory(self, buffer: Buffer | None) -> Memory | None: ...
     def memory(self, buffer: Buffer | None) -> Memory | None:
         if isinstance(buffer, Constant):
-            return self._shared(buffer, "as is", lambda: [self._device.upload(buffer.load())])[0]
+            return self._shared(
+                buffer, "as is", [buffer.nbytes], lambda: [self._device.upload(buffer.load())]
+            )[0]
         return None if buffer is None else self._region(buffer)
 
     def parameter(self, array: Array | None) -> Resident | None:
@@ -99,7 +109,7 @@ class Planner:
             self._device.run_now(list(pack(self._device.upload(buffer.load()), *parts)))
             return parts
 
-        return self._shared(buffer, packing, prepare)
+        return self._shared(buffer, packing, sizes, prepare)
 
     def failure(self, label: str) -> tuple[Region, int]:
         """Where a step reports a float that it cannot quantize, and the number to report."""
@@ -118,11 +128,13 @@ class Planner:
     def finish(self) -> Plan:
         if (largest := max(self._sizes)) > self._device.max_bytes:
             raise DeviceMemoryError(f"{largest} bytes are more than the device's largest block")
+        seconds = self._program.operations / _LEAST_OPERATIONS + sum(self._sizes) / _LEAST_BYTES
         return Plan(
             blocks=dict(sorted(enumerate(self._sizes), key=lambda item: -item[1])),
             inputs=self._inputs,
             launches=tuple(self._launches),
             outputs=tuple(self._region(buffer) for buffer in self._program.outputs),
+            most_seconds=seconds,
             failure=self._failure if self.labels else None,
         )
 
@@ -144,9 +156,13 @@ class Planner:
         return Region(block, nbytes)
 
     def _shared(
-        self, constant: Constant, packing: Hashable, prepare: Callable[[], list[Resident]]
-    ) -> tuple[Resident, ...]:
+        self,
+        constant: Constant,
+        packing: Hashable,
+        sizes: Sequence[int],
+        prepare: Callable[[], list[Resident]],
+    ) -> Sequence[Memory]:
         key = (constant.key, self._device.token, packing)
-        entry = self._cache.get(key, lambda: _Packed(tuple(prepare())))
+        entry = self._cache.get(key, lambda: _Packed(sum(sizes)))
         self.cached.append(entry)
-        return entry.parts
+        return entry.fill(prepare)

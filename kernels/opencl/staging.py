@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import cast
@@ -17,6 +17,11 @@ _HALF_BYTES = 2 << 20
 # One core copies at a fraction of the bus's speed, so several share a large array.
 _MOST_CHANNELS = min(os.cpu_count() or 1, 3)
 _LEAST_SHARE_BYTES = 4 << 20
+
+
+def downloads_without_waiting(arrays: Sequence[Array]) -> bool:
+    """Whether they all fit in one half."""
+    return sum(array.nbytes + 64 for array in arrays) <= _HALF_BYTES
 
 
 @dataclass

@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 import weakref
+from contextlib import contextmanager
 
 import numpy as np
 import pyopencl as cl
@@ -11,8 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gemmserve import Engine, GemmserveError
+from gemmserve.engine.pool import OverBudgetError, Pool
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
-from gemmserve.kernels.buffers import INT8, INT32, Buffer, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
 from gemmserve.kernels.opencl import (
     Discovery,
     OpenClBackend,
@@ -20,11 +23,14 @@ from gemmserve.kernels.opencl import (
     binding,
     lanes,
     library,
+    patience,
+    planner,
     selftest,
+    survey,
 )
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import IntegerStage
-from gemmserve.kernels.steps import Copy, Gemm
+from gemmserve.kernels.steps import Conv, Copy, Gemm, TopK, Window
 from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import Cache, Expectation
 from tests.kernels.opencl.devices import default_backend, first_device
@@ -182,6 +188,109 @@ def test_a_buffer_past_the_allocation_limit_is_refused(opencl):
     opencl.device.max_bytes = 4000
     assert opencl.refusal(copies(1000)[0]) is None
     assert "at most 4000 bytes" in opencl.refusal(copies(1001)[0])
+
+
+def product(rows, columns, weights=Buffer):
+    """Of depth 1, which is padded most."""
+    x, w = Buffer(INT8, (1, rows, 1)), weights(INT8, (1, 1, columns))
+    stage = IntegerStage(low=-999, high=999)
+    return Gemm(input=x, weights=w, stage=stage, output=Buffer(INT32, (1, rows, columns)))
+
+
+def top_k(rows, length, k):
+    output, indices = (Buffer(dtype, (rows, k)) for dtype in (INT8, INT32))
+    return TopK(input=Buffer(INT8, (rows, length)), output=output, indices=indices)
+
+
+def alone(step):
+    return Program((), (), (step,))
+
+
+@pytest.mark.parametrize(
+    ("step", "nbytes"),
+    [
+        (product(1, 1000), 16 + (128 + 4) * 1000),
+        (product(1000, 1), 16 * 1000 + 128 + 4),
+        (top_k(10, 256, 16), 8 * 10 * 256),
+    ],
+    ids=["weights", "input", "keys"],
+)
+def test_scratch_past_its_limit_is_refused(opencl, step, nbytes):
+    opencl._scratch_limit = nbytes
+    assert opencl.refusal(alone(step)) is None
+    opencl._scratch_limit -= 1
+    assert f"needs {nbytes} bytes of scratch" in opencl.refusal(alone(step))
+
+
+def test_more_work_items_than_can_be_counted_are_refused(opencl):
+    """The second pass has 32 for each row of 17."""
+    opencl.device.max_bytes = 1 << 40
+    assert opencl.refusal(alone(top_k(2**26, 17, 16))) is None
+    assert "work-items" in opencl.refusal(alone(top_k(2**26 + 1, 17, 16)))
+
+
+def test_steps_that_are_too_small_to_survey_are_harmless(opencl):
+    mostly_padding = Conv(
+        input=Buffer(INT8, (1, 5000, 1, 1)),
+        weights=Buffer(INT8, (1, 1, 3, 1)),
+        window=Window((1, 3), strides=(5000, 1), padding=(0, 2500)),
+        stage=IntegerStage(low=-999, high=999),
+        output=Buffer(INT32, (1, 1, 4999, 1)),
+    )
+    programs = (FAMILIES[name].case(0).program for name in FAMILIES if "large" not in name)
+    for step in (mostly_padding, *(step for program in programs for step in program.steps)):
+        nbytes = sum(buffer.nbytes for buffer in step.reads + step.writes)
+        assert max(survey.survey(opencl.device, step)) <= survey.MOST_GROWTH * nbytes
+
+
+def test_the_engine_limits_scratch_and_auto_then_takes_the_cpu(monkeypatch):
+    device = default_backend().device
+    monkeypatch.setattr(backend, "_open", lambda info, path: copy.copy(device))
+    monkeypatch.setattr(lanes.Lanes, "close", lambda lanes: None)
+    a, b = np.full((1, 1), 2, FLOAT32), np.ones((1, 10_000), FLOAT32)
+    with Engine(devices="cpu,opencl", max_scratch_size=3_000_000) as engine:
+        with pytest.raises(GemmserveError, match="scratch, and the limit is 1000000"):
+            engine.gemm(a=a, b=b, device="opencl")
+        assert (engine.gemm(a=a, b=b, device="auto").data == 2).all()
+
+
+def test_weights_over_the_budget_take_no_memory(opencl, monkeypatch):
+    monkeypatch.setattr(cl, "Buffer", cl_error(cl.status_code.OUT_OF_RESOURCES))
+    step = product(1, 1000, lambda dtype, shape: Constant.of(np.ones(shape, dtype)))
+    with pytest.raises(OverBudgetError):
+        Pool(100_000).get("key", lambda cache: opencl.compile(alone(step), cache))
+
+
+@contextmanager
+def held_up(opencl, patch):
+    """Meanwhile, no kernel that is enqueued can start."""
+    gate, enqueue = cl.UserEvent(opencl.device._context), binding.Binding.enqueue
+
+    def behind_gate(self):
+        cl.enqueue_barrier(self._queue, [gate])
+        return enqueue(self)
+
+    patch.setattr(binding.Binding, "enqueue", behind_gate)
+    try:
+        yield
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+
+
+@pytest.mark.parametrize("length", [10, 1_500_000], ids=["small result", "large result"])
+@pytest.mark.parametrize("runs_before", [0, 1])
+def test_a_kernel_that_never_ends_is_a_fault(opencl, length, runs_before, monkeypatch):
+    program, x = copies(length)
+    monkeypatch.setattr(planner, "_LEAST_BYTES", 1e12)
+    executable = opencl.compile(program, Cache())
+    for _ in range(runs_before):
+        executable.run([x])
+    with monkeypatch.context() as patch, held_up(opencl, patch):
+        patch.setattr(patience, "GRACE_SECONDS", 0.01)
+        patch.setattr(patience, "_TIMES_AS_LONG", 1)
+        with pytest.raises(DeviceFaultError, match="has not ended"):
+            executable.run([x])
+    assert np.array_equal(executable.run([x])[0], x)
 
 
 def test_the_self_test_notices_a_wrong_answer(opencl, monkeypatch):

@@ -1,0 +1,70 @@
+"""What a program would ask of a device, found by planning it without touching the device.
+
+Padding and sorting can make a step's own memory over a hundred times as large as its operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from gemmserve.kernels.buffers import Array, Constant
+from gemmserve.kernels.opencl.device import Device
+from gemmserve.kernels.opencl.launch import Launch, Region, Resident
+from gemmserve.kernels.opencl.plan_steps import plan_step
+from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.stopwatch import KeepingCache
+from gemmserve.kernels.program import Program
+from gemmserve.kernels.steps import Step
+
+MOST_ITEMS = 1 << 31  # of a launch: see `Divisor` in cl/common.cl
+# No step has more work-items, or more bytes of its own, for each byte that it reads or writes.
+MOST_GROWTH = 256
+
+
+class Demand(NamedTuple):
+    scratch_bytes: int
+    items: int  # of its largest launch
+
+
+class _Surveyor(Planner):
+    demand = Demand(0, 0)
+
+    def scratch(self, nbytes: int) -> Region:
+        self.demand = Demand(self.demand.scratch_bytes + nbytes, self.demand.items)
+        return super().scratch(nbytes)
+
+    def add(self, *launches: Launch) -> None:
+        items = max(self.demand.items, *(launch.items for launch in launches))
+        self.demand = Demand(self.demand.scratch_bytes, items)
+
+    def parameter(self, array: Array | None) -> Resident | None:
+        return None
+
+    def _shared(
+        self,
+        constant: Constant,
+        packing: Hashable,
+        sizes: Sequence[int],
+        prepare: Callable[..., object],
+    ) -> Sequence[Region]:
+        return [Region(0, size) for size in sizes]
+
+
+def survey(device: Device, step: Step) -> Demand:
+    surveyor = _Surveyor(device, Program((), (), (step,)), KeepingCache())
+    plan_step(surveyor, step)
+    return surveyor.demand
+
+
+def excess(device: Device, program: Program, scratch_limit: int) -> str | None:
+    """What the program needs too much of, if anything. Small steps cost no planning."""
+    harmless = min(scratch_limit, MOST_ITEMS) // MOST_GROWTH
+    for step in program.steps:
+        if sum(buffer.nbytes for buffer in step.reads + step.writes) > harmless:
+            name, (nbytes, items) = type(step).__name__, survey(device, step)
+            if items > MOST_ITEMS:
+                return f"{name} needs {items} work-items, and the limit is {MOST_ITEMS}"
+            if nbytes > scratch_limit:
+                return f"{name} needs {nbytes} bytes of scratch, and the limit is {scratch_limit}"
+    return None
