@@ -58,6 +58,10 @@ _BODIES: dict[str, Callable[[], bytes]] = {
     "json-one-nan": lambda: _json(b"0", b"NaN"),
     "json-strings": lambda: _json(b'"ab"'),
     "json-objects": lambda: _json(b"{}"),
+    "json-nulls": lambda: _json(b"null"),
+    "json-quoted-nans": lambda: _json(b'"NaN"'),
+    "json-escapes": lambda: http_request("POST /gemm", _filled(b'{"a":"', b"\\n", b'"}')),
+    "json-brackets": lambda: http_request("POST /gemm", _filled(b'{"a":', b"[", b"}")),
     "header-lists": lambda: _header(b"[]"),
     "header-strings": lambda: _header(b'"ab"'),
     "form": lambda: _form(b"\0"),
@@ -76,7 +80,7 @@ def parsing(bodies: Annotated[list[str] | None, typer.Argument()] = None) -> Non
             before, start = memory(served), time.perf_counter()
             [status] = uvloop.run(_flood(served, request, clients=1, each=1))
             seconds, grown = time.perf_counter() - start, memory(served, "VmHWM") - before
-        worst = max(wait for _, wait in health)
+        worst = max(health)
         print(
             f"{name}: {status} after {seconds:.2f} s; health worst {worst:.0f} ms; "
             f"{grown:.0f} MiB more, {grown * MIB / len(request):.1f} times the body"

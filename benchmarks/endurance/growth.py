@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -61,10 +60,10 @@ def growth(trials: Annotated[list[str] | None, typer.Argument()] = None) -> None
     """The server's processor time and the rise of its peak memory, at one size and ten times it."""
     for name in trials or _TRIALS:
         trial, size, unit = _TRIALS[name]
-        (time, grown), (time_10, grown_10) = (_measure(trial, n) for n in (size, 10 * size))
+        (took, grown), (took_10, grown_10) = (_measure(trial, n) for n in (size, 10 * size))
         print(
-            f"{name}: {size} to {10 * size} {unit}: {time:.2f} to {time_10:.2f} s "
-            f"({time_10 / time:.1f}×), {grown:.0f} to {grown_10:.0f} MiB ({grown_10 / grown:.1f}×)"
+            f"{name}: {size} to {10 * size} {unit}: {took:.2f} to {took_10:.2f} s "
+            f"({took_10 / took:.1f}×), {grown:.0f} to {grown_10:.0f} MiB ({grown_10 / grown:.1f}×)"
         )
 
 
@@ -77,5 +76,5 @@ def _measure(trial: Callable[[Served, int], None], size: int) -> tuple[float, fl
 
 
 def _processor_seconds(served: Served) -> float:
-    user, system = Path(f"/proc/{pid_of(served)}/stat").read_text().split()[13:15]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    """By Linux's clock for that process. /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~pid_of(served) << 3 | 2)

@@ -104,9 +104,9 @@ class Line(asyncio.Protocol):
 
 
 @contextmanager
-def probing(served: Served) -> Iterator[list[tuple[float, float]]]:
-    """Afterwards, the second at which each health probe began, and the milliseconds it took."""
-    probes: list[tuple[float, float]] = []
+def probing(served: Served) -> Iterator[list[float]]:
+    """Afterwards, the milliseconds that each health probe took."""
+    probes: list[float] = []
     (ours, theirs), port = Pipe(), urlsplit(served.url).port
     prober = Process(target=_probe, args=[port, theirs], daemon=True)
     prober.start()
@@ -119,14 +119,13 @@ def probing(served: Served) -> Iterator[list[tuple[float, float]]]:
 
 def _probe(port: int, pipe: Connection) -> None:
     """From a process of its own, and each on a new connection, as an orchestrator's are."""
-    first = time.perf_counter()
 
-    def once() -> tuple[float, float]:
+    def once() -> float:
         start = time.perf_counter()
         with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
             connection.sendall(http_request("GET /health/ready"))
             assert connection.recv(4096).startswith(b"HTTP/1.1 200")
-        return start - first, (time.perf_counter() - start) * 1000
+        return (time.perf_counter() - start) * 1000
 
     pipe.send(once())
     probes = [once()]

@@ -68,7 +68,7 @@ def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rou
     for _ in range(rounds):
         with probing(served) as health:
             overloads.append(load(0, 10 * peaks[-1]) if by_clock else load(10 * _CLIENTS))
-        waits += [wait for _, wait in health]
+        waits += health
         time.sleep(_CALM)
         peaks.append(load(_CLIENTS)[0])
     around = [statistics.mean(pair) for pair in pairwise(peaks)]

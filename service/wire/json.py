@@ -22,6 +22,7 @@ from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.tensor import MAX_RANK, Literal
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import long_lists, media
+from gemmserve.service.wire.long_lists import LongList
 
 GROWTH = 24  # parsed JSON, its float64 values and their tensors, over the text at its densest
 
@@ -35,6 +36,7 @@ _STRING_OR_OTHER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[^"]+', re.DOTALL)
 _LONG_INTEGER = re.compile(rb"(?<![\d.])(\d{19,}+)(?![.eE])")
 _SHORT_LIST = 8
 _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
+_PARSED_AT_MOST = long_lists.LARGE  # bytes at once
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
 
 
@@ -73,7 +75,7 @@ class Document:
         self._brackets = 0  # not yet accounted for
         self._arrays: list[tuple[simdjson.Array, int, str]] = []
         self._plain_items = 0
-        self._long: dict[str, bytes] = {}  # unparsed lists, by the word that stands in for each
+        self._long: dict[str, LongList] = {}  # unparsed, by the word that stands in for each
         self.root = self._read(bytes(text))
 
     def finish(self) -> None:
@@ -127,9 +129,9 @@ class Document:
         return [self.plain(item, field, depth + 1) for item in value]
 
     def array(self, value: simdjson.Array, field: str) -> Array:
-        if text := self._unparsed(value):
+        if long := self._unparsed(value):
             self._brackets -= 1
-            return _long_array(text, field, self._subject)
+            return _long_array(long, field, self._subject)
         shape: list[int] = []
         first: Any = value
         while isinstance(first, simdjson.Array):
@@ -154,35 +156,32 @@ class Document:
         """Parses all but the long lists from `start` on."""
         if len(text) > long_lists.LARGE:
             parts, position = [], 0
-            for begin, end in long_lists.find(text, start):
-                self._long[word := secrets.token_hex()] = text[begin:end]
-                parts += [text[position:begin], b'["%s"]' % word.encode()]
-                position = end
-            text = b"".join([*parts, text[position:]])
-            if _count(text, "{") > _MAX_PLAIN_ITEMS:  # they cannot be parsed in pieces
-                message = f"{self._subject} holds too many objects; send data as lists of numbers"
-                raise GemmserveError(message, "too_large")
-        self._brackets += _count(text, "[")
+            for long in long_lists.find(text, start):
+                self._long[word := secrets.token_hex(16)] = long
+                parts += [text[position : long.start], b'["%s"]' % word.encode()]
+                position = long.end
+            text = b"".join([*parts, text[position:].rstrip()])
+        self._brackets += long_lists.count(text, "[")
         return _parse(text, self._subject, in_part=bool(self._long))
 
-    def _unparsed(self, value: simdjson.Array) -> bytes | None:
+    def _unparsed(self, value: simdjson.Array) -> LongList | None:
         word = value[0] if self._long and len(value) == 1 else None
         return self._long.get(word) if isinstance(word, str) else None
 
     def _opened(self, value: simdjson.Array) -> Any:
         """A list whose items are wanted one by one."""
-        if text := self._unparsed(value):
+        if long := self._unparsed(value):
             self._brackets -= 1
-            return self._read(text, 1)
+            return self._read(long.whole(), 1)
         return value
 
 
-def _long_array(text: bytes, field: str, subject: str) -> Array:
-    shape = long_lists.shape_of(text, MAX_RANK)
+def _long_array(long: LongList, field: str, subject: str) -> Array:
+    shape = long.shape(MAX_RANK)
     if shape is None:
         raise invalid(field, f"is ragged, or has over {MAX_RANK} dimensions")
     data, filled = np.empty(math.prod(shape)), 0
-    for piece in long_lists.pieces(text):
+    for piece in long.pieces():
         try:
             numbers = np.frombuffer(_parse(piece, subject, in_part=True).as_buffer(of_type="d"))
         except TypeError:
@@ -212,13 +211,11 @@ def _is_whole(value: object) -> bool:
     return type(value) is float and (text := repr(value)).endswith(".0") and text != "-0.0"
 
 
-def _count(text: bytes, letter: str) -> int:
-    """Unlike `bytes.count`, it does not hold the interpreter."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(letter)))
-
-
 def _parse(text: bytes, subject: str, in_part: bool) -> Any:
     """`in_part`, positions in the text are not those of what was sent."""
+    if len(text) > _PARSED_AT_MOST:
+        message = f"{subject} has over 4 MiB outside whole lists of numbers; send data as those"
+        raise GemmserveError(message, "too_large")
     with suppress(ValueError, RuntimeError):
         return simdjson.Parser().parse(text)
     try:

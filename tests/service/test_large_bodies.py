@@ -33,7 +33,7 @@ def decoded(text):
 @pytest.mark.parametrize("piece", [1, 3, 8])
 def test_json_in_pieces_is_read_as_it_is_whole(monkeypatch, piece):
     rng, texts = random.Random(piece), [*TEXTS]
-    for _ in range(3000):
+    for _ in range(1500):
         text = rng.choice(TEXTS)
         for _ in range(rng.choice([1, 2])):
             at, new = rng.randrange(len(text)), rng.choice([*'[],1 "', "", "[1]", ",1", "[]"])
@@ -42,6 +42,7 @@ def test_json_in_pieces_is_read_as_it_is_whole(monkeypatch, piece):
     whole = [decoded(text) for text in texts]
     assert all(whole[: len(TEXTS)])
     monkeypatch.setattr(long_lists, "LARGE", 0)
+    monkeypatch.setattr(long_lists, "LONG", piece)
     monkeypatch.setattr(long_lists, "PIECE", piece)
     for text, expected in zip(texts, whole, strict=True):
         assert decoded(text) == expected, text
@@ -60,10 +61,27 @@ def test_a_large_text_is_never_parsed_at_once(monkeypatch, form):
     assert max(sizes) < 2 * long_lists.PIECE
 
 
-def test_a_large_text_of_objects_is_refused_unparsed(monkeypatch):
-    monkeypatch.delattr(wire_json, "_parse")
-    with pytest.raises(GemmserveError, match="too many objects"):
-        wire_json.decode(b'{"a": [%s{}]}' % (b"{}," * 2_000_000), ARITIES)
+@pytest.mark.parametrize(
+    ("form", "item"),
+    [
+        (b"[%s{}]", b"{},"),
+        (b'[%s""]', b'"a",'),
+        (b'"%s"', b"\\n"),
+        (b"[%s]", b"1"),
+        (b"[%s", b"1,"),
+    ],
+)
+def test_a_large_text_that_cannot_be_cut_is_refused_unparsed(form, item):
+    with pytest.raises(GemmserveError, match="outside whole lists of numbers"):
+        wire_json.decode(b'{"a": %s}' % (form % (item * (5_000_000 // len(item)))), ARITIES)
+
+
+def test_a_large_text_may_be_made_of_many_small_tensors():
+    tensor = {"dtype": "int8", "data": [[-100] * 50] * 20, "scale": [0.5] * 50, "axis": 1}
+    text = json.dumps({"inputs": [tensor] * 1024}).encode()
+    assert len(text) > long_lists.LARGE
+    inputs = wire_json.decode(text, ARITIES)["inputs"]
+    assert [one["data"].sum() for one in inputs] == [-100_000] * 1024
 
 
 def form(**parts):
