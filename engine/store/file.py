@@ -13,6 +13,7 @@ import logging
 import os
 import resource
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -153,7 +154,10 @@ class FileRecord(Record):
         self._file = file
         self._file_name = file.path.name
         self.seen_in: Hashable = None  # the epoch of its folder in which it was last found there
+        self.seen_at = time.monotonic()
         with file.open() as descriptor:
+            # While a file is held, no other can be given its number.
+            self._inode = os.fstat(descriptor).st_ino if file in File.held else None
             header = read_header(descriptor)
             members = {}
             for key, digest in orjson.loads(header.metadata["members"]).items():
@@ -176,8 +180,12 @@ class FileRecord(Record):
         except FileNotFoundError:
             return False
         if found:
-            self.seen_in = epoch
+            self.seen_in, self.seen_at = epoch, time.monotonic()
         return found
+
+    def is_among(self, inodes: Mapping[str, int]) -> bool:
+        """Whether a listing proves that it has not been replaced. It may have been overwritten."""
+        return inodes.get(self._file_name, -1) == self._inode
 
 
 def _close_aside(descriptor: int) -> None:

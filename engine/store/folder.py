@@ -36,6 +36,7 @@ from gemmserve.engine.tensor import Tensor
 _PARTIAL = ".partial"  # ends the name of a file that is still being written
 _COARSEST_CLOCK = 2.0  # seconds within which two changes may leave a folder with the same time
 _TRUSTED = 30.0  # seconds; a folder's time does not show a file that was overwritten by hand
+_MANY = 64  # names in use
 
 log = logging.getLogger("gemmserve")
 
@@ -108,6 +109,7 @@ class FolderShelf:
         self._folder = folder
         self._root = folder.root / kind
         self._last_change: tuple[Hashable, float] = None, 0.0  # its stamp, and when we first saw it
+        self._size = 0  # files, at the last listing
 
     def names(self) -> list[str]:
         names = []
@@ -143,6 +145,8 @@ class FolderShelf:
             folder = os.open(self._root, os.O_RDONLY)
             try:
                 epoch, files = self._epoch(folder), cast(Sequence[FileRecord], records)
+                if epoch is None:
+                    epoch, files = object(), self._not_listed(folder, files)
                 changed = [
                     one for one in files if one.seen_in != epoch and not one.is_in(folder, epoch)
                 ]
@@ -169,11 +173,23 @@ class FolderShelf:
         return False
 
     def _epoch(self, folder: int) -> Hashable:
-        """Stays the same while no file is renamed or removed, so none need be looked at again."""
+        """Stays the same while no file is renamed or removed, so none need be looked at again.
+
+        None while the folder is changing.
+        """
         current, (last, since), now = stamp(os.fstat(folder)), self._last_change, time.monotonic()
         if current != last:
             self._last_change = _, since = current, now
-        return (since, (now - since) // _TRUSTED) if now - since > _COARSEST_CLOCK else object()
+        return (since, (now - since) // _TRUSTED) if now - since > _COARSEST_CLOCK else None
+
+    def _not_listed(self, folder: int, files: Sequence[FileRecord]) -> Sequence[FileRecord]:
+        """Those that need a look of their own, which costs far more than a line of a listing."""
+        if len(files) < max(_MANY, self._size // 4):
+            return files
+        with os.scandir(folder) as entries:
+            inodes = {entry.name: entry.inode() for entry in entries}
+        self._size, stale = len(inodes), time.monotonic() - _TRUSTED
+        return [one for one in files if one.seen_at < stale or not one.is_among(inodes)]
 
 
 def sync_folder(path: Path) -> None:

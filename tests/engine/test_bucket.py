@@ -247,6 +247,25 @@ def test_the_files_of_a_folder_at_rest_are_not_looked_at(tmp_path, monkeypatch):
         assert [value(engine, name) for name in "abc"] == [2, "not_found", 1]
 
 
+def test_a_changing_folder_is_listed_and_only_its_new_files_are_looked_at(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_MANY", 4)
+    monkeypatch.setattr(folder, "_COARSEST_CLOCK", 1000)
+    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
+        for name in "abcde":
+            other.weights.put(name, [[1]])
+            engine.weights.describe(name)
+        for number in (2, 3):  # the second file could be given the number of the first
+            other.weights.put("a", [[number]])
+        other.weights.delete("b")
+        catalog, is_in, asked = engine._core.catalogs["weights"], FileRecord.is_in, []
+        monkeypatch.setattr(FileRecord, "is_in", lambda r, *a: asked.append(r.name) or is_in(r, *a))
+        catalog.refresh()
+        assert (asked, [value(engine, name) for name in "abc"]) == (["a", "b"], [3, "not_found", 1])
+        monkeypatch.setattr(folder, "_TRUSTED", -1)
+        catalog.refresh()
+        assert sorted(asked[2:]) == [*"acde"]
+
+
 def test_a_folder_leaves_most_descriptors_to_others(tmp_path, monkeypatch):
     monkeypatch.setattr(File, "held", type(File.held)())
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (8, 8))
