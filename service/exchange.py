@@ -25,8 +25,9 @@ from gemmserve.service.settings import ServerSettings
 
 Result = TypeVar("Result")
 
-_SPOOL_SIZE = 4 << 20  # of an upload, held in memory between writes to disk
-_PIECE = 2 << 20  # the most that one message of a body should bring
+_SPOOL_SIZE = 4 << 20  # of an upload, the most that is held in memory
+_PIECE = 1 << 20  # bytes of a body that are read in one turn, roughly, or written to disk at once
+_MAPPED_SHARE = 1 / 8  # of the budget; the system can reclaim the rest of a mapped upload
 _START = 64  # bytes of an upload that tell its format
 
 
@@ -108,12 +109,12 @@ class Exchange:
         budget.peak = max(budget.peak, budget.reserved)
         self._reserved += nbytes
 
-    def reserve_at_most(self, nbytes: int) -> None:
-        """For what must stay possible at any size: it claims up to half of the budget.
+    def reserve_at_most(self, nbytes: int, share: float = 1 / 2) -> None:
+        """For what must stay possible at any size: it claims up to a share of the budget.
 
         More would stop all other requests, and would never be granted on a busy server.
         """
-        self.reserve(max(0, min(nbytes, self._budget.limit // 2 - self._reserved)))
+        self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self._reserved)))
 
     def release(self) -> None:
         self._budget.reserved -= self._reserved
@@ -130,7 +131,7 @@ class Exchange:
             raise overloaded()
         admission.arriving += 1
         try:
-            await admission.turns.take(min(declared, _PIECE))
+            await admission.turns.take(min(declared, 2 * _PIECE))
             if admission.queue_fullness(kind) >= 1:  # it has filled meanwhile
                 raise overloaded()
             body = await (self._read_all(declared) if declared else self._gather(setting, growth))
@@ -160,6 +161,7 @@ class Exchange:
                 await on_disk(file.flush)
                 if not size:
                     return b""
+                self.reserve_at_most(size, _MAPPED_SHARE)
                 self._mapped.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
                 return memoryview(self._mapped[-1])
             finally:
@@ -194,15 +196,18 @@ class Exchange:
             body += chunk
         return body
 
-    async def _pieces(self, setting: str) -> AsyncIterator[bytearray]:
-        piece, size, more = bytearray(), 0, True
+    async def _pieces(self, setting: str) -> AsyncIterator[Bytes]:
+        gathered, size, more = bytearray(), 0, True
         while more:
             chunk, more = await self._next_chunk()
             self.check_size(size := size + len(chunk), setting)
-            piece += chunk
-            if len(piece) >= _SPOOL_SIZE or not more:
-                yield piece
-                piece.clear()  # our caller still holds it
+            if len(chunk) >= _PIECE and not gathered:
+                yield chunk
+                continue
+            gathered += chunk
+            if len(gathered) >= _PIECE or not more:
+                yield gathered
+                gathered.clear()  # our caller still holds it
 
     def _declared_size(self, setting: str) -> int:
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
@@ -214,7 +219,7 @@ class Exchange:
         return size
 
     async def _next_chunk(self) -> tuple[Bytes, bool]:
-        await self.admission.turns.take(_PIECE // 2)
+        await self.admission.turns.take(_PIECE)
         return await self._receive()
 
     async def _receive(self) -> tuple[Bytes, bool]:

@@ -56,11 +56,13 @@ _TRIALS: dict[str, tuple[Callable[[Served, int], None], int, str]] = {
 }
 
 
-def growth(trials: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+def growth(trials: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 5) -> None:
     """The server's processor time and the rise of its peak memory, at one size and ten times it."""
     for name in trials or _TRIALS:
         trial, size, unit = _TRIALS[name]
-        (took, grown), (took_10, grown_10) = (_measure(trial, n) for n in (size, 10 * size))
+        # The sizes take turns, because a machine's speed drifts.
+        runs = [[_measure(trial, n) for n in (size, 10 * size)] for _ in range(rounds)]
+        (took, grown), (took_10, grown_10) = np.mean(runs, axis=0)
         print(
             f"{name}: {size} to {10 * size} {unit}: {took:.2f} to {took_10:.2f} s "
             f"({took_10 / took:.1f}×), {grown:.0f} to {grown_10:.0f} MiB ({grown_10 / grown:.1f}×)"

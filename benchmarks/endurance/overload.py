@@ -8,8 +8,10 @@ import resource
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
@@ -19,6 +21,7 @@ from benchmarks.endurance.harness import (
     Line,
     binary_request,
     memory,
+    pid_of,
     probing,
     server,
 )
@@ -37,8 +40,15 @@ _LOADS = {
 }
 
 
+class _Phase(NamedTuple):
+    useful: float  # answers a second
+    refused: float
+    loop: float  # the share of the core that was not left to the kernels' threads
+    health: float  # milliseconds of the slowest probe
+
+
 def overload(
-    loads: Annotated[list[str] | None, typer.Argument()] = None, seconds: float = 5, rounds: int = 3
+    loads: Annotated[list[str] | None, typer.Argument()] = None, seconds: float = 5, rounds: int = 4
 ) -> None:
     """Useful throughput, refusals, memory and health at ten times capacity, on one core."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -55,30 +65,47 @@ def overload(
 
 def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rounds: int) -> str:
     """Each overload lies between two peaks, because a machine's speed drifts."""
-
-    def load(clients: int, rate: float | None = None) -> tuple[float, float]:
-        answers = uvloop.run(_load(served, request, clients, rate, seconds))
-        if answers.keys() - {200, 503}:
-            raise SystemExit(f"unexpected answers: {answers.keys()}")
-        # From the first answer to the last, so that no request straddles an end.
-        first, *_, last = answers[200]
-        return (len(answers[200]) - 1) / (last - first), len(answers[503]) / seconds
-
-    peaks, overloads, waits = [load(_CLIENTS)[0]], [], []
+    peaks, overloads = [_phase(served, request, _CLIENTS, None, seconds)], []
     for _ in range(rounds):
-        with probing(served) as health:
-            overloads.append(load(0, 10 * peaks[-1]) if by_clock else load(10 * _CLIENTS))
-        waits += health
+        clients, rate = (0, 10 * peaks[-1].useful) if by_clock else (10 * _CLIENTS, None)
+        overloads.append(_phase(served, request, clients, rate, seconds))
         time.sleep(_CALM)
-        peaks.append(load(_CLIENTS)[0])
-    around = [statistics.mean(pair) for pair in pairwise(peaks)]
-    peak, (useful, refused) = statistics.mean(around), np.mean(overloads, axis=0)
-    each = ", ".join(f"{one / by:.0%}" for (one, _), by in zip(overloads, around, strict=True))
+        peaks.append(_phase(served, request, _CLIENTS, None, seconds))
+    around = [_mean(pair) for pair in pairwise(peaks)]
+    peak, over = _mean(around), _mean(overloads)
+    each = (f"{one.useful / by.useful:.0%}" for one, by in zip(overloads, around, strict=True))
     return (
-        f"peak {peak:.1f}/s; overloaded {useful:.1f}/s, {useful / peak:.0%} ({each}); "
-        f"{refused:.0f} refusals/s; health median {statistics.median(waits):.0f} ms, worst "
-        f"{max(waits):.0f} ms; peak memory {memory(served, 'VmHWM'):.0f} MiB"
+        f"peak {peak.useful:.1f}/s; overloaded {over.useful:.1f}/s, {over.useful / peak.useful:.0%} "
+        f"({', '.join(each)}); {over.refused:.0f} refusals/s; the event loop's share of the core "
+        f"{peak.loop:.1%}, then {over.loop:.1%}; health within "
+        f"{max(one.health for one in overloads):.0f} ms; {memory(served, 'VmHWM'):.0f} MiB"
     )
+
+
+def _phase(
+    served: Served, request: bytes, clients: int, rate: float | None, seconds: float
+) -> _Phase:
+    async def loop_share() -> float:
+        schedule = Path(f"/proc/{pid_of(served)}/schedstat")  # of its main thread
+        await asyncio.sleep(_SETTLING)
+        before = int(schedule.read_text().split()[0])
+        await asyncio.sleep(seconds)
+        return (int(schedule.read_text().split()[0]) - before) / 1e9 / seconds
+
+    async def both() -> tuple[dict[int, list[float]], float]:
+        return await asyncio.gather(_load(served, request, clients, rate, seconds), loop_share())
+
+    with probing(served) as health:
+        answers, share = uvloop.run(both())
+    if answers.keys() - {200, 503}:
+        raise SystemExit(f"unexpected answers: {answers.keys()}")
+    first, *_, last = answers[200]  # so that no request straddles an end of the time
+    useful = (len(answers[200]) - 1) / (last - first)
+    return _Phase(useful, len(answers[503]) / seconds, share, max(health))
+
+
+def _mean(phases: Sequence[_Phase]) -> _Phase:
+    return _Phase(*np.mean(phases, axis=0))
 
 
 async def _load(

@@ -49,7 +49,7 @@ class Acceptor:
         while self._waiting:
             self._waiting.pop().close()
         for task in self._starting:
-            task.cancel()
+            self._loop.call_soon(task.cancel)  # once it has begun, and so will close its socket
 
     async def wait_closed(self) -> None:
         await asyncio.gather(*self._starting, return_exceptions=True)
