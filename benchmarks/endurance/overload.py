@@ -75,9 +75,9 @@ def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rou
     peak, over = _mean(around), _mean(overloads)
     each = (f"{one.useful / by.useful:.0%}" for one, by in zip(overloads, around, strict=True))
     return (
-        f"peak {peak.useful:.1f}/s; overloaded {over.useful:.1f}/s, {over.useful / peak.useful:.0%} "
-        f"({', '.join(each)}); {over.refused:.0f} refusals/s; the event loop's share of the core "
-        f"{peak.loop:.1%}, then {over.loop:.1%}; health within "
+        f"peak {peak.useful:.1f}/s; overloaded {over.useful:.1f}/s, "
+        f"{over.useful / peak.useful:.0%} ({', '.join(each)}); {over.refused:.0f} refusals/s; "
+        f"the event loop takes {peak.loop:.1%} of the core, then {over.loop:.1%}; health within "
         f"{max(one.health for one in overloads):.0f} ms; {memory(served, 'VmHWM'):.0f} MiB"
     )
 
