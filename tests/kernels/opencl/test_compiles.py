@@ -12,6 +12,7 @@ from gemmserve.kernels.buffers import FLOAT32, INT8
 from gemmserve.kernels.opencl import tiles
 from gemmserve.kernels.opencl.compiler import edit_ptx
 from gemmserve.kernels.opencl.library import all_modules, tiled_module, untiled_module
+from gemmserve.kernels.opencl.plan_stage import Form
 from tests.kernels.opencl.devices import missing
 
 BUILTINS = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # Debian's libclc-15
@@ -75,3 +76,9 @@ def test_every_candidate_is_strict_opencl_1_2(path):
     for module in all_modules(tuning):
         options = "-cl-std=CL1.2", "-pedantic-errors", "-fsyntax-only"
         clang(module, "-target", "nvptx64-nvidia-nvcl", *options)
+
+
+def test_wgmma_has_a_kernel_for_each_form():
+    tuning = tiles.nvidia_tuning("wgmma")
+    module = tiled_module(tuning, INT8, tuning.integer_tiles[0])
+    assert module.kernels == [f"tiled_{form.name.lower()}" for form in Form]
