@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from gemmserve.kernels.buffers import Buffer
-from gemmserve.kernels.steps import Step
+from gemmserve.kernels.stage import Residual
+from gemmserve.kernels.steps import Step, leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,9 @@ class _Lifetime:
 
 def plan_arena(program: Program, alignment: int = 64) -> Arena:
     """Places the largest intermediates first, each in the lowest gap that is free all its life."""
-    lifetimes = sorted(_lifetimes(program, alignment).items(), key=lambda item: -item[1].nbytes)
+    lives = _lifetimes(program, alignment)
+    heirs = _overwrite_residuals(program, lives)
+    lifetimes = sorted(lives.items(), key=lambda item: -item[1].nbytes)
     placed = np.zeros((4, len(lifetimes)), np.int64)
     offsets: dict[object, int] = {}
     for count, (memory, life) in enumerate(lifetimes):
@@ -56,7 +59,29 @@ def plan_arena(program: Program, alignment: int = 64) -> Arena:
         fits = np.append(floors[:-1] + life.nbytes <= ceilings, True)
         offsets[memory] = offset = int(floors[fits.argmax()])
         placed[:, count] = life.first, life.last, offset, offset + life.nbytes
+    for heir, addend in heirs.items():
+        offsets[heir] = offsets[addend]
     return Arena(int(placed[3].max(initial=0)), offsets)
+
+
+def _overwrite_residuals(
+    program: Program, lifetimes: dict[object, _Lifetime]
+) -> dict[object, object]:
+    """Lets a product write over a residual that nothing else still reads, which spares the caches.
+
+    Moves each such output's lifetime to the memory that it inherits, and returns those by output.
+    """
+    heirs: dict[object, object] = {}
+    for index, step in enumerate(program.steps):
+        for residual in leaves(step, Residual):
+            memory, output = residual.addend.memory, step.output.memory
+            inherited = heirs.get(memory, memory)
+            life = lifetimes.get(inherited)
+            alone = sum(buffer.memory is memory for buffer in step.reads) == 1
+            if life and life.last == index and alone and output in lifetimes:
+                life.last = lifetimes.pop(output).last
+                heirs[output] = inherited
+    return heirs
 
 
 def _lifetimes(program: Program, alignment: int) -> dict[object, _Lifetime]:

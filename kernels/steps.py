@@ -1,8 +1,9 @@
 """The steps that programs are made of: the whole contract between the engine and a backend.
 
-Steps arrive validated. Every dimension is at least 1, no output shares memory with an input, and
-an integer sum of products fits int32. Buffers are read on every run; NumPy arrays are parameters
-that were derived on the host. A Python float in a step is exact in float32.
+Steps arrive validated. Every dimension is at least 1, an integer sum of products fits int32, and no
+output shares memory with an input, except that `plan_arena` may put one over its residual. Buffers
+are read on every run; NumPy arrays are parameters that were derived on the host. A Python float in
+a step is exact in float32.
 """
 
 from __future__ import annotations

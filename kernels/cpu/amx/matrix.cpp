@@ -17,7 +17,8 @@ namespace {
 using namespace avx512;
 
 constexpr size_t kTileRows = 16, kTileBytes = 64, kTileSize = kTileRows * kTileBytes;
-constexpr size_t kFewRows = 4;  // for which tiles gain nothing
+constexpr size_t kFewRows = 4;             // for which tiles gain nothing
+constexpr uint32_t kFewestRowsAtOnce = 4;  // of a backlog
 
 struct alignas(64) TileConfig {
   uint8_t palette = 1, start_row = 0, reserved[14] = {};
@@ -80,18 +81,25 @@ GEMMSERVE_INLINE void multiply_row(const Block& block, size_t row, const Meanwhi
   if (panel < block.panels) multiply_square<TwoRows, false>(block, row, panel, meanwhile);
 }
 
-// Spreads the fetching ahead, and `work(rows)` on this many rows, evenly over the steps.
-template <class Work>
-GEMMSERVE_INLINE void multiply_beside(const Block block, size_t rows, const Work& work) {
+// Spreads the fetching ahead and the backlog evenly over the steps.
+void multiply_bytes(const Block& given) {
+  auto* const backlog = static_cast<Backlog*>(given.backlog);
+  if (!backlog && given.rows <= kFewRows) return avx512_vnni::multiply_bytes(given);
+  const Block block = given;
   const size_t squares = divide_up(block.rows, 2 * kTileRows) * divide_up(block.panels, 2);
   const uint32_t steps = squares * block.run_count * block.depth / kTileBytes;
   Ahead ahead = block.ahead;
   const size_t bytes_each = (uint32_t(ahead.end - ahead.next) + steps - 1) / steps;
-  const size_t rows_each = (uint32_t(rows) + steps - 1) / steps;
+  const uint32_t rows = backlog ? backlog->rows() : 0;
+  const uint32_t rows_each = max<uint32_t>((rows + steps - 1) / steps, kFewestRowsAtOnce);
+  const uint32_t interval = rows ? steps / ((rows + rows_each - 1) / rows_each) : 0;
+  uint32_t countdown = rows ? 1 : 0;  // from 0 it wraps, and never ends
   const auto meanwhile = [&]() __attribute__((always_inline)) {
     const uint8_t* const end = min(ahead.next + bytes_each, ahead.end);
     for (; ahead.next < end; ahead.next += kCacheLine) __builtin_prefetch(ahead.next, 0, 2);
-    work(rows_each);
+    if (--countdown) return;
+    backlog->requantize(rows_each);
+    countdown = interval;
   };
   asm volatile("" ::: "memory");  // GCC does not know that tile loads read memory
   size_t row = 0;
@@ -100,20 +108,6 @@ GEMMSERVE_INLINE void multiply_beside(const Block block, size_t rows, const Work
   }
   if (row < block.rows) multiply_row<false>(block, row, meanwhile);
   asm volatile("" ::: "memory");
-}
-
-void multiply_bytes(const Block& block) {
-  if (const auto* const backlog = static_cast<const Backlog*>(block.backlog)) {
-    backlog->requantizer->with_form([&](auto form) {
-      Backlog::Worker<form()> worker(*backlog);
-      multiply_beside(block, backlog->rows,
-                      [&](size_t rows) __attribute__((always_inline)) { worker.write(rows); });
-    });
-  } else if (block.rows > kFewRows) {
-    multiply_beside(block, 0, [](size_t) {});
-  } else {
-    avx512_vnni::multiply_bytes(block);
-  }
 }
 
 }  // namespace

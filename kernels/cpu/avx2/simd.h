@@ -26,7 +26,7 @@ GEMMSERVE_INLINE I32 dot(I32 sum, I16 a, I16 b) {
 GEMMSERVE_INLINE I32 round_to_int(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
 
 GEMMSERVE_INLINE I32 high_product(I32 a, I32 b) {
-  const auto odd_lanes = [](auto x) { return _mm256_shuffle_epi32(__m256i(x), 0xf5); };
+  const auto odd_lanes = [](auto x) { return __m256i(_mm256_movehdup_ps(__m256(x))); };  // can load
   const __m256i even = _mm256_mul_epi32(__m256i(a), __m256i(b));
   const __m256i odd = _mm256_mul_epi32(odd_lanes(a), odd_lanes(b));
   return I32(_mm256_blend_epi32(odd_lanes(even), odd, 0xaa));

@@ -62,7 +62,7 @@ GEMMSERVE_INLINE void interleave(const U8 (&lines)[4], U8 (&cells)[4]) {
 GEMMSERVE_INLINE I32 round_to_int(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 
 GEMMSERVE_INLINE I32 high_product(I32 a, I32 b) {
-  const auto odd_lanes = [](I32 x) { return _mm512_shuffle_epi32(__m512i(x), _MM_PERM_DDBB); };
+  const auto odd_lanes = [](I32 x) { return __m512i(_mm512_movehdup_ps(__m512(x))); };  // can load
   const __m512i even = _mm512_mul_epi32(__m512i(a), __m512i(b));
   const __m512i odd = _mm512_mul_epi32(odd_lanes(a), odd_lanes(b));
   return I32(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB));

@@ -121,7 +121,7 @@ class Executable {
  public:
   Executable(std::shared_ptr<Pool> pool, const std::string& isa, size_t arena_size,
              nb::iterable inputs, nb::iterable outputs, nb::object held)
-      : program_{std::move(pool), arena_size, {}}, isa_(find_isa(isa)), held_(std::move(held)) {
+      : program_(std::move(pool), arena_size), isa_(find_isa(isa)), held_(std::move(held)) {
     for (nb::handle input : inputs) input_sizes_.push_back(nb::cast<size_t>(input.attr("nbytes")));
     for (nb::handle output : outputs) {
       outputs_.push_back({kind_of(output), nb::cast<size_t>(output.attr("nbytes"))});
@@ -136,7 +136,9 @@ class Executable {
       PyErr_Format(PyExc_NotImplementedError, "the CPU has no kernel for %s", kind.c_str());
       throw nb::python_error();
     }
-    return program_.steps.emplace_back(std::move(step))->kernel() + "_" + isa_.name;
+    const std::string kernel = step->kernel() + "_" + isa_.name;
+    program_.add(std::move(step));
+    return kernel;
   }
 
   nb::list run(nb::handle inputs, double* seconds) const {
@@ -168,7 +170,7 @@ class Executable {
   }
 
   nb::tuple run_profiled(nb::handle inputs) const {
-    std::vector<double> seconds(program_.steps.size());
+    std::vector<double> seconds(program_.size());
     const nb::list results = run(inputs, seconds.data());
     return nb::make_tuple(results, seconds);
   }

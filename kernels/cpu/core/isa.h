@@ -44,7 +44,8 @@ struct Block {
   size_t run_count = 1;
   // These are null, or of the kernel's SIMD layer. See Fusion.
   const void* requantizer = nullptr;
-  const void* backlog = nullptr;
+  void* backlog = nullptr;
+  bool resume = false;  // float sums go on from the values that they hold
 };
 
 // What a kernel can do of the output stage, in blocks of up to four panels.

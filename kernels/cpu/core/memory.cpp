@@ -89,6 +89,11 @@ size_t second_level_cache() {
 #endif
 }
 
+bool turns_back(size_t size) {
+  thread_local bool backwards = false;
+  return size > second_level_cache() * 3 / 4 && (backwards = !backwards);
+}
+
 Memory::Memory(size_t size)
     : data_(size < kLeastMapped    ? operator new(size, std::align_val_t{kCacheLine})
             : size < 2 * kHugePage ? carve_from_huge_pages(size)
@@ -116,6 +121,7 @@ Memory::~Memory() {
 }
 
 Scratch::Scratch(size_t size) {
+  if (size == 0) return;
   ScratchStack& stack = scratch_stack;
   if (stack.depth == stack.levels.size()) stack.levels.emplace_back();
   Memory& level = stack.levels[stack.depth];
@@ -129,6 +135,7 @@ Scratch::Scratch(size_t size) {
 }
 
 Scratch::~Scratch() {
+  if (!data_) return;
   ScratchStack& stack = scratch_stack;
   if (--stack.depth == 0 && stack.size > kScratchKept) stack = {};
 }

@@ -13,11 +13,24 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 constexpr size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
 
+// Rows of bytes.
+struct Strided {
+  Strided from_row(size_t row) const { return {data + row * stride, stride}; }
+
+  uint8_t* data;
+  size_t stride = 0;
+};
+
 // A stride for rows of `size` bytes. An odd number of cache lines spreads them over all cache sets.
 constexpr size_t spread(size_t size) { return (divide_up(size, kCacheLine) | 1) * kCacheLine; }
 
 // The size of a core's second-level cache, or a guess.
 size_t second_level_cache();
+
+// Whether to read weights of this size from their end this time. Those that overflow the cache are
+// read to and fro, so that a thread which meets the same ones again begins with what it still
+// holds.
+bool turns_back(size_t size);
 
 // About how long one core takes to read weights once. Many come from a shared cache or from memory.
 constexpr size_t streaming_cycles(size_t size) { return size / (size > (1 << 20) ? 6 : 24); }
@@ -57,7 +70,7 @@ class Scratch {
   }
 
  private:
-  void* data_;
+  void* data_ = nullptr;
 };
 
 // Faulting in a large output can cost more than computing it, so a few dead ones are kept.

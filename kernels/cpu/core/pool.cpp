@@ -47,7 +47,7 @@ struct Worker;
 // One thread's part in a job: its run of tasks.
 struct alignas(kCacheLine) Member {
   std::atomic<size_t> next;
-  size_t end;
+  size_t begin, end;
   Job* job;
   Worker* worker;  // null for the caller
 };
@@ -145,13 +145,15 @@ struct Pool::State {
   alignas(kCacheLine) std::atomic<ptrdiff_t> free_seats;
 };
 
-bool Tasks::claim(size_t& task) {
+bool Tasks::claim(size_t& task, bool backwards) {
   if (member_ > 0 && job_->pool.free_seats.load(std::memory_order_relaxed) < 0) return false;
   for (; progress_ < job_->size; ++progress_) {
     Member& owner = job_->members[(member_ + progress_) % job_->size];
     if (owner.next.load(std::memory_order_relaxed) >= owner.end) continue;
     task = owner.next.fetch_add(1, std::memory_order_relaxed);
-    if (task < owner.end) return true;
+    if (task >= owner.end) continue;
+    if (backwards) task = owner.begin + owner.end - 1 - task;
+    return true;
   }
   return false;
 }
@@ -210,7 +212,8 @@ void Pool::share(size_t threads, size_t count, Callback<void(Tasks&)> work) {
 
   Job job{state, work, storage.data<Member>(), helpers + 1, {helpers}};
   for (size_t i = 0; i < job.size; ++i) {
-    new (job.members + i) Member{{count * i / job.size}, count * (i + 1) / job.size, &job, nullptr};
+    const size_t begin = count * i / job.size;
+    new (job.members + i) Member{{begin}, begin, count * (i + 1) / job.size, &job, nullptr};
   }
   size_t cursor = 0;
   for (size_t i = 1; i < job.size; ++i) state.invite(job.members[i], cursor);

@@ -41,15 +41,16 @@ class Tasks {
  public:
   Tasks(Job* job, size_t member, size_t count) : job_(job), member_(member), count_(count) {}
 
-  // Claims a task, or returns false when this thread should stop.
-  bool next(size_t& task) {
-    if (job_) return claim(task);
-    task = progress_++;
+  // Claims a task, or returns false when this thread should stop. All threads of a job must agree
+  // on whether runs are taken `backwards`.
+  bool next(size_t& task, bool backwards = false) {
+    if (job_) return claim(task, backwards);
+    task = backwards ? count_ - ++progress_ : progress_++;
     return task < count_;
   }
 
  private:
-  bool claim(size_t& task);
+  bool claim(size_t& task, bool backwards);
 
   Job* job_;  // null when the caller works alone
   size_t member_;

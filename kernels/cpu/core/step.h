@@ -72,6 +72,9 @@ class Fields {
 struct Run {
   Pool& pool;
   const uintptr_t* bases;
+  // Its weights are too many to last in the cache from run to run, and belong to several steps.
+  bool crowded = false;
+  Ahead afterwards{};  // then these are the first that the next such step reads
 
   template <class T = uint8_t>
   T* at(Operand operand) const {
@@ -89,6 +92,8 @@ class Step {
  public:
   virtual ~Step() = default;
   virtual void run(const Run& run) const = 0;
+  // The prepared weights, if it reads them from their start to their end.
+  virtual Ahead constants() const { return {}; }
   // Such as "copy". The instruction set's name is added to it.
   virtual std::string kernel() const = 0;
 };

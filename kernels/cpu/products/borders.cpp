@@ -22,22 +22,22 @@ constexpr size_t kStripColumns = 64;
 constexpr ptrdiff_t kLongestLine = 36;
 
 // Along one axis: `count` outputs from `first` on, which have taps [begin, end) inside the image.
-struct Span {
+struct Stretch {
   ptrdiff_t first, count, begin, end;
 };
 
-std::vector<Span> spans_along(const Geometry& g, int axis) {
-  std::vector<Span> spans;
+std::vector<Stretch> stretches_along(const Geometry& g, int axis) {
+  std::vector<Stretch> stretches;
   for (ptrdiff_t i = 0; i < g.output[axis]; ++i) {
     const ptrdiff_t start = i * g.strides[axis] - g.padding[axis];
     const ptrdiff_t begin = max<ptrdiff_t>(-start, 0);
     const ptrdiff_t end = min(g.window[axis], g.input[axis] - start);
-    if (spans.empty() || spans.back().begin != begin || spans.back().end != end) {
-      spans.push_back({i, 0, begin, end});
+    if (stretches.empty() || stretches.back().begin != begin || stretches.back().end != end) {
+      stretches.push_back({i, 0, begin, end});
     }
-    ++spans.back().count;
+    ++stretches.back().count;
   }
-  return spans;
+  return stretches;
 }
 
 class Bordered final : public Step {
@@ -50,14 +50,16 @@ class Bordered final : public Step {
         stage_(fields, shape.depth) {
     const auto* tap_sums = reinterpret_cast<const int32_t*>(
         fields.prepared("weights", "tap sums", [&](const void* all) { return sum_taps(all); }));
-    for (const Span& down : spans_along(g_, 0)) {
-      for (const Span& across : spans_along(g_, 1)) add_zone(down, across, tap_sums);
+    for (const Stretch& down : stretches_along(g_, 0)) {
+      for (const Stretch& across : stretches_along(g_, 1)) add_zone(down, across, tap_sums);
     }
   }
 
   std::string kernel() const override {
     return std::string("conv_bordered_") + weights_.packing().kernel->name;
   }
+
+  Ahead constants() const override { return weights_.constant_panels(); }
 
   void run(const Run& run) const override {
     const Packing& packing = weights_.packing();
@@ -69,7 +71,10 @@ class Bordered final : public Step {
     const size_t cycles =
         g_.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
     const size_t count = g_.images * strips * lines_.size();
-    run.pool.share(run.pool.threads_for(cycles), count, [&](Tasks& tasks) {
+    const size_t threads = run.pool.threads_for(cycles);
+    const size_t later = threads == 1 ? run.afterwards.end - run.afterwards.next : 0;
+    const size_t last_share = round_up(later / lines_.size(), kCacheLine);
+    run.pool.share(threads, count, [&](Tasks& tasks) {
       const Scratch sums(kLongestLine * kStripColumns * 4);
       for (size_t task; tasks.next(task);) {
         const size_t index = task % lines_.size(), image = task / lines_.size() % g_.images;
@@ -79,7 +84,9 @@ class Bordered final : public Step {
         const Zone& zone = zones_[line.zone];
         const uint8_t* const b = weights.data + strip * strip_size;
         // Each line fetches its share of the next strip.
-        const uint8_t* const ahead = b + strip_size + index * share;
+        const bool last = strip + 1 == strips;
+        const uint8_t* const ahead =
+            last ? run.afterwards.next + index * last_share : b + strip_size + index * share;
         Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * g_.channels,
                     b,
                     sums.data(),
@@ -89,7 +96,7 @@ class Bordered final : public Step {
                     line.pixels,
                     divide_up(width, kLanes),
                     zone.depth,
-                    {ahead, strip + 1 < strips ? ahead + share : ahead}};
+                    {ahead, ahead + (last ? last_share : share)}};
         block.runs = zone.runs.data();
         block.run_count = zone.runs.size();
         packing.kernel->multiply(block);
@@ -123,7 +130,7 @@ class Bordered final : public Step {
     return sums;
   }
 
-  void add_zone(const Span& down, const Span& across, const int32_t* tap_sums) {
+  void add_zone(const Stretch& down, const Stretch& across, const int32_t* tap_sums) {
     Zone zone{{},
               size_t((across.end - across.begin) * g_.channels),
               std::vector<int32_t>(weights_.packing().shape.columns)};

@@ -6,14 +6,12 @@ namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
 template <class A, class B>
-void add_rows(const QuantizedSum& sum, const uint8_t* a, const uint8_t* b, uint8_t* output,
-              size_t count, size_t rows, size_t stride) {
+void add_rows_of(const QuantizedSum& sum, const Strided& a_rows, const Strided& b_rows,
+                 const Strided& output_rows, size_t count, size_t rows) {
   const F32 a_ratio = splat<F32>(sum.a_ratio), b_ratio = splat<F32>(sum.b_ratio);
   const F32 offset = splat<F32>(sum.offset), ceiling = splat<F32>(sum.high);
-  const ByteNarrower narrow(sum.output_type, 0, sum.low, sum.high);
-  // Narrowing clamps whatever fits int32.
-  const bool fits =
-      256 * (std::abs(sum.a_ratio) + std::abs(sum.b_ratio)) + std::abs(sum.offset) < 0x1p30f;
+  const ByteNarrower narrow = sum.narrow;
+  const bool fits = sum.fits;
   const auto add = [&](const void* x, const void* y) __attribute__((always_inline)) {
     I32 results[4];
     GEMMSERVE_UNROLL
@@ -25,7 +23,15 @@ void add_rows(const QuantizedSum& sum, const uint8_t* a, const uint8_t* b, uint8
     }
     return narrow(results);
   };
-  for (; rows > 0; --rows, a += stride, b += stride, output += stride) {
+  auto [a, a_stride] = a_rows;
+  auto [b, b_stride] = b_rows;
+  auto [output, stride] = output_rows;
+  if (count == kVectorBytes) {
+    for (; rows > 0; --rows, a += a_stride, b += b_stride, output += stride) {
+      store(output, add(a, b));
+    }
+  }
+  for (; rows > 0; --rows, a += a_stride, b += b_stride, output += stride) {
     size_t i = 0;
     for (; i + kVectorBytes <= count; i += kVectorBytes) store(output + i, add(a + i, b + i));
     if (i == count) continue;
@@ -37,21 +43,16 @@ void add_rows(const QuantizedSum& sum, const uint8_t* a, const uint8_t* b, uint8
 }  // namespace
 
 QuantizedSum::QuantizedSum(const Fields& fields, Fields::Path path, Type a, Type b, Type output)
-    : a_type(a),
-      b_type(b),
-      output_type(output),
+    : narrow(output, 0, fields.integer(path + ".low"), fields.integer(path + ".high")),
       a_ratio(fields.real(path + ".a_ratio")),
       b_ratio(fields.real(path + ".b_ratio")),
       offset(fields.real(path + ".offset")),
-      low(fields.integer(path + ".low")),
-      high(fields.integer(path + ".high")) {}
-
-void QuantizedSum::apply(const uint8_t* a, const uint8_t* b, uint8_t* output, size_t count,
-                         size_t rows, size_t stride) const {
-  constexpr decltype(&add_rows<int8_t, int8_t>) by_sign[2][2] = {
-      {add_rows<uint8_t, uint8_t>, add_rows<uint8_t, int8_t>},
-      {add_rows<int8_t, uint8_t>, add_rows<int8_t, int8_t>}};
-  by_sign[a_type == Type::kInt8][b_type == Type::kInt8](*this, a, b, output, count, rows, stride);
+      high(fields.integer(path + ".high")),
+      fits(256 * (std::abs(a_ratio) + std::abs(b_ratio)) + std::abs(offset) < 0x1p30f) {
+  constexpr decltype(add_rows) by_sign[2][2] = {
+      {add_rows_of<uint8_t, uint8_t>, add_rows_of<uint8_t, int8_t>},
+      {add_rows_of<int8_t, uint8_t>, add_rows_of<int8_t, int8_t>}};
+  add_rows = by_sign[a == Type::kInt8][b == Type::kInt8];
 }
 
 void look_up(const uint8_t* table, const uint8_t* input, uint8_t* output, size_t count) {

@@ -17,15 +17,18 @@ class ByteNarrower {
       : offset_(splat<I16>(zero_point + sign_flip(type))),
         low_(splat<U8>(low + sign_flip(type))),
         high_(splat<U8>(high + sign_flip(type))),
-        flip_(splat<U8>(sign_flip(type))) {}
+        flip_(splat<U8>(sign_flip(type))),
+        plain_(type == Type::kUint8 && low == 0 && high == 255) {}
 
   GEMMSERVE_INLINE U8 operator()(const I32 (&x)[4]) const {
-    return clamp(to_bytes(x[0], x[1], x[2], x[3], offset_), low_, high_) ^ flip_;
+    const U8 bytes = to_bytes(x[0], x[1], x[2], x[3], offset_);
+    return plain_ ? bytes : clamp(bytes, low_, high_) ^ flip_;
   }
 
  private:
   I16 offset_;
   U8 low_, high_, flip_;
+  bool plain_;  // narrowing does it all
 };
 
 // `QuantizedSum` of kernels/stage.py, with the types of its operands.
@@ -33,13 +36,16 @@ struct QuantizedSum {
   QuantizedSum() = default;
   QuantizedSum(const Fields& fields, Fields::Path path, Type a, Type b, Type output);
 
-  // On `rows` rows of `count` values, `stride` apart in all three. `output` may be `a` or `b`.
-  void apply(const uint8_t* a, const uint8_t* b, uint8_t* output, size_t count, size_t rows = 1,
-             size_t stride = 0) const;
+  // On `rows` rows of `count` values. `output` may be `a` or `b`.
+  void apply(Strided a, Strided b, Strided output, size_t count, size_t rows = 1) const {
+    add_rows(*this, a, b, output, count, rows);
+  }
 
-  Type a_type, b_type, output_type;
-  float a_ratio, b_ratio, offset;
-  int32_t low, high;
+  ByteNarrower narrow;
+  float a_ratio, b_ratio, offset, high;
+  bool fits;  // every sum fits int32, so that narrowing can do the clamping
+  void (*add_rows)(const QuantizedSum&, const Strided&, const Strided&, const Strided&, size_t,
+                   size_t);
 };
 
 // output[i] = table[input[i]], with 256 entries. `output` may be `input`.

@@ -271,8 +271,8 @@ class Depthwise final : public Step {
           taps[tap++] = start + j * g_.dilations[1] * Vectors;
       }
       if (fused) {
-        convolve_line<Vectors>(taps, filter, region.width, &requantizer, stage.bytes(sums),
-                               channels_);
+        const auto [bytes, stride] = stage.bytes(sums);
+        convolve_line<Vectors>(taps, filter, region.width, &requantizer, bytes, stride);
         stage.complete(sums);
       } else {
         convolve_line<Vectors>(taps, filter, region.width, nullptr, sums.data, sums.stride);

@@ -18,14 +18,6 @@ GEMMSERVE_INLINE void pin([[maybe_unused]] I32& x) {
 struct Requantizer {
   static constexpr size_t kColumns = 4 * kLanes;
 
-  // Calls `work` with `form` as a constant.
-  template <class Work>
-  GEMMSERVE_INLINE void with_form(const Work& work) const {
-    if (form == Form::kFloat) return work(std::integral_constant<Form, Form::kFloat>());
-    if (form == Form::kFixed) return work(std::integral_constant<Form, Form::kFixed>());
-    work(std::integral_constant<Form, Form::kSignedFixed>());
-  }
-
   // Quantizers give a dead channel a bias near the end of int32's range, so adding it may wrap.
   // Such a sum keeps the sign of its bias, and as an unsigned number it is clamped to that sign's
   // half.
@@ -39,42 +31,51 @@ struct Requantizer {
     }
   }
 
-  // The sums include `offsets`.
   template <Form F, size_t Rows, size_t Vectors>
-  GEMMSERVE_INLINE void write_as(const I32 (&sums)[Rows][Vectors], uint8_t* to,
-                                 size_t stride) const {
+  GEMMSERVE_INLINE void rescale(I32 (&sums)[Rows][Vectors]) const {
     // Column by column, which leaves the most registers to the sums.
-    I32 results[Rows][4] = {};
     GEMMSERVE_UNROLL
     for (size_t v = 0; v < Vectors; ++v) {
       GEMMSERVE_UNROLL
       for (size_t r = 0; r < Rows; ++r) {
-        results[r][v] = rescalers[v].apply<F>(sums[r][v]);
-        if (Rows > 1) pin(results[r][v]);
+        sums[r][v] = rescalers[v].apply<F>(sums[r][v]);
+        if (Rows > 1) pin(sums[r][v]);
       }
     }
-    const ByteNarrower narrower = narrow;
-    const size_t size = width;
-    GEMMSERVE_UNROLL
-    for (size_t r = 0; r < Rows; ++r, to += stride) store_first(to, narrower(results[r]), size);
-  }
-
-  // These sums lie in memory, and lack `offsets`.
-  template <Form F, size_t Vectors>
-  GEMMSERVE_INLINE void write_row(const uint8_t* from, uint8_t* to) const {
-    I32 sums[1][Vectors];
-    GEMMSERVE_UNROLL
-    for (size_t v = 0; v < Vectors; ++v)
-      sums[0][v] = load<I32>(from + v * sizeof(I32)) + offsets[v];
-    saturate(sums);
-    write_as<F>(sums, to, 0);
   }
 
   template <size_t Rows, size_t Vectors>
+  GEMMSERVE_INLINE void store_rows(const I32 (&values)[Rows][Vectors], uint8_t* to,
+                                   size_t stride) const {
+    const ByteNarrower narrower = narrow;
+    const size_t size = width;
+    GEMMSERVE_UNROLL
+    for (size_t r = 0; r < Rows; ++r, to += stride) {
+      I32 row[4] = {};
+      GEMMSERVE_UNROLL
+      for (size_t v = 0; v < Vectors; ++v) row[v] = values[r][v];
+      const U8 bytes = narrower(row);
+      // A masked store is slower across cache lines, and holds up a load that follows it.
+      if (__builtin_expect(size == Vectors * kLanes, true)) {
+        std::memcpy(to, &bytes, Vectors * kLanes);
+      } else {
+        store_first(to, bytes, size);
+      }
+    }
+  }
+
+  // The sums include `offsets`.
+  template <size_t Rows, size_t Vectors>
   GEMMSERVE_INLINE void write(I32 (&sums)[Rows][Vectors], uint8_t* to, size_t stride) const {
     saturate(sums);
-    with_form([&](auto form)
-                  __attribute__((always_inline)) { write_as<form()>(sums, to, stride); });
+    if (form == Form::kFloat) {
+      rescale<Form::kFloat>(sums);
+    } else if (form == Form::kFixed) {
+      rescale<Form::kFixed>(sums);
+    } else {
+      rescale<Form::kSignedFixed>(sums);
+    }
+    store_rows(sums, to, stride);
   }
 
   I32 offsets[4];  // the bias, and what the input's zero point adds
@@ -84,6 +85,8 @@ struct Requantizer {
   bool may_wrap;
   size_t width;
   Form form;
+  // The same for sums that lie in memory, and lack `offsets`.
+  void (*write_rows)(const Requantizer&, Strided sums, Strided bytes, size_t rows);
 };
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -47,90 +47,107 @@ struct Copier {
   }
 };
 
-template <bool Widen>
-void gather_patches(const Rows& rows, const Copier<Widen> copier, size_t group, size_t first,
-                    size_t count, uint8_t* block, size_t stride) {
-  const Geometry g = *rows.geometry;
-  const ptrdiff_t pixel = g.channels * size_of(rows.type), line = g.input[1] * pixel;
-  const ptrdiff_t tap = pixel / rows.matrices;
-  // The taps of a window's row are one run of bytes, or else each is a run of its own.
-  const bool joined = tap == pixel && g.dilations[1] == 1;
-  const ptrdiff_t run_taps = joined ? g.window[1] : 1, run = run_taps * tap;
-  const ptrdiff_t line_step = g.dilations[0] * line;
-  const uint8_t* const data = rows.data + group * tap;
+// The taps of a window's row are one run of bytes, or else each is a run of its own.
+bool joins_taps(const Rows& rows) { return rows.matrices == 1 && rows.geometry->dilations[1] == 1; }
 
-  ptrdiff_t x = first % g.output[1], y = first / g.output[1] % g.output[0];
-  ptrdiff_t image = first / g.output[1] / g.output[0];
-  // Up to here, windows lie within the width.
-  const ptrdiff_t inner_end =
-      divide_up(max<ptrdiff_t>(g.input[1] + g.padding[1] - run_taps + 1, 0), g.strides[1]);
-  const ptrdiff_t x_step = g.strides[1] * pixel;
-  while (count > 0) {
-    const ptrdiff_t top = y * g.strides[0] - g.padding[0], left = x * g.strides[1] - g.padding[1];
-    const ptrdiff_t corner = (image * g.input[0] + top) * line + left * pixel;
-    const ptrdiff_t bottom = top + (g.window[0] - 1) * g.dilations[0];
-    ptrdiff_t pixels = min<ptrdiff_t>(min(inner_end, g.output[1]) - x, count);
-    const ptrdiff_t last_run = corner + (pixels - 1) * x_step + (g.window[0] - 1) * line_step;
-    uint8_t* to = block;
-    if (joined && top >= 0 && bottom < g.input[0] && left >= 0 && pixels > 0 &&
-        last_run + run + copier.kStep <= copier.input_end - data) {
-      const auto copy_all = [&](const auto& copy) {
-        for (ptrdiff_t p = 0; p < pixels; ++p, to += stride) {
-          const uint8_t* from = data + corner + p * x_step;
-          for (uint8_t* at = to; at < to + g.window[0] * run * copier.kGrowth;) {
-            copy(from, at);
-            from += line_step;
-            at += run * copier.kGrowth;
+template <bool Widen>
+class PatchGatherer {
+ public:
+  PatchGatherer(const Rows& rows, const Copier<Widen>& copier, size_t group, size_t stride)
+      : g_(*rows.geometry),
+        copier_(copier),
+        joined_(joins_taps(rows)),
+        pixel_(g_.channels * size_of(rows.type)),
+        tap_(pixel_ / rows.matrices),
+        run_taps_(joined_ ? g_.window[1] : 1),
+        run_(run_taps_ * tap_),
+        stride_(stride),
+        data_(rows.data + group * tap_) {}
+
+  // Line by line of the output, and within that run by run of the window.
+  void gather(Span which, uint8_t* block) const {
+    ptrdiff_t x = which.first % g_.output[1], y = which.first / g_.output[1] % g_.output[0];
+    ptrdiff_t image = which.first / g_.output[1] / g_.output[0];
+    for (ptrdiff_t left = which.count; left > 0; x = 0) {
+      const ptrdiff_t pixels = min(g_.output[1] - x, left);
+      uint8_t* to = block;
+      for (ptrdiff_t i = 0; i < g_.window[0]; ++i) {
+        const ptrdiff_t row = y * g_.strides[0] - g_.padding[0] + i * g_.dilations[0];
+        for (ptrdiff_t j = 0; j < g_.window[1]; j += run_taps_, to += run_ * kGrowth) {
+          if (row < 0 || row >= g_.input[0]) {
+            for (ptrdiff_t p = 0; p < pixels; ++p) copier_.pad(run_, to + p * stride_);
+          } else {
+            copy_runs((image * g_.input[0] + row) * g_.input[1] * pixel_,
+                      x * g_.strides[1] - g_.padding[1] + j * g_.dilations[1], pixels, to);
           }
         }
-      };
-      if (2 * run <= copier.kStep) {
-        copy_all([&](const uint8_t* from, uint8_t* at) { copier.copy_half(from, at); });
-      } else {
-        copy_all([&](const uint8_t* from, uint8_t* at) { copier.copy_freely(from, run, at); });
       }
-    } else {
-      pixels = 1;
-      for (ptrdiff_t i = 0; i < g.window[0]; ++i) {
-        const ptrdiff_t row = top + i * g.dilations[0];
-        for (ptrdiff_t j = 0; j < g.window[1]; j += run_taps) {
-          const ptrdiff_t column = left + j * g.dilations[1];
-          const ptrdiff_t begin = max<ptrdiff_t>(-column, 0);
-          const ptrdiff_t end = min(run_taps, g.input[1] - column);
-          if (row < 0 || row >= g.input[0] || begin >= end) {
-            to = copier.pad(run, to);
-            continue;
-          }
-          const ptrdiff_t start = corner + i * line_step + (column - left + begin) * pixel;
-          to = copier.pad(begin * tap, to);
-          to = copier.copy(data + start, (end - begin) * tap, to);
-          to = copier.pad((run_taps - end) * tap, to);
-        }
-      }
+      left -= pixels;
+      block += pixels * stride_;
+      if (++y == g_.output[0]) y = 0, ++image;
     }
-    count -= pixels;
-    block += pixels * stride;
-    if ((x += pixels) < g.output[1]) continue;
-    x = 0;
-    if (++y < g.output[0]) continue;
-    y = 0;
-    ++image;
   }
-}
+
+ private:
+  static constexpr ptrdiff_t kGrowth = Copier<Widen>::kGrowth, kStep = Copier<Widen>::kStep;
+
+  // One run for each of `count` patches. The first begins at `column` of the input's `line`.
+  GEMMSERVE_INLINE void copy_runs(ptrdiff_t line, ptrdiff_t column, ptrdiff_t count,
+                                  uint8_t* to) const {
+    const ptrdiff_t step = g_.strides[1], size = copier_.input_end - data_;
+    for (; count > 0 && column < 0; --count, column += step, to += stride_) {
+      copy_edge(line, column, to);
+    }
+    for (ptrdiff_t last = column + (count - 1) * step; count > 0; --count, last -= step) {
+      if (last + run_taps_ <= g_.input[1] && line + last * pixel_ + run_ + kStep <= size) break;
+      copy_edge(line, last, to + (count - 1) * stride_);
+    }
+    if (count == 0) return;
+    const Copier<Widen> copier = copier_;
+    const ptrdiff_t run = run_, from_step = step * pixel_, stride = stride_;
+    const uint8_t* from = data_ + line + column * pixel_;
+    if (2 * run <= kStep) {
+#pragma GCC unroll 4
+      for (; count > 0; --count, from += from_step, to += stride) copier.copy_half(from, to);
+    } else {
+      for (; count > 0; --count, from += from_step, to += stride) copier.copy_freely(from, run, to);
+    }
+  }
+
+  // A run that may lie partly outside the image, or at the very end of the input.
+  GEMMSERVE_INLINE void copy_edge(ptrdiff_t line, ptrdiff_t column, uint8_t* to) const {
+    const ptrdiff_t begin = clamp<ptrdiff_t>(-column, 0, run_taps_);
+    const ptrdiff_t end = clamp(g_.input[1] - column, begin, run_taps_);
+    to = copier_.pad(begin * tap_, to);
+    if (begin < end) {
+      to = copier_.copy(data_ + line + (column + begin) * pixel_, (end - begin) * tap_, to);
+    }
+    copier_.pad((run_taps_ - end) * tap_, to);
+  }
+
+  const Geometry g_;
+  const Copier<Widen> copier_;
+  const bool joined_;
+  const ptrdiff_t pixel_, tap_, run_taps_, run_, stride_;  // all but run_taps_ in bytes
+  const uint8_t* const data_;
+};
 
 template <bool Widen>
-void gather_as(const Rows& rows, int32_t shift, size_t depth, size_t matrix, size_t first,
-               size_t count, uint8_t* to, size_t stride) {
+void gather_as(const Rows& rows, int32_t shift, size_t depth, Span part, size_t matrix, Span which,
+               Strided to) {
   const auto fill = [](int32_t value) { return Widen ? U8(splat<I16>(value)) : splat<U8>(value); };
   const Geometry* g = rows.geometry;
+  const size_t element = size_of(rows.type);
   const size_t elements =
       g ? g->images * g->input[0] * g->input[1] * g->channels : rows.matrices * rows.count * depth;
-  const Copier<Widen> copier{rows.data + elements * size_of(rows.type), fill(shift ? 0x80 : 0),
+  const Copier<Widen> copier{rows.data + elements * element, fill(shift ? 0x80 : 0),
                              fill(rows.zero_point + shift)};
-  if (g) return gather_patches(rows, copier, matrix, first, count, to, stride);
-  const size_t size = depth * size_of(rows.type);
-  const uint8_t* from = rows.data + (matrix * rows.count + first) * size;
-  for (; count > 0; --count, from += size, to += stride) copier.copy(from, size, to);
+  if (g) return PatchGatherer(rows, copier, matrix, to.stride).gather(which, to.data);
+  const uint8_t* from =
+      rows.data + ((matrix * rows.count + which.first) * depth + part.first) * element;
+  for (size_t r = 0; r < which.count; ++r, from += depth * element, to.data += to.stride) {
+    copier.copy(from, part.count * element, to.data);
+  }
 }
 
 }  // namespace
@@ -155,10 +172,17 @@ int32_t shift_for(const MatrixKernel& kernel, Type type) {
   return type == Type::kInt8 ? 128 : 0;
 }
 
-void gather(const Rows& rows, const MatrixKernel& kernel, size_t depth, size_t matrix, size_t first,
-            size_t count, uint8_t* to, size_t stride) {
+size_t room_for_patch(const Rows& rows, const MatrixKernel& kernel) {
+  const Geometry& g = *rows.geometry;
+  const size_t tap = g.channels / rows.matrices * size_of(kernel.a);
+  // What the last copy spoils must not reach the next patch, which is already under way.
+  return g.taps() * tap + (tap % kVectorBytes ? kVectorBytes : 0);
+}
+
+void gather(const Rows& rows, const MatrixKernel& kernel, size_t depth, Span part, size_t matrix,
+            Span which, Strided to) {
   const auto gather = kernel.a == Operands::kInt16 ? gather_as<true> : gather_as<false>;
-  gather(rows, shift_for(kernel, rows.type), depth, matrix, first, count, to, stride);
+  gather(rows, shift_for(kernel, rows.type), depth, part, matrix, which, to);
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -37,8 +37,16 @@ constexpr size_t size_of(Operands operands) {
   return operands == Operands::kFloat32 ? 4 : operands == Operands::kInt16 ? 2 : 1;
 }
 
-// Writes `depth` elements of each of `count` rows, and may spoil a vector's bytes after each.
-void gather(const Rows& rows, const MatrixKernel& kernel, size_t depth, size_t matrix, size_t first,
-            size_t count, uint8_t* to, size_t stride);
+struct Span {
+  size_t first, count;
+};
+
+// The least stride at which `gather` can write patches.
+size_t room_for_patch(const Rows& rows, const MatrixKernel& kernel);
+
+// Writes this `part` of the `depth` of some rows, and may spoil a vector's bytes after each.
+// Patches are always whole.
+void gather(const Rows& rows, const MatrixKernel& kernel, size_t depth, Span part, size_t matrix,
+            Span which, Strided to);
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -14,7 +14,17 @@ struct Strip {
   size_t column() const { return sums.column + first; }
   size_t origin() const { return sums.row * stage.columns + column(); }
   size_t output_stride() const { return stage.columns * sums.row_step; }  // in elements
-  const uint8_t* top() const { return sums.data + first * 4; }
+  uint8_t* top() const { return sums.data + first * 4; }
+
+  // Where the results go.
+  Strided destination() const {
+    const size_t element = size_of(stage.output_type);
+    if (element > 1) {
+      return {static_cast<uint8_t*>(stage.output) + origin() * element, output_stride() * element};
+    }
+    const auto [bytes, stride] = stage.bytes(sums);
+    return {bytes + first, stride};
+  }
 
   // Vector `v` of a per-channel parameter.
   template <class V>
@@ -31,22 +41,31 @@ struct Strip {
   GEMMSERVE_INLINE size_t bytes(size_t v) const { return (width - v * kLanes) * 4; }
 };
 
-template <size_t Vectors>
-void write_bytes(const Strip& strip, const Requantizer& prepared) {
-  const size_t from_stride = strip.sums.stride, to_stride = strip.output_stride();
-  const Requantizer requantizer = prepared;
-  requantizer.with_form([&](auto form) __attribute__((always_inline)) {
-    const uint8_t* from = strip.top();
-    uint8_t* to = static_cast<uint8_t*>(strip.stage.output) + strip.origin();
-    for (size_t rows = strip.sums.rows; rows > 0; --rows, from += from_stride, to += to_stride) {
-      requantizer.write_row<form(), Vectors>(from, to);
+template <Form F, size_t Vectors>
+void write_rows(const Requantizer& prepared, Strided sums, Strided bytes, size_t rows) {
+  const Requantizer requantizer = prepared;  // into registers
+  for (; rows > 0; --rows, sums.data += sums.stride, bytes.data += bytes.stride) {
+    I32 row[1][Vectors];
+    GEMMSERVE_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) {
+      row[0][v] = load<I32>(sums.data + v * sizeof(I32)) + requantizer.offsets[v];
     }
-  });
+    prepared.saturate(row);
+    requantizer.rescale<F>(row);
+    requantizer.store_rows(row, bytes.data, 0);
+  }
+}
+
+template <Form F>
+auto writer_of_rows(size_t width) {
+  constexpr decltype(&write_rows<F, 1>) by_vectors[] = {write_rows<F, 1>, write_rows<F, 2>,
+                                                        write_rows<F, 3>, write_rows<F, 4>};
+  return by_vectors[(width - 1) / kLanes];
 }
 
 // Any integer output, for vector `v` of a strip.
 void write_integers(const Strip& strip, size_t v) {
-  const Stage stage = strip.stage;
+  const Stage& stage = strip.stage;
   const I32 correction = strip.correction(v), bias = strip.channels<I32>(stage.sum_bias, v);
   const I32 multiplier = strip.channels<I32>(stage.multiplier, v);
   const I32 exponent = strip.channels<I32>(stage.exponent, v);
@@ -55,7 +74,8 @@ void write_integers(const Strip& strip, size_t v) {
   const size_t element = size_of(stage.output_type), stride = strip.sums.stride;
   const size_t size = min(strip.width - v * kLanes, kLanes) * element;
   const uint8_t* from = strip.top() + v * sizeof(I32);
-  uint8_t* to = static_cast<uint8_t*>(stage.output) + (strip.origin() + v * kLanes) * element;
+  auto [to, to_stride] = strip.destination();
+  to += v * kLanes * element;
   for (size_t rows = strip.sums.rows; rows > 0; --rows) {
     I32 x = add_saturated(load<I32>(from) + correction, bias);
     if (stage.multiplier) x = rescale(stage.rule, x, multiplier, exponent);
@@ -65,7 +85,7 @@ void write_integers(const Strip& strip, size_t v) {
                                        : to_bytes(x & 0xff, x, x, x, I16{});
     store_first(to, narrowed, size);
     from += stride;
-    to += strip.output_stride() * element;
+    to += to_stride;
   }
 }
 
@@ -106,17 +126,25 @@ void write_floats(const Strip& strip) {
   }
 }
 
-template <size_t Vectors>
+template <bool Plain>
+void write_floats(const Strip& strip) {
+  constexpr decltype(&write_floats<1, Plain>) by_vectors[] = {
+      write_floats<1, Plain>, write_floats<2, Plain>, write_floats<3, Plain>,
+      write_floats<4, Plain>};
+  by_vectors[(strip.width - 1) / kLanes](strip);
+}
+
 void finish_strip(const Strip& strip) {
   const Stage& stage = strip.stage;
   if (stage.output_type == Type::kFloat32) {
     const bool plain = stage.float_sums && !stage.addend && !stage.row_scale;
-    return plain ? write_floats<Vectors, true>(strip) : write_floats<Vectors, false>(strip);
+    return plain ? write_floats<true>(strip) : write_floats<false>(strip);
   }
   if (Requantizer requantizer; stage.prepare(strip.sums, strip.first, requantizer)) {
-    return write_bytes<Vectors>(strip, requantizer);
+    return requantizer.write_rows(requantizer, {strip.top(), strip.sums.stride},
+                                  strip.destination(), strip.sums.rows);
   }
-  for (size_t v = 0; v < Vectors; ++v) write_integers(strip, v);
+  for (size_t v = 0; v * kLanes < strip.width; ++v) write_integers(strip, v);
 }
 
 // The largest |value - zero_point| of an 8-bit type.
@@ -149,14 +177,8 @@ void Stage::finish(const Sums& sums) const {
                                float_low == -INFINITY && float_high == INFINITY;
   const size_t origin = sums.row * columns + sums.column;
   if (changes_nothing && sums.data == static_cast<uint8_t*>(output) + origin * 4) return;
-  for (size_t first = 0; first < sums.columns;) {
-    const size_t left = sums.columns - first;
-    const size_t vectors = min(divide_up(left, kLanes), size_t{4});
-    const Strip strip{*this, sums, first, min(left, vectors * kLanes)};
-    constexpr decltype(&finish_strip<1>) by_width[] = {finish_strip<1>, finish_strip<2>,
-                                                       finish_strip<3>, finish_strip<4>};
-    by_width[vectors - 1](strip);
-    first += strip.width;
+  for (size_t first = 0; first < sums.columns; first += Requantizer::kColumns) {
+    finish_strip({*this, sums, first, min(sums.columns - first, Requantizer::kColumns)});
   }
   complete(sums);
 }
@@ -180,24 +202,19 @@ bool Stage::prepare(const Sums& sums, size_t first, Requantizer& requantizer) co
   requantizer.form = rule == Rule::kFloat                        ? Form::kFloat
                      : rule == Rule::kDouble && low < zero_point ? Form::kSignedFixed
                                                                  : Form::kFixed;
+  requantizer.write_rows =
+      requantizer.form == Form::kFloat   ? writer_of_rows<Form::kFloat>(strip.width)
+      : requantizer.form == Form::kFixed ? writer_of_rows<Form::kFixed>(strip.width)
+                                         : writer_of_rows<Form::kSignedFixed>(strip.width);
   requantizer.may_wrap = any(wild);
   return !requantizer.may_wrap || rule == Rule::kFloat;
 }
 
-void Stage::complete(const Sums& sums) const {
-  if (!residual && !table) return;
-  const size_t stride = columns * sums.row_step;
+void Stage::apply_table(const Sums& sums) const {
+  const auto [values, stride] = place(output, sums);
   const bool dense = sums.columns == stride;
   const size_t rows = dense ? 1 : sums.rows, count = dense ? sums.rows * columns : sums.columns;
-  uint8_t* const values = bytes(sums);
-  if (residual) {
-    const uint8_t* other = residual + sums.row * columns + sums.column;
-    residual_sum.apply(residual_is_a ? other : values, residual_is_a ? values : other, values,
-                       count, rows, stride);
-  }
-  for (size_t r = 0; table && r < rows; ++r) {
-    look_up(table, values + r * stride, values + r * stride, count);
-  }
+  for (size_t r = 0; r < rows; ++r) look_up(table, values + r * stride, values + r * stride, count);
 }
 
 StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operand("output")) {

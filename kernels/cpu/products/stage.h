@@ -25,18 +25,22 @@ struct Stage {
   void finish(const Sums& sums) const;
 
   // The same in parts. `prepare` takes the columns of `sums` from `first` on, and returns false if
-  // they need `finish`. After their bytes are written, `complete` applies a residual and a table.
+  // they need `finish`. After their `bytes` are written, `complete` applies a residual and a table.
   bool prepare(const Sums& sums, size_t first, Requantizer& requantizer) const;
-  uint8_t* bytes(const Sums& sums) const {
-    return static_cast<uint8_t*>(output) + sums.row * columns + sums.column;
+  // Bytes that await a residual lie over their sums, because the output may be the residual itself.
+  Strided bytes(const Sums& sums) const {
+    return residual ? Strided{sums.data, sums.stride} : place(output, sums);
   }
-  void complete(const Sums& sums) const;
+  void complete(const Sums& sums) const {
+    if (residual) add_residual(sums);
+    if (table) apply_table(sums);
+  }
 
   // Fetches what `finish` or `complete` will wait for, if there is work to do meanwhile.
   void prefetch(const Sums& sums) const {
     if (!residual) return;
-    const uint8_t* from = residual + sums.row * columns + sums.column;
-    for (size_t r = 0; r < sums.rows; ++r, from += columns) __builtin_prefetch(from);
+    auto [from, stride] = place(residual, sums);
+    for (size_t r = 0; r < sums.rows; ++r, from += stride) __builtin_prefetch(from);
   }
 
   void* output = nullptr;
@@ -52,7 +56,7 @@ struct Stage {
   int32_t zero_point = 0, low = INT32_MIN, high = INT32_MAX;
   // Positive if the sums suit the quick forms of rescale.h: they do up to a bias of this size.
   int32_t tame_bias = 0;
-  const uint8_t* residual = nullptr;
+  uint8_t* residual = nullptr;
   QuantizedSum residual_sum{};
   bool residual_is_a = false;
   const uint8_t* table = nullptr;
@@ -60,6 +64,21 @@ struct Stage {
   // For float32 outputs.
   const float *scale = nullptr, *row_scale = nullptr, *addend = nullptr, *bias = nullptr;
   float beta = 1, float_low = -INFINITY, float_high = INFINITY;
+
+ private:
+  // Of `sums`, in an 8-bit tensor of the output's shape.
+  Strided place(void* tensor, const Sums& sums) const {
+    return {static_cast<uint8_t*>(tensor) + sums.row * columns + sums.column,
+            columns * sums.row_step};
+  }
+
+  void add_residual(const Sums& sums) const {
+    const Strided own = bytes(sums), other = place(residual, sums);
+    residual_sum.apply(residual_is_a ? other : own, residual_is_a ? own : other,
+                       place(output, sums), sums.columns, sums.rows);
+  }
+
+  void apply_table(const Sums& sums) const;
 };
 
 // The stage of a `Product` step, before its buffers have addresses.

@@ -47,6 +47,9 @@ class Weights {
   };
 
   const Packing& packing() const { return packing_; }
+  Ahead constant_panels() const {
+    return {constant_, constant_ + (constant_ ? packing_.size() : 0)};
+  }
   // The kernel for matrices of this many rows.
   const MatrixKernel& kernel(size_t rows) const;
   // Null unless `kernel` runs through it.

@@ -158,6 +158,8 @@ class Winograd final : public Step, Layout {
     return "conv_winograd" + std::to_string(M) + "_" + Layout::kernel.name;
   }
 
+  Ahead constants() const override { return {weights_, weights_ + panels_size}; }
+
   void run(const Run& run) const override {
     const Stage stage = stage_.bind(run);
     const size_t tiles = g.images * tiles_down * tiles_across;
@@ -237,12 +239,17 @@ class Winograd final : public Step, Layout {
     each(tiles, [&](size_t i) {
       transform_input(run.at(input_), begin + i, inputs + i * row_stride, input_stride);
     });
-    for (size_t first = 0; first < strips; first += batch) {
+    const bool backwards = batch == 1 && !run.crowded &&
+                           tiles == g.images * tiles_down * tiles_across && turns_back(panels_size);
+    for (size_t done = 0; done < strips; done += batch) {
+      const size_t first = backwards ? strips - 1 - done : done;
       each(batch * positions, [&](size_t i) {
         const size_t position = i / batch, strip = first + i % batch;
         const size_t panels = divide_up(strip_width(strip), kLanes);
         const uint8_t* const b = weights_ + panels_at(strip, position);
-        const uint8_t* const next = b + panels * panel_size;
+        const bool turns = backwards && position + 1 == positions && strip > 0;
+        const uint8_t* const next =
+            turns ? weights_ + panels_at(strip - 1, 0) : b + panels * panel_size;
         Layout::kernel.multiply({inputs + position * input_stride,
                                  b,
                                  sums + (i % batch * positions + position) * sums_stride,

@@ -110,12 +110,22 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
       }
     }
   }
+  const size_t stride = block.sums_stride;
+  if constexpr (std::is_same_v<Sum, F32>) {
+    if (block.resume) {
+      GEMMSERVE_UNROLL
+      for (size_t r = 0; r < Rows; ++r) {
+        GEMMSERVE_UNROLL
+        for (size_t p = 0; p < Panels; ++p)
+          sums[r][p] = load<F32>(out + r * stride + p * sizeof(F32));
+      }
+    }
+  }
   const DepthRun *run = block.runs, *const end = run + block.run_count;
   do {
     DepthLoop<Op>::run(sums, a + run->a, block.a_stride, b + run->b, block.panel_stride,
                        block.depth / Op::kGroup, ahead);
   } while (++run < end);
-  const size_t stride = block.sums_stride;
   if constexpr (kMayRequantize) {
     if (requantizer) return requantizer->write(sums, out, stride);
   }

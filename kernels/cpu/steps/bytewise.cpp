@@ -121,7 +121,8 @@ class Add final : public Step {
 
   void run(const Run& run) const override {
     run.pool.for_ranges(size_, kCacheLine, size_ / 2, [&](size_t begin, size_t end) {
-      sum_.apply(run.at(a_) + begin, run.at(b_) + begin, run.at(output_) + begin, end - begin);
+      sum_.apply({run.at(a_) + begin}, {run.at(b_) + begin}, {run.at(output_) + begin},
+                 end - begin);
     });
   }
 

@@ -231,11 +231,11 @@ class Lstm final : public Step {
     const uint8_t* state = run.at(state_in_);
     for (size_t step = 0; step < steps_; ++step) {
       uint8_t* next = run.at(output_) + step * batch_ * outputs_;
-      multiply(run.pool, {state, Type::kInt8, batch_, 1, zero_point_}, recurrent, nullptr, raw);
+      multiply(run, {state, Type::kInt8, batch_, 1, zero_point_}, recurrent, nullptr, raw);
       advance(run, {run.at<int16_t>(gate_inputs_) + step * batch_ * columns_, sums.data<int32_t>(),
                     cell.data<int16_t>(), projection_ ? hidden.data() : next});
       if (projection_) {
-        multiply(run.pool, {hidden.data(), Type::kInt8, batch_, 1, cells_.hidden_zero_point},
+        multiply(run, {hidden.data(), Type::kInt8, batch_, 1, cells_.hidden_zero_point},
                  *projecting, nullptr, projection_->stage(run, next));
       }
       state = next;

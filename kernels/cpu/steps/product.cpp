@@ -30,8 +30,10 @@ class Product final : public Step {
     Rows rows = rows_;
     rows.data = run.at(input_);
     rows.zero_points = run.at<int32_t>(row_zero_points_);
-    multiply(run.pool, rows, {weights_, run}, weight_zero_points_, stage_.bind(run));
+    multiply(run, rows, {weights_, run}, weight_zero_points_, stage_.bind(run));
   }
+
+  Ahead constants() const override { return weights_.constant_panels(); }
 
   std::string kernel() const override { return name_ + "_" + weights_.kernel(rows_.count).name; }
 

@@ -7,7 +7,7 @@ from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
 from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, run
-from tests.kernels.harness import Cache
+from tests.kernels.harness import Cache, Expectation
 from tests.reference.fixed_point import rescale_by
 
 each_isa = pytest.mark.parametrize("isa", available_isas())
@@ -83,6 +83,22 @@ def test_a_residual_is_added_to_the_rounded_and_clamped_value(isa, dtype, addend
 
 
 @each_isa
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_weights_are_read_to_and_fro(isa, threads, rng):
+    backend = CpuBackend(threads, isa)
+    wide = gaussian_bytes(rng, (200, 8300))
+    x = rng.integers(0, 256, (1, 8, 8, 192), np.uint8)
+    for case in (
+        gemm(rng.integers(0, 256, (3, 200), np.uint8), wide),
+        gemm(rng.integers(0, 256, (40, 200), np.uint8), wide),
+        conv(x, gaussian_bytes(rng, (270, 3, 3, 192))),
+    ):
+        executable, expected = backend.compile(case.program, Cache()), Expectation(case)
+        for _ in range(2):
+            expected.check(executable.run(case.inputs), executable.kernels)
+
+
+@each_isa
 def test_winograd_gives_way_when_memory_is_tight(isa, rng):
     x, weights = gaussian_bytes(rng, (1, 16, 16, 64)), gaussian_bytes(rng, (64, 3, 3, 64))
     cache = Cache(roomy=False)
@@ -131,6 +147,7 @@ def test_float_bits_depend_on_neither_batch_nor_threads(isa, rng):
     images = normal(5, 12, 12, 32)
     for build, x, weights, options in [
         (gemm, normal(70, 1100), normal(1100, 83), {}),
+        (gemm, normal(70, 1700), normal(1700, 48), {}),  # whole, it goes in parts of its depth
         (conv, images, normal(40, 3, 3, 32), {}),
         (conv, images, normal(40, 3, 3, 32), {"stride": 2}),
         (conv, images, normal(32, 5, 5, 1), {"groups": 32}),

@@ -1,0 +1,46 @@
+// One thread's rows, in the form that the kernel of a plan reads: where they are, gathered, or
+// painted on a canvas.
+#pragma once
+
+#include "products/plan.h"
+
+namespace gemmserve::GEMMSERVE_LAYER {
+
+class Feed {
+ public:
+  // Sets how `block` walks this part of the depth.
+  Feed(const Plan& plan, const Rows& rows, Span depth, Block& block);
+
+  // Brings in up to the plan's `fed_rows`, in place of those that it held.
+  void load(size_t matrix, Span rows);
+  bool holds(size_t matrix, Span rows) const {
+    return matrix == matrix_ && rows.first >= first_ && rows.first + rows.count <= end_;
+  }
+
+  // These take a row that was loaded, counted from the top of its matrix.
+  void point(Block& block, size_t row) const {
+    block.a = loaded_ + (row - first_) * stride_;
+    block.a_stride = stride_;
+  }
+  int32_t sum_of_row(size_t row) const { return row_sums()[row - first_]; }  // if asymmetric
+
+  // For a split.
+  uint8_t* transposed() const { return notes_.data() + row_sums_size(); }
+
+ private:
+  size_t notes_size() const;
+  size_t row_sums_size() const {
+    return plan_.asymmetric ? round_up(capacity_ * 4, kCacheLine) : 0;
+  }
+  int32_t* row_sums() const { return notes_.data<int32_t>(); }
+
+  const Plan& plan_;
+  const Rows& rows_;
+  const Span depth_;
+  const size_t capacity_;  // in rows
+  const Scratch gathered_, notes_;
+  const uint8_t* loaded_ = nullptr;
+  size_t matrix_ = 0, first_ = 0, end_ = 0, stride_ = 0;
+};
+
+}  // namespace gemmserve::GEMMSERVE_LAYER
