@@ -37,7 +37,6 @@ Result = TypeVar("Result")
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that the event loop reads or writes itself
 _BINARY_IN_PLACE = 1 << 22
 _BULK = 16  # times those sizes
-_WORTH_A_BATCH = 0.00004  # seconds of one job, above which joining rows repays its copies
 _BATCH_IN_PLACE = 0.008  # seconds that its jobs would take one by one
 _WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
 _KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
@@ -169,10 +168,7 @@ class Compute:
     async def _finish(self, exchange: Exchange, job: Job) -> None:
         manager = self._core.manager
         if manager.is_brief(job):
-            if job.cost < _WORTH_A_BATCH:
-                manager.run_in_place([job])
-            else:
-                await self._run_with_others(job)
+            await self._run_with_others(job)
             if job.done:
                 return
         loop = asyncio.get_running_loop()

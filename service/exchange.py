@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 
 _SPOOL_SIZE = 4 << 20  # of an upload, the most that is held in memory
 _PIECE = 1 << 20  # bytes of a body that are read in one turn, roughly, or written to disk at once
+_READING, _ANSWERING = 2e-9, 1e-4  # seconds for a byte into fresh memory, and for a small answer
 _MAPPED_SHARE = 1 / 8  # of the budget; the system can reclaim the rest of a mapped upload
 _START = 64  # bytes of an upload that tell its format
 
@@ -131,7 +132,7 @@ class Exchange:
             raise overloaded()
         admission.arriving += 1
         try:
-            await admission.turns.take(min(declared, 2 * _PIECE))
+            await admission.turns.take(min(declared, 2 * _PIECE) * _READING + _ANSWERING)
             if admission.queue_fullness(kind) >= 1:  # it has filled meanwhile
                 raise overloaded()
             body = await (self._read_all(declared) if declared else self._gather(setting, growth))
@@ -219,7 +220,7 @@ class Exchange:
         return size
 
     async def _next_chunk(self) -> tuple[Bytes, bool]:
-        await self.admission.turns.take(_PIECE)
+        await self.admission.turns.take(_PIECE * _READING)
         return await self._receive()
 
     async def _receive(self) -> tuple[Bytes, bool]:

@@ -9,7 +9,6 @@ import time
 from collections import deque
 
 TURN = 0.005  # seconds of requests in one turn of the event loop
-_READING = 1e-9  # seconds to receive a byte, roughly
 LONGEST_HOLD = 2.0  # seconds that a refusal may be kept waiting
 _REFUSAL_GAP = 0.005
 
@@ -27,9 +26,9 @@ class Turns:
     def __len__(self) -> int:
         return len(self._ahead) + len(self._behind)
 
-    async def take(self, to_read: int = 0, ahead: bool = False) -> None:
-        """Reading is done between turns, so the bytes that are to be read are charged to them."""
-        if (ahead or not self._calling) and self._has_time(to_read):
+    async def take(self, later: float = 0.0, ahead: bool = False) -> None:
+        """`later` is the seconds of work that this leads to outside the turn, which pays for it."""
+        if (ahead or not self._calling) and self._has_time(later):
             return
         loop = asyncio.get_running_loop()
         while True:
@@ -38,19 +37,19 @@ class Turns:
                 self._calling = True
                 loop.call_soon(self._call)
             await call
-            if self._has_time(to_read):
+            if self._has_time(later):
                 self._served += 1
                 return
             ahead = True
 
-    def _has_time(self, to_read: int) -> bool:
+    def _has_time(self, later: float) -> bool:
         now = time.perf_counter()
         if now > self._ends:
             return False
         if self._ends == math.inf:
             self._ends = now + TURN
             asyncio.get_running_loop().call_soon(setattr, self, "_ends", math.inf)
-        self._ends -= to_read * _READING
+        self._ends -= later
         return True
 
     def _call(self) -> None:

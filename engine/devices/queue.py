@@ -33,7 +33,7 @@ class DeviceQueue:
 
     A job takes along those behind it that differ only in their rows; nothing ever waits for such
     company. Between its slices, a long job lets shorter ones pass. And when long jobs hold every
-    slot, one extra thread runs the short ones.
+    slot, one extra thread runs the short ones, unless they are only more of what is running.
 
     A job also waits while its scratch memory would not fit beside that of the running ones.
     """
@@ -49,7 +49,7 @@ class DeviceQueue:
         self._settings = settings
         self._run = run
         self._waiting: deque[Job] = deque()
-        self._running: list[float] = []  # each turn's cost
+        self._running: list[tuple[float, int]] = []  # each turn's cost, and its first plan's serial
         self._free_scratch: int = settings.max_scratch_size
         self._short_waiting = 0
         self._changed = threading.Condition(threading.Lock())
@@ -89,13 +89,13 @@ class DeviceQueue:
         with self._changed:
             if self._waiting or self.running >= self.device.slots or scratch > self._free_scratch:
                 return False
-            self._running.append(cost := job.cost)
+            self._running.append(turn := (job.cost, job.plan.serial))
             self._free_scratch -= scratch
-            self.backlog += cost
+            self.backlog += job.cost
         try:
             self._run(self, [job])
         finally:
-            self._end_turn(cost, scratch)
+            self._end_turn(turn, scratch)
         return True
 
     def push(self, job: Job, accepted: bool = False) -> None:
@@ -154,7 +154,7 @@ class DeviceQueue:
                     return False
                 self._idle += 1
                 self._changed.wait()
-            self._running.append(cost := sum(job.cost for job in jobs))
+            self._running.append(turn := (sum(job.cost for job in jobs), jobs[0].plan.serial))
             self._free_scratch -= (scratch := sum(job.plan.scratch_bytes for job in jobs))
             if self._waiting and len(self._running) <= self.device.slots:
                 self._wake()
@@ -164,14 +164,14 @@ class DeviceQueue:
         try:
             self._run(self, jobs)
         finally:
-            self._end_turn(cost, scratch, wake=False)
+            self._end_turn(turn, scratch, wake=False)
         return True
 
-    def _end_turn(self, cost: float, scratch: int, wake: bool = True) -> None:
+    def _end_turn(self, turn: tuple[float, int], scratch: int, wake: bool = True) -> None:
         with self._changed:
-            self._running.remove(cost)
+            self._running.remove(turn)
             self._free_scratch += scratch
-            self.backlog = self.backlog - cost if self._running or self._waiting else 0.0
+            self.backlog = self.backlog - turn[0] if self._running or self._waiting else 0.0
             if wake and self._waiting:
                 self._wake()
 
@@ -179,8 +179,10 @@ class DeviceQueue:
         slots = self.device.slots
         if len(self._running) < slots:
             first, room = next(iter(self._waiting), None), TURN
-        elif len(self._running) == slots and min(self._running) > SHORT:
-            first, room = next((job for job in self._waiting if job.cost <= SHORT), None), SHORT
+        elif len(self._running) == slots and min(self._running)[0] > SHORT:
+            plans = {serial for _, serial in self._running}
+            others = (job for job in self._waiting if job.plan.serial not in plans)
+            first, room = next((job for job in others if job.cost <= SHORT), None), SHORT
         else:
             first = None
         if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:

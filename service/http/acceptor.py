@@ -18,7 +18,7 @@ from gemmserve.service.http.lobby import BEAT, Lobby
 from gemmserve.service.http.site import Site
 from gemmserve.service.http.sockets import peek
 
-_AT_ONCE = 8
+_ACCEPTED_AT_ONCE, _STARTED_AT_ONCE = 256, 8
 _MOST_WAITING = 2048
 _PAUSE = 0.5  # seconds, when there are no descriptors left
 
@@ -64,7 +64,7 @@ class Acceptor:
     def _accept(self) -> None:
         crowded = False
         try:
-            for _ in range(_MOST_WAITING - len(self._waiting)):
+            for _ in range(min(_ACCEPTED_AT_ONCE, _MOST_WAITING - len(self._waiting))):
                 client, _ = self._listener.accept()
                 crowded |= self._lobby.receive(client, b"" if self._tls else peek(client))
         except (BlockingIOError, ConnectionAbortedError):
@@ -80,7 +80,7 @@ class Acceptor:
         self._waiting.append(client)
 
     def _start_some(self) -> None:
-        for _ in range(min(len(self._waiting), _AT_ONCE)):
+        for _ in range(min(len(self._waiting), _STARTED_AT_ONCE)):
             self._starting.add(task := self._loop.create_task(self._start(self._waiting.popleft())))
             task.add_done_callback(self._starting.discard)
         if self._waiting:

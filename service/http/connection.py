@@ -126,7 +126,8 @@ class Connection(Stream):
         ours, theirs = about("sockname"), about("peername")
         return {
             "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.4"},  # or Starlette polls `receive`
+            # Below 2.4, Starlette reads the request's body while it sends a file.
+            "asgi": {"version": "3.0", "spec_version": "2.4"},
             "scheme": "https" if about("sslcontext") else "http",
             "server": ours and ours[:2],
             "client": theirs and theirs[:2],

@@ -1,5 +1,6 @@
 """Placement, batching, slicing and queues, on devices whose speed is stated rather than timed."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -265,6 +266,22 @@ def test_a_queue_that_is_full_of_long_jobs_still_takes_short_ones(limit):
         jobs.append(submit(engine, a=[[2]], b=[[3]]))
         device.script.gate.set()
         assert [output(job)[0, 0] for job in jobs] == [500, 500, 6]
+
+
+def test_the_extra_thread_leaves_more_of_a_running_batch_to_the_next_one():
+    device = ScriptedDevice(CPU, slots=1, rates=replace(RATES, overhead=0.005))
+    with engine_with(device, max_batch=3) as engine:
+        occupy(engine, device)
+        engine.weights.put("w", [[3]])
+        jobs, script = [submit(engine, a=[[2]], b="w") for _ in range(4)], device.script
+        first_gate, script.gate = script.gate, threading.Event()
+        first_gate.set()
+        wait_until(lambda: len(script.runs) >= 2)
+        jobs.append(submit(engine, a=[[2, 2]], b=[[1], [2]]))
+        wait_until(lambda: len(script.runs) == 3)
+        script.gate.set()
+        assert [output(job)[0, 0] for job in jobs] == [6] * 5
+        assert script.runs[1:] == [(3, 1), (1, 2), (1, 1)]
 
 
 @pytest.mark.parametrize(("scratch", "at_once"), [("50KB", 1), ("100KB", 2)])
