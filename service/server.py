@@ -29,8 +29,8 @@ from gemmserve.service.http.site import Site
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.settings import ServerSettings
 
-_SWEEP_TICKS, _TICK = 5, 0.1  # uvicorn ticks ten times a second
-_LULL_TICKS = 20
+_SWEEP = 0.5  # seconds
+_LULL_TICKS = 20  # uvicorn ticks ten times a second
 _LAST_WORDS = 2  # seconds to close the devices, once requests have had their time
 _OBJECTS_PER_COLLECTION = 20_000  # more than a full queue holds, so that it is not walked in vain
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
@@ -72,12 +72,13 @@ class Server(uvicorn.Server):
         site = Site(self._app, self._settings, self.server_state)
         for listener in sockets or []:
             self.servers.append(Acceptor(listener, site, self.config.ssl))  # type: ignore[arg-type]
+        self._sweep()
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % _SWEEP_TICKS == 0:
-            for connection in list(self.server_state.connections):
-                cast(Connection, connection).sweep(_SWEEP_TICKS * _TICK)
-        return await super().on_tick(counter)
+    def _sweep(self) -> None:
+        """Uvicorn's ticks stop at a shutdown, which a stalled client would then hold up."""
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).sweep(_SWEEP)
+        asyncio.get_running_loop().call_later(_SWEEP, self._sweep)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._app.state.draining = True

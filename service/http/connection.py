@@ -76,8 +76,8 @@ class Connection(Stream):
                 return
             cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
             await site.app({**common, **head.scope}, cycle.receive, cycle.send)
-            if cycle.left and cycle.keep_alive:
-                await self.skip(cycle.left)
+            if cycle.keep_alive:
+                await cycle.skip_body()
             if not (cycle.keep_alive and cycle.answered):
                 return
             self._cycle = None

@@ -21,7 +21,7 @@ class Cycle:
     ) -> None:
         self.keep_alive = head.keep_alive
         self.answered = False
-        self.left = head.length or 0  # bytes of a body of known length that were not asked for
+        self._left = head.length or 0  # bytes of a body of known length not yet asked for
         self._stream = stream
         self._server = server
         self._chunks = framing.Chunks(head_limit) if head.length is None else None
@@ -32,7 +32,7 @@ class Cycle:
 
     @property
     def in_body(self) -> bool:
-        return not self._chunks.complete if self._chunks else self.left > 0
+        return not self._chunks.complete if self._chunks else self._left > 0
 
     async def receive(self) -> Message:
         """Raises `GemmserveError` if the body is broken or stalls."""
@@ -65,14 +65,20 @@ class Cycle:
                 stream.write(message.get("body", b""))
             self.answered = not message.get("more_body")
 
+    async def skip_body(self) -> None:
+        """What the application did not ask for."""
+        if self._left:
+            await self._stream.skip(self._left)
+            self._left = 0
+
     async def _next_piece(self) -> Bytes:
-        size = self.left if self.left <= 2 * _PIECE else _PIECE
+        size = self._left if self._left <= 2 * _PIECE else _PIECE
         piece: Bytes
         if size <= len(self._stream.unread):
             piece = self._stream.take(size)
         else:
             await self._stream.fill(piece := heap.untouched(size))
-        self.left -= size
+        self._left -= size
         return piece
 
     async def _next_chunks(self, chunks: framing.Chunks) -> bytes:

@@ -110,6 +110,13 @@ def test_stalled_clients_are_let_go(served):
     assert statuses(idle) == [200, 200]
 
 
+def test_a_stalled_client_does_not_hold_up_a_shutdown(tmp_path):
+    with serving(tmp_path, threads=1, stall_timeout=0.1) as served:
+        connection = connect(served, f"{GEMM}\r\nExpect: 100-continue")
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
+    assert last_words(connection) == (408, "timeout")
+
+
 def test_an_idle_connection_is_closed_in_the_end(served, monkeypatch):
     monkeypatch.setattr("gemmserve.service.http.connection._IDLE_TIMEOUT", 0)
     assert statuses(connect(served, GEMM, BODY + b"\r\n")) == [200]
