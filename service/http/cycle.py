@@ -12,6 +12,7 @@ from gemmserve.service.http import framing
 from gemmserve.service.http.stream import Stream
 
 _PIECE = 1 << 20  # bytes of a body that are handed over at once; the last piece may be double
+_JOINED_AT_MOST = 1 << 16  # bytes that cost less to copy than a system call does
 _PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
 
 
@@ -27,6 +28,7 @@ class Cycle:
         self._chunks = framing.Chunks(head_limit) if head.length is None else None
         self._bodiless = head.scope["method"] == "HEAD"
         self._owes_continue = head.expects_continue
+        self._head = b""  # of the answer, until the start of its body can go with it
         self._received = False  # whether the application has had the end of the body
         stream.allow(stream.stall, _PROGRESS)
 
@@ -56,14 +58,19 @@ class Cycle:
 
     async def send(self, message: Message) -> None:
         stream = self._stream
+        if message["type"] == "http.response.start":
+            self._head = self._head_of(message)
+            return
         if stream.congested:
             await stream.drain()
-        if message["type"] == "http.response.start":
-            stream.write(self._head_of(message))
+        head, self._head = self._head, b""
+        body = b"" if self._bodiless else message.get("body", b"")
+        if len(body) <= _JOINED_AT_MOST:
+            stream.write(head + body)
         else:
-            if not self._bodiless:
-                stream.write(message.get("body", b""))
-            self.answered = not message.get("more_body")
+            stream.write(head)
+            stream.write(body)
+        self.answered = not message.get("more_body")
 
     async def skip_body(self) -> None:
         """What the application did not ask for."""
