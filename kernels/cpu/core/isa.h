@@ -88,26 +88,36 @@ struct Outliers {
   static constexpr size_t kDeepest = UINT16_MAX / 8 - 8;
 
   struct Builder {
+    size_t size() const { return (starts.size() + pairs.size()) * 4; }  // in bytes
+
     std::vector<uint32_t> starts{0};
     std::vector<Pair> pairs;
   };
+
+  Outliers from_column(size_t column) const { return {starts + column, pairs}; }
 
   const uint32_t* starts;
   const Pair* pairs;
 };
 
-// A quicker way for many rows, if few weights are large. See avx2/split.cpp.
+// A quicker way with constant weights, if few of them are large. See avx2/split.h.
 struct SplitKernel {
   static constexpr size_t kBandRows = 64;
 
-  MatrixKernel few_rows;   // needs no outliers
-  MatrixKernel many_rows;  // reads the same panels, but through `multiply` below
-  size_t fewest_rows;      // from which many_rows is quicker
-  // Appends the outliers of a packed panel's columns.
-  void (*find_outliers)(const uint8_t* panel, size_t depth, Outliers::Builder& outliers);
+  // They read the same panels, through `multiply` below. The second is quicker on many rows.
+  MatrixKernel twos, fours;
+  // From what size on each is quicker than what comes before it, on this CPU.
+  struct Thresholds {
+    size_t depth_for_twos, depth_for_fours, rows_for_fours;
+  };
+  Thresholds (*thresholds)();
+  // Takes the outliers off a packed panel, and appends them column by column. `meeting` is 2 or 4.
+  void (*take_outliers)(uint8_t* panel, size_t depth, size_t meeting, Outliers::Builder& outliers);
   // Writes a block's `a` in depth + 1 bytes for each row of whole bands.
   void (*transpose)(const Block& block, uint8_t* transposed);
-  void (*multiply)(const Block& block, const uint8_t* transposed, const Outliers& outliers);
+  // By fours, unless `of_fours` is empty.
+  void (*multiply)(const Block& block, const uint8_t* transposed, const Outliers& of_twos,
+                   const Outliers& of_fours);
 };
 
 struct MatrixKernels {

@@ -98,7 +98,9 @@ class Multiplier {
     if (plan_.asymmetric || rows_.zero_points) return false;
     if (plan_.block_rows <= kernel_.tile_rows) return false;
     if (kernel_.fusion != Fusion::kBacklog) return kernel_.fusion == Fusion::kRequantizer;
-    return plan_.slab_rows <= Backlog::kMostRows;
+    // The last call's sums have nothing to hide behind.
+    const size_t pieces = divide_up(packing_.shape.columns, plan_.piece_columns);
+    return plan_.slab_rows <= Backlog::kMostRows && plan_.rows * pieces > 2 * plan_.slab_rows;
   }
 
   void prepare(const Sums& strip) {
@@ -172,9 +174,10 @@ class Multiplier {
     block_.sums = sums.data;
     block_.sums_stride = sums.stride;
     if (plan_.split) {
-      Outliers outliers = weights_.weights.outliers();
-      outliers.starts += index_ * packing_.panels * kLanes + column;
-      plan_.split->multiply(block_, feed_.transposed(), outliers);
+      const Weights& all = weights_.weights;
+      const size_t first = index_ * packing_.panels * kLanes + column;
+      plan_.split->multiply(block_, feed_.transposed(), all.outliers_of_twos(first),
+                            plan_.by_fours ? all.outliers_of_fours(first) : Outliers{});
     } else {
       kernel_.multiply(block_);
     }

@@ -24,7 +24,8 @@ constexpr size_t kPieceSums = 1024;  // a single tile of rows takes wider pieces
 Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_zero_points)
     : packing(weights.packing()),
       kernel(weights.kernel(input.count)),
-      split(weights.split(kernel)),
+      split(weights.split()),
+      by_fours(split && &kernel == &split->fours),
       asymmetric(weight_zero_points || packing.shape.type == Type::kUint8),
       matrices(input.matrices),
       rows(input.count) {
@@ -93,7 +94,8 @@ Ahead Plan::strip_of(const uint8_t* weights, size_t matrix, size_t strip) const 
 
 void Plan::cut_rows(size_t row_size, size_t wanted_tasks) {
   const size_t block_bytes = second_level_cache() * 3 / 8;
-  size_t most = clamp(block_bytes / row_size, kFewestRows, split ? kMostRows : 4 * kMostRows);
+  const size_t most_rows = by_fours ? kMostRows : split ? SplitKernel::kBandRows : 4 * kMostRows;
+  size_t most = clamp(block_bytes / row_size, kFewestRows, most_rows);
   most = clamp(kLargestBlockBytes / row_size, size_t{1}, most);
   // Weights that make one strip are cheaper for every thread to read than rows are to gather twice.
   const size_t pieces =

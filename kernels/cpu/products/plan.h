@@ -37,6 +37,7 @@ struct Plan {
   const Packing& packing;
   const MatrixKernel& kernel;
   const SplitKernel* split;
+  bool by_fours;
   bool asymmetric;  // the packed weights have a zero point, and need the sum of each row
   std::optional<Canvas> canvas;  // with this, each image is a matrix
   size_t matrices, rows;         // the rows of one matrix

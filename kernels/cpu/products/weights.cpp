@@ -128,44 +128,59 @@ void pack_panels(const Packing& packing, const void* weights, uint8_t* packed, s
 }
 
 // A split costs time for each row, column and outlier, which only a fairly large matrix wins back.
-// The very widest mostly meet a few rows, and are not worth the search.
-bool may_split(const WeightShape& shape) {
-  return shape.type != Type::kFloat32 && shape.depth >= 96 && shape.columns >= 32 &&
-         shape.depth <= Outliers::kDeepest && shape.columns <= (1 << 16);
+// The very widest are not worth the search.
+bool may_split(const SplitKernel& kernel, const WeightShape& shape) {
+  return shape.type != Type::kFloat32 && shape.depth >= kernel.thresholds().depth_for_twos &&
+         shape.columns >= 32 && shape.depth <= Outliers::kDeepest && shape.columns <= (1 << 16);
 }
 
 // Constant weights start with this, on a cache line of its own.
 struct alignas(kCacheLine) Header {
-  bool split;
+  size_t twos, fours;  // where the outliers of a split begin, or 0
 };
 
 Memory pack_whole(const Packing& packing, const void* weights) {
   Memory packed(sizeof(Header) + packing.size());
-  *packed.data<Header>() = {false};
+  *packed.data<Header>() = {};
   packing.pack(weights, packed.data() + sizeof(Header), 0, packing.all_panels());
   return packed;
 }
 
-// The panels, then the outliers' starts and pairs. Empty if there are too many outliers.
+// The panels, then the starts and pairs of each kind of outlier. Empty if there are too many.
 Memory pack_split(const SplitKernel& kernel, const WeightShape& shape, const void* weights) {
-  constexpr size_t kWeightsPerPair = 18;  // at the least; a pair takes four bytes
-  const Packing packing(kernel.few_rows, shape);
+  constexpr size_t kWeightsPerPair = 25;  // of twos, at the least
+  const Packing packing(kernel.twos, shape);
   const Memory panels = pack_whole(packing, weights);
   const size_t panel_weights = shape.depth * kLanes;
-  Outliers::Builder outliers;
+  const bool wants_fours = shape.depth >= kernel.thresholds().depth_for_fours;
+  Outliers::Builder twos, fours;
+  std::vector<uint8_t> copy;
   for (size_t i = 0; i < packing.all_panels(); ++i) {
-    const size_t offset =
-        i / packing.panels * packing.matrix_stride + i % packing.panels * packing.panel_stride;
-    kernel.find_outliers(panels.data() + sizeof(Header) + offset, packing.padded_depth, outliers);
+    uint8_t* const panel = panels.data() + sizeof(Header) +
+                           i / packing.panels * packing.matrix_stride +
+                           i % packing.panels * packing.panel_stride;
+    if (wants_fours) {
+      copy.assign(panel, panel + packing.padded_depth * kLanes);
+      kernel.take_outliers(copy.data(), packing.padded_depth, 4, fours);
+    }
+    kernel.take_outliers(panel, packing.padded_depth, 2, twos);
     const size_t judged = min(i + 16, packing.all_panels());  // a few wild panels may come first
-    if (outliers.pairs.size() * kWeightsPerPair > judged * panel_weights) return {};
+    if (twos.pairs.size() * kWeightsPerPair > judged * panel_weights) return {};
   }
-  Memory packed(panels.size() + (outliers.starts.size() + outliers.pairs.size()) * 4);
-  uint8_t* end = std::copy_n(panels.data(), panels.size(), packed.data());
-  uint32_t* pairs =
-      std::copy(outliers.starts.begin(), outliers.starts.end(), reinterpret_cast<uint32_t*>(end));
-  std::copy(outliers.pairs.begin(), outliers.pairs.end(), reinterpret_cast<Outliers::Pair*>(pairs));
-  *packed.data<Header>() = {true};
+  const size_t room = packing.all_panels() * panel_weights * 13 / 10;
+  const bool keeps_fours = wants_fours && panels.size() + twos.size() + fours.size() <= room;
+
+  Memory packed(panels.size() + twos.size() + (keeps_fours ? fours.size() : 0));
+  std::copy_n(panels.data(), panels.size(), packed.data());
+  const auto append = [&](const Outliers::Builder& outliers, size_t at) {
+    uint32_t* const pairs = std::copy(outliers.starts.begin(), outliers.starts.end(),
+                                      reinterpret_cast<uint32_t*>(packed.data() + at));
+    std::copy(outliers.pairs.begin(), outliers.pairs.end(),
+              reinterpret_cast<Outliers::Pair*>(pairs));
+    return at;
+  };
+  *packed.data<Header>() = {append(twos, panels.size()),
+                            keeps_fours ? append(fours, panels.size() + twos.size()) : 0};
   return packed;
 }
 
@@ -197,22 +212,29 @@ Weights::Weights(const Fields& fields, Fields::Path path, const Isa& isa, const 
   }
   const std::string name = std::string(isa.name) + " panels of " + std::to_string(shape.matrices) +
                            (shape.transposed ? " transposed" : "");
-  const SplitKernel* const split = may_split(shape) ? isa.kernels.split : nullptr;
+  const SplitKernel* const split = isa.kernels.split;
   const uint8_t* const prepared = fields.prepared(path, name, [&](const void* weights) {
-    Memory packed = split ? pack_split(*split, shape, weights) : Memory();
+    Memory packed =
+        split && may_split(*split, shape) ? pack_split(*split, shape, weights) : Memory();
     return packed.size() > 0 ? std::move(packed) : pack_whole(packing_, weights);
   });
   constant_ = prepared + sizeof(Header);
-  if (!reinterpret_cast<const Header*>(prepared)->split) return;
+  const Header& header = *reinterpret_cast<const Header*>(prepared);
+  if (!header.twos) return;
   split_ = split;
-  packing_ = Packing(split->few_rows, shape);
-  outliers_.starts = reinterpret_cast<const uint32_t*>(constant_ + packing_.size());
-  outliers_.pairs = reinterpret_cast<const Outliers::Pair*>(outliers_.starts +
-                                                            packing_.all_panels() * kLanes + 1);
+  packing_ = Packing(split->twos, shape);
+  const auto outliers_at = [&](size_t offset) {
+    const auto* const starts = reinterpret_cast<const uint32_t*>(prepared + offset);
+    const uint32_t* const pairs = starts + packing_.all_panels() * kLanes + 1;
+    return Outliers{starts, reinterpret_cast<const Outliers::Pair*>(pairs)};
+  };
+  twos_ = outliers_at(header.twos);
+  if (header.fours) fours_ = outliers_at(header.fours);
 }
 
 const MatrixKernel& Weights::kernel(size_t rows) const {
-  return split_ && rows >= split_->fewest_rows ? split_->many_rows : *packing_.kernel;
+  return fours_.starts && rows >= split_->thresholds().rows_for_fours ? split_->fours
+                                                                      : *packing_.kernel;
 }
 
 Weights::Packed::Packed(const Weights& weights, const Run& run)

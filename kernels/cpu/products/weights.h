@@ -52,17 +52,15 @@ class Weights {
   }
   // The kernel for matrices of this many rows.
   const MatrixKernel& kernel(size_t rows) const;
-  // Null unless `kernel` runs through it.
-  const SplitKernel* split(const MatrixKernel& kernel) const {
-    return kernel.multiply ? nullptr : split_;
-  }
-  // Of all matrices, counting the padding of their last panels.
-  const Outliers& outliers() const { return outliers_; }
+  const SplitKernel* split() const { return split_; }
+  // Of a split, from this column on, counting through all matrices and the padding of their panels.
+  Outliers outliers_of_twos(size_t column) const { return twos_.from_column(column); }
+  Outliers outliers_of_fours(size_t column) const { return fours_.from_column(column); }
 
  private:
   Packing packing_;
   const SplitKernel* split_ = nullptr;
-  Outliers outliers_{};
+  Outliers twos_{}, fours_{};  // the second may be absent
   const uint8_t* constant_ = nullptr;
   Operand variable_;
 };

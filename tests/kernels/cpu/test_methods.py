@@ -107,7 +107,7 @@ def test_winograd_gives_way_when_memory_is_tight(isa, rng):
 
 
 @needs_avx2
-@pytest.mark.parametrize("rows", [24, 33, 65, 73, 112, 200])
+@pytest.mark.parametrize("rows", [1, 3, 7, 13, 24, 33, 65, 131, 150, 200])
 def test_split_is_exact_on_the_inputs_that_would_saturate(rows, rng):
     weights = gaussian_bytes(rng, (1203, 53), spread=20)
     # Lists of outliers too long for 16 bits, and weights that must lose 64 twice.
@@ -115,25 +115,25 @@ def test_split_is_exact_on_the_inputs_that_would_saturate(rows, rng):
     x = np.where(weights.T > 0, 255, 0).astype(np.uint8)
     x = np.concatenate([x[[3, 50, 51]], ~x[[3, 50]], x, ~x, rng.integers(0, 256, x.shape, x.dtype)])
     x = np.resize(x, (rows, len(weights)))
-    assert "split" in checked_kernel(CpuBackend(1, "avx2"), gemm(x, weights))
+    method = "split4" if rows >= 128 else "split2" if rows < 16 else "split"
+    assert method in checked_kernel(CpuBackend(1, "avx2"), gemm(x, weights))
 
 
 @needs_avx2
-def test_split_needs_many_rows_and_few_outliers(rng):
+def test_split_needs_few_outliers(rng):
     backend, x = CpuBackend(1, "avx2"), rng.integers(0, 256, (64, 256), np.uint8)
     gaussian, uniform = gaussian_bytes(rng, (256, 72)), rng.integers(-128, 128, (256, 72), np.int8)
     assert "split" in checked_kernel(backend, gemm(x, gaussian))
     assert "split" not in checked_kernel(backend, gemm(x, uniform))
-    for rows in range(1, 9):
-        assert "split" not in checked_kernel(backend, gemm(x[:rows], gaussian))
 
 
 @each_isa
-@pytest.mark.parametrize("spread", [10, 40, 45, 100])
-def test_one_small_packing_serves_every_request(isa, spread, rng):
-    backend, cache, weights = CpuBackend(1, isa), Cache(), gaussian_bytes(rng, (256, 128), spread)
-    for rows, dtype in [(1, np.uint8), (70, np.int8)]:
-        x = rng.integers(0, 128, (rows, 256), dtype)
+@pytest.mark.parametrize("spread", [10, 40, 50, 100])
+@pytest.mark.parametrize("depth", [64, 1024])
+def test_one_small_packing_serves_every_request(isa, spread, depth, rng):
+    backend, cache, weights = CpuBackend(1, isa), Cache(), gaussian_bytes(rng, (depth, 64), spread)
+    for rows, dtype in [(1, np.uint8), (130, np.int8)]:
+        x = rng.integers(0, 128, (rows, depth), dtype)
         checked_kernel(backend, gemm(x, weights, input_zero_point=rows), cache)
     (prepared,) = cache.values()
     assert prepared.nbytes <= 1.3 * weights.nbytes
