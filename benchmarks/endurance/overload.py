@@ -28,7 +28,7 @@ from benchmarks.endurance.harness import (
 from tests.serving import Served
 
 _CLIENTS = 64  # enough to reach the peak
-_SETTLING = 1.0  # seconds of each load that are not counted
+_WARMING = 1.0  # seconds of each peak that are not counted
 _CALM = 2.5  # seconds after an overload, in which the server lets go of the last refusals
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
@@ -48,7 +48,10 @@ class _Phase(NamedTuple):
 
 
 def overload(
-    loads: Annotated[list[str] | None, typer.Argument()] = None, seconds: float = 5, rounds: int = 4
+    loads: Annotated[list[str] | None, typer.Argument()] = None,
+    seconds: float = 5,
+    rounds: int = 3,
+    onset: Annotated[float, typer.Option(help="Seconds for the queues to fill, uncounted.")] = 4,
 ) -> None:
     """Useful throughput, refusals, memory and health at ten times capacity, on one core."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -60,17 +63,21 @@ def overload(
             os.sched_setaffinity(0, [client_core])
             served.client.weights.put("w", np.ones((k, n), np.int8))
             request = binary_request("gemm", {"a": np.ones((m, k), np.uint8), "b": "w", "top_k": 1})
-            print(f"{name}: {_compare(served, request, by_clock, seconds, rounds)}", flush=True)
+            print(
+                f"{name}: {_compare(served, request, by_clock, onset, seconds, rounds)}", flush=True
+            )
 
 
-def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rounds: int) -> str:
+def _compare(
+    served: Served, request: bytes, by_clock: bool, onset: float, seconds: float, rounds: int
+) -> str:
     """Each overload lies between two peaks, because a machine's speed drifts."""
-    peaks, overloads = [_phase(served, request, _CLIENTS, None, seconds)], []
+    peaks, overloads = [_phase(served, request, _CLIENTS, None, _WARMING, seconds)], []
     for _ in range(rounds):
         clients, rate = (0, 10 * peaks[-1].useful) if by_clock else (10 * _CLIENTS, None)
-        overloads.append(_phase(served, request, clients, rate, seconds))
+        overloads.append(_phase(served, request, clients, rate, onset, seconds))
         time.sleep(_CALM)
-        peaks.append(_phase(served, request, _CLIENTS, None, seconds))
+        peaks.append(_phase(served, request, _CLIENTS, None, _WARMING, seconds))
     around = [_mean(pair) for pair in pairwise(peaks)]
     peak, over = _mean(around), _mean(overloads)
     each = (f"{one.useful / by.useful:.0%}" for one, by in zip(overloads, around, strict=True))
@@ -83,17 +90,20 @@ def _compare(served: Served, request: bytes, by_clock: bool, seconds: float, rou
 
 
 def _phase(
-    served: Served, request: bytes, clients: int, rate: float | None, seconds: float
+    served: Served, request: bytes, clients: int, rate: float | None, onset: float, seconds: float
 ) -> _Phase:
+    """Health counts from the very start."""
+
     async def loop_share() -> float:
         schedule = Path(f"/proc/{pid_of(served)}/schedstat")  # of its main thread
-        await asyncio.sleep(_SETTLING)
+        await asyncio.sleep(onset)
         before = int(schedule.read_text().split()[0])
         await asyncio.sleep(seconds)
         return (int(schedule.read_text().split()[0]) - before) / 1e9 / seconds
 
     async def both() -> tuple[dict[int, list[float]], float]:
-        return await asyncio.gather(_load(served, request, clients, rate, seconds), loop_share())
+        load = _load(served, request, clients, rate, onset, seconds)
+        return await asyncio.gather(load, loop_share())
 
     with probing(served) as health:
         answers, share = uvloop.run(both())
@@ -109,7 +119,7 @@ def _mean(phases: Sequence[_Phase]) -> _Phase:
 
 
 async def _load(
-    served: Served, request: bytes, clients: int, rate: float | None, seconds: float
+    served: Served, request: bytes, clients: int, rate: float | None, onset: float, seconds: float
 ) -> dict[int, list[float]]:
     """The times of the answers, by their status.
 
@@ -126,7 +136,7 @@ async def _load(
 
     async def ask(line: Line) -> None:
         status, answer = await line.ask(request)
-        if (now := time.perf_counter()) > start + _SETTLING:
+        if (now := time.perf_counter()) > start + onset:
             answers[status if status != 503 or b"retry-after" in answer else -503].append(now)
 
     async def keep_asking() -> None:
@@ -139,7 +149,7 @@ async def _load(
         idle.append(line)
 
     tasks = [asyncio.create_task(keep_asking()) for _ in range(clients)]
-    while (now := time.perf_counter() - start) < _SETTLING + seconds:
+    while (now := time.perf_counter() - start) < onset + seconds:
         while rate and len(tasks) < now * rate:
             tasks.append(asyncio.create_task(ask_once()))
         await asyncio.sleep(0.002)
