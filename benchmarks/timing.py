@@ -6,7 +6,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_TURN_SECONDS = 0.006
+_TURN_SECONDS = 0.002
+_SECONDS_A_ROUND = 0.006  # for each contender
 _LEAST_CALLS = 3
 # Long enough for one library's spinning workers to fall asleep before the next one starts.
 _SETTLE_SECONDS = 0.06
@@ -15,9 +16,13 @@ _SETTLE_SECONDS = 0.06
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], rounds: int, threads: int
 ) -> dict[str, float]:
-    """Seconds a call: the lowest, over the rounds, of the median within a turn."""
+    """Seconds a call: the lowest, over the rounds, of the median within a turn.
+
+    Quick calls get more than `rounds`, so that each is likely to meet a quiet moment.
+    """
     medians: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
+    stop = time.perf_counter() + rounds * len(calls) * _SECONDS_A_ROUND
+    while (rounds := rounds - 1) >= 0 or time.perf_counter() < stop:
         for name, call in calls.items():
             if threads > 1:
                 time.sleep(_SETTLE_SECONDS)

@@ -44,7 +44,7 @@ spec: # the autoscaler sets the number of replicas
           startupProbe:
             httpGet: { path: /health/live, port: http }
             periodSeconds: 1
-            failureThreshold: 120
+            failureThreshold: 300 # a GPU compiles its kernels first
           readinessProbe:
             httpGet: { path: /health/ready, port: http }
             periodSeconds: 2
