@@ -33,7 +33,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--threads", type=int, default=1)
     add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
-    add("--rounds", type=int, default=15, help="turns for each contender")
+    add("--rounds", type=int, default=15, help="turns for each contender, at the least")
     add("--verbose", action="store_true", help="show every peer")
     add("--json", type=Path, metavar="FILE", help="save every figure")
     return parser.parse_args(arguments)
