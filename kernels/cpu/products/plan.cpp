@@ -94,7 +94,9 @@ Ahead Plan::strip_of(const uint8_t* weights, size_t matrix, size_t strip) const 
 
 void Plan::cut_rows(size_t row_size, size_t wanted_tasks) {
   const size_t block_bytes = second_level_cache() * 3 / 8;
-  const size_t most_rows = by_fours ? kMostRows : split ? SplitKernel::kBandRows : 4 * kMostRows;
+  // A split's block is also its slab, so it is small unless the weights are dear to meet again.
+  const bool dear = by_fours || packing.matrix_stride > second_level_cache() / 2;
+  const size_t most_rows = !split ? 4 * kMostRows : dear ? kMostRows : SplitKernel::kBandRows;
   size_t most = clamp(block_bytes / row_size, kFewestRows, most_rows);
   most = clamp(kLargestBlockBytes / row_size, size_t{1}, most);
   // Weights that make one strip are cheaper for every thread to read than rows are to gather twice.
