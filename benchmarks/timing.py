@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 _TURN_SECONDS = 0.002
+_TURN_SECONDS_WITH_THREADS = 0.02  # since cores that have slept take milliseconds to reach speed
 _SECONDS_A_ROUND = 0.006  # for each contender
 _LEAST_CALLS = 3
 # Long enough for one library's spinning workers to fall asleep before the next one starts.
@@ -21,19 +22,20 @@ def time_interleaved(
     Quick calls get more than `rounds`, so that each is likely to meet a quiet moment.
     """
     medians: dict[str, list[float]] = {name: [] for name in calls}
+    turn = _TURN_SECONDS if threads == 1 else _TURN_SECONDS_WITH_THREADS
     stop = time.perf_counter() + rounds * len(calls) * _SECONDS_A_ROUND
     while (rounds := rounds - 1) >= 0 or time.perf_counter() < stop:
         for name, call in calls.items():
             if threads > 1:
                 time.sleep(_SETTLE_SECONDS)
-            medians[name].append(_take_turn(call))
+            medians[name].append(_take_turn(call, turn))
     return {name: min(turns) for name, turns in medians.items()}
 
 
-def _take_turn(call: Callable[[], object]) -> float:
+def _take_turn(call: Callable[[], object], seconds: float) -> float:
     call()  # wakes the workers and refills the caches
     durations: list[float] = []
-    stop = time.perf_counter() + _TURN_SECONDS
+    stop = time.perf_counter() + seconds
     while (start := time.perf_counter()) < stop or len(durations) < _LEAST_CALLS:
         call()
         durations.append(time.perf_counter() - start)
