@@ -64,7 +64,7 @@ class Front(FastAPI):
             await super().__call__(scope, receive, send)
             return
         exchange = scope["gemmserve"] = self._begin(scope, receive)
-        status = 0
+        status, cancelled = 0, False
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -73,7 +73,7 @@ class Front(FastAPI):
                 message["headers"].append((b"x-request-id", exchange.id))
                 if exchange.label:
                     self._metrics.count(exchange.label, exchange.device, status)
-                    if status == 503:
+                    if status == 503 and not cancelled:  # the process would end before the hold
                         exchange.release()
                         await self.admission.refusals.hold()
             await send(message)
@@ -84,7 +84,7 @@ class Front(FastAPI):
             application = await shortcut(exchange) if shortcut else super().__call__
             await application(scope, receive, send_with_id)
         except (Exception, asyncio.CancelledError) as error:
-            refusal = refuse(error)
+            refusal, cancelled = refuse(error), isinstance(error, asyncio.CancelledError)
             if not status:
                 exchange.label = exchange.label or "other"
                 await refusal(scope, receive, send_with_id)

@@ -53,6 +53,12 @@ def test_sigterm_turns_readiness_off_and_finishes_what_was_accepted(tmp_path):
         assert (status(prompt), status(tardy), served.process.wait(30)) == (200, 503, 0)
 
 
+def test_all_that_outlast_the_grace_period_are_told(tmp_path):
+    with serving(tmp_path, threads=1, shutdown_timeout=0) as served:
+        connections = [begin(served) for _ in range(100)]
+    assert [status(connection) for connection in connections] == [503] * 100
+
+
 def test_a_kernel_that_outlasts_the_grace_period_is_left_behind(tmp_path):
     flags = ("--shutdown-timeout=0", "--cpu-isa=portable")
     with server_process(tmp_path / "store", *CPU, *flags) as served:
