@@ -88,6 +88,8 @@ class Stream(asyncio.BufferedProtocol):
             self._stuck, self._sent = self._stuck + elapsed if sent == self._sent else 0.0, sent
             if self._stuck >= self.stall:
                 self.transport.abort()
+        elif self.transport.is_closing():
+            self._hurry_close(elapsed)
         elif self._waiter and not (self._waiter.done() or self.congested):
             if self._received >= self._per:
                 self.allow(self._patience, self._per)
@@ -124,6 +126,15 @@ class Stream(asyncio.BufferedProtocol):
         self.plain = None
         self.lost.set()
         self._wake()
+
+    def _hurry_close(self, elapsed: float) -> None:
+        """TLS would wait 30 s for a farewell, which a client's idle connection never sends."""
+        self._stuck += elapsed
+        if self._stuck > self.stall:  # the last of an answer lies below TLS, and is not being read
+            self.transport.abort()
+        elif below := self.transport.get_extra_info("socket"):
+            with suppress(OSError), below.dup() as copy:
+                copy.shutdown(socket.SHUT_RD)
 
     async def _wait(self) -> None:
         if self.lost.is_set():

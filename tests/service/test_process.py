@@ -160,6 +160,17 @@ def test_damage_that_a_device_finds_is_logged_with_the_requests_id(tmp_path):
     assert {line.get("request_id") for line in lines if line["level"] == "error"} == {"mine"}
 
 
+def test_an_idle_tls_client_does_not_hold_up_a_shutdown(tmp_path, caplog):
+    ours = tmp_path / "ours.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
+    with (
+        httpx.Client(verify=False, trust_env=False) as idle,
+        serving(tmp_path / "store", threads=1, ssl_certfile=ours, shutdown_timeout=5) as served,
+    ):
+        assert idle.get(f"{served.url.replace('http', 'https')}/health").is_success
+    assert "timeout graceful shutdown exceeded" not in caplog.text
+
+
 def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
     authority, ours, trusted = trustme.CA(), tmp_path / "ours.pem", tmp_path / "trusted.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
