@@ -75,7 +75,7 @@ class Exchange:
 
     def kind(self) -> Hashable:
         """Equal for requests that most likely cost the same."""
-        return self.scope["path"], int(self.headers.get(b"content-length", 0)) or self.id
+        return self.scope["path"], self._length() or self.id
 
     def deadline(self) -> float:
         """By `time.perf_counter`."""
@@ -210,12 +210,16 @@ class Exchange:
                 yield gathered
                 gathered.clear()  # our caller still holds it
 
+    def _length(self) -> int:
+        """HTTP allows any number of leading zeros, and `int` does not."""
+        return int(self.headers.get(b"content-length", b"").lstrip(b"0") or 0)
+
     def _declared_size(self, setting: str) -> int:
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise GemmserveError(
                 "a compressed body is not understood; send it as it is", "unsupported_encoding"
             )
-        size = int(self.headers.get(b"content-length", 0))
+        size = self._length()
         self.check_size(size, setting)
         return size
 

@@ -64,6 +64,12 @@ def test_a_large_head_is_refused(served, sent):
     assert last_words(connection) == (431, "header_too_large")
 
 
+def test_a_length_may_have_any_number_of_leading_zeros(tmp_path):
+    with serving(tmp_path, threads=1) as served:
+        head = f"POST /gemm HTTP/1.1\r\nContent-Length: {len(BODY):05000}"
+        assert status(connect(served, head, BODY)) == 200
+
+
 def test_a_body_does_not_count_as_head(served):
     assert served.http.post("/gemm", content=BODY + b" " * 500_000).is_success
 
