@@ -129,6 +129,7 @@ def _parse_head(text: bytes) -> Head:
     method, version = parser.get_method().decode(), parser.get_http_version()
     named = dict(fields.headers)
     codings = [value.lower() for name, value in fields.headers if name == b"transfer-encoding"]
+    closes = any(b"close" in v.lower() for name, v in fields.headers if name == b"connection")
     if fields.heads != 1 or method == "CONNECT" or codings not in ([], [b"chunked"]):
         raise _not_http()
     scope = {
@@ -142,8 +143,8 @@ def _parse_head(text: bytes) -> Head:
     return Head(
         scope,
         None if codings else int(named.get(b"content-length", b"").lstrip(b"0") or 0),
-        keep_alive=version == "1.1" and b"close" not in named.get(b"connection", b"").lower(),
-        expects_continue=named.get(b"expect", b"").lower() == b"100-continue",
+        keep_alive=version == "1.1" and not closes,
+        expects_continue=version == "1.1" and named.get(b"expect", b"").lower() == b"100-continue",
     )
 
 

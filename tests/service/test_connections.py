@@ -178,6 +178,18 @@ def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):
     assert (statuses(connection), caplog.text) == ([200], "")
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        f"{GEMM}\r\nConnection: close\r\nConnection: TE",
+        f"{GEMM.replace('1.1', '1.0')}\r\nExpect: 100-continue",
+    ],
+    ids=["two connection headers", "1.0 knows no 100"],
+)
+def test_one_answer_and_no_more(served, head):
+    assert statuses(connect(served, head, BODY + LAST_PROBE)) == [200]
+
+
 def test_a_body_that_was_invited_leaves_the_connection_usable(served):
     connection = connect(served, f"{GEMM}\r\nExpect: 100-continue")
     assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
