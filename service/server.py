@@ -76,9 +76,9 @@ class Server(uvicorn.Server):
 
     def _sweep(self) -> None:
         """Uvicorn's ticks stop at a shutdown, which a stalled client would then hold up."""
+        asyncio.get_running_loop().call_later(_SWEEP, self._sweep)  # first, to outlive an error
         for connection in list(self.server_state.connections):
             cast(Connection, connection).sweep(_SWEEP)
-        asyncio.get_running_loop().call_later(_SWEEP, self._sweep)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._app.state.draining = True

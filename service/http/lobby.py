@@ -93,6 +93,9 @@ class Lobby:
         return head.scope["method"] == "GET" and head.scope["path"] in self._site.app.probes
 
     def _beat(self) -> None:
+        """The next is arranged first, so that an error does not end them all."""
+        busy = self._held or self._refused
+        self._next_beat = asyncio.get_running_loop().call_later(BEAT, self._beat) if busy else None
         start = time.perf_counter()
         for descriptor, _ in self._poll.poll(0):
             self._attend(self._refused[descriptor])
@@ -102,8 +105,6 @@ class Lobby:
             self._refuse(self._held.popleft())
             if time.perf_counter() - start > (_MOST_WORK if overdue else _USUAL_WORK):
                 break
-        busy = self._held or self._refused
-        self._next_beat = asyncio.get_running_loop().call_later(BEAT, self._beat) if busy else None
 
     def _refuse(self, guest: Guest) -> None:
         if self._answer(guest):

@@ -13,6 +13,7 @@ import pytest
 
 from gemmserve.service.http import framing
 from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.http.stream import Stream
 from tests.serving import connect, dial, post, serving, status, wait_until
 
 BODY = b'{"a": [[1, 2]], "b": [[3], [4]]}'
@@ -121,6 +122,15 @@ def test_a_stalled_client_does_not_hold_up_a_shutdown(tmp_path):
         connection = connect(served, f"{GEMM}\r\nExpect: 100-continue")
         assert connection.recv(100).startswith(b"HTTP/1.1 100")
     assert last_words(connection) == (408, "timeout")
+
+
+def test_timeouts_outlive_an_error_in_a_sweep(served, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise RuntimeError
+
+    monkeypatch.setattr(Stream, "sweep", fail_once)
+    assert last_words(connect(served, GEMM)) == (408, "timeout")
 
 
 def test_an_idle_connection_is_closed_in_the_end(served, monkeypatch):

@@ -6,6 +6,7 @@ import threading
 import time
 from dataclasses import replace
 from http.client import HTTPResponse
+from unittest import mock
 
 import pytest
 import uvloop
@@ -107,6 +108,12 @@ class TestLobby:
                 assert answer_on(connection)[2] == "lobby"
             connection.sendall(b"GET /devices HTTP/1.1\r\n\r\n")
             assert answer_on(connection)[0] == 200
+
+    def test_it_outlives_an_error(self, served, drain):
+        with mock.patch.object(lobby.Lobby, "_see_out_quiet", side_effect=RuntimeError) as broken:
+            connection = connect(served, self.HEAD, self.BODY)
+            wait_until(lambda: broken.called)
+        assert status(connection) == 503
 
     def test_it_keeps_no_socket_for_long(self, served, drain, monkeypatch):
         monkeypatch.setattr(lobby, "LINGER", 0.05)
