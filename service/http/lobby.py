@@ -39,6 +39,7 @@ class Guest:
     head: framing.Head
     left: int  # bytes of its request that the socket has yet to give up
     since: float = field(default_factory=time.perf_counter)
+    cutoff: float = 0.0  # until when the rest of a refused request may keep coming
 
 
 class Lobby:
@@ -109,6 +110,7 @@ class Lobby:
     def _refuse(self, guest: Guest) -> None:
         if self._answer(guest):
             guest.since = time.perf_counter()
+            guest.cutoff = guest.since + self._site.settings.stall_timeout
             self._refused[guest.client.fileno()] = guest
             self._poll.register(guest.client, select.POLLIN)
 
@@ -136,9 +138,12 @@ class Lobby:
             self.receive(self._see_out(guest), start, _FULL_FOR_THE_HASTY if hasty else 1.0)
         elif finished or not dropped:
             self._see_out(guest).close()
+        elif guest.left and (now := time.perf_counter()) < guest.cutoff - LINGER:
+            guest.since, descriptor = now, guest.client.fileno()
+            self._refused[descriptor] = self._refused.pop(descriptor)  # now the newest
 
     def _see_out_quiet(self, before: float) -> None:
-        """Those refused before then become idle connections, unless they are still sending."""
+        """Those quiet since then become idle connections, unless they still owe some body."""
         while self._refused and (guest := next(iter(self._refused.values()))).since < before:
             if guest.left:
                 self._see_out(guest).close()

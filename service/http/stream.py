@@ -14,7 +14,7 @@ from typing import cast
 from gemmserve.service.http.sockets import discard
 
 READ_AHEAD = 1 << 16  # enough for a head with a small body
-LINGER = 5.0  # seconds for which the rest of a refused request is thrown away
+LINGER = 5.0  # seconds for which the rest of a refused request may pause
 
 
 class Stream(asyncio.BufferedProtocol):
@@ -32,13 +32,16 @@ class Stream(asyncio.BufferedProtocol):
         self._landing = landing
         self._room: memoryview | None = None  # what `fill` still lacks
         self._waiter: asyncio.Future[None] | None = None
-        self._patience, self._per = stall, math.inf
-        self._waited, self._received = 0.0, 0
+        self.allow(stall)
         self._written = self._sent = 0
         self._stuck = 0.0  # seconds for which `_sent` has not grown
 
-    def allow(self, seconds: float, per: float = math.inf) -> None:
-        """From now on, input may be awaited for so long in all, or for each `per` bytes."""
+    def allow(self, seconds: float, per: float = math.inf, pause: float = math.inf) -> None:
+        """From now on, input may be awaited for so long in all, or for each `per` bytes.
+
+        No single wait may be longer than `pause`.
+        """
+        self._longest_pause, self._paused = pause, 0.0
         self._patience, self._per, self._waited, self._received = seconds, per, 0.0, 0
 
     def take(self, size: int) -> bytes:
@@ -61,9 +64,12 @@ class Stream(asyncio.BufferedProtocol):
             self._room = None
 
     async def skip(self, size: int) -> None:
-        self.allow(min(LINGER, self.stall))
-        while size := size - len(self.take(size)):
-            if size := size - (discard(self.plain, size) if self.plain else 0):
+        self.allow(self.stall, pause=LINGER)
+        while size:
+            size -= len(self.take(size))
+            if self.plain:
+                size -= discard(self.plain, size)
+            if size:
                 await self.more()
 
     def listen_for_the_end(self) -> None:
@@ -92,11 +98,12 @@ class Stream(asyncio.BufferedProtocol):
             self._hurry_close(elapsed)
         elif self._waiter and not (self._waiter.done() or self.congested):
             if self._received >= self._per:
-                self.allow(self._patience, self._per)
-            elif self._waited >= self._patience:
+                self.allow(self._patience, self._per, self._longest_pause)
+            elif self._waited >= self._patience or self._paused >= self._longest_pause:
                 self._waiter.set_exception(TimeoutError())
             else:
                 self._waited += elapsed
+                self._paused += elapsed
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -106,6 +113,7 @@ class Stream(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._received += nbytes
+        self._paused = 0.0
         if self._room:
             self._room = self._room[nbytes:]
         else:

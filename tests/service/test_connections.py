@@ -171,6 +171,18 @@ def test_a_client_that_sends_all_before_it_reads_learns_why(served):
         assert json.load(answer)["code"] == "too_large"
 
 
+def test_a_refused_body_may_be_slow_but_not_pause_for_long(tmp_path, monkeypatch):
+    monkeypatch.setattr("gemmserve.service.server._SWEEP", 0.01)
+    monkeypatch.setattr("gemmserve.service.http.stream.LINGER", 0.2)
+    with serving(tmp_path, threads=1, max_json_size=10, stall_timeout=100) as served:
+        slow, paused = connect(served, GEMM), connect(served, GEMM)
+        for byte in BODY:
+            time.sleep(0.01)
+            slow.sendall(bytes([byte]))
+        slow.sendall(LAST_PROBE)
+        assert (statuses(slow), statuses(paused)) == ([413, 200], [413])
+
+
 def test_a_body_that_was_never_sent_is_not_awaited(served):
     head = "POST /gemm HTTP/1.1\r\nContent-Length: 2000000\r\nExpect: 100-continue"
     assert last_words(connect(served, head)) == (413, "too_large")

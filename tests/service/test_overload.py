@@ -115,6 +115,16 @@ class TestLobby:
             wait_until(lambda: broken.called)
         assert status(connection) == 503
 
+    def test_a_slow_body_is_awaited(self, served, drain, monkeypatch):
+        monkeypatch.setattr(lobby, "LINGER", 0.3)
+        with connect(served, self.HEAD) as slow:
+            assert answer_on(slow)[0] == 503
+            for start in range(0, len(self.BODY), 5000):
+                time.sleep(0.01)
+                slow.sendall(self.BODY[start : start + 5000])
+            slow.sendall(self.WHOLE)
+            assert answer_on(slow)[0] == 503
+
     def test_it_keeps_no_socket_for_long(self, served, drain, monkeypatch):
         monkeypatch.setattr(lobby, "LINGER", 0.05)
         with (
