@@ -103,6 +103,7 @@ class Front(FastAPI):
 
             self.probes[path] = answer
             self.get(path, name=answer.__name__, description=answer.__doc__, **options)(route)
+            self.head(path, include_in_schema=False)(route)
 
         return register
 

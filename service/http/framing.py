@@ -132,6 +132,8 @@ def _parse_head(text: bytes) -> Head:
     closes = any(b"close" in v.lower() for name, v in fields.headers if name == b"connection")
     if fields.heads != 1 or method == "CONNECT" or codings not in ([], [b"chunked"]):
         raise _not_http()
+    if sum(name == b"host" for name, _ in fields.headers) > 1:  # a proxy might heed the other
+        raise GemmserveError("the request has more than one Host header", "unreadable")
     scope = {
         "method": method,
         "http_version": version,

@@ -81,11 +81,12 @@ def test_a_body_does_not_count_as_head(served):
         b"\x16\x03\x01\x02\x00\x01",
         b"GET /\xff HTTP/1.1\r\n\r\n",
         b"CONNECT localhost:1 HTTP/1.1\r\n\r\n",
+        b"GET /health HTTP/1.1\r\nHost: elsewhere\r\nHost: localhost\r\n\r\n",
         b"POST /gemm HTTP/1.1\r\nContent-Length: -1\r\n\r\n",
         b"POST /gemm HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n",
         b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\nnonsense\r\n",
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_broken_http_gets_the_usual_kind_of_error(served, sent):
     (connection := dial(served)).sendall(sent)
@@ -235,6 +236,10 @@ def test_a_chunked_body_may_be_cut_anywhere_and_hides_no_request(served):
 def test_an_answer_to_head_has_no_body(served):
     (connection := dial(served)).sendall(b"HEAD /openapi.json HTTP/1.1\r\n\r\n" + LAST_PROBE)
     assert until_closed(connection).split(b"\r\n\r\n")[1].startswith(b"HTTP/1.1 200")
+
+
+def test_probes_take_head(served):
+    assert {served.http.head(path).status_code for path in served.app.probes} == {200}
 
 
 def test_a_header_cannot_split_an_answer():
