@@ -8,7 +8,7 @@ import random
 import time
 from collections import deque
 
-TURN = 0.005  # seconds of requests in one turn of the event loop
+LOOP_TURN = 0.005  # seconds of requests in one turn of the event loop
 LONGEST_HOLD = 2.0  # seconds that a refusal may be kept waiting
 _REFUSAL_GAP = 0.005
 
@@ -47,7 +47,7 @@ class Turns:
         if now > self._ends:
             return False
         if self._ends == math.inf:
-            self._ends = now + TURN
+            self._ends = now + LOOP_TURN
             asyncio.get_running_loop().call_soon(setattr, self, "_ends", math.inf)
         self._ends -= later
         return True

@@ -12,7 +12,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.safetensors import Bytes
 
 RETRY_AFTER = 1  # seconds
-_JOINED_AT_MOST = 1 << 16
+JOINED_AT_MOST = 1 << 16  # bytes that cost less to copy than a system call does
 _CHUNK = 1 << 20  # what one slow reader can make the server buffer
 
 STATUS = {
@@ -57,7 +57,7 @@ class Reply(Response):
         await send(
             {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         )
-        if self.size <= _JOINED_AT_MOST:
+        if self.size <= JOINED_AT_MOST:
             await send({"type": "http.response.body", "body": b"".join(self.pieces)})
             return
         left = self.size

@@ -10,9 +10,9 @@ from gemmserve.engine.safetensors import Bytes
 from gemmserve.service import heap
 from gemmserve.service.http import framing
 from gemmserve.service.http.stream import Stream
+from gemmserve.service.reply import JOINED_AT_MOST
 
 _PIECE = 1 << 20  # bytes of a body that are handed over at once; the last piece may be double
-_JOINED_AT_MOST = 1 << 16  # bytes that cost less to copy than a system call does
 _PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
 
 
@@ -65,7 +65,7 @@ class Cycle:
             await stream.drain()
         head, self._head = self._head, b""
         body = b"" if self._bodiless else message.get("body", b"")
-        if len(body) <= _JOINED_AT_MOST:
+        if len(body) <= JOINED_AT_MOST:
             stream.write(head + body)
         else:
             stream.write(head)

@@ -61,8 +61,10 @@ class Lobby:
         if head and self.would_hold(head, len(self._on_their_way), full):
             self.hold(Guest(client, head, size + (head.length or 0)))
             return True
-        is_probe = head and head.length == 0 and size == len(start) and self._is_probe(head)
-        if not (head and is_probe) or self._answer(Guest(client, head, size)):
+        still_open = True
+        if head and head.length == 0 and size == len(start) and self._is_probe(head):
+            still_open = self._answer(Guest(client, head, size))
+        if still_open:
             self._let_in(client)
         return False
 

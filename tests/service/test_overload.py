@@ -187,7 +187,7 @@ def test_a_flood_of_small_requests_leaves_turns_to_others():
 
     async def request(number):
         await turns.take()
-        time.sleep(pacing.TURN / 2)
+        time.sleep(pacing.LOOP_TURN / 2)
         events.append(number)
 
     async def flood():
