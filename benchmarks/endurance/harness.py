@@ -8,7 +8,8 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from multiprocessing import Pipe, Process
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -104,11 +105,11 @@ class Line(asyncio.Protocol):
 
 
 @contextmanager
-def probing(served: Served) -> Iterator[list[float]]:
+def probing(served: Served, keep_alive: bool = False) -> Iterator[list[float]]:
     """Afterwards, the milliseconds that each health probe took."""
     probes: list[float] = []
     (ours, theirs), port = Pipe(), urlsplit(served.url).port
-    prober = Process(target=_probe, args=[port, theirs], daemon=True)
+    prober = Process(target=_probe, args=[port, keep_alive, theirs], daemon=True)
     prober.start()
     ours.recv()
     yield probes
@@ -117,12 +118,14 @@ def probing(served: Served) -> Iterator[list[float]]:
     prober.join()
 
 
-def _probe(port: int, pipe: Connection) -> None:
-    """From a process of its own, and each on a new connection, as an orchestrator's are."""
+def _probe(port: int, keep_alive: bool, pipe: Connection) -> None:
+    """From a process of its own. An orchestrator connects anew each time, and a proxy may not."""
+    dial = partial(socket.create_connection, ("127.0.0.1", port), timeout=60)
+    kept = nullcontext(dial()) if keep_alive else None
 
     def once() -> float:
         start = time.perf_counter()
-        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        with kept or dial() as connection:
             connection.sendall(http_request("GET /health/ready"))
             assert connection.recv(4096).startswith(b"HTTP/1.1 200")
         return (time.perf_counter() - start) * 1000

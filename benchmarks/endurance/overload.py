@@ -30,21 +30,24 @@ from tests.serving import Served
 _CLIENTS = 64  # enough to reach the peak
 _WARMING = 1.0  # seconds of each peak that are not counted
 _CALM = 2.5  # seconds after an overload, in which the server lets go of the last refusals
+_MOST_LINES = 12_000  # Linux is slow to find a port once half of its 28,000 are taken
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
     "long": (128, 1024, 65536, True),
     "short": (256, 1024, 4096, True),
-    "medium": (32, 1024, 2048, False),
-    "large-body": (1024, 1024, 256, False),
+    "medium": (32, 1024, 2048, True),
+    "large-body": (1024, 1024, 256, True),
     "tiny": (1, 64, 64, False),
 }
 
 
 class _Phase(NamedTuple):
+    offered: float  # requests sent in a second
     useful: float  # answers a second
     refused: float
     loop: float  # the share of the core that was not left to the kernels' threads
-    health: float  # milliseconds of the slowest probe
+    health: float  # milliseconds of the slowest probe on a new connection
+    kept_health: float  # and on one that is kept alive
 
 
 def overload(
@@ -82,10 +85,12 @@ def _compare(
     peak, over = _mean(around), _mean(overloads)
     each = (f"{one.useful / by.useful:.0%}" for one, by in zip(overloads, around, strict=True))
     return (
-        f"peak {peak.useful:.1f}/s; overloaded {over.useful:.1f}/s, "
+        f"peak {peak.useful:.1f}/s; offered {over.offered:.0f}/s, "
+        f"{over.offered / peak.useful:.1f}×; overloaded {over.useful:.1f}/s, "
         f"{over.useful / peak.useful:.0%} ({', '.join(each)}); {over.refused:.0f} refusals/s; "
         f"the event loop takes {peak.loop:.1%} of the core, then {over.loop:.1%}; health within "
-        f"{max(one.health for one in overloads):.0f} ms; {memory(served, 'VmHWM'):.0f} MiB"
+        f"{max(one.health for one in overloads):.0f} ms, or kept alive "
+        f"{max(one.kept_health for one in overloads):.0f} ms; {memory(served, 'VmHWM'):.0f} MiB"
     )
 
 
@@ -101,17 +106,19 @@ def _phase(
         await asyncio.sleep(seconds)
         return (int(schedule.read_text().split()[0]) - before) / 1e9 / seconds
 
-    async def both() -> tuple[dict[int, list[float]], float]:
+    async def both() -> tuple[tuple[int, dict[int, list[float]]], float]:
         load = _load(served, request, clients, rate, onset, seconds)
         return await asyncio.gather(load, loop_share())
 
-    with probing(served) as health:
-        answers, share = uvloop.run(both())
+    with probing(served) as health, probing(served, keep_alive=True) as kept:
+        (sent, answers), share = uvloop.run(both())
     if answers.keys() - {200, 503}:
         raise SystemExit(f"unexpected answers: {answers.keys()}")
     first, *_, last = answers[200]  # so that no request straddles an end of the time
     useful = (len(answers[200]) - 1) / (last - first)
-    return _Phase(useful, len(answers[503]) / seconds, share, max(health))
+    return _Phase(
+        sent / seconds, useful, len(answers[503]) / seconds, share, max(health), max(kept)
+    )
 
 
 def _mean(phases: Sequence[_Phase]) -> _Phase:
@@ -120,21 +127,25 @@ def _mean(phases: Sequence[_Phase]) -> _Phase:
 
 async def _load(
     served: Served, request: bytes, clients: int, rate: float | None, onset: float, seconds: float
-) -> dict[int, list[float]]:
-    """The times of the answers, by their status.
+) -> tuple[int, dict[int, list[float]]]:
+    """The number of requests sent after the onset, and the times of the answers, by their status.
 
-    Nobody heeds Retry-After. Each client asks again at once, and others arrive at a `rate`.
+    Nobody heeds Retry-After. Each client asks again at once, and others arrive at a `rate`,
+    unless `_MOST_LINES` are waiting already.
     """
     answers: dict[int, list[float]] = defaultdict(list)
     start = time.perf_counter()
     lines: list[Line] = []
     idle: list[Line] = []
+    sent = arrivals = 0
 
     async def connect() -> Line:
         lines.append(line := await Line.to(served))
         return line
 
     async def ask(line: Line) -> None:
+        nonlocal sent
+        sent += time.perf_counter() > start + onset
         status, answer = await line.ask(request)
         if (now := time.perf_counter()) > start + onset:
             answers[status if status != 503 or b"retry-after" in answer else -503].append(now)
@@ -148,17 +159,20 @@ async def _load(
         await ask(line := idle.pop() if idle else await connect())
         idle.append(line)
 
-    tasks = [asyncio.create_task(keep_asking()) for _ in range(clients)]
+    tasks = {asyncio.create_task(keep_asking()) for _ in range(clients)}
     while (now := time.perf_counter() - start) < onset + seconds:
-        while rate and len(tasks) < now * rate:
-            tasks.append(asyncio.create_task(ask_once()))
+        while rate and arrivals < now * rate:
+            arrivals += 1
+            if len(tasks) < _MOST_LINES:
+                tasks.add(task := asyncio.create_task(ask_once()))
+                task.add_done_callback(tasks.discard)
         await asyncio.sleep(0.002)
     for task in tasks:
         task.cancel()
     for line in lines:
         line.transport.abort()
     await asyncio.sleep(0.3)  # for the server to drop their work
-    return answers
+    return sent, answers
 
 
 def fairness(seconds: float = 5) -> None:
