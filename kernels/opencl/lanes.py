@@ -5,6 +5,7 @@ Runs on different lanes overlap, so one's transfers hide behind another's kernel
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,8 +32,10 @@ NO_FAILURE = np.array([2**32 - 1], np.uint32)
 KEPT_ARENA_BYTES = 16 << 20
 LARGE_ARENA_SECONDS = 10.0
 
-# Releasing what a hung kernel or its transfers use would wait for them.
+# Releasing what a hung kernel or its transfers use would wait for them. The extra reference keeps
+# Python from doing so as it exits.
 _hung: list[tuple[Lane, Plan]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_hung))
 
 
 class Events(NamedTuple):
