@@ -15,6 +15,8 @@ from gemmserve.kernels.program import Program
 
 # What even a weak device exceeds, in operations and in bytes a second.
 _LEAST_OPERATIONS, _LEAST_BYTES = 1e9, 1e7
+# A small buffer that lasts must not hold a large block, or each later step might need another.
+_MOST_WASTE = 16
 
 
 class _Packed:
@@ -147,6 +149,8 @@ class Planner:
         """The free block that has to grow least, and then wastes least; or else a new one."""
         sizes = self._sizes
         free = [block for block, last in enumerate(self._taken_until) if last < self._step]
+        if until > self._step + 1:
+            free = [block for block in free if sizes[block] <= _MOST_WASTE * nbytes]
         if not free:
             free = [len(sizes)]
             sizes.append(0)

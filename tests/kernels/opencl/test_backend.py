@@ -94,6 +94,16 @@ def test_intermediates_share_memory(opencl):
     assert sum(opencl.compile(program, Cache()).plan.blocks.values()) < 3 * x.nbytes
 
 
+def test_small_buffers_that_last_leave_large_blocks_free(opencl):
+    x, steps = Buffer(INT32, (1,)), []
+    for _ in range(20):
+        large, small, kept = (Buffer(INT32, (length,)) for length in (10_000, 1, 1))
+        for source, output in ((x, large), (large, small), (small, kept)):
+            steps.append(Copy(input=source, output=output, strides=(0,)))
+    program = Program((x,), tuple(step.output for step in steps[2::3]), tuple(steps))
+    assert sum(opencl.compile(program, Cache()).plan.blocks.values()) < 2 * large.nbytes
+
+
 def test_a_large_arena_is_given_back_when_idle(opencl, monkeypatch):
     timers = []
     monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
