@@ -44,10 +44,13 @@ class _Lifetime:
     last: int
 
 
-def plan_arena(program: Program, alignment: int = 64) -> Arena:
-    """Places the largest intermediates first, each in the lowest gap that is free all its life."""
+def plan_arena(program: Program, alignment: int = 64, *, overwrite: bool = False) -> Arena:
+    """Places the largest intermediates first, each in the lowest gap that is free all its life.
+
+    `overwrite` is for a backend whose products can write over their residuals.
+    """
     lives = _lifetimes(program, alignment)
-    heirs = _overwrite_residuals(program, lives)
+    heirs = _overwrite_residuals(program, lives) if overwrite else {}
     lifetimes = sorted(lives.items(), key=lambda item: -item[1].nbytes)
     placed = np.zeros((4, len(lifetimes)), np.int64)
     offsets: dict[object, int] = {}

@@ -21,7 +21,7 @@ class Layout:
     """Where each buffer of a program is during a run, and all that its steps point into."""
 
     def __init__(self, program: Program, cache: WeightCache) -> None:
-        arena = plan_arena(program)
+        arena = plan_arena(program, overwrite=True)
         self.arena_size = arena.nbytes
         self.places = {memory: (_ARENA_BASE, offset) for memory, offset in arena.offsets.items()}
         for base, buffer in enumerate(program.inputs + program.outputs, _FIRST_ARGUMENT_BASE):

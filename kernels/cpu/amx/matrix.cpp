@@ -93,7 +93,7 @@ void multiply_bytes(const Block& given) {
   const uint32_t rows = backlog ? backlog->rows() : 0;
   const uint32_t rows_each = max<uint32_t>((rows + steps - 1) / steps, kFewestRowsAtOnce);
   const uint32_t interval = rows ? steps / ((rows + rows_each - 1) / rows_each) : 0;
-  uint32_t countdown = rows ? 1 : 0;  // from 0 it wraps, and never ends
+  uint32_t countdown = rows ? 1 : steps + 1;
   const auto meanwhile = [&]() __attribute__((always_inline)) {
     const uint8_t* const end = min(ahead.next + bytes_each, ahead.end);
     for (; ahead.next < end; ahead.next += kCacheLine) __builtin_prefetch(ahead.next, 0, 2);

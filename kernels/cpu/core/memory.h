@@ -27,9 +27,9 @@ constexpr size_t spread(size_t size) { return (divide_up(size, kCacheLine) | 1) 
 // The size of a core's second-level cache, or a guess.
 size_t second_level_cache();
 
-// Whether to read weights of this size from their end this time. Those that overflow the cache are
-// read to and fro, so that a thread which meets the same ones again begins with what it still
-// holds.
+// Takes this thread's turn, and says whether to read weights of this size from their end. Those
+// that overflow the cache are read to and fro, so that a thread which meets the same ones again
+// begins with what it still holds.
 bool turns_back(size_t size);
 
 // About how long one core takes to read weights once. Many come from a shared cache or from memory.

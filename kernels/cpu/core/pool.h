@@ -45,7 +45,7 @@ class Tasks {
   // on whether runs are taken `backwards`.
   bool next(size_t& task, bool backwards = false) {
     if (job_) return claim(task, backwards);
-    task = backwards ? count_ - ++progress_ : progress_++;
+    task = backwards ? count_ - ++progress_ : progress_++;  // wraps after task 0
     return task < count_;
   }
 

@@ -166,7 +166,7 @@ class Multiplier {
 
   void multiply_plainly(Sums sums, size_t row, size_t column) {
     // The misses of writing a large output are hidden among the multiplications, if the kernel is
-    // the one that writes it.
+    // the one that writes it. A plan has depth_parts only where this holds throughout.
     if (size_of(stage_.output_type) == 4 && kernel_.row_step == 1 && sums.columns % kLanes == 0) {
       sums.stride = stage_.columns * 4;
       sums.data = static_cast<uint8_t*>(stage_.output) + sums.row * sums.stride + sums.column * 4;
@@ -238,7 +238,7 @@ void multiply(const Run& run, const Rows& rows, const Weights::Packed& weights,
   // A single tile of rows has no time to spare for fetching.
   const bool fetches = plan.block_rows > plan.kernel.tile_rows && plan.depth_parts == 1;
   const auto after = [&](size_t number, const Plan::Task& task) {
-    const size_t strip = backwards ? task.strip - 1 : task.strip + 1;
+    const size_t strip = backwards ? task.strip - 1 : task.strip + 1;  // may wrap
     if (strip < plan.strips) return plan.strip_of(weights.data, task.matrix, strip);
     return plan.threads == 1 && number + 1 == plan.tasks() ? run.afterwards : Ahead{};
   };

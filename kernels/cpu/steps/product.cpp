@@ -56,6 +56,15 @@ bool is_pointwise(const Geometry& g) {
   return along(0) && along(1);
 }
 
+// Patches are gathered along the width, so an image of one column is better seen as one line.
+Geometry lying_down(Geometry g) {
+  if (g.input[1] > 1 || g.output[1] > 1 || g.window[1] > 1 || g.padding[1] > 0) return g;
+  for (ptrdiff_t* axes : {g.input, g.output, g.window, g.strides, g.dilations, g.padding}) {
+    std::swap(axes[0], axes[1]);
+  }
+  return g;
+}
+
 }  // namespace
 
 Step* make_gemm(const Fields& fields, const Isa& isa) {
@@ -76,7 +85,7 @@ Step* make_conv(const Fields& fields, const Isa& isa) {
                           weights[0] / groups, true};
   const bool plain = groups == 1 && is_pointwise(geometry);
   return new Product(fields, isa, "conv", shape, groups,
-                     plain ? std::nullopt : std::optional(geometry));
+                     plain ? std::nullopt : std::optional(lying_down(geometry)));
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

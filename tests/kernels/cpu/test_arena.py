@@ -43,7 +43,7 @@ def layer(x, addend=None, size=1, groups=1):
 def shares_memory(x, *steps):
     """Whether the last step writes where the first one did."""
     last = layer(steps[-1].output)
-    offsets = plan_arena(Program((x,), (last.output,), (*steps, last))).offsets
+    offsets = plan_arena(Program((x,), (last.output,), (*steps, last)), overwrite=True).offsets
     return offsets[steps[0].output.memory] == offsets[steps[-1].output.memory]
 
 
@@ -69,7 +69,7 @@ def test_every_method_can_overwrite_its_residual(channels):
     steps.append(replace(general, stage=replace(general.stage, rescale=rescale)))
     steps.append(layer(steps[-1].output))
     program = Program((x,), (steps[-1].output,), tuple(steps))
-    assert plan_arena(program).nbytes == x.nbytes
+    assert plan_arena(program, overwrite=True).nbytes == x.nbytes < plan_arena(program).nbytes
     image = np.random.default_rng(1).integers(0, 256, x.shape, np.uint8)
     expected = Expectation(Case("residuals", program, [image], exact_sums=True))
     for isa in available_isas():

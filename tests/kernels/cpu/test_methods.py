@@ -6,7 +6,8 @@ import pytest
 from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
-from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, run
+from gemmserve.kernels.steps import Conv, Window
+from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, product, run
 from tests.kernels.harness import Cache, Expectation
 from tests.reference.fixed_point import rescale_by
 
@@ -96,6 +97,19 @@ def test_large_weights_are_read_to_and_fro(isa, threads, rng):
         executable, expected = backend.compile(case.program, Cache()), Expectation(case)
         for _ in range(2):
             expected.check(executable.run(case.inputs), executable.kernels)
+
+
+@each_isa
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (3, 2)])
+def test_an_image_of_one_column(isa, groups, stride, dilation, rng):
+    x = rng.integers(0, 256, (2, 90, 1, 8), np.uint8)
+    weights = gaussian_bytes(rng, (16, 5, 1, 8 // groups))
+    window = Window((5, 1), (stride, 2), (dilation, 3), padding=(2 * dilation, 0))
+    fields = {"window": window, "groups": groups, "input_zero_point": 9}
+    checked_kernel(
+        CpuBackend(1, isa), product(Conv, x, weights, (2, 90 // stride, 1, 16), **fields)
+    )
 
 
 @each_isa
