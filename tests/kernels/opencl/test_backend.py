@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from contextlib import contextmanager
@@ -301,6 +303,13 @@ def test_a_kernel_that_never_ends_is_a_fault(opencl, length, runs_before, monkey
         with pytest.raises(DeviceFaultError, match="has not ended"):
             executable.run([x])
     assert np.array_equal(executable.run([x])[0], x)
+
+
+def test_a_process_can_exit_after_a_hang():
+    if not first_device().handle.type & cl.device_type.CPU:
+        pytest.skip("a GPU's driver may itself wait at exit")
+    command = [sys.executable, "-m", "tests.kernels.opencl.hang_and_exit"]
+    assert "has not ended" in subprocess.check_output(command, text=True, timeout=60)
 
 
 def test_the_self_test_notices_a_wrong_answer(opencl, monkeypatch):
