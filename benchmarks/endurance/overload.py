@@ -31,6 +31,7 @@ _CLIENTS = 64  # enough to reach the peak
 _WARMING = 1.0  # seconds of each peak that are not counted
 _CALM = 2.5  # seconds after an overload, in which the server lets go of the last refusals
 _MOST_LINES = 12_000  # Linux is slow to find a port once half of its 28,000 are taken
+_MOST_BYTES = 1 << 30  # of waiting requests; at about twice that, Linux stalls all its sockets
 # M, K and N of an int8 product, and whether requests arrive by the clock or from waiting clients.
 _LOADS = {
     "long": (128, 1024, 65536, True),
@@ -131,7 +132,7 @@ async def _load(
     """The number of requests sent after the onset, and the times of the answers, by their status.
 
     Nobody heeds Retry-After. Each client asks again at once, and others arrive at a `rate`,
-    unless `_MOST_LINES` are waiting already.
+    unless too many are waiting already.
     """
     answers: dict[int, list[float]] = defaultdict(list)
     start = time.perf_counter()
@@ -163,7 +164,7 @@ async def _load(
     while (now := time.perf_counter() - start) < onset + seconds:
         while rate and arrivals < now * rate:
             arrivals += 1
-            if len(tasks) < _MOST_LINES:
+            if len(tasks) < min(_MOST_LINES, _MOST_BYTES // len(request)):
                 tasks.add(task := asyncio.create_task(ask_once()))
                 task.add_done_callback(tasks.discard)
         await asyncio.sleep(0.002)
