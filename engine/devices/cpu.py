@@ -6,8 +6,12 @@ from typing import Any
 
 from gemmserve.engine.devices.device import Device
 from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.plan import Plan
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
+
+_TURN_OVERHEAD = 1e-4  # seconds of Python
+_BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
 
 
 class CpuDevice(Device):
@@ -24,6 +28,12 @@ class CpuDevice(Device):
 
     def open(self) -> CpuBackend:
         return CpuBackend(threads=self.slots, isa=self._isa)
+
+    def batch_share(self, plan: Plan) -> float:
+        """A batch saves reading the weights again and a turn, which must pay for its copies."""
+        if 2 * plan.io_bytes / self.rates.memory > self.forecast(plan).fixed + _TURN_OVERHEAD:
+            return 1.0
+        return max(super().batch_share(plan), plan.scratch_bytes / _BATCH_SCRATCH)
 
     def details(self) -> dict[str, Any]:
         return {"path": self._isa, "paths": available_isas(), "threads": self.slots}

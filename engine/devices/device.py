@@ -15,6 +15,7 @@ from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
 
 _BYTES_PER_STEP = 1024  # what an executable holds besides the arrays that it counts, roughly
+_BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
 
 
 class OpenBackend(Backend, Protocol):
@@ -101,6 +102,10 @@ class Device(ABC):
     def can_regroup(self, plan: Plan) -> bool:
         """Whether a plan's rows give the same bytes here in any batch or slice."""
         return bool(plan.row_fields) and (self.float_sums_ignore_rows or not plan.has_float_sums)
+
+    def batch_share(self, plan: Plan) -> float:
+        """The share of a batch that one job takes. Over a half, it finds no company of its size."""
+        return plan.io_bytes / _BATCH_BYTES
 
     def has_weights(self, plan: Plan) -> bool:
         """Whether the stored weights that a plan names are likely to be prepared here."""

@@ -15,7 +15,6 @@ from gemmserve.engine.settings import EngineSettings
 TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 _NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
-_BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
 
 
 class QueueFullError(GemmserveError):
@@ -188,17 +187,19 @@ class DeviceQueue:
         if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:
             return []
         jobs, room = [first], room - first.cost
-        spare = _BATCH_BYTES - first.plan.io_bytes
-        if self.device.can_regroup(first.plan):
+        if self.device.can_regroup(first.plan) and len(self._waiting) > 1:
+            spare = 1 - self.device.batch_share(first.plan)
             for job in self._waiting:
-                if len(jobs) == self._settings.max_batch:
+                if len(jobs) == self._settings.max_batch or spare <= 0:
                     break
                 plan = job.plan
-                fits = job.cost <= room and plan.scratch_bytes <= free and plan.io_bytes <= spare
-                if job is not first and fits and first.can_join(job):
+                fits = job is not first and job.cost <= room and plan.scratch_bytes <= free
+                if not (fits and first.can_join(job)):
+                    continue
+                if (share := self.device.batch_share(plan)) <= spare:
                     jobs.append(job)
                     room -= job.cost
-                    spare -= plan.io_bytes
+                    spare -= share
                     free -= plan.scratch_bytes
         for job in jobs:
             self._take_out(job)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError, Tensor
+from gemmserve.engine.devices.cpu import CpuDevice
 from gemmserve.engine.devices.forecast import Forecast
 from gemmserve.engine.devices.job import Job
 from gemmserve.engine.form import split
@@ -175,13 +176,26 @@ def test_requests_that_differ_otherwise_run_apart():
 
 
 def test_a_batch_copies_only_so_many_bytes(monkeypatch):
-    monkeypatch.setattr("gemmserve.engine.devices.queue._BATCH_BYTES", 16)
+    monkeypatch.setattr("gemmserve.engine.devices.device._BATCH_BYTES", 16)
     with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
         occupy(engine, device)
         jobs = [submit(engine, a=[[n]], b=[[2]]) for n in range(5)]  # 4 bytes in, and 4 out
         device.script.gate.set()
         assert [output(job).item() for job in jobs] == [0, 2, 4, 6, 8]
         assert [shape[0] for shape in device.script.runs[1:]] == [2, 2, 1]
+
+
+def test_the_cpu_batches_only_what_saves_more_than_it_copies():
+    with engine_with(BorrowedDevice(CPU)) as engine:
+        device = CpuDevice(engine._core.settings)
+        device.rates = RATES
+
+        def share(m, k, n):
+            engine.weights.put("w", np.zeros((k, n), np.float32))
+            return device.batch_share(job_for(engine, a=np.zeros((m, k)), b="w").plan)
+
+        assert share(1, 1024, 1024) < share(16, 1024, 1024) < 1 / 64
+        assert share(4096, 64, 64) == 1
 
 
 def test_one_bad_request_does_not_spoil_its_batch():
