@@ -112,10 +112,12 @@ def probing(served: Served, keep_alive: bool = False) -> Iterator[list[float]]:
     prober = Process(target=_probe, args=[port, keep_alive, theirs], daemon=True)
     prober.start()
     ours.recv()
-    yield probes
-    ours.send("stop")
-    probes += ours.recv()
-    prober.join()
+    try:
+        yield probes
+    finally:
+        ours.send("stop")
+        probes += ours.recv()
+        prober.join()
 
 
 def _probe(port: int, keep_alive: bool, pipe: Connection) -> None:
