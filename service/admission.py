@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Hashable
 from enum import Enum
+from typing import NamedTuple
 
 from gemmserve.engine.devices.queue import DeviceQueue
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.safetensors import header_end
 from gemmserve.service.pacing import Refusals, Turns
 from gemmserve.service.settings import ServerSettings
 
 _SURGE = 64 << 20  # bytes in flight
 _KINDS_REMEMBERED = 256
+_FORMS_REMEMBERED = 16  # of a kind; with more, it is not worth reading each to see its cost
 
 
 class Lane(Enum):
@@ -45,12 +48,18 @@ class Budget:
         return ebbed
 
 
+class _TurnedAway(NamedTuple):
+    queue: DeviceQueue
+    cost: float
+    forms: set[int]  # hashes
+
+
 class Admission:
     def __init__(self, settings: ServerSettings) -> None:
         self.budget = Budget(settings.max_in_flight_size)
         self.seats = {lane: asyncio.Semaphore(count) for lane, count in THREADS.items()}
         self.turns, self.refusals = Turns(), Refusals()
-        self._turned_away: dict[Hashable, tuple[DeviceQueue, float]] = {}
+        self._turned_away: dict[Hashable, _TurnedAway] = {}
         self.arriving = 0  # requests whose bodies wait for their turn or are being read
         self._max_waiting = settings.max_queue
         self._waiting = dict.fromkeys(Lane, 0)
@@ -67,24 +76,35 @@ class Admission:
             self._waiting[lane] -= 1
         return waits
 
-    def remember(self, kind: Hashable, queue: DeviceQueue, cost: float) -> None:
+    def remember(self, kind: Hashable, body_start: bytes, queue: DeviceQueue, cost: float) -> None:
         """Where a request found no room, so that others of its kind can be refused unread."""
         if len(self._turned_away) == _KINDS_REMEMBERED:
             self._turned_away.clear()
-        self._turned_away[kind] = queue, cost
+        forms = self._turned_away[kind].forms if kind in self._turned_away else set()
+        if len(forms) < _FORMS_REMEMBERED:
+            forms.add(hash(form_in(body_start)))
+        self._turned_away[kind] = _TurnedAway(queue, cost, forms)
 
-    def fullness(self, kind: Hashable, ahead: int = 0) -> float:
+    def fullness(self, kind: Hashable, body_start: bytes, ahead: int = 0) -> float:
         """Of what a new request would wait in, behind `ahead` more. From 1 on, there is no room."""
         line = (len(self.turns) + ahead) / self._max_waiting
-        return max(line, self.queue_fullness(kind, self.arriving + ahead))
+        return max(line, self.queue_fullness(kind, body_start, self.arriving + ahead))
 
-    def queue_fullness(self, kind: Hashable, ahead: int = 0) -> float:
+    def queue_fullness(self, kind: Hashable, body_start: bytes, ahead: int = 0) -> float:
         if kind not in self._turned_away:
             return 0.0
-        queue, cost = self._turned_away[kind]
+        queue, cost, forms = self._turned_away[kind]
         if not len(queue):  # the next of this kind may well be for another device
             del self._turned_away[kind]
-        return queue.fullness(cost, ahead)
+        form = form_in(body_start)
+        may_differ = form and hash(form) not in forms and len(forms) < _FORMS_REMEMBERED
+        return 0.0 if may_differ else queue.fullness(cost, ahead)
+
+
+def form_in(body_start: bytes) -> bytes:
+    """Its safetensors header, if whole. That names weights, shapes and options, and so the cost."""
+    end = header_end(body_start)
+    return body_start[:end] if end <= len(body_start) else b""
 
 
 def overloaded() -> GemmserveError:

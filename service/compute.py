@@ -149,7 +149,7 @@ class Compute:
         try:
             await self._finish(exchange, job)
         except QueueFullError as refusal:
-            exchange.admission.remember(exchange.kind(), refusal.queue, refusal.cost)
+            exchange.admission.remember(*exchange.looks(), refusal.queue, refusal.cost)
             raise
         finally:
             exchange.device = job.device

@@ -73,9 +73,9 @@ class Exchange:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
-    def kind(self) -> Hashable:
-        """Equal for requests that most likely cost the same."""
-        return self.scope["path"], self._length() or self.id
+    def looks(self) -> tuple[Hashable, bytes]:
+        """What hints at its cost before it is read: its kind, and as much of its body as came."""
+        return (self.scope["path"], self._length() or self.id), self.scope.get("body_start", b"")
 
     def deadline(self) -> float:
         """By `time.perf_counter`."""
@@ -127,13 +127,13 @@ class Exchange:
         """The whole body, if within the limit of that name. `growth` times its size is claimed."""
         declared = self._declared_size(setting)
         self.reserve(declared * growth)
-        admission, kind = self.admission, self.kind()
-        if admission.fullness(kind) >= 1:
+        admission, looks = self.admission, self.looks()
+        if admission.fullness(*looks) >= 1:
             raise overloaded()
         admission.arriving += 1
         try:
             await admission.turns.take(min(declared, 2 * _PIECE) * _READING + _ANSWERING)
-            if admission.queue_fullness(kind) >= 1:  # it has filled meanwhile
+            if admission.queue_fullness(*looks) >= 1:  # it has filled meanwhile
                 raise overloaded()
             body = await (self._read_all(declared) if declared else self._gather(setting, growth))
             await admission.turns.take(ahead=True)  # to be decoded

@@ -9,6 +9,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -28,7 +29,7 @@ Handler = Callable[[Exchange], Awaitable[Reply]]
 Probe = Callable[[], Reply]
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
-_OVERLOADED = overloaded()
+_no_room = partial(error_reply, overloaded())
 
 log = logging.getLogger("gemmserve")
 
@@ -95,7 +96,7 @@ class Front(FastAPI):
                 _log_access(exchange, status)
 
     def probe(self, path: str, **options: Any) -> Callable[[Probe], None]:
-        """Like `get`, for a handler that never waits, and so can be called by `answer_at_once`."""
+        """Like `get`, for a handler that never waits, and so can be called by `answer_probe`."""
 
         def register(answer: Probe) -> None:
             async def route() -> Reply:
@@ -107,24 +108,41 @@ class Front(FastAPI):
 
         return register
 
-    def fullness(self, scope: Mapping[str, Any], size: int, ahead: int) -> float:
-        """That of `Admission` for a request that computes, judged by its head, and else 0."""
-        fullness = self.admission.fullness((scope["path"], size), ahead)
-        return fullness if fullness and self._operator_of(scope) else 0.0
+    def answer_probe(self, scope: Scope) -> Reply:
+        return self._answer_at_once(scope, None, self.probes[scope["path"]])
 
-    def answer_at_once(self, scope: Scope, arrived: float) -> Reply:
-        """A probe, or else a request that there was no room for, without the cost of ASGI."""
+    def turn_away(self, scope: Scope) -> tuple[Reply, Callable[[], bytes] | None]:
+        """For a request that there is no room for.
+
+        If the same head would get the same reply but for its id, the function counts one more such
+        request, and returns that id.
+        """
+        label = self.operator_of(scope) or "other"
+        reply = self._answer_at_once(scope, label, _no_room)
+
+        def again() -> bytes:
+            self._metrics.count(label, "none", 503)
+            return self._new_id()
+
+        own_id = b"x-request-id" in dict(scope["headers"])
+        return reply, None if own_id or self._logs_access or reply.status_code != 503 else again
+
+    def operator_of(self, scope: Mapping[str, Any]) -> str | None:
+        path: str = scope["path"]
+        computes = scope["method"] == "POST" and (path in self.shortcuts or path.endswith("/infer"))
+        return path.rpartition("/")[2] if computes else None
+
+    def _answer_at_once(self, scope: Scope, label: str | None, answer: Probe) -> Reply:
+        """Without the cost of ASGI."""
         exchange = self._begin(scope, empty_receive)
-        exchange.arrived, exchange.label = arrived, "other"
         try:
             self._guard.admit(exchange)
-            exchange.label = self._operator_of(scope)
-            reply = error_reply(_OVERLOADED) if exchange.label else self.probes[scope["path"]]()
+            reply = answer()
         except Exception as error:
-            reply = refuse(error)
+            reply, label = refuse(error), "other"
         reply.raw_headers.append((b"x-request-id", exchange.id))
-        if exchange.label:
-            self._metrics.count(exchange.label, exchange.device, reply.status_code)
+        if label:
+            self._metrics.count(label, exchange.device, reply.status_code)
         if self._logs_access:
             _log_access(exchange, reply.status_code)
         request_id.set(b"")
@@ -134,14 +152,12 @@ class Front(FastAPI):
         exchange = Exchange(scope, receive, self._settings, self.admission)
         offered = exchange.headers.get(b"x-request-id")
         usable = offered is not None and _USABLE_ID.fullmatch(offered)
-        exchange.id = offered if offered and usable else self._id_pattern % next(self._serials)
+        exchange.id = offered if offered and usable else self._new_id()
         request_id.set(exchange.id)
         return exchange
 
-    def _operator_of(self, scope: Mapping[str, Any]) -> str | None:
-        path: str = scope["path"]
-        computes = scope["method"] == "POST" and (path in self.shortcuts or path.endswith("/infer"))
-        return path.rpartition("/")[2] if computes else None
+    def _new_id(self) -> bytes:
+        return self._id_pattern % next(self._serials)
 
 
 def refuse(error: BaseException) -> Reply:

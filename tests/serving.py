@@ -60,6 +60,7 @@ class Served:
     client: Client
     core: Core | None = None
     app: Front | None = None
+    server: Server | None = None
     process: subprocess.Popen | None = None
 
 
@@ -83,7 +84,7 @@ def serving(store, devices=None, **settings):
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
-            with _connected(url, core=core, app=app) as served:
+            with _connected(url, core=core, app=app, server=server) as served:
                 yield served
         finally:
             server.should_exit = True

@@ -11,7 +11,7 @@ from typing import Any
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.http import framing
 from gemmserve.service.http.cycle import Cycle, stalled
-from gemmserve.service.http.lobby import Guest, Lobby
+from gemmserve.service.http.lobby import Lobby
 from gemmserve.service.http.site import Site
 from gemmserve.service.http.stream import Stream
 from gemmserve.service.reply import error_reply
@@ -72,10 +72,11 @@ class Connection(Stream):
         site, common = self._site, self._common_scope()
         while True:
             head = await self._next_head()
-            if self._lobby.would_hold(head) and self._leave_to_lobby(head):
+            if self._lobby.would_hold(head, self.unread) and self._leave_to_lobby(head):
                 return
             cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
-            await site.app({**common, **head.scope}, cycle.receive, cycle.send)
+            scope = {**common, **head.scope, "body_start": self.unread}
+            await site.app(scope, cycle.receive, cycle.send)
             if cycle.keep_alive:
                 await cycle.skip_body()
             if not (cycle.keep_alive and cycle.answered):
@@ -109,7 +110,7 @@ class Connection(Stream):
         left = (head.length or 0) - len(self.unread)
         if self.plain and left >= 0 and not self.transport.get_write_buffer_size():
             with suppress(OSError):
-                self._lobby.hold(Guest(self.plain.dup(), head, left))
+                self._lobby.take_over(self.plain.dup(), head, left)
                 self.unread = b""
                 return True
         return False

@@ -9,37 +9,38 @@ once wait longer and cost no more. A socket stays until it brings a request that
 from __future__ import annotations
 
 import asyncio
-import select
+import math
+import selectors
 import socket
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sized
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.http import framing
+from gemmserve.service.http.doorman import Doorman, Verdict
 from gemmserve.service.http.site import Site
-from gemmserve.service.http.sockets import discard, peek, peer
+from gemmserve.service.http.sockets import discard, peek, send
 from gemmserve.service.http.stream import LINGER
-from gemmserve.service.pacing import LONGEST_HOLD
 from gemmserve.service.reply import RETRY_AFTER
 
 BEAT = 0.05  # seconds
-_USUAL_WORK, _MOST_WORK = 0.001, 0.008  # seconds in a beat; the most is for those held too long
-_LARGEST_BODY = 4 << 20  # more would be slow to come, a beat at a time
+_ROUND = 0.5  # seconds in which all who wait should have had their turn
+_USUAL_WORK, _MOST_WORK = 0.001, 0.002  # processor seconds in a beat; the most, to keep to _ROUND
 # Who ignores Retry-After needs a queue that is only so full. Swapping places with those inside
 # would cost a millisecond each time.
 _FULL_FOR_THE_HASTY = 0.5
 
 
 @dataclass(slots=True)
-class Guest:
+class _Guest:
     client: socket.socket
-    head: framing.Head
-    left: int  # bytes of its request that the socket has yet to give up
-    since: float = field(default_factory=time.perf_counter)
-    cutoff: float = 0.0  # until when the rest of a refused request may keep coming
+    opening: bytes = b""  # of its last request
+    unanswered: Verdict | None = None  # on a request whose head has left the socket
+    left: int = 0  # bytes of an answered request that the socket has yet to give up
+    keep_alive: bool = True
+    refused: float = -math.inf
+    heard: float = field(default_factory=time.perf_counter)
 
 
 class Lobby:
@@ -48,110 +49,125 @@ class Lobby:
     ) -> None:
         self._site = site
         self._let_in = let_in
-        self._on_their_way = on_their_way  # were let in, but the application has yet to see them
-        self._held: deque[Guest] = deque()
-        self._refused: dict[int, Guest] = {}  # by descriptor, oldest first
-        self._poll = select.poll()  # of the refused
+        self._doorman = Doorman(site, on_their_way)
+        self._guests = OrderedDict[socket.socket, _Guest]()  # the longest unheard first
+        self._selector = selectors.DefaultSelector()
+        self._unanswered: list[_Guest] = []  # are in the next round, even if they send no more
+        self._round: deque[_Guest] = deque()
+        self._round_began, self._turns_per_beat = 0.0, 0.0
         self._next_beat: asyncio.Handle | None = None
+        self._last_opening = b""  # of a new socket that was held
         self._open = True
 
-    def receive(self, client: socket.socket, start: bytes, full: float = 1.0) -> bool:
-        """Takes a socket whose unread input begins with `start`. True if it is held."""
-        head, size = self._head_in(start)
-        if head and self.would_hold(head, len(self._on_their_way), full):
-            self.hold(Guest(client, head, size + (head.length or 0)))
+    def receive(self, client: socket.socket, start: bytes) -> bool:
+        """Takes a new socket whose unread input begins with `start`. True if it is held."""
+        verdict = self._doorman.recall(start, self._last_opening)
+        if verdict and verdict.fullness >= 1:
+            self._last_opening = verdict.opening
+            self._hold(_Guest(client, verdict.opening))
             return True
-        still_open = True
-        if head and head.length == 0 and size == len(start) and self._is_probe(head):
-            still_open = self._answer(Guest(client, head, size))
-        if still_open:
-            self._let_in(client)
+        if verdict and verdict.size == len(start) and self._doorman.is_probe(verdict.head):
+            keep_alive = self._keeps_alive(verdict.head)
+            discard(client, len(start))
+            answer = self._doorman.answer_probe(client, verdict.head, keep_alive)
+            if not (send(client, answer) and keep_alive):
+                client.close()
+                return False
+        self._let_in(client)
         return False
 
-    def would_hold(self, head: framing.Head, ahead: int = 0, full: float = 1.0) -> bool:
-        if not (self._open and head.length) or head.length > _LARGEST_BODY or head.expects_continue:
-            return False
-        return self._site.app.fullness(head.scope, head.length, ahead) >= full
+    def would_hold(self, head: framing.Head, body_start: bytes) -> bool:
+        return self._open and self._doorman.fullness(head, body_start) >= 1
 
-    def hold(self, guest: Guest) -> None:
-        self._held.append(guest)
-        self._next_beat = self._next_beat or asyncio.get_running_loop().call_soon(self._beat)
+    def take_over(self, client: socket.socket, head: framing.Head, left: int) -> None:
+        """From a connection that has read all but `left` bytes of a request."""
+        self._hold(guest := _Guest(client, unanswered=Verdict(head, left)))
+        self._unanswered.append(guest)
 
     def close(self) -> None:
+        """Every request that waits is refused."""
         self._open = False
         if self._next_beat:
             self._next_beat.cancel()
-        while self._held:
-            self._refuse(self._held.popleft())
-        for guest in list(self._refused.values()):
+        self._finish_round()
+        self._begin_round()
+        self._finish_round()
+        for guest in list(self._guests.values()):
             self._see_out(guest).close()
+        self._selector.close()
 
-    def _head_in(self, start: bytes) -> tuple[framing.Head | None, int]:
-        with suppress(GemmserveError):  # its connection will find the same, and answer it
-            if end := framing.END_OF_HEAD.search(start, 0, self._site.settings.max_header_size):
-                return framing.read_head(start[: end.end()]), end.end()
-        return None, 0
-
-    def _is_probe(self, head: framing.Head) -> bool:
-        return head.scope["method"] == "GET" and head.scope["path"] in self._site.app.probes
+    def _hold(self, guest: _Guest) -> None:
+        self._selector.register(guest.client, selectors.EVENT_READ, guest)
+        self._guests[guest.client] = guest
+        self._next_beat = self._next_beat or asyncio.get_running_loop().call_soon(self._beat)
 
     def _beat(self) -> None:
         """The next is arranged first, so that an error does not end them all."""
-        busy = self._held or self._refused
-        self._next_beat = asyncio.get_running_loop().call_later(BEAT, self._beat) if busy else None
-        start = time.perf_counter()
-        for descriptor, _ in self._poll.poll(0):
-            self._attend(self._refused[descriptor])
-        self._see_out_quiet(start - LINGER)
-        while self._held:
-            overdue = self._held[0].since < start - LONGEST_HOLD
-            self._refuse(self._held.popleft())
-            if time.perf_counter() - start > (_MOST_WORK if overdue else _USUAL_WORK):
+        loop = asyncio.get_running_loop()
+        self._next_beat = loop.call_later(BEAT, self._beat) if self._guests else None
+        start, turns = time.thread_time(), 0
+        self._doorman.forget()
+        if not self._round:
+            self._begin_round()
+        while self._round:
+            self._attend(self._round.popleft())
+            behind = (turns := turns + 1) < self._turns_per_beat
+            if time.thread_time() - start > (_MOST_WORK if behind else _USUAL_WORK):
                 break
 
-    def _refuse(self, guest: Guest) -> None:
-        if self._answer(guest):
-            guest.since = time.perf_counter()
-            guest.cutoff = guest.since + self._site.settings.stall_timeout
-            self._refused[guest.client.fileno()] = guest
-            self._poll.register(guest.client, select.POLLIN)
+    def _begin_round(self) -> None:
+        self._see_out_quiet(self._round_began - LINGER)  # whoever had input then has been heard
+        ready = (key.data for key, _ in self._selector.select(0) if not key.data.unanswered)
+        self._round, self._unanswered = deque([*self._unanswered, *ready]), []
+        self._round_began = time.perf_counter()
+        self._turns_per_beat = len(self._round) * BEAT / _ROUND
 
-    def _answer(self, guest: Guest) -> bool:
-        """Whether the socket is still open."""
-        site, client, head = self._site, guest.client, guest.head
-        if site.server.lame_duck or not self._open:
-            guest.head = head = head._replace(keep_alive=False)
-        scope = {**head.scope, "client": peer(client) if site.settings.access_log else None}
-        answer = site.encode(site.app.answer_at_once(scope, guest.since), head.keep_alive)
-        guest.left -= discard(client, guest.left)
-        with suppress(OSError):
-            sent = client.send(answer, socket.MSG_DONTWAIT)
-            if sent == len(answer) and (guest.left or head.keep_alive):
-                return True
-        client.close()
-        return False
+    def _finish_round(self) -> None:
+        while self._round:
+            self._attend(self._round.popleft())
 
-    def _attend(self, guest: Guest) -> None:
-        """Its socket has more of the refused request, or another one, or else has ended."""
-        guest.left -= (dropped := discard(guest.client, guest.left))
-        finished = not (guest.left or guest.head.keep_alive)
-        if not (guest.left or finished) and (start := peek(guest.client)):
-            hasty = time.perf_counter() - guest.since < RETRY_AFTER
-            self.receive(self._see_out(guest), start, _FULL_FOR_THE_HASTY if hasty else 1.0)
-        elif finished or not dropped:
+    def _attend(self, guest: _Guest) -> None:
+        """It awaits its answer, or sends more of a refused request, or another one, or has left."""
+        since_refusal = self._round_began - guest.refused
+        if guest.unanswered:
+            stays = self._refuse(guest, guest.unanswered)
+        elif guest.left:
+            guest.left -= (dropped := discard(guest.client, guest.left))
+            overdue = guest.left and since_refusal > self._site.settings.stall_timeout
+            stays = dropped > 0 and not overdue
+        elif start := peek(guest.client):
+            verdict = self._doorman.recall(start, guest.opening)
+            full = _FULL_FOR_THE_HASTY if since_refusal < RETRY_AFTER else 1
+            if not verdict or (verdict.fullness < full and self._open):
+                self._let_in(self._see_out(guest))
+                return
+            stays = self._refuse(guest, verdict)
+        else:
+            stays = False
+        if stays and (guest.left or guest.keep_alive):
+            guest.heard = time.perf_counter()
+            self._guests.move_to_end(guest.client)
+        else:
             self._see_out(guest).close()
-        elif guest.left and (now := time.perf_counter()) < guest.cutoff - LINGER:
-            guest.since, descriptor = now, guest.client.fileno()
-            self._refused[descriptor] = self._refused.pop(descriptor)  # now the newest
+
+    def _refuse(self, guest: _Guest, verdict: Verdict) -> bool:
+        """Whether the socket took the answer."""
+        guest.opening, guest.unanswered, guest.refused = verdict.opening, None, time.perf_counter()
+        guest.keep_alive = self._keeps_alive(verdict.head)
+        guest.left = verdict.size - discard(guest.client, verdict.size)
+        return send(guest.client, self._doorman.refuse(guest.client, verdict, guest.keep_alive))
+
+    def _keeps_alive(self, head: framing.Head) -> bool:
+        return head.keep_alive and self._open and not self._site.server.lame_duck
 
     def _see_out_quiet(self, before: float) -> None:
         """Those quiet since then become idle connections, unless they still owe some body."""
-        while self._refused and (guest := next(iter(self._refused.values()))).since < before:
+        while self._guests and (guest := next(iter(self._guests.values()))).heard < before:
             if guest.left:
                 self._see_out(guest).close()
             else:
                 self._let_in(self._see_out(guest))
 
-    def _see_out(self, guest: Guest) -> socket.socket:
-        self._poll.unregister(guest.client)
-        return self._refused.pop(guest.client.fileno()).client
+    def _see_out(self, guest: _Guest) -> socket.socket:
+        self._selector.unregister(guest.client)
+        return self._guests.pop(guest.client).client

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import socket
 
+_AT_ONCE = int(socket.MSG_DONTWAIT)
 _PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 _DROP = int(socket.MSG_TRUNC | socket.MSG_DONTWAIT)
 _VOID = mmap.mmap(-1, 4 << 20)  # never read; on Linux, never written either
@@ -24,6 +25,14 @@ def discard(client: socket.socket, most: int) -> int:
         return client.recv_into(_VOID, min(most, len(_VOID)), _DROP) if most else 0
     except OSError:
         return 0
+
+
+def send(client: socket.socket, answer: bytes) -> bool:
+    """Whether it all went."""
+    try:
+        return client.send(answer, _AT_ONCE) == len(answer)
+    except OSError:
+        return False
 
 
 def peer(client: socket.socket) -> tuple[str, int] | None:

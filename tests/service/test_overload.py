@@ -8,18 +8,24 @@ from dataclasses import replace
 from http.client import HTTPResponse
 from unittest import mock
 
+import numpy as np
 import pytest
 import uvloop
 
 from gemmserve import Client, GemmserveError
+from gemmserve.engine.functions import OPERATORS
+from gemmserve.engine.functions.operator import tensor_fields
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service import admission, pacing
 from gemmserve.service.admission import Lane
 from gemmserve.service.client import transport
 from gemmserve.service.http import lobby
 from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.http.doorman import Doorman
 from gemmserve.service.reply import json_reply
+from gemmserve.service.settings import ServerSettings
 from gemmserve.service.wire import json as wire_json
+from gemmserve.service.wire import safetensors
 from tests.engine.faults import ScriptedDevice
 from tests.serving import RATES, connect, post, serving, status, wait_until
 
@@ -103,11 +109,33 @@ class TestLobby:
             assert answer_on(connection)[0] == 200
             with monkeypatch.context() as patch:
                 patch.setattr(served.app, "_guard", None)
-                patch.setattr(served.app, "answer_at_once", lambda *_: json_reply("lobby", 503))
+                patch.setattr(served.app, "turn_away", lambda _: (json_reply("lobby", 503), None))
                 connection.sendall(self.WHOLE)
                 assert answer_on(connection)[2] == "lobby"
             connection.sendall(b"GET /devices HTTP/1.1\r\n\r\n")
             assert answer_on(connection)[0] == 200
+
+    def test_repeated_refusals_are_counted_and_differ_only_in_their_ids(self, served, drain):
+        with connect(served, self.HEAD, self.BODY) as connection:
+            answers = [answer_on(connection)]
+            with mock.patch.object(Doorman, "forget"):  # as if they all fell in one beat
+                for _ in range(3):
+                    connection.sendall(self.WHOLE)
+                    answers.append(answer_on(connection))
+        assert len({headers["x-request-id"] for _, headers, _ in answers}) == 4
+        assert {(code, error["code"]) for code, _, error in answers} == {(503, "overloaded")}
+        assert '"503",device="none",operator="gemm"} 4.0' in served.http.get("/metrics").text
+
+    def test_those_who_wait_there_are_answered_at_a_shutdown(self, served, drain, monkeypatch):
+        with (
+            mock.patch.object(lobby.Lobby, "_beat") as beat,
+            connect(served, self.HEAD, self.BODY[:9]) as waiting,
+        ):
+            wait_until(lambda: beat.called)
+            served.server.should_exit = True
+            code, headers, _ = answer_on(waiting)
+            assert (code, headers["connection"], waiting.recv(1)) == (503, "close", b"")
+        drain()
 
     def test_it_outlives_an_error(self, served, drain):
         with mock.patch.object(lobby.Lobby, "_see_out_quiet", side_effect=RuntimeError) as broken:
@@ -137,6 +165,22 @@ class TestLobby:
             drain()
             idle.sendall(self.WHOLE)
             assert answer_on(idle)[0] == 200
+
+
+def test_a_request_of_the_same_size_but_another_form_is_not_refused_unread():
+    gate = admission.Admission(ServerSettings())
+    full = mock.MagicMock(**{"__len__.return_value": 2, "fullness.return_value": 1.0})
+
+    def body(weights):
+        fields = {"a": np.int8([[1]]), "b": weights}
+        return b"".join(safetensors.encode_request(fields, tensor_fields(OPERATORS["gemm"])))
+
+    gate.remember("kind", body("large"), full, cost=1.0)
+    assert gate.fullness("kind", body("large")) == gate.fullness("kind", b"") == 1
+    assert gate.fullness("kind", body("small")) == gate.fullness("other", body("large")) == 0
+    for number in range(16):  # with so many forms, the next is unlikely to be any shorter
+        gate.remember("kind", body(f"w{number:04}"), full, cost=1.0)
+    assert gate.fullness("kind", body("small")) == 1
 
 
 def test_memory_is_claimed_before_a_body_is_read(served):
