@@ -18,7 +18,7 @@ from gemmserve.service.http.lobby import BEAT, Lobby
 from gemmserve.service.http.site import Site
 from gemmserve.service.http.sockets import peek
 
-_ACCEPTED_AT_ONCE, _STARTED_AT_ONCE = 256, 8
+_ACCEPTED_AT_ONCE, _STARTED_AT_ONCE = 512, 8
 _MOST_WAITING = 2048
 _PAUSE = 0.5  # seconds, when there are no descriptors left
 
@@ -74,10 +74,10 @@ class Acceptor:
             log.error("connections cannot be accepted", extra={"problem": error.strerror})
             self._pause(_PAUSE)
 
-    def _let_in(self, client: socket.socket) -> None:
+    def _let_in(self, client: socket.socket, first: bool = False) -> None:
         if not self._waiting:
             self._loop.call_soon(self._start_some)
-        self._waiting.append(client)
+        (self._waiting.appendleft if first else self._waiting.append)(client)
 
     def _start_some(self) -> None:
         for _ in range(min(len(self._waiting), _STARTED_AT_ONCE)):

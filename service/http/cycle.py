@@ -9,11 +9,10 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.safetensors import Bytes
 from gemmserve.service import heap
 from gemmserve.service.http import framing
-from gemmserve.service.http.stream import Stream
+from gemmserve.service.http.stream import PROGRESS, Stream
 from gemmserve.service.reply import JOINED_AT_MOST
 
 _PIECE = 1 << 20  # bytes of a body that are handed over at once; the last piece may be double
-_PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
 
 
 class Cycle:
@@ -30,7 +29,7 @@ class Cycle:
         self._owes_continue = head.expects_continue
         self._head = b""  # of the answer, until the start of its body can go with it
         self._received = False  # whether the application has had the end of the body
-        stream.allow(stream.stall, _PROGRESS)
+        stream.allow(stream.stall, PROGRESS)
 
     @property
     def in_body(self) -> bool:

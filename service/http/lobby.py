@@ -14,22 +14,27 @@ import selectors
 import socket
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gemmserve.service.http import framing
 from gemmserve.service.http.doorman import Doorman, Verdict
 from gemmserve.service.http.site import Site
-from gemmserve.service.http.sockets import discard, peek, send
-from gemmserve.service.http.stream import LINGER
+from gemmserve.service.http.sockets import discard, has_left, peek, send
+from gemmserve.service.http.stream import LINGER, PROGRESS
 from gemmserve.service.reply import RETRY_AFTER
 
 BEAT = 0.05  # seconds
 _ROUND = 0.5  # seconds in which all who wait should have had their turn
-_USUAL_WORK, _MOST_WORK = 0.001, 0.002  # processor seconds in a beat; the most, to keep to _ROUND
-# Who ignores Retry-After needs a queue that is only so full. Swapping places with those inside
-# would cost a millisecond each time.
-_FULL_FOR_THE_HASTY = 0.5
+_REFUSING, _CATCHING_UP, _ADMITTING = 0.001, 0.002, 0.01  # processor seconds in a beat
+# In a queue that is fuller than this, one who enters soon sends another out here, and such a swap
+# costs as much as ten refusals. So a beat allows only a few, to those who heeded Retry-After.
+_ROOMY, _SWAPS = 0.5, 2
+
+
+class LetIn(Protocol):
+    def __call__(self, client: socket.socket, first: bool = False) -> None: ...
 
 
 @dataclass(slots=True)
@@ -44,9 +49,7 @@ class _Guest:
 
 
 class Lobby:
-    def __init__(
-        self, site: Site, let_in: Callable[[socket.socket], None], on_their_way: Sized
-    ) -> None:
+    def __init__(self, site: Site, let_in: LetIn, on_their_way: Sized) -> None:
         self._site = site
         self._let_in = let_in
         self._doorman = Doorman(site, on_their_way)
@@ -55,6 +58,7 @@ class Lobby:
         self._unanswered: list[_Guest] = []  # are in the next round, even if they send no more
         self._round: deque[_Guest] = deque()
         self._round_began, self._turns_per_beat = 0.0, 0.0
+        self._swaps_left = 0  # in this beat
         self._next_beat: asyncio.Handle | None = None
         self._last_opening = b""  # of a new socket that was held
         self._open = True
@@ -70,10 +74,12 @@ class Lobby:
             keep_alive = self._keeps_alive(verdict.head)
             discard(client, len(start))
             answer = self._doorman.answer_probe(client, verdict.head, keep_alive)
-            if not (send(client, answer) and keep_alive):
+            if send(client, answer) and keep_alive:
+                self._let_in(client, first=True)  # or its next probe would wait behind the crowd
+            else:
                 client.close()
-                return False
-        self._let_in(client)
+        else:
+            self._let_in(client)
         return False
 
     def would_hold(self, head: framing.Head, body_start: bytes) -> bool:
@@ -107,12 +113,14 @@ class Lobby:
         self._next_beat = loop.call_later(BEAT, self._beat) if self._guests else None
         start, turns = time.thread_time(), 0
         self._doorman.forget()
+        self._swaps_left = _SWAPS
         if not self._round:
             self._begin_round()
         while self._round:
-            self._attend(self._round.popleft())
+            found_room = self._attend(self._round.popleft())
             behind = (turns := turns + 1) < self._turns_per_beat
-            if time.thread_time() - start > (_MOST_WORK if behind else _USUAL_WORK):
+            most = _ADMITTING if found_room else _CATCHING_UP if behind else _REFUSING
+            if time.thread_time() - start > most:
                 break
 
     def _begin_round(self) -> None:
@@ -126,29 +134,43 @@ class Lobby:
         while self._round:
             self._attend(self._round.popleft())
 
-    def _attend(self, guest: _Guest) -> None:
-        """It awaits its answer, or sends more of a refused request, or another one, or has left."""
-        since_refusal = self._round_began - guest.refused
+    def _attend(self, guest: _Guest) -> bool:
+        """It awaits its answer, or sends more of a refused request, or another one, or has left.
+
+        True if there was room for it.
+        """
         if guest.unanswered:
             stays = self._refuse(guest, guest.unanswered)
         elif guest.left:
             guest.left -= (dropped := discard(guest.client, guest.left))
-            overdue = guest.left and since_refusal > self._site.settings.stall_timeout
-            stays = dropped > 0 and not overdue
+            # Long rounds can make a quick client late, but then it has sent plenty.
+            trickles = guest.left and dropped < PROGRESS and self._is_late(guest)
+            stays = dropped > 0 and not trickles
         elif start := peek(guest.client):
             verdict = self._doorman.recall(start, guest.opening)
-            full = _FULL_FOR_THE_HASTY if since_refusal < RETRY_AFTER else 1
-            if not verdict or (verdict.fullness < full and self._open):
-                self._let_in(self._see_out(guest))
-                return
+            if not verdict or self._may_enter(guest, verdict.fullness):
+                if has_left(client := self._see_out(guest)):
+                    client.close()
+                else:
+                    self._let_in(client)
+                return True
             stays = self._refuse(guest, verdict)
         else:
             stays = False
         if stays and (guest.left or guest.keep_alive):
-            guest.heard = time.perf_counter()
-            self._guests.move_to_end(guest.client)
+            self._keep(guest)
         else:
             self._see_out(guest).close()
+        return False
+
+    def _may_enter(self, guest: _Guest, fullness: float) -> bool:
+        if fullness >= 1 or not self._open:
+            return False
+        if fullness < _ROOMY:
+            return True
+        swaps = self._swaps_left > 0 and self._round_began - guest.refused >= RETRY_AFTER
+        self._swaps_left -= swaps
+        return swaps
 
     def _refuse(self, guest: _Guest, verdict: Verdict) -> bool:
         """Whether the socket took the answer."""
@@ -163,10 +185,19 @@ class Lobby:
     def _see_out_quiet(self, before: float) -> None:
         """Those quiet since then become idle connections, unless they still owe some body."""
         while self._guests and (guest := next(iter(self._guests.values()))).heard < before:
-            if guest.left:
-                self._see_out(guest).close()
-            else:
+            if not guest.left:
                 self._let_in(self._see_out(guest))
+            elif self._is_late(guest):
+                self._see_out(guest).close()
+            else:  # a crowded network drops packets, and TCP then backs off for many seconds
+                self._keep(guest)
+
+    def _is_late(self, guest: _Guest) -> bool:
+        return bool(self._round_began - guest.refused > self._site.settings.stall_timeout)
+
+    def _keep(self, guest: _Guest) -> None:
+        guest.heard = time.perf_counter()
+        self._guests.move_to_end(guest.client)
 
     def _see_out(self, guest: _Guest) -> socket.socket:
         self._selector.unregister(guest.client)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import mmap
+import select
 import socket
 
 _AT_ONCE = int(socket.MSG_DONTWAIT)
 _PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
 _DROP = int(socket.MSG_TRUNC | socket.MSG_DONTWAIT)
+_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # the first is Linux's
 _VOID = mmap.mmap(-1, 4 << 20)  # never read; on Linux, never written either
 
 
@@ -33,6 +35,12 @@ def send(client: socket.socket, answer: bytes) -> bool:
         return client.send(answer, _AT_ONCE) == len(answer)
     except OSError:
         return False
+
+
+def has_left(client: socket.socket) -> bool:
+    """Even if its request is still there to be read."""
+    (poll := select.poll()).register(client, _CLOSED)
+    return bool(poll.poll(0))
 
 
 def peer(client: socket.socket) -> tuple[str, int] | None:

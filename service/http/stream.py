@@ -14,6 +14,7 @@ from typing import cast
 from gemmserve.service.http.sockets import discard
 
 READ_AHEAD = 1 << 16  # enough for a head with a small body
+PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
 LINGER = 5.0  # seconds for which the rest of a refused request may pause
 
 

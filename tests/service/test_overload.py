@@ -137,6 +137,27 @@ class TestLobby:
             assert (code, headers["connection"], waiting.recv(1)) == (503, "close", b"")
         drain()
 
+    def test_who_leaves_while_waiting_is_not_let_in(self, served, drain, monkeypatch):
+        let_in, paused = [], threading.Event()
+        beat, start = lobby.Lobby._beat, Acceptor._start
+
+        def beat_later(self):
+            if paused.is_set():
+                asyncio.get_running_loop().call_later(0.002, self._beat)
+            else:
+                beat(self)
+
+        paused.set()
+        monkeypatch.setattr(lobby.Lobby, "_beat", beat_later)
+        monkeypatch.setattr(Acceptor, "_start", lambda *both: let_in.append(1) or start(*both))
+        gone, waiting = (connect(served, self.HEAD, self.BODY[:9]) for _ in range(2))
+        assert status(connect(served, "GET /health/ready HTTP/1.1\r\nConnection: close")) == 200
+        gone.close()
+        drain()
+        paused.clear()
+        waiting.sendall(self.BODY[9:])
+        assert (status(waiting), len(let_in)) == (200, 1)
+
     def test_it_outlives_an_error(self, served, drain):
         with mock.patch.object(lobby.Lobby, "_see_out_quiet", side_effect=RuntimeError) as broken:
             connection = connect(served, self.HEAD, self.BODY)
@@ -144,12 +165,12 @@ class TestLobby:
         assert status(connection) == 503
 
     def test_a_slow_body_is_awaited(self, served, drain, monkeypatch):
-        monkeypatch.setattr(lobby, "LINGER", 0.3)
+        monkeypatch.setattr(lobby, "LINGER", 0.01)
         with connect(served, self.HEAD) as slow:
             assert answer_on(slow)[0] == 503
-            for start in range(0, len(self.BODY), 5000):
-                time.sleep(0.01)
-                slow.sendall(self.BODY[start : start + 5000])
+            for start in range(0, len(self.BODY), 50_000):
+                time.sleep(0.05)
+                slow.sendall(self.BODY[start : start + 50_000])
             slow.sendall(self.WHOLE)
             assert answer_on(slow)[0] == 503
 
@@ -161,7 +182,9 @@ class TestLobby:
             connect(served, self.HEAD) as stalled,
         ):
             assert [answer_on(one)[0] for one in (last, idle, stalled)] == [503] * 3
-            assert last.recv(1) == stalled.recv(1) == b""
+            assert last.recv(1) == b""
+            with mock.patch.dict(vars(served.app._settings), stall_timeout=0.1):
+                assert stalled.recv(1) == b""
             drain()
             idle.sendall(self.WHOLE)
             assert answer_on(idle)[0] == 200
