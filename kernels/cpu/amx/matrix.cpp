@@ -89,7 +89,7 @@ void multiply_bytes(const Block& given) {
   const size_t squares = divide_up(block.rows, 2 * kTileRows) * divide_up(block.panels, 2);
   const uint32_t steps = squares * block.run_count * block.depth / kTileBytes;
   Ahead ahead = block.ahead;
-  const size_t bytes_each = (uint32_t(ahead.end - ahead.next) + steps - 1) / steps;
+  const size_t bytes_each = (uint32_t(ahead.size()) + steps - 1) / steps;
   const uint32_t rows = backlog ? backlog->rows() : 0;
   const uint32_t rows_each = max<uint32_t>((rows + steps - 1) / steps, kFewestRowsAtOnce);
   const uint32_t interval = rows ? steps / ((rows + rows_each - 1) / rows_each) : 0;

@@ -5,12 +5,21 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/memory.h"
+
 namespace gemmserve {
 
 using std::size_t;
 
 // Weights that a later call will read. A kernel may fetch them into the second-level cache.
 struct Ahead {
+  size_t size() const { return end - next; }
+  // For one of `calls` calls to fetch.
+  Ahead share(size_t call, size_t calls) const {
+    const size_t each = round_up(size() / calls, kCacheLine);
+    return {next + call * each, next + (call + 1) * each};
+  }
+
   const uint8_t *next, *end;
 };
 

@@ -26,6 +26,8 @@ constexpr size_t spread(size_t size) { return (divide_up(size, kCacheLine) | 1) 
 
 // The size of a core's second-level cache, or a guess.
 size_t second_level_cache();
+// How much of it the weights that are fetched next may take.
+inline size_t room_to_fetch() { return second_level_cache() / 8; }
 
 // Takes this thread's turn, and says whether to read weights of this size from their end. Those
 // that overflow the cache are read to and fro, so that a thread which meets the same ones again

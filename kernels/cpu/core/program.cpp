@@ -6,9 +6,9 @@ namespace gemmserve {
 
 void Program::add(std::unique_ptr<Step> step) {
   const Ahead weights = step->constants();
-  const size_t size = weights.end - weights.next;
+  const size_t size = weights.size();
   if (size > 0) {
-    const Ahead first{weights.next, weights.next + std::min(size, second_level_cache() / 8)};
+    const Ahead first{weights.next, weights.next + std::min(size, room_to_fetch())};
     for (size_t i = steps_.size(); i-- > 0;) {
       steps_[i].afterwards = first;
       if (steps_[i].step->constants().next) break;

@@ -67,13 +67,11 @@ class Bordered final : public Step {
     const Stage stage = stage_.bind(run);
     const size_t columns = packing.shape.columns, strips = divide_up(columns, kStripColumns);
     const size_t strip_size = kStripColumns / kLanes * packing.panel_stride;
-    const size_t share = round_up(strip_size / lines_.size(), kCacheLine);
     const size_t cycles =
         g_.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
     const size_t count = g_.images * strips * lines_.size();
     const size_t threads = run.pool.threads_for(cycles);
-    const size_t later = threads == 1 ? run.afterwards.end - run.afterwards.next : 0;
-    const size_t last_share = round_up(later / lines_.size(), kCacheLine);
+    const Ahead afterwards = threads == 1 ? run.afterwards : Ahead{};
     run.pool.share(threads, count, [&](Tasks& tasks) {
       const Scratch sums(kLongestLine * kStripColumns * 4);
       for (size_t task; tasks.next(task);) {
@@ -83,10 +81,8 @@ class Bordered final : public Step {
         const Line& line = lines_[index];
         const Zone& zone = zones_[line.zone];
         const uint8_t* const b = weights.data + strip * strip_size;
-        // Each line fetches its share of the next strip.
-        const bool last = strip + 1 == strips;
-        const uint8_t* const ahead =
-            last ? run.afterwards.next + index * last_share : b + strip_size + index * share;
+        const Ahead ahead =
+            strip + 1 < strips ? Ahead{b + strip_size, b + 2 * strip_size} : afterwards;
         Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * g_.channels,
                     b,
                     sums.data(),
@@ -96,7 +92,7 @@ class Bordered final : public Step {
                     line.pixels,
                     divide_up(width, kLanes),
                     zone.depth,
-                    {ahead, ahead + (last ? last_share : share)}};
+                    ahead.share(index, lines_.size())};
         block.runs = zone.runs.data();
         block.run_count = zone.runs.size();
         packing.kernel->multiply(block);

@@ -24,20 +24,17 @@ Feed::Feed(const Plan& plan, const Rows& rows, Span depth, Block& block)
                 : plan.in_place && plan.kernel.row_step == 1
                     ? 0
                     : capacity_ * plan.row_stride + kVectorBytes),
-      notes_(notes_size()) {
+      runs_(plan.canvas ? rows.geometry->taps() * sizeof(DepthRun) : 0),
+      row_sums_(plan.asymmetric ? capacity_ * 4 : 0),
+      transposed_(plan.split ? round_up(capacity_, SplitKernel::kBandRows) *
+                                   (plan.packing.padded_depth + 1)
+                             : 0) {
   block.depth = plan.depth_parts > 1 ? depth.count : plan.packing.padded_depth;
   if (!plan.canvas) return;
-  plan.canvas->locate_taps(capacity_, notes_.data<DepthRun>());
-  block.runs = notes_.data<DepthRun>();
+  plan.canvas->locate_taps(capacity_, runs_.data<DepthRun>());
+  block.runs = runs_.data<DepthRun>();
   block.run_count = rows.geometry->taps();
   block.depth = rows.geometry->channels;
-}
-
-// A canvas's runs; or else the sums of the rows, and then their transposition for a split.
-size_t Feed::notes_size() const {
-  if (plan_.canvas) return rows_.geometry->taps() * sizeof(DepthRun);
-  const size_t split_rows = plan_.split ? round_up(capacity_, SplitKernel::kBandRows) : 0;
-  return row_sums_size() + split_rows * (plan_.packing.padded_depth + 1);
 }
 
 void Feed::load(size_t matrix, Span rows) {
@@ -68,7 +65,8 @@ void Feed::load(size_t matrix, Span rows) {
   const auto sum = kernel.a == Operands::kInt16  ? sum_of<int16_t>
                    : kernel.a == Operands::kInt8 ? sum_of<int8_t>
                                                  : sum_of<uint8_t>;
-  for (size_t r = 0; r < count; ++r) row_sums()[r] = sum(loaded_ + r * stride_, depth);
+  for (size_t r = 0; r < count; ++r)
+    row_sums_.data<int32_t>()[r] = sum(loaded_ + r * stride_, depth);
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -22,23 +22,18 @@ class Feed {
     block.a = loaded_ + (row - first_) * stride_;
     block.a_stride = stride_;
   }
-  int32_t sum_of_row(size_t row) const { return row_sums()[row - first_]; }  // if asymmetric
+  int32_t sum_of_row(size_t row) const { return row_sums_.data<int32_t>()[row - first_]; }
 
   // For a split.
-  uint8_t* transposed() const { return notes_.data() + row_sums_size(); }
+  uint8_t* transposed() const { return transposed_.data(); }
 
  private:
-  size_t notes_size() const;
-  size_t row_sums_size() const {
-    return plan_.asymmetric ? round_up(capacity_ * 4, kCacheLine) : 0;
-  }
-  int32_t* row_sums() const { return notes_.data<int32_t>(); }
-
   const Plan& plan_;
   const Rows& rows_;
   const Span depth_;
   const size_t capacity_;  // in rows
-  const Scratch gathered_, notes_;
+  const Scratch gathered_;
+  const Scratch runs_, row_sums_, transposed_;  // for a canvas, asymmetric weights and a split
   const uint8_t* loaded_ = nullptr;
   size_t matrix_ = 0, first_ = 0, end_ = 0, stride_ = 0;
 };

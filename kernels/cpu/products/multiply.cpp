@@ -49,8 +49,7 @@ class Multiplier {
     const size_t right = min(left + plan_.strip_columns, packing_.shape.columns);
     matrix_ = matrix;
     index_ = matrix % packing_.shape.matrices;
-    const uint8_t* const weights = weights_.data + index_ * packing_.matrix_stride;
-    column_sums_ = packing_.column_sums(weights);
+    column_sums_ = packing_.column_sums(weights_.data + index_ * packing_.matrix_stride);
     if (const size_t key = matrix * plan_.strips + strip; key != prepared_ && fuses_) {
       prepare(place(top, left, right - left));
       prepared_ = key;
@@ -58,12 +57,10 @@ class Multiplier {
 
     const size_t piece_size = plan_.piece_columns / kLanes * packing_.panel_stride;
     const uint8_t* const panels =
-        weights + left / kLanes * packing_.panel_stride + depth_.first * kLanes * 4;
+        plan_.strip_of(weights_.data, matrix, strip).next + depth_.first * kLanes * 4;
     size_t slabs = divide_up(bottom - top, plan_.slab_rows);
     const size_t calls = slabs * divide_up(right - left, plan_.piece_columns);
-    const size_t share = round_up((ahead.end - ahead.next) / calls, kCacheLine);
-    block_.ahead.end = ahead.next;
-    for (size_t row = top; row < bottom; row += block_.rows, --slabs) {
+    for (size_t row = top, call = 0; row < bottom; row += block_.rows, --slabs) {
       // The last two share their rows, or the very last might have too few to run well.
       block_.rows = slabs == 2 ? round_up(divide_up(bottom - row, 2), kernel_.row_step)
                                : min(plan_.slab_rows, bottom - row);
@@ -76,7 +73,7 @@ class Multiplier {
       for (size_t column = left; column < right; column += plan_.piece_columns) {
         const Sums sums = place(row, column, min(plan_.piece_columns, right - column));
         block_.panels = divide_up(sums.columns, kLanes);
-        block_.ahead = {block_.ahead.end, block_.ahead.end + share};
+        block_.ahead = ahead.share(call++, calls);
         if (!plan_.canvas) stage_.prefetch(sums);
         if (!fused_) {
           multiply_plainly(sums, row, column);

@@ -115,7 +115,7 @@ void Plan::cut_columns(size_t wanted_tasks) {
   const size_t columns = packing.shape.columns, pieces = divide_up(columns, kPieceColumns);
   size_t strip_pieces = 1;
   const bool one_tile = block_rows <= kernel.tile_rows;
-  const size_t fitting = max(kStripBytes, second_level_cache() / 8) * kLanes * depth_parts /
+  const size_t fitting = max(kStripBytes, room_to_fetch()) * kLanes * depth_parts /
                          (packing.panel_stride * kPieceColumns);
   if (one_tile) {
     // In pairs, since the widest tiles span two.
