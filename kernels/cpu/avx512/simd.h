@@ -3,14 +3,7 @@
 
 #define GEMMSERVE_AVX512_LAYER
 
-// GCC 12 takes the deliberately undefined operands of its own intrinsics for mistakes.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 
 namespace gemmserve::avx512 {
 constexpr unsigned kVectorBytes = 64;
