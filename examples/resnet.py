@@ -1,14 +1,9 @@
-"""Published ResNets as quantized ONNX files, and photographs to show them.
-
-python -m examples.resnet FOLDER    writes every form of both, for the tests of real models
-"""
+"""Published ResNets as quantized ONNX files, and photographs to show them."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -42,23 +37,6 @@ def prepare(name: str, folder: Path) -> Path:
             for form, file in (("QDQ", f"{name}-qdq.onnx"), ("QOperator", path.name)):
                 quantize(floats, Path(temporary, file), form).rename(folder / file)
     return path
-
-
-def prepare_every_form(name: str, folder: Path) -> None:
-    """Files whose names agree up to the first dot hold the same network."""
-    from onnxruntime.quantization.shape_inference import quant_pre_process
-
-    prepare(name, folder)
-    for exporter in ("dynamo", "torchscript"):
-        plain = export(name, folder / f"{name}-{exporter}.float32.onnx", exporter == "dynamo")
-        processed = folder / f"{name}-{exporter}-preprocessed.float32.onnx"
-        quant_pre_process(plain, processed)
-        for source, grain, kind, form in itertools.product(
-            (plain, processed), ("channel", "tensor"), ("QUInt8", "QInt8"), ("QOperator", "QDQ")
-        ):
-            stem = source.name.partition(".")[0]
-            path = folder / f"{stem}-per-{grain}.{kind}.{form}.onnx"
-            print(path if path.exists() else quantize(source, path, form, kind, grain == "channel"))
 
 
 @cache
@@ -125,8 +103,3 @@ def quantize(
         per_channel=per_channel,
     )
     return path
-
-
-if __name__ == "__main__":
-    for each in sys.argv[2:] or NAMES:
-        prepare_every_form(each, Path(sys.argv[1]))
