@@ -167,7 +167,7 @@ class Compute:
 
     async def _finish(self, exchange: Exchange, job: Job) -> None:
         manager = self._core.manager
-        if manager.is_brief(job):
+        if time.perf_counter() < job.deadline and manager.is_brief(job):
             await self._run_with_others(job)
             if job.done:
                 return

@@ -49,7 +49,7 @@ class Doorman:
                 head = framing.read_head(text := start[: end.end()])
                 body_start = start[len(text) :]
                 fullness = self.fullness(head, body_start, len(self._on_their_way))
-                opening = text + form_in(body_start)
+                opening = text + form_in(body_start) if body_start else b""  # or any form fits
                 return Verdict(head, len(text) + (head.length or 0), opening, fullness)
         return None
 

@@ -16,6 +16,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Sized
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 from gemmserve.service.http import framing
@@ -23,14 +24,14 @@ from gemmserve.service.http.doorman import Doorman, Verdict
 from gemmserve.service.http.site import Site
 from gemmserve.service.http.sockets import discard, has_left, peek, send
 from gemmserve.service.http.stream import LINGER, PROGRESS
-from gemmserve.service.reply import RETRY_AFTER
 
 BEAT = 0.05  # seconds
 _ROUND = 0.5  # seconds in which all who wait should have had their turn
 _REFUSING, _CATCHING_UP, _ADMITTING = 0.001, 0.002, 0.01  # processor seconds in a beat
-# In a queue that is fuller than this, one who enters soon sends another out here, and such a swap
-# costs as much as ten refusals. So a beat allows only a few, to those who heeded Retry-After.
-_ROOMY, _SWAPS = 0.5, 2
+# In a full queue, one who enters soon sends another out here, which costs as much as ten refusals.
+# Each such arrival is a debt that the beats pay off. Until then, only a roomy queue is entered.
+_PAID_PER_BEAT, _MOST_DEBT, _ROOMY = 2, 100, 0.5
+_RELEASED_AT_ONCE = 32  # quiet sockets, which then stand in line with new ones
 
 
 class LetIn(Protocol):
@@ -58,7 +59,7 @@ class Lobby:
         self._unanswered: list[_Guest] = []  # are in the next round, even if they send no more
         self._round: deque[_Guest] = deque()
         self._round_began, self._turns_per_beat = 0.0, 0.0
-        self._swaps_left = 0  # in this beat
+        self._debt = 0
         self._next_beat: asyncio.Handle | None = None
         self._last_opening = b""  # of a new socket that was held
         self._open = True
@@ -89,6 +90,7 @@ class Lobby:
         """From a connection that has read all but `left` bytes of a request."""
         self._hold(guest := _Guest(client, unanswered=Verdict(head, left)))
         self._unanswered.append(guest)
+        self._debt = min(self._debt + 1, _MOST_DEBT)
 
     def close(self) -> None:
         """Every request that waits is refused."""
@@ -113,7 +115,7 @@ class Lobby:
         self._next_beat = loop.call_later(BEAT, self._beat) if self._guests else None
         start, turns = time.thread_time(), 0
         self._doorman.forget()
-        self._swaps_left = _SWAPS
+        self._debt = max(self._debt - _PAID_PER_BEAT, 0) if self._guests else 0
         if not self._round:
             self._begin_round()
         while self._round:
@@ -148,11 +150,13 @@ class Lobby:
             stays = dropped > 0 and not trickles
         elif start := peek(guest.client):
             verdict = self._doorman.recall(start, guest.opening)
-            if not verdict or self._may_enter(guest, verdict.fullness):
+            if not verdict or self._may_enter(verdict.fullness):
                 if has_left(client := self._see_out(guest)):
                     client.close()
                 else:
-                    self._let_in(client)
+                    self._let_in(
+                        client, first=bool(verdict and self._doorman.is_probe(verdict.head))
+                    )
                 return True
             stays = self._refuse(guest, verdict)
         else:
@@ -163,14 +167,8 @@ class Lobby:
             self._see_out(guest).close()
         return False
 
-    def _may_enter(self, guest: _Guest, fullness: float) -> bool:
-        if fullness >= 1 or not self._open:
-            return False
-        if fullness < _ROOMY:
-            return True
-        swaps = self._swaps_left > 0 and self._round_began - guest.refused >= RETRY_AFTER
-        self._swaps_left -= swaps
-        return swaps
+    def _may_enter(self, fullness: float) -> bool:
+        return self._open and fullness < (_ROOMY if self._debt else 1)
 
     def _refuse(self, guest: _Guest, verdict: Verdict) -> bool:
         """Whether the socket took the answer."""
@@ -184,7 +182,9 @@ class Lobby:
 
     def _see_out_quiet(self, before: float) -> None:
         """Those quiet since then become idle connections, unless they still owe some body."""
-        while self._guests and (guest := next(iter(self._guests.values()))).heard < before:
+        for guest in list(islice(self._guests.values(), _RELEASED_AT_ONCE)):
+            if guest.heard >= before:
+                break
             if not guest.left:
                 self._let_in(self._see_out(guest))
             elif self._is_late(guest):

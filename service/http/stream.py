@@ -137,11 +137,14 @@ class Stream(asyncio.BufferedProtocol):
         self._wake()
 
     def _hurry_close(self, elapsed: float) -> None:
-        """TLS would wait 30 s for a farewell, which a client's idle connection never sends."""
+        """TLS would wait 30 s for a farewell, which a client's idle connection never sends.
+
+        A plain socket is left alone, since the lobby may be keeping it open.
+        """
         self._stuck += elapsed
         if self._stuck > self.stall:  # the last of an answer lies below TLS, and is not being read
             self.transport.abort()
-        elif below := self.transport.get_extra_info("socket"):
+        elif not self.plain and (below := self.transport.get_extra_info("socket")):
             with suppress(OSError), below.dup() as copy:
                 copy.shutdown(socket.SHUT_RD)
 

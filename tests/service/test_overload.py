@@ -21,6 +21,7 @@ from gemmserve.service.admission import Lane
 from gemmserve.service.client import transport
 from gemmserve.service.http import lobby
 from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.http.connection import Connection
 from gemmserve.service.http.doorman import Doorman
 from gemmserve.service.reply import json_reply
 from gemmserve.service.settings import ServerSettings
@@ -158,6 +159,30 @@ class TestLobby:
         waiting.sendall(self.BODY[9:])
         assert (status(waiting), len(let_in)) == (200, 1)
 
+    def test_a_sweep_leaves_alone_a_socket_that_has_gone_there(self, served, drain, monkeypatch):
+        leave = Connection._leave_to_lobby
+
+        def leave_and_sweep(self, head):
+            asyncio.get_running_loop().call_soon(self.sweep, 0.5)
+            return leave(self, head)
+
+        monkeypatch.setattr(Connection, "_leave_to_lobby", leave_and_sweep)
+        with connect(served, "GET /devices HTTP/1.1") as connection:
+            assert answer_on(connection)[0] == 200
+            connection.sendall(self.WHOLE)
+            assert answer_on(connection)[0] == 503
+            drain()
+            connection.sendall(self.WHOLE)
+            assert answer_on(connection)[0] == 200
+
+    def test_room_is_open_to_a_refused_connection_at_once(self, served, drain, monkeypatch):
+        with connect(served, self.HEAD, self.BODY) as connection:
+            assert answer_on(connection)[0] == 503
+            monkeypatch.setattr(served.app.admission, "fullness", lambda *_: 0.9)
+            drain()
+            connection.sendall(self.WHOLE)
+            assert answer_on(connection)[0] == 200
+
     def test_it_outlives_an_error(self, served, drain):
         with mock.patch.object(lobby.Lobby, "_see_out_quiet", side_effect=RuntimeError) as broken:
             connection = connect(served, self.HEAD, self.BODY)
@@ -204,6 +229,14 @@ def test_a_request_of_the_same_size_but_another_form_is_not_refused_unread():
     for number in range(16):  # with so many forms, the next is unlikely to be any shorter
         gate.remember("kind", body(f"w{number:04}"), full, cost=1.0)
     assert gate.fullness("kind", body("small")) == 1
+
+
+def test_a_brief_job_is_dropped_too_once_it_is_late(tmp_path):
+    with serving(tmp_path) as served:
+        for _ in range(5):
+            assert served.http.post("/gemm", json=REQUEST).is_success
+        late = served.http.post("/gemm", json=REQUEST, headers={"Gemmserve-Deadline": "0"})
+        assert late.status_code == 504
 
 
 def test_memory_is_claimed_before_a_body_is_read(served):
