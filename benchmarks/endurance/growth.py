@@ -72,6 +72,9 @@ def growth(trials: Annotated[list[str] | None, typer.Argument()] = None, rounds:
 def _measure(trial: Callable[[Served, int], None], size: int) -> tuple[float, float]:
     with server("--threads=1") as served:
         trial(served, 1)
+        # A virtual machine may hand idle memory back to its host, and the next touch of it is then
+        # ten times as slow. That would hit only the larger size, so both start on touched memory.
+        np.ones(3072 * MIB, np.uint8)
         seconds, before = _processor_seconds(served), forget_peak(served)
         trial(served, size)
         return _processor_seconds(served) - seconds, memory(served, "VmHWM") - before
