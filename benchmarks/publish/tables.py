@@ -37,8 +37,9 @@ def _mean(cases: dict[str, Case]) -> str:
 
 
 def int8() -> Rows:
-    runs = [load(f"{isa}-int8") for isa in ISAS]
-    yield "Case", *ISAS.values(), "Fastest saturating peer on AVX2"
+    columns = {**ISAS, "zen3": "AVX2 on Zen 3"}
+    runs = [load(f"{name}-int8") for name in columns]
+    yield "Case", *columns.values(), "Fastest saturating peer on AVX2"
     for title, first in runs[0].items():
         yield f"`{title}`", *(_speed(run[title]) for run in runs), _saturating(first)
     yield "Geometric mean", *map(_mean, runs), ""

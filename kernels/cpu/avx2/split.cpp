@@ -74,18 +74,11 @@ void multiply_split(const Block& block, const uint8_t* transposed, const Outlier
   add_outliers(block, transposed, of_fours.starts ? of_fours : of_twos);
 }
 
-// AMD's cores are short of multipliers and not of adders, and twos multiply as often as words do.
-SplitKernel::Thresholds thresholds() {
-  return __builtin_cpu_is("amd") ? SplitKernel::Thresholds{96, 96, 16}
-                                 : SplitKernel::Thresholds{64, 1024, 128};
-}
-
 }  // namespace
 
 extern constexpr SplitKernel split_kernel = {
     {"u8s8_split2_4x16", nullptr, Operands::kUint8, 4, 8, 1, Twos::kRows, 28},
     {"u8s8_split4_4x16", nullptr, Operands::kUint8, 4, 8, 1, 16, 32},
-    thresholds,
     take_outliers,
     transpose_bands,
     multiply_split,

@@ -112,14 +112,11 @@ struct Outliers {
 // A quicker way with constant weights, if few of them are large. See avx2/split.h.
 struct SplitKernel {
   static constexpr size_t kBandRows = 64;
+  // From these sizes on, each kernel is quicker than the one before it, on Xeons and Zen 3 alike.
+  static constexpr size_t kDepthForTwos = 64, kDepthForFours = 1024, kRowsForFours = 128;
 
   // They read the same panels, through `multiply` below. The second is quicker on many rows.
   MatrixKernel twos, fours;
-  // From what size on each is quicker than what comes before it, on this CPU.
-  struct Thresholds {
-    size_t depth_for_twos, depth_for_fours, rows_for_fours;
-  };
-  Thresholds (*thresholds)();
   // Takes the outliers off a packed panel, and appends them column by column. `meeting` is 2 or 4.
   void (*take_outliers)(uint8_t* panel, size_t depth, size_t meeting, Outliers::Builder& outliers);
   // Writes a block's `a` in depth + 1 bytes for each row of whole bands.

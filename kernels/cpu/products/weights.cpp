@@ -129,8 +129,8 @@ void pack_panels(const Packing& packing, const void* weights, uint8_t* packed, s
 
 // A split costs time for each row, column and outlier, which only a fairly large matrix wins back.
 // The very widest are not worth the search.
-bool may_split(const SplitKernel& kernel, const WeightShape& shape) {
-  return shape.type != Type::kFloat32 && shape.depth >= kernel.thresholds().depth_for_twos &&
+bool may_split(const WeightShape& shape) {
+  return shape.type != Type::kFloat32 && shape.depth >= SplitKernel::kDepthForTwos &&
          shape.columns >= 32 && shape.depth <= Outliers::kDeepest && shape.columns <= (1 << 16);
 }
 
@@ -152,7 +152,7 @@ Memory pack_split(const SplitKernel& kernel, const WeightShape& shape, const voi
   const Packing packing(kernel.twos, shape);
   const Memory panels = pack_whole(packing, weights);
   const size_t panel_weights = shape.depth * kLanes;
-  const bool wants_fours = shape.depth >= kernel.thresholds().depth_for_fours;
+  const bool wants_fours = shape.depth >= SplitKernel::kDepthForFours;
   Outliers::Builder twos, fours;
   std::vector<uint8_t> copy;
   for (size_t i = 0; i < packing.all_panels(); ++i) {
@@ -214,8 +214,7 @@ Weights::Weights(const Fields& fields, Fields::Path path, const Isa& isa, const 
                            (shape.transposed ? " transposed" : "");
   const SplitKernel* const split = isa.kernels.split;
   const uint8_t* const prepared = fields.prepared(path, name, [&](const void* weights) {
-    Memory packed =
-        split && may_split(*split, shape) ? pack_split(*split, shape, weights) : Memory();
+    Memory packed = split && may_split(shape) ? pack_split(*split, shape, weights) : Memory();
     return packed.size() > 0 ? std::move(packed) : pack_whole(packing_, weights);
   });
   constant_ = prepared + sizeof(Header);
@@ -233,8 +232,7 @@ Weights::Weights(const Fields& fields, Fields::Path path, const Isa& isa, const 
 }
 
 const MatrixKernel& Weights::kernel(size_t rows) const {
-  return fours_.starts && rows >= split_->thresholds().rows_for_fours ? split_->fours
-                                                                      : *packing_.kernel;
+  return fours_.starts && rows >= SplitKernel::kRowsForFours ? split_->fours : *packing_.kernel;
 }
 
 Weights::Packed::Packed(const Weights& weights, const Run& run)

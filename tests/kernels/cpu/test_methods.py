@@ -129,7 +129,7 @@ def test_split_is_exact_on_the_inputs_that_would_saturate(rows, rng):
     x = np.where(weights.T > 0, 255, 0).astype(np.uint8)
     x = np.concatenate([x[[3, 50, 51]], ~x[[3, 50]], x, ~x, rng.integers(0, 256, x.shape, x.dtype)])
     x = np.resize(x, (rows, len(weights)))
-    method = "split4" if rows >= 128 else "split2" if rows < 16 else "split"
+    method = "split4" if rows >= 128 else "split2"
     assert method in checked_kernel(CpuBackend(1, "avx2"), gemm(x, weights))
 
 
