@@ -112,7 +112,7 @@ struct Outliers {
 // A quicker way with constant weights, if few of them are large. See avx2/split.h.
 struct SplitKernel {
   static constexpr size_t kBandRows = 64;
-  // From these sizes on, each kernel is quicker than the one before it, on Xeons and Zen 3 alike.
+  // From these sizes on, each kernel is worth its extra work. Fitted on Xeons and Zen 3.
   static constexpr size_t kDepthForTwos = 64, kDepthForFours = 1024, kRowsForFours = 128;
 
   // They read the same panels, through `multiply` below. The second is quicker on many rows.
