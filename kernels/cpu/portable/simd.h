@@ -68,7 +68,7 @@ GEMMSERVE_INLINE I16 to_words(I32 a, I32 b) {
                                  0, 2, 4, 6, 8, 10, 12, 14);
 }
 
-// clamp(x + offset, 0, 255) of all lanes in order. Every lane of `offset` is the same, 0 to 255.
+// clamp(x + offset, 0, 255) of all lanes in order. All of `offset` is one value within ±1024.
 GEMMSERVE_INLINE U8 to_bytes(I32 a, I32 b, I32 c, I32 d, I16 offset) {
   const auto narrow = [&](I16 x) { return U8(clamp(x, -offset, 255 - offset) + offset); };
   return __builtin_shufflevector(narrow(to_words(a, b)), narrow(to_words(c, d)),  //

@@ -12,7 +12,8 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-constexpr size_t kSliceChannels = 4 * kLanes;  // of one task
+// Of one task. engine/functions/conv.py bounds the ring's memory by these.
+constexpr size_t kSliceChannels = 4 * kLanes, kWidestSpan = 128;
 constexpr size_t kRingBytes = 20 << 10;
 constexpr size_t kBandBytes = 256 << 10;  // of input, which all slices read in turn
 constexpr size_t kMostPixels = 4;         // at once
@@ -41,7 +42,7 @@ class Depthwise final : public Step {
     std::fill_n(padding_, kSliceChannels, Input(zero_point_));
     const size_t slice = min(round_up(channels_, kLanes), kSliceChannels);
     const size_t fitting = kRingBytes / (slots_ * slice * 4) / g_.strides[1];
-    const size_t spans = divide_up(g_.output[1], clamp(fitting, size_t{16}, size_t{128}));
+    const size_t spans = divide_up(g_.output[1], clamp(fitting, size_t{16}, kWidestSpan));
     span_ = round_up(divide_up(g_.output[1], spans), kMostPixels);
     if (!fields.is_constant("weights")) {
       variable_weights_ = fields.operand("weights");

@@ -163,8 +163,8 @@ class Multiplier {
 
   void multiply_plainly(Sums sums, size_t row, size_t column) {
     // The misses of writing a large output are hidden among the multiplications, if the kernel is
-    // the one that writes it. A plan has depth_parts only where this holds throughout.
-    if (size_of(stage_.output_type) == 4 && kernel_.row_step == 1 && sums.columns % kLanes == 0) {
+    // the one that writes it. Sums also wait there between depth_parts.
+    if (size_of(stage_.output_type) == 4 && plan_.sums_fit_output(sums.columns)) {
       sums.stride = stage_.columns * 4;
       sums.data = static_cast<uint8_t*>(stage_.output) + sums.row * sums.stride + sums.column * 4;
     }

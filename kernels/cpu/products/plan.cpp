@@ -31,7 +31,7 @@ Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_ze
       rows(input.count) {
   const size_t depth = packing.shape.depth, columns = packing.shape.columns;
   const bool in_parts = input.type == Type::kFloat32 && !input.geometry && rows > kFewestRows &&
-                        columns % kLanes == 0 && depth > 2 * kPartDepth;
+                        sums_fit_output(columns) && depth > 2 * kPartDepth;
   part_depth = in_parts ? round_up(divide_up(depth, divide_up(depth, kPartDepth)), kLanes) : depth;
   depth_parts = divide_up(depth, part_depth);
   size_t row_size = round_up(part_depth, kernel.depth_step) * size_of(kernel.a);
@@ -83,6 +83,10 @@ Plan::Task Plan::task(size_t number) const {
 
 Span Plan::part(size_t number) const {
   return {number * part_depth, min(part_depth, packing.shape.depth - number * part_depth)};
+}
+
+bool Plan::sums_fit_output(size_t columns) const {
+  return kernel.row_step == 1 && columns % kLanes == 0;  // it writes whole steps and vectors
 }
 
 Ahead Plan::strip_of(const uint8_t* weights, size_t matrix, size_t strip) const {

@@ -31,6 +31,8 @@ struct Plan {
   size_t tasks() const { return matrices * blocks * strips; }
   Task task(size_t number) const;
   Span part(size_t number) const;  // of the depth
+  // Whether the kernel may leave sums this wide in an output of four bytes to an element.
+  bool sums_fit_output(size_t columns) const;
   // The panels of a strip, within packed `weights`.
   Ahead strip_of(const uint8_t* weights, size_t matrix, size_t strip) const;
 

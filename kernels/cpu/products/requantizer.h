@@ -68,17 +68,11 @@ struct Requantizer {
   template <size_t Rows, size_t Vectors>
   GEMMSERVE_INLINE void write(I32 (&sums)[Rows][Vectors], uint8_t* to, size_t stride) const {
     saturate(sums);
-    if (form == Form::kFloat) {
-      rescale<Form::kFloat>(sums);
-    } else if (form == Form::kFixed) {
-      rescale<Form::kFixed>(sums);
-    } else {
-      rescale<Form::kSignedFixed>(sums);
-    }
+    with_form(form, [&](auto known) __attribute__((always_inline)) { rescale<known()>(sums); });
     store_rows(sums, to, stride);
   }
 
-  I32 offsets[4];  // the bias, and what the input's zero point adds
+  I32 offsets[4];  // the bias, what the input's zero point adds, and any origin
   QuickRescaler rescalers[4];
   ByteNarrower narrow;
   U32 least[4], most[4];

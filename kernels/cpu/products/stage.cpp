@@ -63,6 +63,35 @@ auto writer_of_rows(size_t width) {
   return by_vectors[(width - 1) / kLanes];
 }
 
+template <Form F>
+void fill(Requantizer& __restrict requantizer, const Strip& strip) {
+  constexpr bool kFused = F == Form::kFused || F == Form::kSignedFused;
+  const Stage& stage = strip.stage;
+  I32 wild{};
+  for (size_t v = 0; v * kLanes < strip.width; ++v) {
+    const I32 bias = strip.channels<I32>(stage.sum_bias, v);
+    const I32 multiplier = strip.channels<I32>(stage.multiplier, v);
+    wild |= (bias >= stage.tame_bias) | (bias <= -stage.tame_bias);
+    QuickRescaler& rescaler = requantizer.rescalers[v];
+    if (F == Form::kFloat) {
+      rescaler.multiplier = multiplier;
+      requantizer.least[v] = U32((bias < -kTameSum) & INT32_MIN);
+      requantizer.most[v] = U32(~((bias > kTameSum) & INT32_MIN));
+    } else if (kFused) {
+      rescaler.set_fused(stage.rule, multiplier, strip.channels<I32>(stage.exponent, v));
+    } else {
+      rescaler.set_fixed(stage.rule, multiplier, strip.channels<I32>(stage.exponent, v));
+    }
+    requantizer.offsets[v] = bias + strip.correction(v) + (kFused ? rescaler.origin : I32{});
+  }
+  const int32_t offset = stage.zero_point - (kFused ? QuickRescaler::kFusedExcess : 0);
+  requantizer.narrow = ByteNarrower(stage.output_type, offset, stage.low, stage.high);
+  requantizer.width = strip.width;
+  requantizer.form = F;
+  requantizer.write_rows = writer_of_rows<F>(strip.width);
+  requantizer.may_wrap = any(wild);
+}
+
 // Any integer output, for vector `v` of a strip.
 void write_integers(const Strip& strip, size_t v) {
   const Stage& stage = strip.stage;
@@ -170,6 +199,17 @@ int32_t tame_bias(const Fields& fields, const Stage& stage, size_t depth) {
   return max<int64_t>(kTameSum - depth * input_reach * weight_reach, 0);
 }
 
+Form form_for(const Stage& stage) {
+  if (stage.rule == Rule::kFloat) return Form::kFloat;
+  const bool is_signed = stage.rule == Rule::kDouble && stage.low < stage.zero_point;
+  for (size_t n = 0; n < stage.columns; ++n) {
+    if (!QuickRescaler::can_fuse(stage.multiplier[n], stage.exponent[n])) {
+      return is_signed ? Form::kSignedFixed : Form::kFixed;
+    }
+  }
+  return is_signed ? Form::kSignedFused : Form::kFused;
+}
+
 }  // namespace
 
 void Stage::finish(const Sums& sums) const {
@@ -186,27 +226,7 @@ void Stage::finish(const Sums& sums) const {
 bool Stage::prepare(const Sums& sums, size_t first, Requantizer& requantizer) const {
   if (tame_bias <= 0) return false;
   const Strip strip{*this, sums, first, min(sums.columns - first, Requantizer::kColumns)};
-  I32 wild{};
-  for (size_t v = 0; v * kLanes < strip.width; ++v) {
-    const I32 bias = strip.channels<I32>(sum_bias, v);
-    wild |= (bias >= tame_bias) | (bias <= -tame_bias);
-    requantizer.least[v] = U32((bias < -kTameSum) & INT32_MIN);
-    requantizer.most[v] = U32(~((bias > kTameSum) & INT32_MIN));
-    requantizer.offsets[v] = bias + strip.correction(v);
-    QuickRescaler& rescaler = requantizer.rescalers[v];
-    rescaler.multiplier = strip.channels<I32>(multiplier, v);
-    if (rule != Rule::kFloat) rescaler.set_exponent(rule, strip.channels<I32>(exponent, v));
-  }
-  requantizer.narrow = ByteNarrower(output_type, zero_point, low, high);
-  requantizer.width = strip.width;
-  requantizer.form = rule == Rule::kFloat                        ? Form::kFloat
-                     : rule == Rule::kDouble && low < zero_point ? Form::kSignedFixed
-                                                                 : Form::kFixed;
-  requantizer.write_rows =
-      requantizer.form == Form::kFloat   ? writer_of_rows<Form::kFloat>(strip.width)
-      : requantizer.form == Form::kFixed ? writer_of_rows<Form::kFixed>(strip.width)
-                                         : writer_of_rows<Form::kSignedFixed>(strip.width);
-  requantizer.may_wrap = any(wild);
+  with_form(form, [&](auto known) { fill<known()>(requantizer, strip); });
   return !requantizer.may_wrap || rule == Rule::kFloat;
 }
 
@@ -243,6 +263,7 @@ StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operan
     stage.multiplier = fields.array<int32_t>("stage.rescale.multiplier");
     stage.exponent = fields.array<int32_t>("stage.rescale.exponent");
     stage.tame_bias = tame_bias(fields, stage, depth);
+    stage.form = form_for(stage);
   }
   if (fields.has("stage.residual")) {
     residual_ = fields.operand("stage.residual.addend");

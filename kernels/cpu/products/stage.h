@@ -56,6 +56,7 @@ struct Stage {
   int32_t zero_point = 0, low = INT32_MIN, high = INT32_MAX;
   // Positive if the sums suit the quick forms of rescale.h: they do up to a bias of this size.
   int32_t tame_bias = 0;
+  Form form = Form::kFloat;
   uint8_t* residual = nullptr;
   QuantizedSum residual_sum{};
   bool residual_is_a = false;

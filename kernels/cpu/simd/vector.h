@@ -28,6 +28,12 @@ using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 
 constexpr size_t kLanes = kVectorBytes / 4;  // of F32 and I32
 
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kQuickFma = true;
+#else
+constexpr bool kQuickFma = false;  // each lane is a call into the C library
+#endif
+
 // No alignment is needed. `V` may be a scalar too.
 template <class V>
 GEMMSERVE_INLINE V load(const void* from) {

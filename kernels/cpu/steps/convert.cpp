@@ -324,8 +324,7 @@ class Requantize final : public Step {
                             LevelWriter& writer, Chunk chunk) {
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
       QuickRescaler rescaler;
-      rescaler.multiplier = load<I32>(m + i);
-      rescaler.set_exponent(TheRule, load<I32>(e + i));
+      rescaler.set_fixed(TheRule, load<I32>(m + i), load<I32>(e + i));
       constexpr Form kForm = TheRule == Rule::kDouble ? Form::kSignedFixed : Form::kFixed;
       return rescaler.apply<kForm>(load<I32>(x + i));
     });

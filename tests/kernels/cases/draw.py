@@ -189,7 +189,9 @@ class Draw:
         return np.minimum(reals, 2.0**30 - 64)
 
     def rescale(self, count, near, rule=None):
-        return rescale_by(self.pick(*Rule) if rule is None else rule, self.multipliers(count, near))
+        reals = self.multipliers(count, near)
+        reals = np.float32(reals) if self.chance() else reals  # as under `double_f32`, or not
+        return rescale_by(self.pick(*Rule) if rule is None else rule, reals)
 
     def beside_ties(self, multipliers, dtype, shape):
         """int32 values that the multipliers take as near as can be to a half within the type."""

@@ -84,6 +84,30 @@ def test_a_residual_is_added_to_the_rounded_and_clamped_value(isa, dtype, addend
 
 
 @each_isa
+@pytest.mark.parametrize("rule", [Rule.DOUBLE, Rule.SINGLE])
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize(("zero_point", "low"), [(0, 0), (255, 0), (100, 0), (100, 100)])
+def test_fixed_point_rules_step_at_the_right_sums(isa, rule, precision, zero_point, low, rng):
+    """Each column's sums run across one step of its output, and each 64 share an exponent."""
+    fractions = rng.uniform(0.5, 1, (18, 64))
+    fractions[:, :24] = np.repeat([0.5, 0.75, 0.5 + 2**-24, 1 - 2**-24], 6)
+    reals = np.float64(precision(fractions / 2.0 ** np.arange(18)[:, None])).ravel()
+    steps = rng.integers(0, 255, (18, 64)) - zero_point
+    steps[:, ::6], steps[:, 1::6], steps[:, 2::6] = -zero_point, 254 - zero_point, -1
+    bias = np.int32((steps.ravel() + 0.5) / reals) - 4
+    bias[63::64] = rng.choice([-1, 1], 18) * rng.integers(2**24, 2**28, 18)
+    stage = IntegerStage(
+        bias=Constant.of(bias),
+        rescale=rescale_by(rule, reals),
+        zero_point=zero_point,
+        low=low,
+        high=255,
+    )
+    x, ones = np.arange(9, dtype=np.uint8)[:, None], np.ones((1, len(reals)), np.int8)
+    checked_kernel(CpuBackend(1, isa), gemm(x, ones, stage=stage))
+
+
+@each_isa
 @pytest.mark.parametrize("threads", [1, 3])
 def test_large_weights_are_read_to_and_fro(isa, threads, rng):
     backend = CpuBackend(threads, isa)
