@@ -8,8 +8,7 @@ from benchmarks.problems import INPUT_SCALE, Problem, multiply
 from gemmserve.kernels.buffers import Array
 from tests.reference.fixed_point import derive_rescale, rescale
 
-# The peers' own comes first. `double_f32` runs the kernels of `double`.
-RULES = ("float", "double", "single")
+RULES = ("float", "double_f32", "double", "single")  # the peers' own comes first
 
 
 class Judge:

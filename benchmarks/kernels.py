@@ -19,7 +19,7 @@ from benchmarks.problems import Problem, float_problem, quantized_problem
 from benchmarks.results import Result, Score
 from benchmarks.shapes import Shape
 from benchmarks.suites import SUITES, target
-from benchmarks.timing import time_interleaved
+from benchmarks.timing import best_turns, paired_ratio, take_turns
 from gemmserve.kernels.cpu import available_isas, processor_name
 
 
@@ -34,7 +34,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
     add("--rounds", type=int, default=15, help="turns for each contender, at the least")
-    add("--verbose", action="store_true", help="show every peer")
+    add("--verbose", action="store_true", help="show every peer and rounding rule")
     add("--json", type=Path, metavar="FILE", help="save every figure")
     return parser.parse_args(arguments)
 
@@ -82,10 +82,11 @@ def measure(
         calls = {name: contender.run for name, contender in (by_rule | peers).items()}
         if peak_loop := x86.peak_loop(dtype, options.isa):
             calls["peak"] = peak_loop
-        seconds = time_interleaved(calls, options.rounds, options.threads)
+        turns = take_turns(calls, options.rounds, options.threads)
         wrong = max(judge.of_ours(us.output(), rule) for rule, us in by_rule.items())
+    seconds = best_turns(turns)
     our_score = Score("gemmserve", seconds[RULES[0]], wrong, by_rule[RULES[0]].kernel)
-    slowest = max(seconds[rule] for rule in by_rule) / our_score.seconds
+    rules = {rule: paired_ratio(turns[rule], turns[RULES[0]]) for rule in list(by_rule)[1:]}
     scores = [
         Score(name, seconds[name], judge.of_peer(peer.output()), peer.kernel)
         for name, peer in peers.items()
@@ -93,7 +94,7 @@ def measure(
     goal = target(shape, dtype, options.weights, options.isa, options.threads)
     peak = options.threads * peak_loop() / seconds["peak"] / 1e9 if peak_loop else None
     operations = problem.operations
-    return Result(suite, dtype, str(shape), operations, goal, our_score, scores, peak, slowest)
+    return Result(suite, dtype, str(shape), operations, goal, our_score, scores, peak, rules)
 
 
 def set_up(options: argparse.Namespace, *shown: str) -> dict[str, Any]:
@@ -120,7 +121,7 @@ def run(options: argparse.Namespace) -> list[Result]:
                 results.append(measure(suite, dtype, shape, setup["libraries"], options))
                 print(report.row(results[-1]), flush=True)
                 if options.verbose:
-                    print(report.every_peer(results[-1]))
+                    print(report.every_contender(results[-1]))
             print(report.footing(results[-len(shapes) :]))
     if options.json:
         saved.write(options.json, setup, map(report.record, results))

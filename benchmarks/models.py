@@ -161,7 +161,7 @@ def measure(
     dtype = "float32" if plan.has_float_sums else "int8"
     result = Result("models", dtype, path.stem, plan.program.operations, goal, our_score, scores)
 
-    print(report.heading(dtype), report.row(result), report.every_peer(result), sep="\n")
+    print(report.heading(dtype), report.row(result), report.every_contender(result), sep="\n")
     print(f"  gemmserve spends {share_outside_kernels(ours):.1%} of its time outside its kernels.")
     if options.profile:
         show_steps(engine, plan, x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from benchmarks.results import Result, Score, mean_ratio
 
-_SAVED = ("suite", "dtype", "shape", "ratio", "target", "slowest_rule")
+_SAVED = ("suite", "dtype", "shape", "ratio", "target", "rules")
 _ROW = "{:<24} {:>9} {:>7} {:>7}  {:<24} {:>6} {:<10} {:<36} {}"
 
 
@@ -32,8 +32,9 @@ def row(result: Result) -> str:
     )
 
 
-def every_peer(result: Result) -> str:
-    return "\n".join(
+def every_contender(result: Result) -> str:
+    rules = "".join(f"  {rule} {factor - 1:+.0%}" for rule, factor in result.rules.items())
+    return (rules and rules + "\n") + "\n".join(
         f"  {peer.name:<22} {peer.seconds * 1e6:9.1f} {result.gops(peer):7.1f}  "
         f"{peer.wrong:6.1%} wrong  {peer.kernel}"
         for peer in sorted(result.peers, key=lambda peer: peer.seconds)

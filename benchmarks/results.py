@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Result:
     ours: Score
     peers: list[Score]
     peak: float | None = None  # GOP/s of bare multiply-adds in the same turns, times the threads
-    slowest_rule: float = 1.0  # our time under the slowest rounding rule, over that under `float`
+    rules: dict[str, float] = field(default_factory=dict)  # our times, over that under `float`
 
     @property
     def best_exact(self) -> Score | None:

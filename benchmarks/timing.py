@@ -17,7 +17,23 @@ _SETTLE_SECONDS = 0.06
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], rounds: int, threads: int
 ) -> dict[str, float]:
-    """Seconds a call: the lowest, over the rounds, of the median within a turn.
+    """Seconds a call, in each one's best turn."""
+    return best_turns(take_turns(calls, rounds, threads))
+
+
+def best_turns(turns: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: min(each) for name, each in turns.items()}
+
+
+def paired_ratio(turns: list[float], base: list[float]) -> float:
+    """For a difference too small for the best turns to show, since those are partly luck."""
+    return statistics.median(a / b for a, b in zip(turns, base, strict=True))
+
+
+def take_turns(
+    calls: Mapping[str, Callable[[], object]], rounds: int, threads: int
+) -> dict[str, list[float]]:
+    """The median seconds of a call, in each round.
 
     Quick calls get more than `rounds`, so that each is likely to meet a quiet moment.
     """
@@ -29,7 +45,7 @@ def time_interleaved(
             if threads > 1:
                 time.sleep(_SETTLE_SECONDS)
             medians[name].append(_take_turn(call, turn))
-    return {name: min(turns) for name, turns in medians.items()}
+    return medians
 
 
 def _take_turn(call: Callable[[], object], seconds: float) -> float:
