@@ -23,7 +23,7 @@ from gemmserve.service import heap
 from gemmserve.service.app import create_app
 from gemmserve.service.front import Front
 from gemmserve.service.guard import is_loopback
-from gemmserve.service.http.acceptor import Acceptor
+from gemmserve.service.http.acceptor import BACKLOG, Acceptor
 from gemmserve.service.http.connection import Connection
 from gemmserve.service.http.site import Site
 from gemmserve.service.logs import configure_logging
@@ -111,7 +111,7 @@ def _give_up() -> None:
 def listen(settings: ServerSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=4096)
+        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise GemmserveError(

@@ -18,6 +18,7 @@ from gemmserve.service.http.lobby import BEAT, Lobby
 from gemmserve.service.http.site import Site
 from gemmserve.service.http.sockets import peek
 
+BACKLOG = 4096
 _ACCEPTED_AT_ONCE, _STARTED_AT_ONCE = 512, 8
 _MOST_WAITING = 2048
 _PAUSE = 0.5  # seconds, when there are no descriptors left
@@ -45,7 +46,10 @@ class Acceptor:
         """A connection that began after this would never be told of the shutdown."""
         self._resuming.cancel()
         self._loop.remove_reader(self._listener)
-        self._lobby.close()
+        with suppress(OSError):  # closing the listener would reset those that it still holds
+            for _ in range(BACKLOG):
+                self._waiting.append(self._listener.accept()[0])
+        self._lobby.close([self._waiting.popleft() for _ in range(len(self._waiting))])
         while self._waiting:
             self._waiting.pop().close()
         for task in self._starting:

@@ -14,7 +14,7 @@ import selectors
 import socket
 import time
 from collections import OrderedDict, deque
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Protocol
@@ -92,9 +92,11 @@ class Lobby:
         self._unanswered.append(guest)
         self._debt = min(self._debt + 1, _MOST_DEBT)
 
-    def close(self) -> None:
-        """Every request that waits is refused."""
+    def close(self, latecomers: Iterable[socket.socket]) -> None:
+        """Every request that waits is refused, and theirs too."""
         self._open = False
+        for client in latecomers:
+            self._hold(_Guest(client))
         if self._next_beat:
             self._next_beat.cancel()
         self._finish_round()

@@ -138,6 +138,17 @@ class TestLobby:
             assert (code, headers["connection"], waiting.recv(1)) == (503, "close", b"")
         drain()
 
+    @pytest.mark.parametrize("stalled", ["_accept", "_start_some"])
+    def test_so_are_those_who_have_yet_to_start(self, served, stalled):
+        with mock.patch.object(Acceptor, stalled) as step:
+            (acceptor,) = served.server.servers
+            acceptor._loop.call_soon_threadsafe(acceptor._resume)
+            with post(served, REQUEST) as waiting:
+                wait_until(lambda: step.called)
+                served.server.should_exit = True
+                code, headers, _ = answer_on(waiting)
+        assert (code, headers["retry-after"], headers["connection"]) == (503, "1", "close")
+
     def test_who_leaves_while_waiting_is_not_let_in(self, served, drain, monkeypatch):
         let_in, paused = [], threading.Event()
         beat, start = lobby.Lobby._beat, Acceptor._start
