@@ -7,7 +7,7 @@ C_FAMILY = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu example clean
+.PHONY: serve build test test-sanitize test-arm test-old-x86 test-registers test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu example clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -27,6 +27,9 @@ test-arm: build $(VENV)/.with-test
 
 test-old-x86: build $(VENV)/.with-test
 	.ci/emulate x86
+
+test-registers: build $(VENV)/.with-test
+	$(BIN)/pytest -q tests/kernels/cpu/machine_code.py
 
 # Unoptimized, so that every access is made, and because Oclgrind lacks some of LLVM's intrinsics.
 test-oclgrind: build $(VENV)/.with-test

@@ -57,7 +57,7 @@ struct Requantizer {
       const U8 bytes = narrower(row);
       // A masked store is slower across cache lines, and holds up a load that follows it.
       if (__builtin_expect(size == Vectors * kLanes, true)) {
-        std::memcpy(to, &bytes, Vectors * kLanes);
+        __builtin_memcpy(to, &bytes, Vectors * kLanes);
       } else {
         store_first(to, bytes, size);
       }

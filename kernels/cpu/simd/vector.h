@@ -34,17 +34,18 @@ constexpr bool kQuickFma = true;
 constexpr bool kQuickFma = false;  // each lane is a call into the C library
 #endif
 
-// No alignment is needed. `V` may be a scalar too.
+// No alignment is needed. `V` may be a scalar too. With std::memcpy under _FORTIFY_SOURCE, which is
+// Ubuntu's default, GCC would keep a whole tile of sums in memory.
 template <class V>
 GEMMSERVE_INLINE V load(const void* from) {
   V value;
-  std::memcpy(&value, from, sizeof value);
+  __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class V>
 GEMMSERVE_INLINE void store(void* to, V value) {
-  std::memcpy(to, &value, sizeof value);
+  __builtin_memcpy(to, &value, sizeof value);
 }
 
 template <class V>
@@ -82,10 +83,10 @@ GEMMSERVE_INLINE I32 add_saturated(I32 a, I32 b) {
 template <size_t Piece = kVectorBytes>
 GEMMSERVE_INLINE void copy_short(void* to, const void* from, size_t size) {
   if (size >= Piece) {
-    std::memcpy(to, from, Piece);
+    __builtin_memcpy(to, from, Piece);
     if constexpr (Piece < kVectorBytes) {
-      std::memcpy(static_cast<char*>(to) + size - Piece,
-                  static_cast<const char*>(from) + size - Piece, Piece);
+      __builtin_memcpy(static_cast<char*>(to) + size - Piece,
+                       static_cast<const char*>(from) + size - Piece, Piece);
     }
   } else if constexpr (Piece > 1) {
     copy_short<Piece / 2>(to, from, size);

@@ -29,7 +29,7 @@ GEMMSERVE_INLINE I32 sat16(I32 x) { return clamp(x, splat<I32>(INT16_MIN), splat
 // Saturates.
 GEMMSERVE_INLINE void store_words(int16_t* to, I32 x) {
   const I16 words = to_words(x, x);
-  std::memcpy(to, &words, sizeof words / 2);
+  __builtin_memcpy(to, &words, sizeof words / 2);
 }
 
 // All that happens to one row between the two products. Rows of its own are padded to whole
