@@ -81,6 +81,30 @@ GEMMSERVE_INLINE void multiply_row(const Block& block, size_t row, const Meanwhi
   if (panel < block.panels) multiply_square<TwoRows, false>(block, row, panel, meanwhile);
 }
 
+// Fetches weights in several streams at once, which keeps more lines under way than one would.
+class Fetcher {
+ public:
+  Fetcher(Ahead ahead, uint32_t steps)
+      : start_(ahead.next),
+        stream_size_(round_up(ahead.size() / kStreams, kCacheLine)),
+        lines_(stream_size_ / kCacheLine * kStreams),
+        lines_each_((lines_ + steps - 1) / steps) {}
+
+  GEMMSERVE_INLINE void step() {
+    for (const uint32_t end = min(line_ + lines_each_, lines_); line_ < end; ++line_) {
+      const size_t offset = line_ % kStreams * stream_size_ + line_ / kStreams * kCacheLine;
+      __builtin_prefetch(start_ + offset, 0, 2);
+    }
+  }
+
+ private:
+  static constexpr uint32_t kStreams = 8;
+
+  const uint8_t* const start_;
+  const uint32_t stream_size_, lines_, lines_each_;
+  uint32_t line_ = 0;
+};
+
 // Spreads the fetching ahead and the backlog evenly over the steps.
 void multiply_bytes(const Block& given) {
   auto* const backlog = static_cast<Backlog*>(given.backlog);
@@ -88,15 +112,13 @@ void multiply_bytes(const Block& given) {
   const Block block = given;
   const size_t squares = divide_up(block.rows, 2 * kTileRows) * divide_up(block.panels, 2);
   const uint32_t steps = squares * block.run_count * block.depth / kTileBytes;
-  Ahead ahead = block.ahead;
-  const size_t bytes_each = (uint32_t(ahead.size()) + steps - 1) / steps;
+  Fetcher fetcher(block.ahead, steps);
   const uint32_t rows = backlog ? backlog->rows() : 0;
   const uint32_t rows_each = max<uint32_t>((rows + steps - 1) / steps, kFewestRowsAtOnce);
   const uint32_t interval = rows ? steps / ((rows + rows_each - 1) / rows_each) : 0;
   uint32_t countdown = rows ? 1 : steps + 1;
   const auto meanwhile = [&]() __attribute__((always_inline)) {
-    const uint8_t* const end = min(ahead.next + bytes_each, ahead.end);
-    for (; ahead.next < end; ahead.next += kCacheLine) __builtin_prefetch(ahead.next, 0, 2);
+    fetcher.step();
     if (--countdown) return;
     backlog->requantize(rows_each);
     countdown = interval;
