@@ -84,6 +84,7 @@ def serving(store, devices=None, **settings):
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:
+            wait_until(lambda: server.started)
             with _connected(url, core=core, app=app, server=server) as served:
                 yield served
         finally:

@@ -41,7 +41,7 @@ class Pace(NamedTuple):
 
 
 # A GPU that never rests reaches its power limit within a tenth of a second, and slows down.
-BURSTS, SUSTAINED = Pace(20, 3, 6), Pace(20, 40, 0)
+BURSTS, SUSTAINED = Pace(20, 9, 6), Pace(20, 40, 0)
 
 
 def multipliers(channels: int, depth: int) -> Array:

@@ -36,6 +36,12 @@ def _mean(cases: dict[str, Case]) -> str:
     return f"{statistics.geometric_mean(case['ratio'] for case in cases.values()):.2f}×"
 
 
+def _spread(extras: list[float]) -> str:
+    misses = sum(extra > 0.1 for extra in extras)
+    count = f"**{misses}**" if misses else "0"
+    return f"{statistics.median(extras):z.0%} · {max(extras):.0%} · {count} of {len(extras)}"
+
+
 def int8() -> Rows:
     columns = {**ISAS, "zen3": "AVX2 on Zen 3"}
     runs = [load(f"{name}-int8") for name in columns]
@@ -54,11 +60,10 @@ def side_by_side(name: str, isas: tuple[str, ...], cell: Callable[[Case], str]) 
 
 
 def rules() -> Rows:
-    yield "Extra time under the slowest rule", *ISAS.values()
-    extras = [[case["slowest_rule"] - 1 for case in load(f"{isa}-int8").values()] for isa in ISAS]
-    yield "Median", *(f"{statistics.median(each):.0%}" for each in extras)
-    yield "Largest", *(f"{max(each):.0%}" for each in extras)
-    yield "Cases over 10%", *(f"{sum(x > 0.1 for x in each)} of {len(each)}" for each in extras)
+    yield "Extra time: median · largest · cases over 10%", *ISAS.values()
+    runs = [load(f"{isa}-int8").values() for isa in ISAS]
+    for rule in next(iter(runs[0]))["rules"]:
+        yield f"`{rule}`", *(_spread([case["rules"][rule] - 1 for case in run]) for run in runs)
 
 
 def models() -> Rows:
