@@ -131,7 +131,7 @@ class Executable {
   Executable(const Executable&) = delete;
 
   std::string add_step(const std::string& kind, nb::handle fields) {
-    std::unique_ptr<Step> step(isa_.make_step(kind.c_str(), PythonFields(fields), isa_));
+    std::unique_ptr<Step> step(isa_.layer.make_step(kind.c_str(), PythonFields(fields), isa_));
     if (!step) {
       PyErr_Format(PyExc_NotImplementedError, "the CPU has no kernel for %s", kind.c_str());
       throw nb::python_error();
@@ -197,14 +197,18 @@ class Executable {
   std::vector<Output> outputs_;
 };
 
-nb::bytes floats_as_text(nb::ndarray<const float, nb::c_contig, nb::device::cpu> array) {
+nb::bytes floats_as_text(nb::ndarray<const float, nb::c_contig, nb::device::cpu> array,
+                         const std::string& isa) {
+  WriteFloats* write = find_isa(isa).layer.write_floats;
   if (array.size() == 0) throw std::invalid_argument("the array is empty");
+  if (array.ndim() > kTextOverrun) throw std::invalid_argument("the array has too many axes");
   const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  Brackets brackets(shape);
   const Scratch scratch(nested_text_bound(shape));
   char *text = scratch.data<char>(), *end;
   {
     const nb::gil_scoped_release released;
-    end = write_nested(array.data(), shape, text);
+    end = write(array.data(), array.size(), brackets, text);
   }
   return nb::bytes(text, end - text);
 }
@@ -233,7 +237,8 @@ NB_MODULE(_native, module) {
     for (const Isa& isa : available_isas()) names.emplace_back(isa.name);
     return names;
   });
-  module.def("floats_as_text", &floats_as_text);
+  module.def("floats_as_text", &floats_as_text, nb::arg("array"),
+             nb::arg("isa") = std::string(available_isas().front().name));
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())

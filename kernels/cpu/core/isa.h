@@ -133,6 +133,7 @@ struct MatrixKernels {
   const SplitKernel* split = nullptr;  // for constant weights, in place of `bytes`
 };
 
+class Brackets;
 class Fields;
 class Step;
 struct Isa;
@@ -140,10 +141,20 @@ struct Isa;
 // Returns a new step of the kind that the Python class `kind` describes, or null.
 using MakeStep = Step*(const char* kind, const Fields& fields, const Isa& isa);
 
+// Writes nested lists, as in [[0.1,2.0],[1e-9,"NaN"]], and returns their end. Each number reads
+// back as the same float32, also by way of a float64. Every layer writes the same text.
+using WriteFloats = char*(const float* values, size_t count, Brackets& brackets, char* out);
+
+// What is written once, and compiled for each SIMD layer.
+struct Layer {
+  MakeStep* make_step;
+  WriteFloats* write_floats;
+};
+
 struct Isa {
   const char* name;
   const MatrixKernels& kernels;
-  MakeStep* make_step;  // of its SIMD layer
+  const Layer& layer;
 };
 
 // Those that were built and that this CPU runs, best first.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve.kernels.cpu import floats_as_text
+from gemmserve.kernels.cpu import available_isas, floats_as_text
 
 
 def significant(text):
@@ -20,6 +20,7 @@ def test_floats_read_back_bit_for_bit_and_are_short():
     values = values[np.isfinite(values)]
     text = floats_as_text(values)
     assert np.array(json.loads(text), np.float32).tobytes() == values.tobytes()
+    assert all(floats_as_text(values, isa) == text for isa in available_isas())
     # NumPy prints the shortest. We pass over what lies at the very edge of a float's interval.
     ours = text.decode().strip("[]").split(",")
     longer = [
@@ -28,9 +29,10 @@ def test_floats_read_back_bit_for_bit_and_are_short():
     assert np.mean(longer) < 0.02
 
 
-def test_how_floats_are_written():
+@pytest.mark.parametrize("isa", available_isas())
+def test_how_floats_are_written(isa):
     values = [0, -0.0, 0.1, 11, -1.5, 1e-4, 1e8, 1e-9, 1.25e20, np.nan, np.inf, -np.inf]
-    assert floats_as_text(np.float32(values)) == (
+    assert floats_as_text(np.float32(values), isa) == (
         b'[0.0,-0.0,0.1,11.0,-1.5,0.0001,100000000.0,1e-9,1.25e20,"NaN","Infinity","-Infinity"]'
     )
 
