@@ -8,10 +8,11 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,14 +22,14 @@ from gemmserve.engine.devices.queue import QueueFullError
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.form import Purpose, split
 from gemmserve.engine.functions.operator import Operator, tensor_fields
-from gemmserve.engine.plan import Plan
-from gemmserve.engine.safetensors import Bytes, Entry, header_end
+from gemmserve.engine.safetensors import Bytes, header_end
 from gemmserve.engine.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange
+from gemmserve.service.known_forms import LONGEST_HEADER, KnownForm, KnownForms
 from gemmserve.service.metrics import STAGES, Metrics
-from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.reply import JOINED_AT_MOST, Reply, json_reply
 from gemmserve.service.settings import ServerSettings
 from gemmserve.service.wire import answers, json, media, multipart, safetensors
 
@@ -39,7 +40,6 @@ _BINARY_IN_PLACE = 1 << 22
 _BULK = 16  # times those sizes
 _BATCH_IN_PLACE = 0.008  # seconds that its jobs would take one by one
 _WATCH_AFTER = 0.01  # seconds before it pays to watch for a client that has left
-_KNOWN_HEADERS, _KNOWN_HEADER_SIZE = 2048, 8192
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
 
 
@@ -52,20 +52,12 @@ class Endpoint:
     group: str | None = None  # the field that its results stand under
 
 
-class _Seen(NamedTuple):
-    """A safetensors header that was decoded before: its form, and where its inputs lie."""
-
-    size: int
-    form_key: Hashable
-    entries: list[Entry]
-
-
 class Compute:
     def __init__(self, core: Core, settings: ServerSettings, metrics: Metrics) -> None:
         self._core = core
         self._metrics = metrics
         self._json_limit = min("max_json_size", "max_request_size", key=vars(settings).__getitem__)
-        self._seen: dict[tuple[str, bytes], _Seen] = {}
+        self._known = KnownForms()
         self._gathered: list[Job] = []
 
     async def run(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
@@ -76,9 +68,11 @@ class Compute:
             exchange.header(b"content-type"), exchange.header(b"accept")
         )
         body = await self.read(exchange, encoding)
-        start = time.perf_counter()
+        start, known = time.perf_counter(), None
         if encoding == media.SAFETENSORS:
-            job = self._recall(exchange, body) or await self._learn(exchange, endpoint, body)
+            known = self._known.find(exchange.scope["path"], body)
+            recalled = known.job(self._core.planner, body) if known else None
+            job = recalled or await self._learn(exchange, endpoint, body)
         else:
             job = await self.decode(
                 exchange,
@@ -87,13 +81,33 @@ class Compute:
                 len(body),
                 encoding,
             )
-        return await self.execute(
+        reply = await self.execute(
             exchange,
             job,
             start,
             wanted,
             lambda results: answers.answer(results, wanted, endpoint.group, job.plan.memo),
         )
+        if known and not job.waiting_since and reply.size <= JOINED_AT_MOST:
+            exchange.rerun = partial(self._rerun, known, wanted, endpoint.group)
+        return reply
+
+    async def _rerun(
+        self, known: KnownForm, wanted: str, group: str | None, body: bytes
+    ) -> tuple[Reply, str] | None:
+        """A small request's reply and device, if it can still be run without waiting."""
+        start = time.perf_counter()
+        job = known.job(self._core.planner, body)
+        if job is None or not self._core.manager.is_brief(job):
+            return None
+        decoded = time.perf_counter()
+        await self._run_with_others(job)
+        if not job.done:
+            return None
+        finished = time.perf_counter()
+        reply = answers.answer(job.results(), wanted, group, job.plan.memo)
+        self._report(reply, job, decoded - start, time.perf_counter() - finished)
+        return reply, job.device
 
     async def validate(self, exchange: Exchange, endpoint: Endpoint) -> Reply:
         _refuse_query(exchange)
@@ -155,15 +169,17 @@ class Compute:
             exchange.device = job.device
         finished, results = time.perf_counter(), job.results()
         reply = await _sized(exchange, size, wanted, lambda: encode(results), accepted=True)
-        encoded = time.perf_counter() - finished
-        seconds = (decoded - start, job.queue, job.prepare, job.transfer, job.run, encoded)
+        self._report(reply, job, decoded - start, time.perf_counter() - finished)
+        return reply
+
+    def _report(self, reply: Reply, job: Job, decoding: float, encoding: float) -> None:
+        seconds = (decoding, job.queue, job.prepare, job.transfer, job.run, encoding)
         self._metrics.observe(job.plan.form.operator.name, seconds)
         reply.raw_headers += (
             (b"gemmserve-device", job.device.encode()),
             (b"gemmserve-kernel", job.kernel.encode()),
             (b"server-timing", _TIMING % tuple([value * 1000 for value in seconds])),
         )
-        return reply
 
     async def _finish(self, exchange: Exchange, job: Job) -> None:
         manager = self._core.manager
@@ -204,14 +220,6 @@ class Compute:
                 await exchange.receive()  # after the body, the only message is a disconnection
         self._core.manager.abandon(job)
 
-    def _recall(self, exchange: Exchange, body: Bytes) -> Job | None:
-        """A repeated header skips all parsing and validation."""
-        seen = self._seen.get(_header_key(exchange, body))
-        if seen is None or seen.size != len(body):
-            return None
-        plan = self._core.planner.find(seen.form_key)
-        return Job(plan, [entry.view(body) for entry in seen.entries]) if plan else None
-
     async def _learn(self, exchange: Exchange, endpoint: Endpoint, body: Bytes) -> Job:
         encoding, end = media.SAFETENSORS, min(header_end(body), len(body))
         exchange.reserve(end * json.GROWTH)
@@ -219,13 +227,10 @@ class Compute:
             exchange,
             endpoint.operator,
             lambda: _fields(exchange, endpoint, encoding, body),
-            max(len(body), end * (_BINARY_IN_PLACE // _KNOWN_HEADER_SIZE)),
+            max(len(body), end * (_BINARY_IN_PLACE // LONGEST_HEADER)),
             encoding,
         )
-        if end <= _KNOWN_HEADER_SIZE and (entries := _plain_inputs(job.plan, body)) is not None:
-            if len(self._seen) == _KNOWN_HEADERS:
-                del self._seen[next(iter(self._seen))]
-            self._seen[_header_key(exchange, body)] = _Seen(len(body), job.plan.form.key(), entries)
+        self._known.add(exchange.scope["path"], body, job.plan)
         return job
 
 
@@ -247,25 +252,6 @@ def _fields(exchange: Exchange, endpoint: Endpoint, encoding: str, body: Bytes) 
     for name in fields.keys() & endpoint.fixed.keys():
         raise invalid(name, "comes from the path; leave it out", "unknown_field")
     return {**fields, **endpoint.fixed}
-
-
-def _header_key(exchange: Exchange, body: Bytes) -> tuple[str, bytes]:
-    return exchange.scope["path"], bytes(body[: min(header_end(body), _KNOWN_HEADER_SIZE)])
-
-
-def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:
-    """The plan's inputs, if they are all that the body holds and can be used where they lie."""
-    entries = safetensors.read_header(body).entries
-    names = [str(place) for place in plan.places]
-    if entries.keys() != set(names):
-        return None
-    inputs = [entries[name] for name in names]
-    as_needed = all(
-        (entry.dtype, entry.shape, entry.offset % entry.dtype.itemsize)
-        == (buffer.dtype, buffer.shape, 0)
-        for entry, buffer in zip(inputs, plan.program.inputs, strict=True)
-    )
-    return inputs if as_needed else None
 
 
 def _is_a_copy(array: Array) -> bool:

@@ -7,7 +7,7 @@ import math
 import mmap
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,12 @@ from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.file import store_errors
 from gemmserve.service import heap
 from gemmserve.service.admission import Admission, Lane, overloaded
+from gemmserve.service.reply import Reply
 from gemmserve.service.settings import ServerSettings
 
 Result = TypeVar("Result")
+# From another body to its reply and device, or to None if that must go the whole way.
+Rerun = Callable[[bytes], Awaitable[tuple[Reply, str] | None]]
 
 _SPOOL_SIZE = 4 << 20  # of an upload, the most that is held in memory
 _PIECE = 1 << 20  # bytes of a body that are read in one turn, roughly, or written to disk at once
@@ -45,6 +48,7 @@ class Exchange:
         "id",
         "label",
         "receive",
+        "rerun",
         "scope",
     )
 
@@ -57,6 +61,7 @@ class Exchange:
         self.id = b""
         self.label: str | None = None  # its `operator` in the metrics; None is not counted
         self.device = "none"
+        self.rerun: Rerun | None = None  # if it was small and brief
         self._settings = settings
         self.admission = admission
         self.arrived = time.perf_counter()

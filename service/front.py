@@ -16,9 +16,9 @@ from fastapi import FastAPI
 from starlette.requests import empty_receive
 from starlette.types import Message, Receive, Scope, Send
 
-from gemmserve.engine.errors import GemmserveError, shorten
+from gemmserve.engine.errors import GemmserveError, shorten, too_late
 from gemmserve.service.admission import Admission, overloaded
-from gemmserve.service.exchange import Exchange
+from gemmserve.service.exchange import Exchange, Rerun
 from gemmserve.service.guard import Guard
 from gemmserve.service.logs import request_id
 from gemmserve.service.metrics import Metrics
@@ -27,8 +27,11 @@ from gemmserve.service.settings import ServerSettings
 
 Handler = Callable[[Exchange], Awaitable[Reply]]
 Probe = Callable[[], Reply]
+Peek = Callable[[], bytes | None]  # at a request's body, if it is still wanted
+Repeat = Callable[[Peek], Awaitable[Reply | None]]
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+_REPEATING = 3e-5  # seconds to answer a repeated request, once it has run
 _no_room = partial(error_reply, overloaded())
 
 log = logging.getLogger("gemmserve")
@@ -84,6 +87,9 @@ class Front(FastAPI):
             shortcut = self.shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
             application = await shortcut(exchange) if shortcut else super().__call__
             await application(scope, receive, send_with_id)
+            if exchange.rerun and exchange.label and not self._is_personal(exchange.headers):
+                allowed = exchange.deadline() - exchange.arrived
+                scope["repeat"] = partial(self._repeat, exchange.rerun, exchange.label, allowed)
         except (Exception, asyncio.CancelledError) as error:
             refusal, cancelled = refuse(error), isinstance(error, asyncio.CancelledError)
             if not status:
@@ -124,13 +130,37 @@ class Front(FastAPI):
             self._metrics.count(label, "none", 503)
             return self._new_id()
 
-        own_id = b"x-request-id" in dict(scope["headers"])
-        return reply, None if own_id or self._logs_access or reply.status_code != 503 else again
+        personal = self._is_personal(dict(scope["headers"]))
+        return reply, None if personal or reply.status_code != 503 else again
 
     def operator_of(self, scope: Mapping[str, Any]) -> str | None:
         path: str = scope["path"]
         computes = scope["method"] == "POST" and (path in self.shortcuts or path.endswith("/infer"))
         return path.rpartition("/")[2] if computes else None
+
+    async def _repeat(self, rerun: Rerun, label: str, allowed: float, peek: Peek) -> Reply | None:
+        """Answers a request whose head is that of the one before, and so has passed every check.
+
+        None if it must go through ASGI after all, which doubles the cost of a small request.
+        """
+        deadline, device = time.perf_counter() + allowed, "none"
+        request_id.set(new_id := self._new_id())
+        try:
+            await self.admission.turns.take(_REPEATING)
+            if time.perf_counter() > deadline:
+                raise too_late()
+            if not ((body := peek()) and (answer := await rerun(body))):
+                return None
+            reply, device = answer
+        except (Exception, asyncio.CancelledError) as error:
+            reply = refuse(error)
+        reply.raw_headers.append((b"x-request-id", new_id))
+        self._metrics.count(label, device, reply.status_code)
+        return reply
+
+    def _is_personal(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether a request leaves more behind than a count, so that no two are quite alike."""
+        return self._logs_access or b"x-request-id" in headers
 
     def _answer_at_once(self, scope: Scope, label: str | None, answer: Probe) -> Reply:
         """Without the cost of ASGI."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.front import Repeat
 from gemmserve.service.http import framing
 from gemmserve.service.http.cycle import Cycle, stalled
 from gemmserve.service.http.lobby import Lobby
@@ -70,13 +71,19 @@ class Connection(Stream):
 
     async def _answer_all(self) -> None:
         site, common = self._site, self._common_scope()
+        last_head: framing.Head | None = None
+        repeat: Repeat | None = None  # the application may leave this in a scope
         while True:
             head = await self._next_head()
             if self._lobby.would_hold(head, self.unread) and self._leave_to_lobby(head):
                 return
             cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
-            scope = {**common, **head.scope, "body_start": self.unread}
-            await site.app(scope, cycle.receive, cycle.send)
+            if repeat and head is last_head and (reply := await repeat(cycle.peek)):
+                cycle.answer(reply)
+            else:
+                scope = {**common, **head.scope, "body_start": self.unread}
+                await site.app(scope, cycle.receive, cycle.send)
+                last_head, repeat = head, scope.get("repeat")
             if cycle.keep_alive:
                 await cycle.skip_body()
             if not (cycle.keep_alive and cycle.answered):

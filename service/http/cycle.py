@@ -10,7 +10,7 @@ from gemmserve.engine.safetensors import Bytes
 from gemmserve.service import heap
 from gemmserve.service.http import framing
 from gemmserve.service.http.stream import PROGRESS, Stream
-from gemmserve.service.reply import JOINED_AT_MOST
+from gemmserve.service.reply import JOINED_AT_MOST, Reply
 
 _PIECE = 1 << 20  # bytes of a body that are handed over at once; the last piece may be double
 
@@ -58,7 +58,7 @@ class Cycle:
     async def send(self, message: Message) -> None:
         stream = self._stream
         if message["type"] == "http.response.start":
-            self._head = self._head_of(message)
+            self._head = self._head_of(message["status"], message["headers"])
             return
         if stream.congested:
             await stream.drain()
@@ -70,6 +70,19 @@ class Cycle:
             stream.write(head)
             stream.write(body)
         self.answered = not message.get("more_body")
+
+    def peek(self) -> bytes | None:
+        """The whole body, if it has arrived and its answer could be written at once."""
+        stream = self._stream
+        ready = len(stream.unread) >= self._left and not (stream.congested or stream.lost.is_set())
+        return stream.unread[: self._left] if ready else None
+
+    def answer(self, reply: Reply) -> None:
+        """A short answer, in place of `receive` and `send`."""
+        self._left -= len(self._stream.take(self._left))
+        head = self._head_of(reply.status_code, reply.raw_headers)
+        self._stream.write(b"".join([head, *reply.pieces]))
+        self.answered = True
 
     async def skip_body(self) -> None:
         """What the application did not ask for."""
@@ -95,13 +108,13 @@ class Cycle:
         self.keep_alive &= not chunks.overran
         return body
 
-    def _head_of(self, start: Message) -> bytes:
-        headers = [*self._server.default_headers, *start["headers"]]
+    def _head_of(self, status: int, own_headers: framing.Headers) -> bytes:
+        headers = [*self._server.default_headers, *own_headers]
         # The rest of a body can be skipped only if its length is known, and it is sure to come.
         end_unknown = (self._chunks or self._owes_continue) and self.in_body
         if end_unknown or self._server.lame_duck or b"content-length" not in dict(headers):
             self.keep_alive = False
-        return framing.write_head(start["status"], headers, self.keep_alive)
+        return framing.write_head(status, headers, self.keep_alive)
 
 
 def stalled(part: str, stream: Stream) -> GemmserveError:
