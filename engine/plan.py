@@ -46,6 +46,7 @@ class Plan:
     writers: Mapping[object, str]
     serial: int = field(default_factory=lambda: next(_serials))  # its key in the devices' pools
     uses: int = 0
+    missed_batches: dict[str, int] = field(default_factory=dict)  # rows to prepare for, by device
     forecasts: dict[str, Any] = field(default_factory=dict)  # by device; see devices/forecast.py
     memo: dict[Hashable, Any] = field(default_factory=dict)  # what callers derive from it
 

@@ -94,12 +94,22 @@ class DeviceManager:
         if len(jobs) == 1:
             first.outputs = _run_plan(queue, first.plan, first.inputs, jobs)
         else:
-            plan = self._planner.find((first.plan.family, sum(job.plan.rows for job in jobs)))
-            if plan is None or not queue.device.pool.peek(plan.serial):
+            device, rows = queue.device, sum(job.plan.rows for job in jobs)
+            plan = self._planner.find((first.plan.family, rows))
+            if plan is None or not device.pool.peek(plan.serial):
+                share = sum(device.batch_share(job.plan) for job in jobs)
+                if device.can_regroup(first.plan) and share <= 1:
+                    first.plan.missed_batches[device.id] = rows
                 return
             share_outputs(jobs, _run_plan(queue, plan, joined_inputs(jobs), jobs))
         for job in jobs:
             job.done = True
+
+    def _prepare_missed_batch(self, device: Device, plan: Plan) -> None:
+        """Workers find the same jobs in other numbers, so they might never come to prepare it."""
+        if rows := plan.missed_batches.pop(device.id, 0):
+            with suppress(Exception):  # its jobs do not need it, and will meet any fault themselves
+                device.configure(self._planner.resized(plan, rows))
 
     def abandon(self, job: Job) -> None:
         """Drops what has not run of a job whose result nobody wants."""
@@ -136,6 +146,7 @@ class DeviceManager:
                 job.finish(too_late())
             else:
                 wanted.append(job)
+                self._prepare_missed_batch(queue.device, job.plan)
         if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
             return
         for job in wanted:

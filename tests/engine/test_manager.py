@@ -334,11 +334,9 @@ def test_brief_jobs_run_in_place_once_they_are_prepared():
         assert all(manager.is_brief(job) for job in jobs)
         manager.run_in_place(jobs)
         assert not any(job.done for job in jobs)  # nothing is prepared for three rows yet
-        occupy(engine, device)
-        for job in jobs:
+        for job, expected in zip(jobs, (2, 4, 6), strict=True):  # no worker sees all three at once
             manager.submit(job)
-        device.script.gate.set()
-        assert [output(job).item() for job in jobs] == [2, 4, 6]
+            assert output(job).item() == expected
 
         device.script.runs.clear()
         manager.run_in_place(jobs := [job for job in arrive() if manager.is_brief(job)])
