@@ -82,10 +82,11 @@ class DeviceManager:
         Those that would need anything slow are left undone, for their owners to `submit`.
         """
         while jobs:
-            first, *others = jobs
+            (first, *others), company, jobs = jobs, list[Job](), []
             [queue] = self._eligible(first.device)
-            company = [job for job in others if first.can_join(job)][: self._max_batch - 1]
-            jobs = [job for job in others if job not in company]
+            for job in others:
+                joins = len(company) < self._max_batch - 1 and first.can_join(job)
+                (company if joins else jobs).append(job)
             with suppress(Exception):  # a worker will meet the same, and has time to deal with it
                 self._run_prepared(queue, [first, *company])
 
