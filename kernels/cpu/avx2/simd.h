@@ -71,15 +71,40 @@ GEMMSERVE_INLINE I16 fraction_product(I16 a, I16 b) {
   return I16(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
 }
 
-// For simd/shuffled_table.h.
-GEMMSERVE_INLINE U8 repeat16(const uint8_t* from) {
-  return U8(_mm256_broadcastsi128_si256(load<__m128i>(from)));
-}
+// A shuffle looks up only 16 entries, and gives 0 for a negative index. So each row of 16 is kept
+// XOR the row before it. An index that falls by 16 from row to row reads every row up to its own
+// and then turns negative, so the XOR of all reads is its entry.
+class ByteTable {
+ public:
+  GEMMSERVE_INLINE explicit ByteTable(const uint8_t* entries) {
+    GEMMSERVE_UNROLL
+    for (size_t row = 0; row < 16; ++row) {
+      rows_[row] = repeat16(entries + 16 * row);
+      if (row % 8) rows_[row] ^= repeat16(entries + 16 * (row - 1));
+    }
+  }
 
-GEMMSERVE_INLINE U8 shuffle(U8 table, U8 index) {
-  return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
-}
+  GEMMSERVE_INLINE U8 operator()(U8 x) const {
+    U8 index = x & 127, lower{}, upper{};
+    GEMMSERVE_UNROLL
+    for (size_t row = 0; row < 8; ++row, index -= 16) {
+      asm("" : "+v"(index));  // or each row gets a constant of its own, and those spill
+      lower ^= shuffle(rows_[row], index);
+      upper ^= shuffle(rows_[8 + row], index);
+    }
+    return x < 128 ? lower : upper;
+  }
+
+ private:
+  GEMMSERVE_INLINE static U8 repeat16(const uint8_t* from) {
+    return U8(_mm256_broadcastsi128_si256(load<__m128i>(from)));
+  }
+
+  GEMMSERVE_INLINE static U8 shuffle(U8 table, U8 index) {
+    return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+  }
+
+  U8 rows_[16];
+};
 
 }  // namespace gemmserve::avx2
-
-#include "simd/shuffled_table.h"

@@ -102,15 +102,29 @@ GEMMSERVE_INLINE I16 fraction_product(I16 a, I16 b) {
   return I16(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
 }
 
-// For simd/shuffled_table.h.
-GEMMSERVE_INLINE U8 repeat16(const uint8_t* from) {
-  return U8(_mm512_broadcast_i32x4(load<__m128i>(from)));
-}
+// Without VBMI, only words can be looked up: each holds two entries.
+class ByteTable {
+ public:
+  GEMMSERVE_INLINE explicit ByteTable(const uint8_t* entries) {
+    for (size_t i = 0; i < 4; ++i) quarters_[i] = load<__m512i>(entries + 64 * i);
+  }
 
-GEMMSERVE_INLINE U8 shuffle(U8 table, U8 index) {
-  return U8(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
-}
+  GEMMSERVE_INLINE U8 operator()(U8 x) const {
+    const I16 odd = I16(x), even = odd << 8;
+    const I16 low = pair(even), high = pair(odd);
+    return U8(_mm512_mask_blend_epi8(0xaaaaaaaaaaaaaaaa, __m512i(even & 0x100 ? low >> 8 : low),
+                                     __m512i(odd & 0x100 ? high : high << 8)));
+  }
+
+ private:
+  // The word that holds the entry for each lane's upper byte.
+  GEMMSERVE_INLINE I16 pair(I16 x) const {
+    const __m512i index = __m512i(x >> 9);
+    return x < 0 ? I16(_mm512_permutex2var_epi16(quarters_[2], index, quarters_[3]))
+                 : I16(_mm512_permutex2var_epi16(quarters_[0], index, quarters_[1]));
+  }
+
+  __m512i quarters_[4];
+};
 
 }  // namespace gemmserve::avx512
-
-#include "simd/shuffled_table.h"

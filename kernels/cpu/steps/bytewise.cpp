@@ -1,5 +1,6 @@
 // Concat, Lookup and Add: steps that only move values or apply a function of products/bytes.h.
 #include "products/bytes.h"
+#include "steps/lanes.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
@@ -63,12 +64,18 @@ class Concat final : public Step {
 
   static void spread(const uint8_t* from, uint8_t* to, size_t rows, size_t size, size_t stride) {
     for (; rows > 0; --rows, from += size, to += stride) {
+      fetch_ahead(from);
+      fetch_ahead(to);
       if (size <= kVectorBytes) {
         copy_short(to, from, size);
         continue;
       }
       const size_t last = size - kVectorBytes;
-      for (size_t i = 0; i < last; i += kVectorBytes) store(to + i, load<U8>(from + i));
+      for (size_t i = 0; i < last; i += kVectorBytes) {
+        fetch_ahead(from + i + kVectorBytes);
+        fetch_ahead(to + i + kVectorBytes);
+        store(to + i, load<U8>(from + i));
+      }
       store(to + last, load<U8>(from + last));
     }
   }
