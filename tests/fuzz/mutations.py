@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from gemmserve.engine.functions import OPERATORS
 from gemmserve.engine.graph.signatures import SIGNATURES
@@ -231,9 +231,7 @@ class Mutator:
         return items
 
     def _onnx(self, data):
-        with suppress(
-            DecodeError, ValueError, TypeError, KeyError, IndexError, OverflowError, AttributeError
-        ):
+        with suppress(Exception):  # what is damaged already may not bear these changes
             model = onnx.load_model_from_string(data)
             graph = model.graph
             self._names = [
