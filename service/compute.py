@@ -88,11 +88,11 @@ class Compute:
             wanted,
             lambda results: answers.answer(results, wanted, endpoint.group, job.plan.memo),
         )
-        if known and not job.waiting_since and reply.size <= JOINED_AT_MOST:
-            exchange.rerun = partial(self._rerun, known, wanted, endpoint.group)
+        if known and not job.queue and reply.size <= JOINED_AT_MOST:
+            exchange.repeat = partial(self._repeat, known, wanted, endpoint.group)
         return reply
 
-    async def _rerun(
+    async def _repeat(
         self, known: KnownForm, wanted: str, group: str | None, body: bytes
     ) -> tuple[Reply, str] | None:
         """A small request's reply and device, if it can still be run without waiting."""
@@ -206,8 +206,12 @@ class Compute:
 
     async def _run_with_others(self, job: Job) -> None:
         """Requests that arrived together are in this same turn of the event loop: let them join."""
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._run_gathered)
         self._gathered.append(job)
         await asyncio.sleep(0)
+
+    def _run_gathered(self) -> None:
         jobs, self._gathered = self._gathered, []
         if sum(job.cost for job in jobs) < _BATCH_IN_PLACE:
             self._core.manager.run_in_place(jobs)

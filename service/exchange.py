@@ -26,7 +26,7 @@ from gemmserve.service.settings import ServerSettings
 
 Result = TypeVar("Result")
 # From another body to its reply and device, or to None if that must go the whole way.
-Rerun = Callable[[bytes], Awaitable[tuple[Reply, str] | None]]
+RepeatWork = Callable[[bytes], Awaitable[tuple[Reply, str] | None]]
 
 _SPOOL_SIZE = 4 << 20  # of an upload, the most that is held in memory
 _PIECE = 1 << 20  # bytes of a body that are read in one turn, roughly, or written to disk at once
@@ -48,7 +48,7 @@ class Exchange:
         "id",
         "label",
         "receive",
-        "rerun",
+        "repeat",
         "scope",
     )
 
@@ -61,10 +61,10 @@ class Exchange:
         self.id = b""
         self.label: str | None = None  # its `operator` in the metrics; None is not counted
         self.device = "none"
-        self.rerun: Rerun | None = None  # if it was small and brief
+        self.repeat: RepeatWork | None = None  # if it was small and brief
         self._settings = settings
         self.admission = admission
-        self.arrived = time.perf_counter()
+        self.arrived: float = scope.get("arrived") or time.perf_counter()
         self._budget = admission.budget
         self._reserved = 0
         self._mapped: list[mmap.mmap] = []

@@ -18,17 +18,17 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gemmserve.engine.errors import GemmserveError, shorten, too_late
 from gemmserve.service.admission import Admission, overloaded
-from gemmserve.service.exchange import Exchange, Rerun
+from gemmserve.service.exchange import Exchange, RepeatWork
 from gemmserve.service.guard import Guard
 from gemmserve.service.logs import request_id
 from gemmserve.service.metrics import Metrics
-from gemmserve.service.reply import Reply, error_reply
+from gemmserve.service.reply import JOINED_AT_MOST, Reply, error_reply
 from gemmserve.service.settings import ServerSettings
 
 Handler = Callable[[Exchange], Awaitable[Reply]]
 Probe = Callable[[], Reply]
 Peek = Callable[[], bytes | None]  # at a request's body, if it is still wanted
-Repeat = Callable[[Peek], Awaitable[Reply | None]]
+Repeat = Callable[[float, Peek], Awaitable[Reply | None]]  # given when the request arrived
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _REPEATING = 3e-5  # seconds to answer a repeated request, once it has run
@@ -87,9 +87,9 @@ class Front(FastAPI):
             shortcut = self.shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
             application = await shortcut(exchange) if shortcut else super().__call__
             await application(scope, receive, send_with_id)
-            if exchange.rerun and exchange.label and not self._is_personal(exchange.headers):
+            if exchange.repeat and exchange.label and not self._is_personal(exchange.headers):
                 allowed = exchange.deadline() - exchange.arrived
-                scope["repeat"] = partial(self._repeat, exchange.rerun, exchange.label, allowed)
+                scope["repeat"] = partial(self._repeat, exchange.repeat, exchange.label, allowed)
         except (Exception, asyncio.CancelledError) as error:
             refusal, cancelled = refuse(error), isinstance(error, asyncio.CancelledError)
             if not status:
@@ -138,18 +138,23 @@ class Front(FastAPI):
         computes = scope["method"] == "POST" and (path in self.shortcuts or path.endswith("/infer"))
         return path.rpartition("/")[2] if computes else None
 
-    async def _repeat(self, rerun: Rerun, label: str, allowed: float, peek: Peek) -> Reply | None:
+    async def _repeat(
+        self, work: RepeatWork, label: str, allowed: float, arrived: float, peek: Peek
+    ) -> Reply | None:
         """Answers a request whose head is that of the one before, and so has passed every check.
 
-        None if it must go through ASGI after all, which doubles the cost of a small request.
+        None if it must go through ASGI after all. Its body and its answer are too small, and held
+        too briefly, to be worth claiming from a budget that has room for them.
         """
-        deadline, device = time.perf_counter() + allowed, "none"
+        budget, device = self.admission.budget, "none"
+        if not peek() or budget.reserved + 2 * JOINED_AT_MOST > budget.limit:
+            return None
         request_id.set(new_id := self._new_id())
         try:
             await self.admission.turns.take(_REPEATING)
-            if time.perf_counter() > deadline:
+            if time.perf_counter() - arrived > allowed:
                 raise too_late()
-            if not ((body := peek()) and (answer := await rerun(body))):
+            if not ((body := peek()) and (answer := await work(body))):
                 return None
             reply, device = answer
         except (Exception, asyncio.CancelledError) as error:

@@ -11,9 +11,19 @@ PEERS = ("torch", "onnxruntime", "openvino", "ai_edge_litert")
 WEB = ("gemmserve.service", "fastapi", "starlette", "uvicorn", "httptools", "typer")
 FORBIDDEN = {
     "service": (*OURS, *PEERS, "pyopencl"),
-    "service/wire": ("gemmserve.service.routes", "gemmserve.service.client", "fastapi"),
+    "service/http": tuple(f"gemmserve.service.{name}" for name in ("compute", "routes", "wire")),
+    "service/wire": (
+        "gemmserve.service.http",
+        "gemmserve.service.routes",
+        "gemmserve.service.client",
+        "fastapi",
+    ),
     "service/client": ("gemmserve.engine.core", "gemmserve.service.routes", "fastapi", "typer"),
-    "service/routes": ("gemmserve.service.client", "gemmserve.service.cli"),
+    "service/routes": (
+        "gemmserve.service.client",
+        "gemmserve.service.cli",
+        "gemmserve.service.http",
+    ),
     "engine": (*OURS, *PEERS, *WEB, "pyopencl"),
     "engine/functions": ("gemmserve.engine.devices", "gemmserve.engine.graph"),
     "engine/graph": ("gemmserve.engine.devices", "gemmserve.engine.core"),

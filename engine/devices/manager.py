@@ -82,7 +82,8 @@ class DeviceManager:
         Those that would need anything slow are left undone, for their owners to `submit`.
         """
         while jobs:
-            (first, *others), company, jobs = jobs, list[Job](), []
+            first, *others = jobs
+            company, jobs = list[Job](), []
             [queue] = self._eligible(first.device)
             for job in others:
                 joins = len(company) < self._max_batch - 1 and first.can_join(job)
@@ -106,11 +107,13 @@ class DeviceManager:
         for job in jobs:
             job.done = True
 
-    def _prepare_missed_batch(self, device: Device, plan: Plan) -> None:
+    def _prepare_missed_batch(self, device: Device, job: Job) -> None:
         """Workers find the same jobs in other numbers, so they might never come to prepare it."""
-        if rows := plan.missed_batches.pop(device.id, 0):
+        if rows := job.plan.missed_batches.pop(device.id, 0):
+            start = time.perf_counter()
             with suppress(Exception):  # its jobs do not need it, and will meet any fault themselves
-                device.configure(self._planner.resized(plan, rows))
+                device.configure(self._planner.resized(job.plan, rows))
+            job.prepare += time.perf_counter() - start
 
     def abandon(self, job: Job) -> None:
         """Drops what has not run of a job whose result nobody wants."""
@@ -147,7 +150,8 @@ class DeviceManager:
                 job.finish(too_late())
             else:
                 wanted.append(job)
-                self._prepare_missed_batch(queue.device, job.plan)
+        for job in wanted:
+            self._prepare_missed_batch(queue.device, job)
         if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
             return
         for job in wanted:

@@ -50,7 +50,7 @@ class Acceptor:
             for _ in range(BACKLOG):
                 self._waiting.append(self._listener.accept()[0])
         self._lobby.close([self._waiting.popleft() for _ in range(len(self._waiting))])
-        while self._waiting:
+        while self._waiting:  # those that the lobby could not judge, and let in again
             self._waiting.pop().close()
         for task in self._starting:
             self._loop.call_soon(task.cancel)  # once it has begun, and so will close its socket

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -77,11 +78,12 @@ class Connection(Stream):
             head = await self._next_head()
             if self._lobby.would_hold(head, self.unread) and self._leave_to_lobby(head):
                 return
+            arrived = time.perf_counter()
             cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
-            if repeat and head is last_head and (reply := await repeat(cycle.peek)):
+            if repeat and head is last_head and (reply := await repeat(arrived, cycle.peek)):
                 cycle.answer(reply)
             else:
-                scope = {**common, **head.scope, "body_start": self.unread}
+                scope = {**common, **head.scope, "body_start": self.unread, "arrived": arrived}
                 await site.app(scope, cycle.receive, cycle.send)
                 last_head, repeat = head, scope.get("repeat")
             if cycle.keep_alive:

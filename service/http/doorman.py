@@ -25,7 +25,7 @@ class Verdict:
     size: int  # of all that the socket holds or will hold of it
     opening: bytes = b""
     fullness: float = 0.0  # from 1 on, there is no room for it
-    repeat: Callable[[], bytes] | None = None  # its refusal, under a new request id
+    next_refusal: Callable[[], bytes] | None = None  # the same, under a new request id
 
 
 class Doorman:
@@ -71,13 +71,13 @@ class Doorman:
         return self._site.encode(self._site.app.answer_probe(self._scope(client, head)), keep_alive)
 
     def refuse(self, client: socket.socket, verdict: Verdict, keep_alive: bool) -> bytes:
-        if verdict.repeat and keep_alive:
-            return verdict.repeat()
+        if verdict.next_refusal and keep_alive:
+            return verdict.next_refusal()
         reply, again = self._site.app.turn_away(self._scope(client, verdict.head))
         answer = self._site.encode(reply, keep_alive)
         if again and keep_alive and verdict.opening:
             around_id = answer.split(dict(reply.raw_headers)[b"x-request-id"])
-            verdict.repeat = lambda: again().join(around_id)
+            verdict.next_refusal = lambda: again().join(around_id)
             self._verdicts[verdict.opening] = verdict
         return answer
 

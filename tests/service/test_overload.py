@@ -142,7 +142,9 @@ class TestLobby:
     def test_so_are_those_who_have_yet_to_start(self, served, stalled):
         with mock.patch.object(Acceptor, stalled) as step:
             (acceptor,) = served.server.servers
-            acceptor._loop.call_soon_threadsafe(acceptor._resume)
+            resumed = threading.Event()  # with the stalled step
+            acceptor._loop.call_soon_threadsafe(lambda: (acceptor._resume(), resumed.set()))
+            assert resumed.wait(30)
             with post(served, REQUEST) as waiting:
                 wait_until(lambda: step.called)
                 served.server.should_exit = True

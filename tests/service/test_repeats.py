@@ -1,5 +1,6 @@
 """Requests like the last on their connection take a shorter way, which must change nothing."""
 
+import threading
 import time
 from contextlib import ExitStack
 from http.client import HTTPResponse
@@ -9,14 +10,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from gemmserve.engine.devices import manager
+from gemmserve.engine.devices.job import joined_inputs
 from gemmserve.engine.functions.gemm import Gemm
 from gemmserve.engine.functions.operator import tensor_fields
-from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.compute import Compute
 from gemmserve.service.front import Front
 from gemmserve.service.pacing import Turns
 from gemmserve.service.wire import media, safetensors
-from tests.serving import BorrowedDevice, dial, serving
+from tests.serving import dial, serving
 
 W = np.arange(12, dtype=np.float32).reshape(4, 3)
 ROW = np.float32([[1, 2, 3, 4]])
@@ -24,10 +26,11 @@ ROW = np.float32([[1, 2, 3, 4]])
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    # On a slow or busy machine, no job would be brief.
+    # On a slow or busy machine, no job would be brief, and no two would share a turn.
+    monkeypatch.setattr("gemmserve.service.pacing.LOOP_TURN", 100.0)
     monkeypatch.setattr("gemmserve.engine.devices.manager._LONGEST_IN_PLACE", 100.0)
     monkeypatch.setattr("gemmserve.service.compute._BATCH_IN_PLACE", 100.0)
-    with serving(tmp_path, [BorrowedDevice(CpuBackend(threads=1))]) as served:
+    with serving(tmp_path, threads=1) as served:
         served.client.weights.put("w", W)
         served.client.weights.put("x", -W)
         served.client.gemm(ROW, "w")
@@ -124,25 +127,45 @@ def test_a_body_may_come_late_and_the_next_request_early(served):
     assert [text[-12:] for text in received] == [(n * ROW @ W).tobytes() for n in (1, 2, 3)]
 
 
-def test_each_of_a_crowd_gets_its_own_rows(served):
+@pytest.mark.parametrize("size", [2, 5])
+def test_a_crowd_runs_as_one_batch_and_each_gets_its_own_rows(served, size, through_asgi):
+    loop = served.server.servers[0]._loop
     with ExitStack() as stack:
-        crowd = [stack.enter_context(settled(served)) for _ in range(6)]
-        for turn in range(20):
+        crowd = [stack.enter_context(settled(served)) for _ in range(size)]
+        for turn in range(6):
+            if turn == 3:  # by now the batch has been prepared
+                through_asgi.reset_mock()
+                joined = stack.enter_context(
+                    mock.patch.object(manager, "joined_inputs", wraps=joined_inputs)
+                )
+            held = threading.Barrier(2)  # so that all arrive in one turn
+            loop.call_soon_threadsafe(lambda held=held: (held.wait(), held.wait()))
+            held.wait()
             for n, connection in enumerate(crowd):
                 connection.sendall(request(ROW * n + turn))
+            held.wait()
             for n, connection in enumerate(crowd):
                 assert_array_equal(product(answer_on(connection)), (ROW * n + turn) @ W)
+    assert [len(call.args[0]) for call in joined.call_args_list] == [size] * 3
+    assert not through_asgi.called
 
 
-def test_a_deadline_holds(served, through_asgi):
-    async def wait_long(*_):
-        time.sleep(0.6)
+@pytest.mark.parametrize(("weights", "wait"), [("w", 0.6), ("x", 0.3)])
+def test_a_deadline_holds_and_does_not_start_again_on_the_long_way(served, weights, wait):
+    async def wait_long(*_, ahead=False):
+        time.sleep(0 if ahead else wait)
 
     with settled(served, deadline := "Gemmserve-Deadline: 0.5\r\n") as connection:
         with mock.patch.object(Turns, "take", wait_long):
-            assert ask(connection, ROW, headers=deadline).status == 504
-        assert ask(connection, ROW, headers=deadline).status == 200
-    assert through_asgi.call_count == 1
+            assert ask(connection, ROW, weights, deadline).status == 504
+        assert ask(connection, ROW, weights, deadline).status == 200
+
+
+def test_a_full_budget_holds(served):
+    with settled(served) as connection:
+        budget = served.app.admission.budget
+        budget.reserved += budget.limit
+        assert ask(connection, ROW).status == 503
 
 
 def test_an_error_is_worded_as_ever(served):
