@@ -23,7 +23,7 @@ def convert_lstm(
     """Quantizes one layer of a `torch.nn.LSTM`, or an `LSTMCell`, for `weights.put`.
 
     `weights` is a state dict; keys that belong to other modules are ignored. `calibration` is
-    typical input: one array or a list of them, each [steps, features] or [steps, batch, features].
+    typical input: [steps, batch, features], or a list of sequences that may lack the batch axis.
     """
     model = _read_model(weights)
     inputs, hiddens, states, cells = _Range(), _Range(), _Range(), _Range()
@@ -138,6 +138,10 @@ def _read_model(weights: Mapping[str, ArrayLike]) -> _FloatLstm:
     from_input = read("weight_ih", None, None)
     assert from_input is not None
     rows = len(from_input)
+    recurrent = read("weight_hh", None, None)
+    three_gates = recurrent is not None and recurrent.shape == (rows, rows / 3)
+    if three_gates and read("weight_hr", None, None) is None:
+        raise invalid("weights", "has three gates, as a GRU does; only an LSTM can be converted")
     if rows % 4:
         raise invalid(layers[0], f"has {rows} rows, but must have as many for each of four gates")
     projection = read("weight_hr", None, rows // 4)
@@ -150,6 +154,9 @@ def _read_model(weights: Mapping[str, ArrayLike]) -> _FloatLstm:
 
 def _read_sequences(calibration: Iterable[ArrayLike], features: int) -> list[Array]:
     """Each as [steps, batch, features]."""
+    if len(getattr(calibration, "shape", ())) == 2:
+        cure = "pass one sequence as x[:, None], also to qlstm, for which two axes are one step"
+        raise invalid("calibration", f"must be [steps, batch, features]; {cure}")
     given = [calibration] if hasattr(calibration, "shape") else calibration
     sequences = [_finite(sequence, "calibration") for sequence in given]  # type: ignore[arg-type]
     if not sequences:

@@ -214,7 +214,9 @@ def as_array(data: object, field: str = "data") -> Array:
     except GemmserveError:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
-        if isinstance(data, list | tuple):
+        if isinstance(data, list | tuple) and any(map(is_torch_tensor, data)):
+            raise invalid(field, "is a list of PyTorch tensors; use torch.stack") from None
+        if isinstance(data, list | tuple) and isinstance(error, ValueError):
             raise invalid(field, "is ragged; every row must have the same length") from None
         raise invalid(field, f"cannot be read as an array: {error}") from None
     if array.dtype.kind not in "fiu":
@@ -257,7 +259,8 @@ def _parse_scale(scale: object, dtype: DType) -> Scale:
     if scale is None:
         return None
     if dtype == FLOAT32:
-        raise invalid("scale", "is for integers, but the dtype is float32; state an integer dtype")
+        cure = "state an integer dtype, or to store floats as int8, use quantize in its place"
+        raise invalid("scale", f"is for integers, but the dtype is float32; {cure}")
     if type(scale) in (float, np.float32) and 1e-37 < scale < 1e38:  # type: ignore[operator]
         return np.float32(scale)  # type: ignore[arg-type]
     scales = convert(_number_or_list(scale, "scale"), FLOAT32, "scale").copy()

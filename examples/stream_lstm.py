@@ -35,6 +35,7 @@ def tones(rng: np.random.Generator, steps: int, batch: int) -> tuple[Array, Arra
 def train(rng: np.random.Generator) -> tuple[Any, Any]:
     """An LSTM, and the linear layer that reads the clean signal from it."""
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # on a busy machine, threads would mostly wait for each other
     lstm, head = torch.nn.LSTM(1, CELLS), torch.nn.Linear(CELLS, 1)
     optimizer = torch.optim.Adam([*lstm.parameters(), *head.parameters()], lr=0.01)
     for _ in range(300):

@@ -14,6 +14,8 @@ from typing import Unpack, get_args, get_origin, get_type_hints
 import typer
 
 import gemmserve
+from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.models import StepInfo
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
 from tests.serving import serving
@@ -55,8 +57,9 @@ def python_names():
         instances += [gemmserve.Client(), gemmserve.GemmserveError("")]
         for instance in instances:
             yield from members(type(instance).__name__, instance)
-    for name in gemmserve.__all__:
-        value = getattr(gemmserve, name)
+    within_model_info = {"TensorSpec": TensorSpec, "StepInfo": StepInfo}
+    exported = {name: getattr(gemmserve, name) for name in gemmserve.__all__}
+    for name, value in (exported | within_model_info).items():
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
         elif value is not gemmserve.Function:  # only an engine makes one

@@ -103,7 +103,10 @@ class Gemm(StagedOperator):
         channel_axis = self.b.rank - (2 if self.transpose_b else 1)
         if self.b.info.axis not in (None, channel_axis):
             complaint = f"must be {channel_axis}: weights may vary only along the output channel"
-            raise invalid("b.axis", f"{complaint}; quantize them again, along that axis")
+            cure = "quantize them again, along that axis"
+            if self.b.shape[-1] == self.b.shape[-2]:  # so the shapes could not tell
+                cure = f"{'leave out' if self.transpose_b else 'set'} transpose_b, or else {cure}"
+            raise invalid("b.axis", f"{complaint}; {cure}")
 
     def _sums(self, builder: Builder, shape: Shape) -> product.Sums:
         a, b, rank = self.a, self.b, len(shape)

@@ -41,7 +41,7 @@ class Sums:
     def scales(self) -> tuple[Array, Array]:
         for field, scale in zip(self.fields, (self.input_scale, self.weight_scale), strict=True):
             if scale is None:
-                complaint = "is missing; only an int32 result can do without it"
+                complaint = "is missing; only the int32 product of two integer tensors needs none"
                 raise invalid(f"{field}.scale", complaint, "missing_field")
         assert self.input_scale is not None and self.weight_scale is not None
         return self.input_scale, self.weight_scale

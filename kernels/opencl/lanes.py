@@ -149,11 +149,6 @@ class Lanes:
                     lane.drop_arena()
             raise
 
-    @property
-    def idle_bytes(self) -> int:
-        with self._lock:
-            return sum(lane.arena.nbytes for lane in self._idle)
-
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -23,7 +23,10 @@ from gemmserve.service.routes import schemas
 from gemmserve.service.routes.weights import StoredName
 from gemmserve.service.wire import media
 
-Name = Annotated[str, Path(json_schema_extra=schemas.NAME_SCHEMA, examples=["resnet"])]
+Name = Annotated[
+    str,
+    Path(json_schema_extra=schemas.NAME_SCHEMA, openapi_examples={"resnet": {"value": "resnet"}}),
+]
 
 _IMPORT_GROWTH = 3  # a copy of the file, its parsed form, and the tensor being read
 

@@ -25,7 +25,9 @@ from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.routes import schemas
 from gemmserve.service.wire import answers, json, media, multipart, npy, safetensors
 
-Name = Annotated[str, Path(json_schema_extra=schemas.NAME_SCHEMA, examples=["fc1"])]
+Name = Annotated[
+    str, Path(json_schema_extra=schemas.NAME_SCHEMA, openapi_examples={"fc1": {"value": "fc1"}})
+]
 
 _BULK_TEXT = 4 << 20
 _QUERY = ("scale", "zero_point", "axis", "dtype", "quantize")
@@ -187,10 +189,12 @@ def _read_json(body: Bytes) -> Any:
     try:
         return json.decode_tensor(body, "weights")
     except GemmserveError as error:
-        if error.code != "unreadable" or re.search(rb"^\W{0,8}[\[{]", bytes(body[:9])):
+        looks_like_json = re.search(rb"^\W{0,8}[\[{]", bytes(body[:9]))
+        if looks_like_json or error.code not in ("unreadable", "too_large"):
             raise
+        problem = error if error.code == "unreadable" else "weights is not valid JSON"
         cure = "weights may also be .npy or safetensors, and a .onnx file goes to /models"
-        raise GemmserveError(f"{error}; {cure}", error.code, error.field) from None
+        raise GemmserveError(f"{problem}; {cure}", "unreadable", error.field) from None
 
 
 def _describe(stored: WeightsInfo) -> dict[str, Any]:

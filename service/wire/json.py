@@ -230,7 +230,7 @@ def _parse(text: bytes, subject: str, in_part: bool) -> Any:
         except (ValueError, RecursionError):
             pass
     cure = {
-        media.NPY: "it is a .npy file; send it as a form, with curl -F a=@a.npy",
+        media.NPY: "it is a .npy file; use curl -F a=@a.npy, or for a model -F inputs.NAME=@a.npy",
         media.NPZ: "it is a .npz file; send its arrays as .npy files, with curl -F a=@a.npy",
         media.SAFETENSORS: f"it is safetensors; send Content-Type: {media.SAFETENSORS}",
     }.get(media.sniff(text), f"{reason[:1].lower()}{reason[1:120]}")

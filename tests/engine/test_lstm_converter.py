@@ -74,7 +74,13 @@ def test_a_list_of_sequences_calibrates_as_a_batch_does(engine):
         ({"weight_hh_l0": np.ones((CELLS, 4 * CELLS))}, SEQUENCES, "weight_hh_l0"),
         ({"weight_ih_l0": np.ones((7, 7))}, SEQUENCES, "weight_ih_l0"),
         ({"bias_hh_l0": np.full(4 * CELLS, np.nan)}, SEQUENCES, "bias_hh_l0"),
+        (
+            {"weight_ih_l0": np.ones((24, 4)), "weight_hh_l0": np.ones((24, 8))},
+            SEQUENCES,
+            "weights",
+        ),
         ({}, [], "calibration"),
+        ({}, SEQUENCES[:, 0], "calibration"),
         ({}, SEQUENCES[..., 1:], "calibration"),
         ({}, SEQUENCES * np.inf, "calibration"),
     ],

@@ -54,3 +54,8 @@ def test_types_as_they_are(api):
     assert api.gemm(a, a, output=torch.float32).data == 1
     y = api.gemm(a, a, output={"dtype": torch.uint8, "scale": 0.125})
     assert_array_equal(y.data, np.uint8([[8]]), strict=True)
+
+
+def test_a_list_of_parameters_is_not_called_ragged(engine):
+    with pytest.raises(GemmserveError, match=r"torch\.stack"):
+        engine.gemm([torch.ones(3, requires_grad=True)] * 2, torch.ones(3, 1))

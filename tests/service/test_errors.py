@@ -18,6 +18,7 @@ def ones(*shape, **more):
     return {"shape": shape, "data": [1] * math.prod(shape), **more}
 
 
+SQUARE_BY_ROWS = {"dtype": "int8", "data": [[1, 2], [3, 4]], "scale": [0.1, 0.2], "axis": 0}
 FLOATS = {"a": [[1, 2]], "b": [[3], [4]]}
 BYTES = {"a": u8([[1, 2]], scale=0.5), "b": u8([[3, 4], [5, 6]], scale=0.5)}
 PER_CHANNEL = u8([[3, 4], [5, 6]], scale=[100, 1], axis=1)
@@ -55,6 +56,7 @@ GEMM = [
     (FLOATS | {"a": {"data": [[1, 2]], "dtype": "int64"}}, "a.dtype", "convert it to float32"),
     (FLOATS | {"a": u8([[1, 2]])}, "b.dtype", "both floats or both 8-bit"),
     (FLOATS | {"b": "no name"}, "b", "not a valid name"),
+    (FLOATS | {"b": SQUARE_BY_ROWS}, "b.axis", "set transpose_b"),
     (FLOATS | {"c": [1, 2, 3]}, "c", "broadcast"),
     (FLOATS | {"bias": [1, 2]}, "bias", "must be [1]"),
     (FLOATS | {"a": ones(2, 1, 2), "b": ones(3, 2, 1)}, "b", "batch axes"),
@@ -243,6 +245,7 @@ def test_unknown_routes_get_our_errors(server):
     assert "PUT /models" in server.http.post("/v2/repository/models/m/load").json()["error"]
     assert "inputs.NAME" in server.http.post("/models/m/infer", json={"image": [[1]]}).text
     assert "goes to /models" in server.http.put("/weights/w", content=b"\x08\x09\x12").text
+    assert "goes to /models" in server.http.put("/weights/w", content=b"\x08" * 5_000_000).text
     assert "goes to /models" not in server.http.put("/weights/w", content=b"[[1,").text
     assert "use POST" in server.http.get("/gemm").json()["error"]
     assert "/docs" in server.http.get("/").text

@@ -38,6 +38,10 @@ from tests.kernels.harness import Cache, Expectation
 from tests.kernels.opencl.devices import default_backend, first_device
 
 
+def idle_bytes(opencl):
+    return sum(lane.arena.nbytes for lane in opencl.device.lanes._idle)
+
+
 @pytest.fixture
 def opencl():
     """The shared device, with lanes of its own."""
@@ -114,10 +118,10 @@ def test_a_large_arena_is_given_back_when_idle(opencl, monkeypatch):
     executable = opencl.compile(program, Cache())
     executable.run([x])
     timers.pop().function()
-    assert opencl.device.lanes.idle_bytes >= 2 * x.nbytes, "it was needed just now"
+    assert idle_bytes(opencl) >= 2 * x.nbytes, "it was needed just now"
     monkeypatch.setattr(lanes, "LARGE_ARENA_SECONDS", 0)
     timers.pop().function()
-    assert (opencl.device.lanes.idle_bytes, timers) == (0, [])
+    assert (idle_bytes(opencl), timers) == (0, [])
     assert np.array_equal(executable.run([x])[0], x)
 
 
@@ -170,11 +174,11 @@ def test_a_driver_error_is_translated_and_the_next_run_works(
 def test_running_out_of_memory_frees_idle_arenas(opencl, monkeypatch):
     program, x = copies(1000)
     opencl.compile(program, Cache()).run([x])
-    assert opencl.device.lanes.idle_bytes > 0
+    assert idle_bytes(opencl) > 0
     monkeypatch.setattr(cl, "Buffer", cl_error(cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE))
     with pytest.raises(DeviceMemoryError):
         opencl.compile(FAMILIES["network_classifier"].case(0).program, Cache())
-    assert opencl.device.lanes.idle_bytes == 0
+    assert idle_bytes(opencl) == 0
 
 
 def test_a_closed_backend_runs_nothing(opencl):
