@@ -43,9 +43,8 @@ def _spread(extras: list[float]) -> str:
 
 
 def int8() -> Rows:
-    columns = {**ISAS, "zen3": "AVX2 on Zen 3"}
-    runs = [load(f"{name}-int8") for name in columns]
-    yield "Case", *columns.values(), "Fastest saturating peer on AVX2"
+    runs = [load(f"{isa}-int8") for isa in ISAS]
+    yield "Case", *ISAS.values(), "Fastest saturating peer on AVX2"
     for title, first in runs[0].items():
         yield f"`{title}`", *(_speed(run[title]) for run in runs), _saturating(first)
     yield "Geometric mean", *map(_mean, runs), ""
@@ -113,6 +112,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     **{table.__name__: table for table in (int8, rules, models, threads, operators, wire, gpu)},
     "asymmetric": partial(side_by_side, "asymmetric", tuple(ISAS), _ratio),
     "uniform": partial(side_by_side, "uniform", ("avx2",), _ratio),
+    "zen4": partial(side_by_side, "zen4", ("avx2", "avx512_vnni"), _speed),
     "float32": partial(side_by_side, "float32", ("avx2", "avx512_vnni"), _speed),
 }
 
