@@ -12,6 +12,7 @@
 
 #include "products/rows.h"
 #include "products/stage.h"
+#include "products/winograd_order.h"
 #include "products/winograd_transforms.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
@@ -208,13 +209,16 @@ class Winograd final : public Step, Layout {
     return packed;
   }
 
+  // How many lines of the tiles with this index along an axis lie inside the output.
+  size_t wanted(int axis, size_t index) const { return min(M, g.output[axis] - index * M); }
+
   // Tiles [begin, end) on up to `threads` threads.
   void convolve(const Run& run, const Stage& stage, size_t begin, size_t end,
                 size_t threads) const {
-    const size_t tiles = end - begin, rows = round_up(tiles, Layout::kernel.row_step);
+    const size_t tiles = end - begin;
     const size_t strips = divide_up(columns, strip_columns), batch = threads > 1 ? strips : 1;
-    const size_t row_stride = spread(row_size), input_stride = spread(rows * row_stride);
-    const size_t sums_stride = spread(rows * strip_columns * 4);
+    const size_t row_stride = spread(row_size), input_stride = spread(tiles * row_stride);
+    const size_t sums_size = strip_columns * 4, sums_stride = spread(tiles * sums_size);
     const Scratch scratch(positions * (input_stride + batch * sums_stride));
     uint8_t* const inputs = scratch.data();
     uint8_t* const sums = inputs + positions * input_stride;
@@ -224,20 +228,10 @@ class Winograd final : public Step, Layout {
       });
     };
 
-    // The last row of positions serves only a tile's last line, which may lie below the image.
-    size_t whole = tiles;
-    if (g.output[0] % M && tiles > tiles_across && end % (tiles_down * tiles_across) == 0) {
-      whole -= tiles_across;
-      // Stale floats might be subnormal, and slow.
-      for (size_t i = 0; Float && i < batch * kSide; ++i) {
-        uint8_t* const unused =
-            sums + (i / kSide * positions + positions - 1 - i % kSide) * sums_stride;
-        std::memset(unused + whole * strip_columns * 4, 0, tiles_across * strip_columns * 4);
-      }
-    }
-
+    const TileOrder order({begin, tiles}, tiles_down, tiles_across);
     each(tiles, [&](size_t i) {
-      transform_input(run.at(input_), begin + i, inputs + i * row_stride, input_stride);
+      transform_input(run.at(input_), begin + i, inputs + order.row_of(begin + i) * row_stride,
+                      input_stride);
     });
     const bool backwards = batch == 1 && !run.crowded &&
                            tiles == g.images * tiles_down * tiles_across && turns_back(panels_size);
@@ -250,13 +244,23 @@ class Winograd final : public Step, Layout {
         const bool turns = backwards && position + 1 == positions && strip > 0;
         const uint8_t* const next =
             turns ? weights_ + panels_at(strip - 1, 0) : b + panels * panel_size;
-        Layout::kernel.multiply({inputs + position * input_stride,
+        const Span rows =
+            order.without(Math::spares(position / kSide, wanted(0, tiles_down - 1)),
+                          Math::spares(position % kSide, wanted(1, tiles_across - 1)));
+        uint8_t* const products = sums + (i % batch * positions + position) * sums_stride;
+        if (done == 0) {
+          const size_t after = rows.first + rows.count;
+          std::memset(products, 0, rows.first * sums_size);
+          std::memset(products + after * sums_size, 0, (tiles - after) * sums_size);
+        }
+        if (rows.count == 0) return;
+        Layout::kernel.multiply({inputs + position * input_stride + rows.first * row_stride,
                                  b,
-                                 sums + (i % batch * positions + position) * sums_stride,
+                                 products + rows.first * sums_size,
                                  row_stride,
                                  panel_size,
-                                 strip_columns * 4,
-                                 position < positions - kSide ? tiles : whole,
+                                 sums_size,
+                                 rows.count,
                                  panels,
                                  depth,
                                  {next, next + panels * panel_size},
@@ -266,8 +270,7 @@ class Winograd final : public Step, Layout {
       each(batch * divide_up(tiles, length), [&](size_t i) {
         const size_t tile = i / batch * length;
         transform_output(stage, first + i % batch, begin + tile, min(begin + tile + length, end),
-                         sums + i % batch * positions * sums_stride + tile * strip_columns * 4,
-                         sums_stride);
+                         order, sums + i % batch * positions * sums_stride, sums_stride);
       });
     }
   }
@@ -289,10 +292,11 @@ class Winograd final : public Step, Layout {
       }
     }
     const I16 flip = splat<I16>(flip_);
+    const size_t lines[] = {wanted(0, tile_row % tiles_down), wanted(1, tile % tiles_across)};
     for (size_t next = 0; next < channels; next += kChannels) {
       const size_t c = min(next, channels - kChannels);  // the last vector overlaps
       uint8_t* at = to + c * sizeof(Lane<Operands>);
-      transform_tile<Operands, kSide, kSide, Math::template input<Operands>>(
+      transform_tile<Operands, kSide, kSide>(
           [&](size_t i, size_t j) {
             if constexpr (Float) {
               return load<F32>(pixels[i][j] + c * 4);
@@ -300,6 +304,8 @@ class Winograd final : public Step, Layout {
               return widen_to_words(pixels[i][j] + c) ^ flip;
             }
           },
+          [&](auto& x, auto& y, int axis)
+              __attribute__((always_inline)) { Math::input(x, y, lines[axis]); },
           [&](size_t i, size_t j, Operands x) {
             // Centres integer inputs on 128, which halves the largest result.
             if (!Float && i == 1 && j == 1) x -= splat<Operands>(128 * Math::kOnes);
@@ -310,19 +316,21 @@ class Winograd final : public Step, Layout {
   }
 
   void transform_output(const Stage& stage, size_t strip, size_t begin, size_t end,
-                        const uint8_t* sums, size_t stride) const {
+                        const TileOrder& order, const uint8_t* sums, size_t stride) const {
     const size_t column = strip * strip_columns, width = strip_width(strip);
     const size_t pixel_size = strip_columns * 4, line_size = (kRunPixels * pixel_size) | kCacheLine;
     const Scratch pixels(M * line_size);
     while (begin < end) {
       const size_t tile_row = begin / tiles_across, across = begin % tiles_across;
       const size_t count = min(min(end - begin, tiles_across - across), kRunPixels / M);
-      for (size_t tile = 0; tile < count; ++tile, sums += pixel_size) {
+      for (size_t tile = 0; tile < count; ++tile) {
+        const uint8_t* const row = sums + order.row_of(begin + tile) * pixel_size;
         for (size_t c = 0; c < width; c += kLanes) {
-          const uint8_t* const from = sums + c * 4;
+          const uint8_t* const from = row + c * 4;
           uint8_t* const to = pixels.data() + tile * M * pixel_size + c * 4;
-          transform_tile<Sum, kSide, M, Math::template output<Sum>>(
+          transform_tile<Sum, kSide, M>(
               [&](size_t i, size_t j) { return load<Sum>(from + (i * kSide + j) * stride); },
+              [](auto& x, auto& y, int) __attribute__((always_inline)) { Math::output(x, y); },
               [&](size_t i, size_t j, Sum x) {
                 if constexpr (!Float) x = Math::unscale(x);
                 store(to + i * line_size + j * pixel_size, x);

@@ -31,7 +31,8 @@ GEMMSERVE_INLINE V add_scaled(V sum, double factor, V x) {
   }
 }
 
-// Each has one dimension of the three transforms.
+// Each has one dimension of the three transforms. At an edge only a tile's first few outputs may be
+// `wanted`, and it then `spares` the products at some positions: zeros can stand for them.
 template <size_t M, bool Float>
 struct Transforms;
 
@@ -44,8 +45,12 @@ struct Transforms<2, Float> {
   static constexpr int kShift = 2;
   static constexpr int kLargestWeight = 255;
 
+  static constexpr bool spares(size_t position, size_t wanted) {
+    return position == 3 && wanted < 2;
+  }
+
   template <class V>
-  static GEMMSERVE_INLINE void input(const V (&x)[4], V (&y)[4]) {
+  static GEMMSERVE_INLINE void input(V (&x)[4], V (&y)[4], size_t) {
     y[0] = x[0] - x[2];
     y[1] = x[1] + x[2];
     y[2] = x[2] - x[1];
@@ -76,8 +81,15 @@ struct Transforms<4, Float> {
   static constexpr int kShift = 6;
   static constexpr int kLargestWeight = INT16_MAX / 144;
 
+  static constexpr bool spares(size_t position, size_t wanted) {
+    return position == 5 ? wanted < 4 : position == 0 && wanted <= 2 && !Float;
+  }
+
   template <class V>
-  static GEMMSERVE_INLINE void input(const V (&x)[6], V (&y)[6]) {
+  static GEMMSERVE_INLINE void input(V (&x)[6], V (&y)[6], size_t wanted) {
+    // Two outputs do not depend on x[4], so it may be whatever makes y[0] zero. No y is then more
+    // than 12 times the largest x, and both dimensions together still fit int16.
+    if (spares(0, wanted)) x[4] = add_scaled(x[2], 4, x[2] - x[0]);
     const V even_a = add_scaled(x[4], -bb, x[2]), odd_a = add_scaled(x[3], -bb, x[1]);
     const V even_b = add_scaled(x[4], -aa, x[2]), odd_b = add_scaled(x[3], -aa, x[1]);
     y[0] = add_scaled(even_b, -bb, add_scaled(x[2], -aa, x[0]));
@@ -103,23 +115,23 @@ struct Transforms<4, Float> {
   }
 };
 
-// Applies `transform` down each column of `read(i, j)` and then along each row, into `write(i, j,
-// x)`.
-template <class V, size_t In, size_t Out, void (*Transform)(const V (&)[In], V (&)[Out]),
-          class Read, class Write>
-GEMMSERVE_INLINE void transform_tile(const Read& read, const Write& write) {
+// Applies `transform(from, to, axis)` down each column of `read(i, j)` and then along each row,
+// into `write(i, j, x)`.
+template <class V, size_t In, size_t Out, class Read, class Transform, class Write>
+GEMMSERVE_INLINE void transform_tile(const Read& read, const Transform& transform,
+                                     const Write& write) {
   V middle[Out][In], from[In], to[Out];
   GEMMSERVE_UNROLL
   for (size_t j = 0; j < In; ++j) {
     GEMMSERVE_UNROLL
     for (size_t i = 0; i < In; ++i) from[i] = read(i, j);
-    Transform(from, to);
+    transform(from, to, 0);
     GEMMSERVE_UNROLL
     for (size_t i = 0; i < Out; ++i) middle[i][j] = to[i];
   }
   GEMMSERVE_UNROLL
   for (size_t i = 0; i < Out; ++i) {
-    Transform(middle[i], to);
+    transform(middle[i], to, 1);
     GEMMSERVE_UNROLL
     for (size_t j = 0; j < Out; ++j) write(i, j, to[j]);
   }

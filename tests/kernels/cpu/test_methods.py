@@ -41,6 +41,20 @@ def test_integer_winograd_is_exact_up_to_its_largest_operands(isa, reach, method
     assert method in checked_kernel(CpuBackend(1, isa), case)
 
 
+@pytest.mark.parametrize("isa", WINOGRAD_ISAS)
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("height", [2, 13, 14, 15, 16])
+@pytest.mark.parametrize("width", [25, 26, 27, 28])
+def test_winograd_spares_only_what_overhangs_the_output(isa, threads, height, width, rng):
+    """The first channels meet the signs that make a half tile's operands largest."""
+    x = rng.integers(0, 256, (3, height, width, 32), np.uint8)
+    signs = np.resize([-1, 1, 1, -1], 28)
+    x[..., :2] = np.where(np.outer(signs[:height], signs[:width])[..., None] == [1, -1], 255, 0)
+    case = conv(x, gaussian_bytes(rng, (72, 3, 3, 32)), input_zero_point=255)
+    kernel = checked_kernel(CpuBackend(threads, isa), case)
+    assert "winograd" in kernel
+
+
 @each_isa
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("shape", [(1, 15, 13, 67, 70), (2, 23, 42, 32, 24), (3, 7, 7, 64, 40)])
