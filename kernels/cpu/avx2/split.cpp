@@ -55,7 +55,8 @@ void multiply_fours(const Block& block, const Outliers& of_twos, const Outliers&
       move_outliers(copy, of_fours.from_column((panel + p) * kLanes), -kOutlierUnit);
     }
     const uint8_t* const next = block.b + (panel + Fours::kPanels) * block.panel_stride;
-    Prefetcher ahead{{next, next + Fours::kPanels * block.panel_stride}, false};
+    Prefetcher ahead({next, next + Fours::kPanels * block.panel_stride}, turns_of<Fours>(tamed),
+                     false);
     if (tamed.panels == Fours::kPanels) {
       multiply_column<Fours, Fours::kRows, Fours::kPanels>(tamed, 0, ahead);
     } else {

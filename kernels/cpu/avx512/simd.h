@@ -32,8 +32,8 @@ GEMMSERVE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c);
 GEMMSERVE_INLINE F32 dot(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 
 GEMMSERVE_INLINE I32 dot(I32 sum, I16 a, I16 b) {
-  sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  asm("" : "+v"(sum));  // or the compiler regroups integer sums, and runs out of registers
+  // In assembly, or the compiler regroups a tile's sums and moves them between registers.
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(__m512i(a), __m512i(b))));
   return sum;
 }
 

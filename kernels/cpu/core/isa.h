@@ -14,10 +14,9 @@ using std::size_t;
 // Weights that a later call will read. A kernel may fetch them into the second-level cache.
 struct Ahead {
   size_t size() const { return end - next; }
-  // For one of `calls` calls to fetch.
-  Ahead share(size_t call, size_t calls) const {
-    const size_t each = round_up(size() / calls, kCacheLine);
-    return {next + call * each, next + (call + 1) * each};
+  // For the call that does `count` of so many parts of the work, from `first` on.
+  Ahead share(size_t first, size_t count, size_t parts) const {
+    return {next + size() * first / parts, next + size() * (first + count) / parts};
   }
 
   const uint8_t *next, *end;
@@ -48,7 +47,8 @@ struct Block {
   size_t panels;
   size_t depth;  // of each run; a multiple of depth_step
   Ahead ahead{};
-  bool sole = false;  // no other call reads these panels
+  bool sole = false;       // no other call reads these panels
+  bool cold_sums = false;  // they lie in an output that the first-level cache cannot hold
   const DepthRun* runs = &kWholeDepth;
   size_t run_count = 1;
   // These are null, or of the kernel's SIMD layer. See Fusion.

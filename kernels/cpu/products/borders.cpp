@@ -20,6 +20,7 @@ namespace {
 
 constexpr size_t kStripColumns = 64;
 constexpr ptrdiff_t kLongestLine = 36;
+constexpr ptrdiff_t kFewestPixels = 3;  // a shorter line takes as long, to read its weights
 
 // Along one axis: `count` outputs from `first` on, which have taps [begin, end) inside the image.
 struct Stretch {
@@ -92,7 +93,7 @@ class Bordered final : public Step {
                     line.pixels,
                     divide_up(width, kLanes),
                     zone.depth,
-                    ahead.share(index, lines_.size())};
+                    ahead.share(line.work.first, line.work.count, work_)};
         block.runs = zone.runs.data();
         block.run_count = zone.runs.size();
         packing.kernel->multiply(block);
@@ -113,6 +114,7 @@ class Bordered final : public Step {
   // Places and steps are in pixels. `input` is that of the first tap inside the image.
   struct Line {
     size_t zone, pixels, input, input_step, output, output_step;
+    Span work;  // its part of `work_`
   };
 
   // As [column][tap].
@@ -148,9 +150,16 @@ class Bordered final : public Step {
       const size_t x = across.first + (upright ? 0 : begin);
       const size_t top = y * g_.strides[0] - g_.padding[0] + down.begin;
       const size_t left = x * g_.strides[1] - g_.padding[1] + across.begin;
-      lines_.push_back({zones_.size(), size_t(end - begin), top * g_.input[1] + left,
+      const size_t work =
+          max(end - begin, kFewestPixels) * zone.runs.size() * (across.end - across.begin);
+      lines_.push_back({zones_.size(),
+                        size_t(end - begin),
+                        top * g_.input[1] + left,
                         size_t(upright ? g_.strides[0] * g_.input[1] : g_.strides[1]),
-                        y * g_.output[1] + x, size_t(upright ? g_.output[1] : 1)});
+                        y * g_.output[1] + x,
+                        size_t(upright ? g_.output[1] : 1),
+                        {work_, work}});
+      work_ += work;
     }
     zones_.push_back(std::move(zone));
   }
@@ -162,6 +171,7 @@ class Bordered final : public Step {
   StagePlan stage_;
   std::vector<Zone> zones_;
   std::vector<Line> lines_;
+  size_t work_ = 0;  // of all lines, in taps
 };
 
 }  // namespace

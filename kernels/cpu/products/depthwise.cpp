@@ -190,10 +190,13 @@ class Depthwise final : public Step {
                                         const Cells* filter) {
     for (const Cells* const* end = taps + count; taps < end; ++taps, filter += 4) {
       const Cells* cells = *taps + offset;
+      Cells weights[Vectors];
+      GEMMSERVE_UNROLL
+      for (size_t v = 0; v < Vectors; ++v) pin(weights[v] = filter[v]);  // or each use loads it
       GEMMSERVE_UNROLL
       for (size_t p = 0; p < Pixels; ++p, cells += step) {
         GEMMSERVE_UNROLL
-        for (size_t v = 0; v < Vectors; ++v) sums[p][v] = dot(sums[p][v], cells[v], filter[v]);
+        for (size_t v = 0; v < Vectors; ++v) sums[p][v] = dot(sums[p][v], cells[v], weights[v]);
       }
     }
   }

@@ -11,6 +11,8 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
+constexpr size_t kWarmOutputBytes = 32 << 10;  // fit the first-level cache
+
 // One thread's part.
 class Multiplier {
  public:
@@ -73,7 +75,7 @@ class Multiplier {
       for (size_t column = left; column < right; column += plan_.piece_columns) {
         const Sums sums = place(row, column, min(plan_.piece_columns, right - column));
         block_.panels = divide_up(sums.columns, kLanes);
-        block_.ahead = ahead.share(call++, calls);
+        block_.ahead = ahead.share(call++, 1, calls);
         if (!plan_.canvas) stage_.prefetch(sums);
         if (!fused_) {
           multiply_plainly(sums, row, column);
@@ -167,6 +169,7 @@ class Multiplier {
     if (size_of(stage_.output_type) == 4 && plan_.sums_fit_output(sums.columns)) {
       sums.stride = stage_.columns * 4;
       sums.data = static_cast<uint8_t*>(stage_.output) + sums.row * sums.stride + sums.column * 4;
+      block_.cold_sums = plan_.rows * sums.stride > kWarmOutputBytes;
     }
     block_.sums = sums.data;
     block_.sums_stride = sums.stride;

@@ -7,13 +7,6 @@
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-// Has a vector computed by this point, and not later.
-GEMMSERVE_INLINE void pin([[maybe_unused]] I32& x) {
-#ifdef __x86_64__
-  asm volatile("" : "+v"(x));
-#endif
-}
-
 // Made by Stage::prepare.
 struct Requantizer {
   static constexpr size_t kColumns = 4 * kLanes;

@@ -167,12 +167,13 @@ class Winograd final : public Step, Layout {
     const size_t threads = run.pool.threads_for(g.images * cycles());
     const size_t most = clamp(kBlockBytes / (positions * row_size), kFewestTiles, kMostTiles);
     if (threads > 1 && tiles < threads * kFewestTiles / 2) {
-      return convolve(run, stage, 0, tiles, threads);
+      return convolve(run, stage, 0, tiles, threads, true);
     }
     const size_t blocks = round_up(divide_up(tiles, most), threads);
     run.pool.share(threads, blocks, [&](Tasks& tasks) {
-      for (size_t i; tasks.next(i);) {
-        convolve(run, stage, tiles * i / blocks, tiles * (i + 1) / blocks, 1);
+      bool fetches = true;
+      for (size_t i; tasks.next(i); fetches = panels_size > second_level_cache() / 2) {
+        convolve(run, stage, tiles * i / blocks, tiles * (i + 1) / blocks, 1, fetches);
       }
     });
   }
@@ -212,9 +213,9 @@ class Winograd final : public Step, Layout {
   // How many lines of the tiles with this index along an axis lie inside the output.
   size_t wanted(int axis, size_t index) const { return min(M, g.output[axis] - index * M); }
 
-  // Tiles [begin, end) on up to `threads` threads.
-  void convolve(const Run& run, const Stage& stage, size_t begin, size_t end,
-                size_t threads) const {
+  // Tiles [begin, end) on up to `threads` threads. It `fetches` weights unless they are cached.
+  void convolve(const Run& run, const Stage& stage, size_t begin, size_t end, size_t threads,
+                bool fetches) const {
     const size_t tiles = end - begin;
     const size_t strips = divide_up(columns, strip_columns), batch = threads > 1 ? strips : 1;
     const size_t row_stride = spread(row_size), input_stride = spread(tiles * row_stride);
@@ -254,17 +255,10 @@ class Winograd final : public Step, Layout {
           std::memset(products + after * sums_size, 0, (tiles - after) * sums_size);
         }
         if (rows.count == 0) return;
-        Layout::kernel.multiply({inputs + position * input_stride + rows.first * row_stride,
-                                 b,
-                                 products + rows.first * sums_size,
-                                 row_stride,
-                                 panel_size,
-                                 sums_size,
-                                 rows.count,
-                                 panels,
-                                 depth,
-                                 {next, next + panels * panel_size},
-                                 true});
+        Layout::kernel.multiply(
+            {inputs + position * input_stride + rows.first * row_stride, b,
+             products + rows.first * sums_size, row_stride, panel_size, sums_size, rows.count,
+             panels, depth, fetches ? Ahead{next, next + panels * panel_size} : Ahead{}, true});
       });
       const size_t length = threads > 1 ? kRunPixels / 2 / M : tiles;
       each(batch * divide_up(tiles, length), [&](size_t i) {

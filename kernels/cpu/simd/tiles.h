@@ -15,45 +15,21 @@
 #include "core/isa.h"
 #include "core/memory.h"
 #include "products/requantizer.h"
+#include "simd/prefetcher.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 // Several instruction sets share a layer, and each needs its own copy of all this.
 namespace {
 
-// Fetches weights before they are needed. A single tile of rows reads each weight once, and streams
-// its own panels. Several tiles have time to spare for the weights of a later call.
-struct Prefetcher {
-  static constexpr size_t kLead = 16 * kVectorBytes;
+template <class Op>
+constexpr size_t kStepsInTurn = Op::kBBytes < kVectorBytes ? 4 : 2;
 
-  Ahead ahead;
-  bool streaming;
-
-  // Calls `work()`, which reads `Bytes` from each panel and moves `b` on, `count` times.
-  template <size_t Panels, size_t Bytes, class Work>
-  GEMMSERVE_INLINE void repeat(size_t count, const uint8_t* const& b, size_t panel_stride,
-                               const Work& work) {
-    constexpr size_t kLines = divide_up(Bytes, kCacheLine);
-    constexpr size_t kLinesAhead = divide_up(Panels * Bytes, 2 * kCacheLine);
-    if (streaming) {
-      for (; count > 0; --count) {
-        GEMMSERVE_UNROLL
-        for (size_t i = 0; i < Panels * kLines; ++i) {
-          __builtin_prefetch(b + i / kLines * panel_stride + i % kLines * kCacheLine + kLead);
-        }
-        work();
-      }
-    }
-    for (; count > 0 && ahead.next < ahead.end; --count) {
-      GEMMSERVE_UNROLL
-      for (size_t i = 0; i < kLinesAhead; ++i) {
-        __builtin_prefetch(ahead.next, 0, 2);
-        ahead.next += kCacheLine;
-      }
-      work();
-    }
-    for (; count > 0; --count) work();
-  }
-};
+// About how many turns the loop over the depth takes in a block.
+template <class Op>
+size_t turns_of(const Block& block) {
+  const size_t tiles = divide_up(block.rows, Op::kRows) * divide_up(block.panels, Op::kPanels);
+  return tiles * block.run_count * (block.depth / (Op::kGroup * kStepsInTurn<Op>));
+}
 
 // Adds one or more steps to a tile. An `Op` that walks the depth in another way specializes this.
 template <class Op>
@@ -78,7 +54,7 @@ struct DepthLoop {
       b += Op::kBBytes;
       asm volatile("" ::: "memory");  // or the next step's loads come early, and push sums aside
     };
-    constexpr size_t kSteps = Op::kBBytes < kVectorBytes ? 4 : 2;
+    constexpr size_t kSteps = kStepsInTurn<Op>;
     ahead.repeat<Panels, kSteps * Op::kBBytes>(steps / kSteps, b, panel_stride,
                                                [&]() __attribute__((always_inline)) {
                                                  GEMMSERVE_UNROLL
@@ -121,6 +97,15 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
       }
     }
   }
+  if (block.cold_sums) {  // stores that miss would wait for one another
+    GEMMSERVE_UNROLL
+    for (size_t r = 0; r < Rows; ++r) {
+      GEMMSERVE_UNROLL
+      for (size_t i = 0; i < Panels * kVectorBytes; i += kCacheLine) {
+        __builtin_prefetch(out + r * stride + i, 1);
+      }
+    }
+  }
   const DepthRun *run = block.runs, *const end = run + block.run_count;
   do {
     DepthLoop<Op>::run(sums, a + run->a, block.a_stride, b + run->b, block.panel_stride,
@@ -139,19 +124,17 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
 // `count` tiles of `rows` rows, one below the other.
 template <class Op, size_t Rows, size_t Panels>
 __attribute__((noinline)) void multiply_tiles(const Block& block, size_t row, size_t panel,
-                                              size_t rows, size_t count, Prefetcher& prefetcher) {
+                                              size_t rows, size_t count, Prefetcher& ahead) {
   if constexpr (Rows > 1) {
     if (rows < Rows)
-      return multiply_tiles<Op, Rows - 1, Panels>(block, row, panel, rows, count, prefetcher);
+      return multiply_tiles<Op, Rows - 1, Panels>(block, row, panel, rows, count, ahead);
   }
-  Prefetcher ahead = prefetcher;
   const uint8_t* a = block.a + row * block.a_stride;
   const uint8_t* const b = block.b + panel * block.panel_stride;
   uint8_t* out = block.sums + row * block.sums_stride + panel * kVectorBytes;
   for (; count > 0; --count, a += Rows * block.a_stride, out += Rows * block.sums_stride) {
     multiply_tile<Op, Rows, Panels>(block, a, b, out, ahead);
   }
-  prefetcher = ahead;
 }
 
 // All rows of `Panels` panels.
@@ -180,7 +163,7 @@ void multiply_panels(const Block& block, size_t panel, Prefetcher& ahead) {
 template <class Op>
 void multiply(const Block& block) {
   constexpr size_t kFewRows = Op::kRows / 3;
-  Prefetcher ahead{block.ahead, block.sole && block.rows <= Op::kRows};
+  Prefetcher ahead(block.ahead, turns_of<Op>(block), block.sole && block.rows <= Op::kRows);
   if (block.rows <= kFewRows)
     return multiply_panels<Op, kFewRows, 2 * Op::kPanels>(block, 0, ahead);
   multiply_panels<Op, Op::kRows, Op::kPanels>(block, 0, ahead);

@@ -79,6 +79,14 @@ GEMMSERVE_INLINE I32 add_saturated(I32 a, I32 b) {
   return clamp(a, INT32_MIN - min(b, I32{}), INT32_MAX - max(b, I32{})) + b;
 }
 
+// Has a vector in a register by this point, and not later.
+template <class V>
+GEMMSERVE_INLINE void pin([[maybe_unused]] V& x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 // Copies at most a vector's bytes without a call, as two pieces that may overlap.
 template <size_t Piece = kVectorBytes>
 GEMMSERVE_INLINE void copy_short(void* to, const void* from, size_t size) {
