@@ -78,7 +78,7 @@ struct MatrixKernel {
   Operands a;
   size_t group;
   size_t depth_step;      // a multiple of group
-  size_t row_step;        // 1, but for `bytes`
+  size_t row_step;        // only a kernel of `bytes` may have more than 1
   size_t tile_rows;       // blocks run best on multiples of this
   size_t macs_per_cycle;  // roughly, to weigh methods and to size tasks
   Fusion fusion = Fusion::kNone;

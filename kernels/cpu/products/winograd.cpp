@@ -171,7 +171,7 @@ class Winograd final : public Step, Layout {
     }
     const size_t blocks = round_up(divide_up(tiles, most), threads);
     run.pool.share(threads, blocks, [&](Tasks& tasks) {
-      bool fetches = true;
+      bool fetches = true;  // after one block, small weights are in this core's cache
       for (size_t i; tasks.next(i); fetches = panels_size > second_level_cache() / 2) {
         convolve(run, stage, tiles * i / blocks, tiles * (i + 1) / blocks, 1, fetches);
       }
@@ -249,7 +249,7 @@ class Winograd final : public Step, Layout {
             order.without(Math::spares(position / kSide, wanted(0, tiles_down - 1)),
                           Math::spares(position % kSide, wanted(1, tiles_across - 1)));
         uint8_t* const products = sums + (i % batch * positions + position) * sums_stride;
-        if (done == 0) {
+        if (done == 0) {  // later strips spare the same rows, and the kernel leaves those alone
           const size_t after = rows.first + rows.count;
           std::memset(products, 0, rows.first * sums_size);
           std::memset(products + after * sums_size, 0, (tiles - after) * sums_size);

@@ -17,7 +17,7 @@ class TileOrder {
   // Tiles are numbered line by line, in images of `down` × `across`.
   TileOrder(Span tiles, size_t down, size_t across)
       : first_(tiles.first), rows_(tiles.count * sizeof(size_t)) {
-    size_t* const rows = rows_.data<size_t>();
+    size_t* const rows = rows_.data<size_t>();  // a counting sort: they hold places at first
     size_t next[kPlaces] = {};
     for (size_t i = 0, x = first_ % across, y = first_ / across % down; i < tiles.count; ++i) {
       const bool right = x + 1 == across, bottom = y + 1 == down;

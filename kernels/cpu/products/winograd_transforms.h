@@ -88,7 +88,7 @@ struct Transforms<4, Float> {
   template <class V>
   static GEMMSERVE_INLINE void input(V (&x)[6], V (&y)[6], size_t wanted) {
     // Two outputs do not depend on x[4], so it may be whatever makes y[0] zero. No y is then more
-    // than 12 times the largest x, and both dimensions together still fit int16.
+    // than 12 times the largest x, and 12·12·128 still fits int16 once inputs are centred.
     if (spares(0, wanted)) x[4] = add_scaled(x[2], 4, x[2] - x[0]);
     const V even_a = add_scaled(x[4], -bb, x[2]), odd_a = add_scaled(x[3], -bb, x[1]);
     const V even_b = add_scaled(x[4], -aa, x[2]), odd_b = add_scaled(x[3], -aa, x[1]);

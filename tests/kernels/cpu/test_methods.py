@@ -52,7 +52,7 @@ def test_winograd_spares_only_what_overhangs_the_output(isa, threads, height, wi
     x[..., :2] = np.where(np.outer(signs[:height], signs[:width])[..., None] == [1, -1], 255, 0)
     case = conv(x, gaussian_bytes(rng, (72, 3, 3, 32)), input_zero_point=255)
     kernel = checked_kernel(CpuBackend(threads, isa), case)
-    assert "winograd" in kernel
+    assert ("winograd2" if height == 2 else "winograd4") in kernel
 
 
 @each_isa
