@@ -5,10 +5,11 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-// The output is written in tiles that stay in cache until all inputs have had their turn. A tile is
-// some whole rows or a piece of one, so each input's share of it is contiguous in that input.
+// The inputs take turns at each tile of the output, which stays in cache meanwhile. A tile is some
+// whole rows or a piece of one, so each input's share of it is contiguous in that input.
 class Concat final : public Step {
-  static constexpr size_t kTileBytes = 16 << 10;
+  static constexpr size_t kTileBytes = 16 << 10, kShortTurnBytes = 256;
+  static constexpr size_t kUncachedBytes = 16 << 20;  // fitted on Zen 4
 
  public:
   explicit Concat(const Fields& fields)
@@ -25,14 +26,16 @@ class Concat final : public Step {
   std::string kernel() const override { return "concat"; }
 
   void run(const Run& run) const override {
-    const size_t height = max<size_t>(kTileBytes / width_, 1), wide = divide_up(width_, kTileBytes);
+    const size_t height = tile_height(), wide = divide_up(width_, kTileBytes);
     const size_t tiles = divide_up(rows_, height) * wide;
     const size_t cycles = rows_ * (width_ / 8 + 2 * parts_.size());
     run.pool.for_ranges(tiles, 1, cycles, [&](size_t begin, size_t end) {
       const Scratch mapped(kTileBytes);
+      size_t row = begin / wide * height, left = begin % wide * kTileBytes;
       for (size_t tile = begin; tile < end; ++tile) {
-        const size_t row = tile / wide * height, left = tile % wide * kTileBytes;
         write_tile(run, row, min(height, rows_ - row), left, left + kTileBytes, mapped.data());
+        left = left + kTileBytes < width_ ? left + kTileBytes : 0;
+        if (left == 0) row += height;
       }
     });
   }
@@ -43,6 +46,14 @@ class Concat final : public Step {
     const uint8_t* table;
     size_t left, width;  // in bytes
   };
+
+  // Short turns keep all inputs and the output streaming at once, which is up to twice as quick
+  // from memory. Within the caches they only add work.
+  size_t tile_height() const {
+    const bool streams = rows_ * width_ >= kUncachedBytes;
+    const size_t bytes = streams ? min(kShortTurnBytes * parts_.size(), kTileBytes) : kTileBytes;
+    return max<size_t>(bytes / width_, 1);
+  }
 
   void write_tile(const Run& run, size_t row, size_t rows, size_t left, size_t right,
                   uint8_t* mapped) const {
@@ -63,13 +74,10 @@ class Concat final : public Step {
   }
 
   static void spread(const uint8_t* from, uint8_t* to, size_t rows, size_t size, size_t stride) {
+    if (size <= kVectorBytes) return spread_short(from, to, rows, size, stride);
     for (; rows > 0; --rows, from += size, to += stride) {
       fetch_ahead(from);
       fetch_ahead(to);
-      if (size <= kVectorBytes) {
-        copy_short(to, from, size);
-        continue;
-      }
       const size_t last = size - kVectorBytes;
       for (size_t i = 0; i < last; i += kVectorBytes) {
         fetch_ahead(from + i + kVectorBytes);
@@ -77,6 +85,20 @@ class Concat final : public Step {
         store(to + i, load<U8>(from + i));
       }
       store(to + last, load<U8>(from + last));
+    }
+  }
+
+  // Picks the size of copy_short's pieces once for all rows.
+  template <size_t Piece = kVectorBytes>
+  static void spread_short(const uint8_t* from, uint8_t* to, size_t rows, size_t size,
+                           size_t stride) {
+    if constexpr (Piece > 1) {
+      if (size < Piece) return spread_short<Piece / 2>(from, to, rows, size, stride);
+    }
+    for (; rows > 0; --rows, from += size, to += stride) {
+      fetch_ahead(from);
+      fetch_ahead(to);
+      copy_short<Piece>(to, from, size);
     }
   }
 

@@ -162,6 +162,7 @@ class IntegerReader {
   IntegerReader(const Integers& integers, const uint8_t* input, const int32_t* bias)
       : type_(integers.type),
         centred_(integers.zero_point.count == 1 && load<int32_t>(integers.zero_point.values) == 0),
+        biased_(bias),
         input_(input),
         zero_point_(integers.zero_point),
         bias_(Cycle{bias, integers.bias_count}) {}
@@ -172,6 +173,23 @@ class IntegerReader {
     const int32_t *zero_point = zero_point_.at(chunk.first), *bias = bias_.at(chunk.first);
     return with_integer_type(type_, [&](auto zero) {
       return centre(reinterpret_cast<const decltype(zero)*>(q), zero_point, bias);
+    });
+  }
+
+  // Gives `work` a function that returns the same values, a vector at a time. Where none can
+  // saturate, they are computed only then, which saves a pass.
+  template <class Work>
+  void read_lazily(Chunk chunk, const Work& work) {
+    if (type_ == Type::kInt32 || biased_) {
+      return work([x = read(chunk).values](size_t i) { return load<I32>(x + i); });
+    }
+    const uint8_t* bytes = spare_.read(input_, size_of(type_), chunk);
+    const int32_t* zero_point = zero_point_.at(chunk.first);
+    with_integer_type(type_, [&](auto zero) {
+      work([q = reinterpret_cast<const decltype(zero)*>(bytes), zero_point](size_t i) {
+        fetch_ahead(q + i);
+        return widen_first(q + i, kLanes) - load<I32>(zero_point + i);
+      });
     });
   }
 
@@ -204,7 +222,7 @@ class IntegerReader {
   }
 
   Type type_;
-  bool centred_;
+  bool centred_, biased_;
   const uint8_t* input_;
   CycleReader zero_point_, bias_;
   Spare spare_;
@@ -227,12 +245,14 @@ class Dequantize final : public Step {
       CycleReader scales(scale_);
       Spare spare;
       for_chunks(begin, end, [&](Chunk chunk) {
-        const int32_t *x = reader.read(chunk).values, *scale = scales.at(chunk.first);
-        spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
-          for (size_t i = 0; i < chunk.count; i += kLanes) {
-            fetch_ahead(to + 4 * i);
-            store(to + 4 * i, to_float(load<I32>(x + i)) * load<F32>(scale + i));
-          }
+        const int32_t* scale = scales.at(chunk.first);
+        reader.read_lazily(chunk, [&](auto value) {
+          spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
+            for (size_t i = 0; i < chunk.count; i += kLanes) {
+              fetch_ahead(to + 4 * i);
+              store(to + 4 * i, to_float(value(i)) * load<F32>(scale + i));
+            }
+          });
         });
       });
     });

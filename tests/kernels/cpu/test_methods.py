@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from gemmserve.kernels.buffers import Constant
+from gemmserve.kernels.buffers import UINT8, Buffer, Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
+from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
-from gemmserve.kernels.steps import Conv, Window
+from gemmserve.kernels.steps import Concat, Conv, Window
 from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, product, run
 from tests.kernels.harness import Cache, Expectation
 from tests.reference.fixed_point import rescale_by
@@ -209,3 +210,17 @@ def test_float_bits_depend_on_neither_batch_nor_threads(isa, rng):
         for threads, part in [(1, slice(2, 3)), (3, slice(1, 3)), (3, slice(None))]:
             got = run(CpuBackend(threads, isa), build(x[part], weights, **options))
             assert got.tobytes() == whole[part].tobytes()
+
+
+@pytest.mark.parametrize("widths", [(64, 64), (1, 3, 7, 20, 33, 100), (900, 5), (20_000, 17_000)])
+def test_concat_of_more_than_the_caches_hold(widths, rng):
+    rows = (16 << 20) // sum(widths) + 2
+    x = [np.frombuffer(rng.bytes(rows * width), np.uint8).reshape(rows, width) for width in widths]
+    table = rng.permutation(256).astype(np.uint8)
+    inputs = tuple(Buffer(UINT8, part.shape) for part in x)
+    output = Buffer(UINT8, (rows, sum(widths)))
+    step = Concat(inputs=inputs, tables=(None, table) * (len(x) // 2), output=output)
+    expected = np.hstack([table[part] if i % 2 else part for i, part in enumerate(x)])
+    for isa in available_isas():
+        executable = CpuBackend(3, isa).compile(Program(inputs, (output,), (step,)), Cache())
+        assert np.array_equal(executable.run(x)[0], expected), isa
