@@ -22,6 +22,7 @@ _FIELDS = ("input", "weights")
 # many outputs, at up to this many bytes a pixel however few the channels are.
 _DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256
 _USUAL_WEIGHTS = {"NCHW": "OIHW", "NHWC": "OHWI"}
+_WEIGHTS_HOMES = {"OIHW": "PyTorch", "OHWI": "LiteRT", "HWIO": "Keras"}
 
 
 class Conv(StagedOperator):
@@ -99,32 +100,34 @@ class Conv(StagedOperator):
             raise invalid("weights.axis", complaint)
 
     def _check_channels(self, weights_layout: str) -> None:
-        def channels(layout: str, weights: str) -> tuple[int, int]:
-            taken = self.weights.shape[weights.index("I")] * self.groups
-            return self.input.shape[layout.index("C")], taken
-
-        given, taken = channels(self.layout, weights_layout)
+        given, taken = self._channels(self.layout, weights_layout)
         if given != taken:
-            other = "NHWC" if self.layout == "NCHW" else "NCHW"
-            guesses = [
-                (f"layout to {other}", other, self.weights_layout or _USUAL_WEIGHTS[other]),
-                *((f"weights_layout to {w}", self.layout, w) for w in ("OIHW", "OHWI", "HWIO")),
-                (
-                    f"layout to {other} and weights_layout to {weights_layout}",
-                    other,
-                    weights_layout,
-                ),
-            ]
-            fits = [guess for guess, *layouts in guesses if len(set(channels(*layouts))) == 1]
+            cures = [cure for layout in _USUAL_WEIGHTS if (cure := self._cure_as(layout))]
             if given % (per_group := taken // self.groups) == 0:
-                fits.append(f"groups to {given // per_group}")
+                cures.append(f"groups to {given // per_group}")
+            advice = f"set {', or '.join(cures)}?" if cures else "they must be equal"
             raise GemmserveError(
                 f"input has {given} channels as {self.layout}, but the weights take {taken} as "
-                f"{weights_layout}; {f'set {fits[0]}?' if fits else 'they must be equal'}",
+                f"{weights_layout}; {advice}",
                 field="weights",
             )
         if (outputs := self.weights.shape[weights_layout.index("O")]) % self.groups:
             raise invalid("groups", f"must divide the weights' {outputs} output channels")
+
+    def _channels(self, layout: str, weights_layout: str) -> tuple[int, int]:
+        """Those that the input has, and those that the weights take."""
+        taken = self.weights.shape[weights_layout.index("I")] * self.groups
+        return self.input.shape[layout.index("C")], taken
+
+    def _cure_as(self, layout: str) -> str:
+        """Names every layout of the weights that fits, since a wrong one would run all the same."""
+        fits = " or ".join(
+            f"{weights} (as in {home})"
+            for weights, home in _WEIGHTS_HOMES.items()
+            if len(set(self._channels(layout, weights))) == 1
+        )
+        change = f"layout to {layout} and " * (layout != self.layout)
+        return fits and f"{change}weights_layout to {fits}"
 
     def _sums(self, builder: Builder, image: Value, weights: Value) -> product.Sums:
         batch, height, width, channels = image.shape
