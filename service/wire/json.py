@@ -238,6 +238,8 @@ def _parse(text: bytes, subject: str, in_part: bool) -> Any:
         cure = "it is UTF-16; save it as UTF-8"
     elif text[-5:].lower().endswith((b".json", b".npy")):
         cure = "it is a file's name; to send the file, put @ before it"
+        if b"=@" in text[:200]:
+            cure = "it names files for a form; give them to curl with -F, not -d"
     raise GemmserveError(
         f"{subject} is not valid JSON: {cure if text else 'it is empty'}", "unreadable"
     )
