@@ -8,7 +8,7 @@ namespace {
 // The inputs take turns at each tile of the output, which stays in cache meanwhile. A tile is some
 // whole rows or a piece of one, so each input's share of it is contiguous in that input.
 class Concat final : public Step {
-  static constexpr size_t kTileBytes = 16 << 10, kShortTurnBytes = 256;
+  static constexpr size_t kTileBytes = 16 << 10, kShortTurnBytes = 256, kLongRunBytes = 4 << 10;
   static constexpr size_t kUncachedBytes = 16 << 20;  // fitted on Zen 4
 
  public:
@@ -75,6 +75,7 @@ class Concat final : public Step {
 
   static void spread(const uint8_t* from, uint8_t* to, size_t rows, size_t size, size_t stride) {
     if (size <= kVectorBytes) return spread_short(from, to, rows, size, stride);
+    if (rows == 1 && size >= kLongRunBytes) return void(std::memcpy(to, from, size));
     for (; rows > 0; --rows, from += size, to += stride) {
       fetch_ahead(from);
       fetch_ahead(to);
