@@ -193,14 +193,34 @@ class IntegerReader {
     });
   }
 
+  // Likewise for int32 with a bias, in the hope that all values are tame. If this returns false,
+  // they were not, or the input is of another kind, and `work` has yet to be done.
+  template <class Work>
+  bool read_if_tame(Chunk chunk, const Work& work) {
+    if (type_ != Type::kInt32 || !centred_ || !biased_) return false;
+    const uint8_t* q = spare_.read(input_, sizeof(int32_t), chunk);
+    const int32_t* bias = bias_.at(chunk.first);
+    U32 terms{};
+    work([=, &terms](size_t i) __attribute__((always_inline)) {
+      const U32 x = load<U32>(q + 4 * i), addend = load<U32>(bias + i);
+      terms |= (x + kLarge) | (addend + kLarge);
+      return I32(x + addend);
+    });
+    return are_small(terms);
+  }
+
  private:
+  static constexpr uint32_t kLarge = kTameSum / 4;
+
+  // Given all bits of each term + kLarge.
+  static bool are_small(U32 terms) { return !any(I32(terms >= 2 * kLarge)); }
+
   // Saturation is rare, so a chunk is first summed without, and again if any term was large.
   template <class T>
   Centred centre(const T* q, const int32_t* zero_point, const int32_t* bias) {
     constexpr bool kWide = sizeof(T) == 4;
-    constexpr uint32_t kLarge = kTameSum / 4;
     const bool in_place = kWide && centred_ && !bias;
-    U32 terms{};  // all bits of term + kLarge
+    U32 terms{};
     for (size_t i = 0; i < kChunk; i += kLanes) {
       I32 x = widen_first(q + i, kLanes);
       if (kWide) terms |= U32(x) + kLarge;
@@ -212,7 +232,7 @@ class IntegerReader {
       }
       store(values_ + i, x);
     }
-    const bool tame = (centred_ || !kWide) && !any(I32(terms >= 2 * kLarge));
+    const bool tame = (centred_ || !kWide) && are_small(terms);
     if (in_place) return {reinterpret_cast<const int32_t*>(q), tame};
     for (size_t i = 0; !tame && i < kChunk; ++i) {
       const int64_t x = int64_t{q[i]} - zero_point[i] + (bias ? bias[i] : 0);
@@ -286,8 +306,8 @@ class Requantize final : public Step {
         multiplier_(channel_cycle(fields, "rescale.multiplier")),
         exponent_(channel_cycle(fields, "rescale.exponent")) {
     const auto* exponents = static_cast<const int32_t*>(exponent_.values);
-    shrinks_ = exponents && rule_ != Rule::kFloat &&
-               *std::max_element(exponents, exponents + exponent_.count) <= 0;
+    quick_ = exponents && rule_ != Rule::kFloat && levels_.type != Type::kInt32 &&
+             *std::max_element(exponents, exponents + exponent_.count) <= 0;
     const bool bytes = size_of(integers_.type) == 1 && size_of(levels_.type) == 1;
     tabulated_ = bytes && !integers_.bias_count && integers_.zero_point.count == 1 &&
                  multiplier_.count == 1 && exponent_.count == 1 && levels_.uniform();
@@ -315,22 +335,21 @@ class Requantize final : public Step {
     CycleReader multipliers(multiplier_), exponents(exponent_);
     LevelWriter writer(levels_, output, input, integers_.type);
     for_chunks(begin, end, [&](Chunk chunk) {
-      write(reader.read(chunk), multipliers.at(chunk.first), exponents.at(chunk.first), writer,
-            chunk);
+      const int32_t *m = multipliers.at(chunk.first), *e = exponents.at(chunk.first);
+      const auto quickly = [&](auto value) { write_quickly(value, m, e, writer, chunk); };
+      if (quick_ && reader.read_if_tame(chunk, quickly)) return;
+      const auto [x, tame] = reader.read(chunk);
+      if (quick_ && tame) return quickly([x = x](size_t i) { return load<I32>(x + i); });
+      write(x, m, e, writer, chunk);
     });
   }
 
-  void write(Centred centred, const int32_t* m, const int32_t* e, LevelWriter& writer,
+  void write(const int32_t* x, const int32_t* m, const int32_t* e, LevelWriter& writer,
              Chunk chunk) const {
     const Rule rule = rule_;
-    const int32_t* x = centred.values;
     if (levels_.type == Type::kInt32) {
       return writer.write_wide(
           chunk, [=](size_t i) { return m ? rescale_wide(rule, x[i], m[i], e[i]) : x[i]; });
-    }
-    if (shrinks_ && centred.tame) {
-      return rule == Rule::kDouble ? write_quickly<Rule::kDouble>(x, m, e, writer, chunk)
-                                   : write_quickly<Rule::kSingle>(x, m, e, writer, chunk);
     }
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
       const I32 value = load<I32>(x + i);
@@ -339,14 +358,22 @@ class Requantize final : public Step {
     });
   }
 
-  template <Rule TheRule>
-  static void write_quickly(const int32_t* x, const int32_t* m, const int32_t* e,
-                            LevelWriter& writer, Chunk chunk) {
+  // For tame values.
+  template <class Value>
+  void write_quickly(Value value, const int32_t* m, const int32_t* e, LevelWriter& writer,
+                     Chunk chunk) const {
+    if (rule_ == Rule::kDouble) return write_by<Rule::kDouble>(value, m, e, writer, chunk);
+    write_by<Rule::kSingle>(value, m, e, writer, chunk);
+  }
+
+  template <Rule TheRule, class Value>
+  static GEMMSERVE_INLINE void write_by(Value value, const int32_t* m, const int32_t* e,
+                                        LevelWriter& writer, Chunk chunk) {
     writer.write(chunk, [=](size_t i) __attribute__((always_inline)) {
       QuickRescaler rescaler;
       rescaler.set_fixed(TheRule, load<I32>(m + i), load<I32>(e + i));
       constexpr Form kForm = TheRule == Rule::kDouble ? Form::kSignedFixed : Form::kFixed;
-      return rescaler.apply<kForm>(load<I32>(x + i));
+      return rescaler.apply<kForm>(value(i));
     });
   }
 
@@ -355,7 +382,7 @@ class Requantize final : public Step {
   Levels levels_;
   Rule rule_;
   Cycle multiplier_, exponent_;
-  bool shrinks_;    // by fixed-point multipliers under 1
+  bool quick_;      // to 8 or 16 bits, by fixed-point multipliers under 1
   bool tabulated_;  // 8 bits to 8 bits, alike in all channels
   uint8_t table_[256];
 };

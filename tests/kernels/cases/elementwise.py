@@ -173,6 +173,22 @@ def requantize(draw, large=False):
 
 
 @family(30)
+def requantize_outliers(draw):
+    """Sums with a bias, of which a few are huge: a quick method must notice, and start again."""
+    dtype, shape = draw.pick(*BYTES), channel_shape(draw, large=False)
+    ends = (-(2**31), 2**31 - 1, 2**30, -(2**30), 2**29)
+    x = draw.sprinkle(draw.integers(INT32, shape) >> 16, ends, share=draw.pick(0, 0.001, 0.02))
+    return steps.Requantize(
+        input=draw.input(x),
+        input_zero_point=np.zeros(shape[1], INT32),
+        bias=draw.parameter(draw.bias(shape[1] * shape[2], 9999)),
+        rescale=rescale_by(draw.pick(*Rule), draw.real(1e-3, 1e-2, shape[1])),
+        levels=levels(draw, dtype, shape[1]),
+        output=Buffer(dtype, shape),
+    )
+
+
+@family(30)
 def requantize_ties(draw):
     dtype, shape = draw.pick(*INTEGERS), channel_shape(draw, large=False)
     multipliers = draw.multipliers(shape[1], near=draw.real(2**-16, 2))
