@@ -106,7 +106,8 @@ CONV = [
     (
         IMAGE | {"input": ones(1, 5, 5, 3), "weights": ones(4, 3, 3, 3)},
         "weights",
-        "set layout to NHWC and weights_layout to OIHW (as in PyTorch) or OHWI (as in LiteRT) or",
+        "set layout to NHWC and weights_layout to OIHW (as in PyTorch) or OHWI (as in LiteRT) or "
+        "HWIO (as in Keras)?",
     ),
     (
         {"input": ones(1, 9, 9, 3), "weights": ones(3, 3, 3, 8), "layout": "NHWC"},
@@ -118,7 +119,11 @@ CONV = [
         "weights",
         "set layout to NHWC and weights_layout to OIHW (as in PyTorch), or groups to 4?",
     ),
-    (IMAGE | {"weights": ones(4, 2, 2, 3)}, "weights", "to OHWI (as in LiteRT)?"),
+    (
+        IMAGE | {"weights": ones(4, 2, 2, 3)},
+        "weights",
+        "set weights_layout to OHWI (as in LiteRT)?",
+    ),
     (IMAGE | {"weights": ones(3, 1, 2, 2)}, "weights", "set groups to 3?"),
     (IMAGE | {"input": ones(3, 5, 5)}, "input", "add a batch axis"),
     (IMAGE | {"dilations": 3}, "input", "the window spans 7"),
