@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.problems import INPUT_SCALE, Problem, multiply
 from gemmserve.kernels.buffers import Array
-from tests.reference.fixed_point import derive_rescale, rescale
+from gemmserve.kernels.reference.fixed_point import derive_rescale, rescale
 
 RULES = ("float", "double_f32", "double", "single")  # the peers' own comes first
 

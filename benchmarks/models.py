@@ -28,9 +28,9 @@ from benchmarks.suites import model_target
 from benchmarks.timing import time_interleaved
 from examples import resnet
 from gemmserve import Engine, TensorInfo
-from gemmserve.engine.devices.job import Job
+from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.graph.files import model_bytes
-from gemmserve.engine.plan import Plan
+from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas
 from gemmserve.kernels.cpu.backend import CpuExecutable

@@ -25,7 +25,7 @@ from benchmarks.timing import time_interleaved
 from gemmserve import Engine, Tensor
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import processor_name
-from tests.reference import fixed_point
+from gemmserve.kernels.reference import fixed_point
 
 _SIZE = 64 << 20
 _ROWS = 4096

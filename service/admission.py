@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from enum import Enum
 from typing import NamedTuple
 
-from gemmserve.engine.devices.queue import DeviceQueue
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.safetensors import header_end
+from gemmserve.engine.runtime.queue import DeviceQueue
+from gemmserve.engine.tensors.safetensors import header_end
 from gemmserve.service.pacing import Refusals, Turns
 from gemmserve.service.settings import ServerSettings
 

@@ -13,10 +13,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
-from gemmserve.engine.core import Core
+from gemmserve.engine.api.core import Core
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
-from gemmserve.engine.functions import OPERATORS
 from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.admission import THREADS, Admission
 from gemmserve.service.compute import Compute
 from gemmserve.service.front import Front, internal_error, refuse

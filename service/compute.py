@@ -16,14 +16,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gemmserve.engine.core import Core
-from gemmserve.engine.devices.job import Job
-from gemmserve.engine.devices.queue import QueueFullError
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.compile.form import Purpose, split
+from gemmserve.engine.compile.operator import Operator, tensor_fields
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.form import Purpose, split
-from gemmserve.engine.functions.operator import Operator, tensor_fields
-from gemmserve.engine.safetensors import Bytes, header_end
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.runtime.queue import QueueFullError
+from gemmserve.engine.tensors.safetensors import Bytes, header_end
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange

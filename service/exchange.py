@@ -17,8 +17,8 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope
 
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
-from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.file import store_errors
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service import heap
 from gemmserve.service.admission import Admission, Lane, overloaded
 from gemmserve.service.reply import Reply

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from gemmserve.engine.devices.job import Job
-from gemmserve.engine.plan import Plan, Planner
-from gemmserve.engine.safetensors import Bytes, Entry, header_end
+from gemmserve.engine.compile.plan import Plan, Planner
+from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.tensors.safetensors import Bytes, Entry, header_end
 from gemmserve.service.wire import safetensors
 
 LONGEST_HEADER = 8192

@@ -17,8 +17,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from gemmserve.engine.core import Core
-from gemmserve.engine.devices.queue import DeviceQueue
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.runtime.queue import DeviceQueue
 from gemmserve.service.admission import Budget
 
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")

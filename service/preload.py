@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 
-from gemmserve.engine.core import Core
+from gemmserve.engine.api.core import Core
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.engine.store.record import Record

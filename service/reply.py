@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 
 RETRY_AFTER = 1  # seconds
 JOINED_AT_MOST = 1 << 16  # bytes that cost less to copy than a system call does

@@ -9,8 +9,8 @@ from platformdirs import user_data_path
 from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.functions.operator import explain
 from gemmserve.engine.settings import GIB, KIB, MIB, EngineSettings, Size, StoreLocation
 
 

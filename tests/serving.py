@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import httpx
 
 from gemmserve import Client, Engine
-from gemmserve.engine.core import Core
-from gemmserve.engine.devices.device import Device
-from gemmserve.engine.devices.forecast import Rates
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.runtime.forecast import Rates
 from gemmserve.service.app import create_app
 from gemmserve.service.front import Front
 from gemmserve.service.server import Server, listen, url_of
@@ -49,7 +49,7 @@ class BorrowedDevice(Device):
 
 
 def engine_with(*devices, **settings):
-    with mock.patch("gemmserve.engine.engine.Core", lambda checked: Core(checked, devices)):
+    with mock.patch("gemmserve.engine.api.engine.Core", lambda checked: Core(checked, devices)):
         return Engine(**settings)
 
 

@@ -14,8 +14,8 @@ from typing import Unpack, get_args, get_origin, get_type_hints
 import typer
 
 import gemmserve
+from gemmserve.engine.api.models import StepInfo
 from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.engine.models import StepInfo
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
 from tests.serving import serving

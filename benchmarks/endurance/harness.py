@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from gemmserve.engine.functions import find_operator
-from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.ops import find_operator
 from gemmserve.service.wire import media, safetensors
 from tests.serving import Served, server_process
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Array, Buffer, Constant, DType, Shape
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import FloatStage, IntegerStage, OutputStage, Rule, type_range
-from tests.reference.fixed_point import rescale_by
 
 _DEVIATION = 74  # of uniform bytes
 

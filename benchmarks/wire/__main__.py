@@ -17,8 +17,8 @@ from benchmarks.timing import time_interleaved
 from benchmarks.wire.load import Target
 from benchmarks.wire.servers import CLIENT_CORE, Servers
 from gemmserve import Client, Tensor
-from gemmserve.engine.functions.gemm import Gemm
-from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.ops.gemm import Gemm
 from gemmserve.kernels.cpu import processor_name
 from gemmserve.service.wire import media, safetensors
 

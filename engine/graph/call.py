@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gemmserve.engine.builder import Builder, Value, check_size
-from gemmserve.engine.dtypes import DTYPES
+from gemmserve.engine.compile.builder import Builder, Value, check_size
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.budget import Budget
 from gemmserve.engine.graph.graph import Node, malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
-from gemmserve.engine.tensor import TensorInfo
+from gemmserve.engine.tensors.dtypes import DTYPES
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import Array, Constant
 
 

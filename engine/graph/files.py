@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 
 ModelSource = str | os.PathLike[str] | Bytes
 

@@ -12,7 +12,7 @@ from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.graph import Graph, Node, Refusals, held, malformed, unsupported
 from gemmserve.engine.graph.read import element_type
 from gemmserve.engine.settings import MIB
-from gemmserve.engine.tensor import MAX_RANK
+from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array, Constant
 
 Arrays = Sequence[Array | None]

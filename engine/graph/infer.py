@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from gemmserve.engine.builder import Builder, Value
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.form import check_count
+from gemmserve.engine.compile.operator import Lowered, Operand, Operator
 from gemmserve.engine.errors import GemmserveError, invalid, suggest
-from gemmserve.engine.form import check_count
-from gemmserve.engine.functions.operator import Lowered, Operand, Operator
 from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.kernels.steps import Quantize

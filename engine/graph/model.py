@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NoReturn
 
-from gemmserve.engine.builder import Builder
+from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph import fold, norms, quantized, read, residuals, signatures
 from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted, unsupported
 from gemmserve.engine.graph.walk import Walk
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import ALONE, Record
-from gemmserve.engine.tensor import TensorInfo
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import Array
 
 # A model is tried with these lengths for a dynamic first axis, and for other dynamic axes.

@@ -13,7 +13,6 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto
 
-from gemmserve.engine.dtypes import DTYPES
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.census import check_fields
 from gemmserve.engine.graph.graph import (
@@ -26,7 +25,8 @@ from gemmserve.engine.graph.graph import (
     quoted,
     unsupported,
 )
-from gemmserve.engine.tensor import MAX_RANK
+from gemmserve.engine.tensors.dtypes import DTYPES
+from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array, Constant, DType
 
 OPSETS = range(9, onnx.defs.onnx_opset_version() + 1)

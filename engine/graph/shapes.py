@@ -9,7 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from gemmserve.engine.graph.graph import Node, malformed, unsupported
-from gemmserve.engine.tensor import MAX_RANK
+from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array, Shape
 
 RESHAPES = ("Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze")

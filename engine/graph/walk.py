@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.engine.builder import Builder, Value
+from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.budget import Budget, TooCostlyError
 from gemmserve.engine.graph.call import Call, Tensors, as_operand
@@ -16,7 +16,7 @@ from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, Refusals, held, u
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import RULES, linear
 from gemmserve.engine.settings import MIB
-from gemmserve.engine.tensor import TensorInfo
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
 
 _SHAPE_BUDGET = 16 * MIB

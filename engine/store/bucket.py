@@ -16,7 +16,6 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from obstore.store import S3Store
 
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.copies import Copies, Copy
 from gemmserve.engine.store.file import (
     MARKER,
@@ -29,7 +28,8 @@ from gemmserve.engine.store.file import (
 )
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.shelf import Commit
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.engine.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

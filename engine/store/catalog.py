@@ -13,7 +13,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.shelf import Shelf
 from gemmserve.engine.store.watch import Watch
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.tensors.tensor import Tensor
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

@@ -24,7 +24,6 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from gemmserve.engine import safetensors
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.store.record import (
     Member,
@@ -33,7 +32,8 @@ from gemmserve.engine.store.record import (
     record_digest,
     tensor_digest,
 )
-from gemmserve.engine.tensor import Tensor, TensorInfo, quantization_of
+from gemmserve.engine.tensors import safetensors
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, quantization_of
 from gemmserve.kernels.buffers import Array
 
 FORMAT = 1

@@ -12,7 +12,6 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
-from gemmserve.engine import safetensors
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.store.file import (
     DAMAGE,
@@ -31,7 +30,8 @@ from gemmserve.engine.store.file import (
 )
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.shelf import Commit
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.tensors import safetensors
+from gemmserve.engine.tensors.tensor import Tensor
 
 _PARTIAL = ".partial"  # ends the name of a file that is still being written
 _COARSEST_CLOCK = 2.0  # seconds within which two changes may leave a folder with the same time

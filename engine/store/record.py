@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gemmserve.engine.safetensors import raw_bytes
-from gemmserve.engine.tensor import Tensor, TensorInfo, tensor_of
+from gemmserve.engine.errors import GemmserveError, shorten, suggest
+from gemmserve.engine.tensors.safetensors import raw_bytes
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, tensor_of
 from gemmserve.kernels.buffers import Array
 
 ALONE = ""  # the key of a tensor that is not part of a group
@@ -71,3 +72,13 @@ def record_digest(digests: Mapping[str, str]) -> str:
     if ALONE in digests:
         return digests[ALONE]
     return f"sha256:{hashlib.sha256(orjson.dumps(sorted(digests.items()))).hexdigest()}"
+
+
+def select(record: Record, key: str | None, field: str = "name") -> Member | Mapping[str, Member]:
+    if key is None:
+        return record.members if record.is_group else record.members[ALONE]
+    if not record.is_group or key not in record.members:
+        cure = suggest(key, record.members) if record.is_group else "it is a single tensor"
+        message = f"{record.name} has no member {shorten(key)}; {cure}"
+        raise GemmserveError(message, "not_found", field)
+    return record.members[key]

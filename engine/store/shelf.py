@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from gemmserve.engine.store.record import Member, Record, tensor_digest
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.tensors.tensor import Tensor
 
 Commit = AbstractContextManager[object]
 

@@ -13,8 +13,8 @@ import numpy as np
 import orjson
 import typer
 
-from gemmserve.engine.engine import Engine
-from gemmserve.engine.tensor import Tensor
+from gemmserve.engine.api.engine import Engine
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.settings import read_settings
 

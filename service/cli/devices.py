@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import orjson
 import typer
 
-from gemmserve.engine.engine import Engine
+from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.service.client.blocking import Client
 from gemmserve.service.settings import read_settings

@@ -10,9 +10,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from gemmserve.engine.dtypes import is_8_bit
-from gemmserve.engine.engine import Engine
+from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import npy
 

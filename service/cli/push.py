@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.client import calls
 from gemmserve.service.client.http import DEFAULT_URL, Server

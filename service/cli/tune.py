@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gemmserve.engine.devices.opencl import discover_allowed
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.runtime.opencl import discover_allowed
 from gemmserve.kernels import opencl
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.service.cli.progress import progress_bar

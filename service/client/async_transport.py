@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any, cast
 
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.client.calls import Call, Result
 from gemmserve.service.client.http import BROKEN, Answer, Attempts, Server
 

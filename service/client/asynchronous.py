@@ -6,8 +6,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
-from gemmserve.engine.graph.files import ModelSource
-from gemmserve.engine.keywords import (
+from gemmserve.engine.api.keywords import (
     ConcatFields,
     ConvFields,
     GemmFields,
@@ -17,10 +16,11 @@ from gemmserve.engine.keywords import (
     StageFields,
     TensorLike,
 )
-from gemmserve.engine.methods import one_or_all
-from gemmserve.engine.models import ModelInfo
-from gemmserve.engine.tensor import Tensor
-from gemmserve.engine.weights import WeightsInfo
+from gemmserve.engine.api.methods import one_or_all
+from gemmserve.engine.api.models import ModelInfo
+from gemmserve.engine.api.weights import WeightsInfo
+from gemmserve.engine.graph.files import ModelSource
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.service.client import calls
 from gemmserve.service.client.async_transport import AsyncTransport
 from gemmserve.service.client.http import DEFAULT_URL, Server

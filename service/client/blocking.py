@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
+from gemmserve.engine.api.keywords import TensorLike
+from gemmserve.engine.api.methods import OperatorMethods
+from gemmserve.engine.api.models import ModelInfo
+from gemmserve.engine.api.weights import WeightsInfo
 from gemmserve.engine.graph.files import ModelSource
-from gemmserve.engine.keywords import TensorLike
-from gemmserve.engine.methods import OperatorMethods
-from gemmserve.engine.models import ModelInfo
-from gemmserve.engine.tensor import Tensor, TensorInfo
-from gemmserve.engine.weights import WeightsInfo
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls
 from gemmserve.service.client.http import DEFAULT_URL, Server
 from gemmserve.service.client.transport import Transport

@@ -17,7 +17,7 @@ import httptools
 import orjson
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.client.calls import Call
 
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -6,7 +6,7 @@ from starlette.types import Message
 from uvicorn.server import ServerState
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service import heap
 from gemmserve.service.http import framing
 from gemmserve.service.http.stream import PROGRESS, Stream

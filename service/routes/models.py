@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Path, Request
 from pydantic import BaseModel, Field
 
-from gemmserve.engine.core import Core
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.api.models import ModelInfo, StepInfo, store_model
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.infer import Infer
-from gemmserve.engine.models import ModelInfo, StepInfo, store_model
-from gemmserve.engine.safetensors import Bytes
 from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute, Endpoint
 from gemmserve.service.exchange import Exchange

@@ -7,8 +7,8 @@ from functools import partial
 
 from fastapi import Request
 
-from gemmserve.engine.functions import OPERATORS
-from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.compile.operator import Operator
+from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.compute import Compute, Endpoint
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.front import Front

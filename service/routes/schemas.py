@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel, Field
 
-from gemmserve.engine.functions.operator import Operator
+from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.store.catalog import NAME_PATTERN
 from gemmserve.service.wire import media
 

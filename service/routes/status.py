@@ -8,7 +8,7 @@ from typing import Any
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from gemmserve.engine.core import Core
+from gemmserve.engine.api.core import Core
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.front import Front
 from gemmserve.service.metrics import Metrics

@@ -12,12 +12,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from gemmserve.engine.core import Core
-from gemmserve.engine.devices.job import Job
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.api.models import ModelInfo, read_signature
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.graph.infer import Infer
-from gemmserve.engine.models import ModelInfo, read_signature
+from gemmserve.engine.runtime.job import Job
 from gemmserve.service.admission import Lane
 from gemmserve.service.compute import Compute
 from gemmserve.service.exchange import Exchange

@@ -10,15 +10,15 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Path, Query, Request
 from pydantic import BaseModel
 
-from gemmserve.engine.core import Core
-from gemmserve.engine.dtypes import DTYPES
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.api.weights import WeightsInfo, store_weights
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
-from gemmserve.engine.operands import lower_keys, read_tensor
-from gemmserve.engine.safetensors import MAX_HEADER_SIZE, Bytes, header_end
 from gemmserve.engine.store.catalog import check_name
 from gemmserve.engine.store.record import ALONE
-from gemmserve.engine.tensor import Tensor, TensorInfo, description_of
-from gemmserve.engine.weights import WeightsInfo, store_weights
+from gemmserve.engine.tensors.dtypes import DTYPES
+from gemmserve.engine.tensors.operands import lower_keys, read_tensor
+from gemmserve.engine.tensors.safetensors import MAX_HEADER_SIZE, Bytes, header_end
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of
 from gemmserve.service.admission import Lane
 from gemmserve.service.exchange import Exchange
 from gemmserve.service.reply import Reply, json_reply

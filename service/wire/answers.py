@@ -6,8 +6,8 @@ import json as python_json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from gemmserve.engine.safetensors import raw_bytes
-from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of
+from gemmserve.engine.tensors.safetensors import raw_bytes
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of, quantization_of
 from gemmserve.service.reply import Reply
 from gemmserve.service.wire import json, json_results, media, npy, safetensors
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gemmserve.engine.compile.form import MAX_TENSORS
+from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.form import MAX_TENSORS
-from gemmserve.engine.functions.operator import Arity
-from gemmserve.engine.operands import lower_keys
+from gemmserve.engine.tensors.operands import lower_keys
 
 
 def nest(

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import simdjson
 
+from gemmserve.engine.compile.form import check_count
 from gemmserve.engine.errors import GemmserveError, invalid, nested, shorten
-from gemmserve.engine.form import check_count
-from gemmserve.engine.safetensors import Bytes, raw_bytes
-from gemmserve.engine.tensor import Tensor, is_whole, parse_shape
+from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
+from gemmserve.engine.tensors.tensor import Tensor, is_whole, parse_shape
 from gemmserve.kernels.buffers import Array, DType
 from gemmserve.service.reply import Reply
 from gemmserve.service.wire import json, json_results, media

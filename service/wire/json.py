@@ -15,11 +15,11 @@ import numpy as np
 import orjson
 import simdjson
 
+from gemmserve.engine.compile.form import MAX_NESTING, MAX_TENSORS, check_count
+from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.form import MAX_NESTING, MAX_TENSORS, check_count
-from gemmserve.engine.functions.operator import Arity
-from gemmserve.engine.safetensors import Bytes
-from gemmserve.engine.tensor import MAX_RANK, Literal
+from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.engine.tensors.tensor import MAX_RANK, Literal
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList

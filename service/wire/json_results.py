@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gemmserve.engine.safetensors import Bytes
-from gemmserve.engine.tensor import Tensor, description_of
+from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.engine.tensors.tensor import Tensor, description_of
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.cpu import floats_as_text
 from gemmserve.service.wire.json import dumps

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from gemmserve.engine.errors import GemmserveError, shorten
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 
 JSON = "application/json"
 MULTIPART = "multipart/form-data"

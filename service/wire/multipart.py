@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from gemmserve.engine.compile.form import MAX_TENSORS
+from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.form import MAX_TENSORS
-from gemmserve.engine.functions.operator import Arity
-from gemmserve.engine.safetensors import Bytes
+from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.wire import dotted, json, media, npy
 
 if TYPE_CHECKING:

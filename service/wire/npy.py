@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from gemmserve.engine.errors import GemmserveError, shorten
-from gemmserve.engine.safetensors import Bytes, raw_bytes
+from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import media
 

@@ -10,15 +10,21 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gemmserve.engine import safetensors
-from gemmserve.engine.dtypes import is_ready, type_name
+from gemmserve.engine.compile.form import MAX_TENSORS, places
+from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.form import MAX_TENSORS, places
-from gemmserve.engine.functions.operator import Arity
-from gemmserve.engine.operands import Untyped, lower_keys, read_operand, read_tensor
-from gemmserve.engine.safetensors import Bytes, Entry, Header
 from gemmserve.engine.store.record import ALONE
-from gemmserve.engine.tensor import Tensor, TensorInfo, description_of, quantization_of, tensor_of
+from gemmserve.engine.tensors import safetensors
+from gemmserve.engine.tensors.dtypes import is_ready, type_name
+from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand, read_tensor
+from gemmserve.engine.tensors.safetensors import Bytes, Entry, Header
+from gemmserve.engine.tensors.tensor import (
+    Tensor,
+    TensorInfo,
+    description_of,
+    quantization_of,
+    tensor_of,
+)
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import dotted, json
 

@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gemmserve.engine.engine import Engine
+    from gemmserve.engine.api.engine import Engine
+    from gemmserve.engine.api.function import Function
+    from gemmserve.engine.api.lstm_converter import convert_lstm
+    from gemmserve.engine.api.models import ModelInfo
+    from gemmserve.engine.api.weights import WeightsInfo
     from gemmserve.engine.errors import GemmserveError
-    from gemmserve.engine.function import Function
-    from gemmserve.engine.lstm_converter import convert_lstm
-    from gemmserve.engine.models import ModelInfo
-    from gemmserve.engine.tensor import Tensor, TensorInfo
-    from gemmserve.engine.weights import WeightsInfo
+    from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
     from gemmserve.service.client.asynchronous import AsyncClient
     from gemmserve.service.client.blocking import Client
 
@@ -34,14 +34,14 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "service.client.asynchronous",
     "Client": "service.client.blocking",
-    "Engine": "engine.engine",
-    "Function": "engine.function",
+    "Engine": "engine.api.engine",
+    "Function": "engine.api.function",
     "GemmserveError": "engine.errors",
-    "ModelInfo": "engine.models",
-    "Tensor": "engine.tensor",
-    "TensorInfo": "engine.tensor",
-    "WeightsInfo": "engine.weights",
-    "convert_lstm": "engine.lstm_converter",
+    "ModelInfo": "engine.api.models",
+    "Tensor": "engine.tensors.tensor",
+    "TensorInfo": "engine.tensors.tensor",
+    "WeightsInfo": "engine.api.weights",
+    "convert_lstm": "engine.api.lstm_converter",
 }
 
 if not TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gemmserve import Tensor
-from tests.reference.fixed_point import derive_rescale, nearest, rescale, sat
+from gemmserve.kernels.reference.fixed_point import derive_rescale, nearest, rescale, sat
 
 ROUNDINGS = ["double_f32", "double", "single", "float"]
 f32 = np.float32

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import replace
 
-from gemmserve.engine.devices.device import Device
+from gemmserve.engine.runtime.device import Device
 from gemmserve.kernels.backend import DeviceFaultError
 from tests.serving import RATES, BorrowedDevice
 

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Tensor
+from gemmserve.kernels.reference.fixed_point import nearest
 from tests.engine.expected import (
     ROUNDINGS,
     centred,
@@ -17,7 +18,6 @@ from tests.engine.expected import (
     random_tensor,
     spread,
 )
-from tests.reference.fixed_point import nearest
 
 CURVES = [
     ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),

@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError, Tensor
-from gemmserve.engine.devices.cpu import CpuDevice
-from gemmserve.engine.devices.forecast import Forecast
-from gemmserve.engine.devices.job import Job
-from gemmserve.engine.form import split
-from gemmserve.engine.functions import OPERATORS
+from gemmserve.engine.compile.form import split
+from gemmserve.engine.ops import OPERATORS
+from gemmserve.engine.runtime.cpu import CpuDevice
+from gemmserve.engine.runtime.forecast import Forecast
+from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.expected import random_tensor
 from tests.engine.faults import ScriptedDevice
@@ -176,7 +176,7 @@ def test_requests_that_differ_otherwise_run_apart():
 
 
 def test_a_batch_copies_only_so_many_bytes(monkeypatch):
-    monkeypatch.setattr("gemmserve.engine.devices.device._BATCH_BYTES", 16)
+    monkeypatch.setattr("gemmserve.engine.runtime.device._BATCH_BYTES", 16)
     with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
         occupy(engine, device)
         jobs = [submit(engine, a=[[n]], b=[[2]]) for n in range(5)]  # 4 bytes in, and 4 out

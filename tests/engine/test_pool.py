@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
-from gemmserve.engine.pool import MAX_ENTRIES, OverBudgetError, Pool
+from gemmserve.engine.runtime.pool import MAX_ENTRIES, OverBudgetError, Pool
 from gemmserve.engine.store.record import Record
 from tests.serving import wait_until
 

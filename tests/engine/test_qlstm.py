@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks.random_lstm import Variant, random_lstm
 from gemmserve import GemmserveError, Tensor, TensorInfo
-from gemmserve.engine.form import split
-from gemmserve.engine.functions.qlstm import Qlstm
-from tests.reference import ReferenceBackend
+from gemmserve.engine.compile.form import split
+from gemmserve.engine.ops.qlstm import Qlstm
+from gemmserve.kernels.reference import ReferenceBackend
 from tests.serving import BorrowedDevice, engine_with
 
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=4)]

@@ -10,9 +10,9 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
-from gemmserve.engine.devices.job import Job
-from gemmserve.engine.form import split
-from gemmserve.engine.functions.gemm import Gemm
+from gemmserve.engine.compile.form import split
+from gemmserve.engine.ops.gemm import Gemm
+from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.store import file
 
 W = Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1)

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import Message
 
-from gemmserve.engine.functions import OPERATORS
 from gemmserve.engine.graph.signatures import SIGNATURES
-from gemmserve.engine.operands import TENSOR_FIELDS
+from gemmserve.engine.ops import OPERATORS
+from gemmserve.engine.tensors.operands import TENSOR_FIELDS
 from gemmserve.service.wire import media
 from tests.fuzz.seeds import BOUNDARY, FIELDS
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from gemmserve import Tensor
-from gemmserve.engine.functions import OPERATORS
-from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.wire import media, npy, safetensors
 from tests.fuzz.models import MODELS
 from tests.fuzz.subject import Request

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 import uvloop
 
-from gemmserve.engine.core import Core
+from gemmserve.engine.api.core import Core
 from gemmserve.service.app import create_app
 from gemmserve.service.settings import ServerSettings
 

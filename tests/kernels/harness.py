@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant
+from gemmserve.kernels.reference import evaluate
+from gemmserve.kernels.reference.products import float_error_bound, winograd_error_bound
 from gemmserve.kernels.steps import Product
-from tests.reference import evaluate
-from tests.reference.products import float_error_bound, winograd_error_bound
 
 # A float32 kernel whose name holds one of these words has that bound, a function of (step, load),
 # in place of `float_error_bound`.

@@ -13,10 +13,10 @@ import pytest
 
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Constant
+from gemmserve.kernels.reference.steps import MEANINGS
 from gemmserve.kernels.steps import Step
 from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import Cache, Expectation, compile_or_skip, guarded, with_guards
-from tests.reference.steps import MEANINGS
 
 
 @lru_cache(maxsize=1)

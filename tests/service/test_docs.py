@@ -8,7 +8,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 import pytest
 
 from gemmserve import Engine
-from gemmserve.engine.functions import OPERATORS
+from gemmserve.engine.ops import OPERATORS
 from tests.serving import serving
 
 

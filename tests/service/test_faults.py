@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gemmserve.engine.devices import recovery
+from gemmserve.engine.runtime import recovery
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.faults import ScriptedDevice

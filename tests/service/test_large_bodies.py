@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from gemmserve import GemmserveError
-from gemmserve.engine import safetensors
-from gemmserve.engine.functions.operator import Arity
+from gemmserve.engine.compile.operator import Arity
+from gemmserve.engine.tensors import safetensors
 from gemmserve.service.wire import json as wire_json
 from gemmserve.service.wire import long_lists, multipart, npy
 

@@ -14,8 +14,8 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from gemmserve.engine.form import split
-from gemmserve.engine.functions import OPERATORS
+from gemmserve.engine.compile.form import split
+from gemmserve.engine.ops import OPERATORS
 from gemmserve.service import exchange
 from gemmserve.service.wire import media, npy
 from tests.fuzz.seeds import UPLOADS

@@ -13,8 +13,8 @@ import pytest
 import uvloop
 
 from gemmserve import Client, GemmserveError
-from gemmserve.engine.functions import OPERATORS
-from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.ops import OPERATORS
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service import admission, pacing
 from gemmserve.service.admission import Lane

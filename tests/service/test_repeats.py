@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve.engine.devices import manager
-from gemmserve.engine.devices.job import joined_inputs
-from gemmserve.engine.functions.gemm import Gemm
-from gemmserve.engine.functions.operator import tensor_fields
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.ops.gemm import Gemm
+from gemmserve.engine.runtime import manager
+from gemmserve.engine.runtime.job import joined_inputs
 from gemmserve.service.compute import Compute
 from gemmserve.service.front import Front
 from gemmserve.service.pacing import Turns
@@ -28,7 +28,7 @@ ROW = np.float32([[1, 2, 3, 4]])
 def served(tmp_path, monkeypatch):
     # On a slow or busy machine, no job would be brief, and no two would share a turn.
     monkeypatch.setattr("gemmserve.service.pacing.LOOP_TURN", 100.0)
-    monkeypatch.setattr("gemmserve.engine.devices.manager._LONGEST_IN_PLACE", 100.0)
+    monkeypatch.setattr("gemmserve.engine.runtime.manager._LONGEST_IN_PLACE", 100.0)
     monkeypatch.setattr("gemmserve.service.compute._BATCH_IN_PLACE", 100.0)
     with serving(tmp_path, threads=1) as served:
         served.client.weights.put("w", W)

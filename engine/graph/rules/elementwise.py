@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.engine.builder import Value
-from gemmserve.engine.dtypes import is_8_bit
-from gemmserve.engine.functions import convert, pointwise
-from gemmserve.engine.functions.activation import Activation, as_float32, bit_patterns
-from gemmserve.engine.functions.output import Target
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph import norms, shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed
 from gemmserve.engine.graph.placed import Order, Placed
 from gemmserve.engine.graph.rules import linear
-from gemmserve.engine.tensor import Tensor, reshaped
+from gemmserve.engine.ops import convert, pointwise
+from gemmserve.engine.ops.activation import Activation, as_float32, bit_patterns
+from gemmserve.engine.ops.output import Target
+from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.tensor import Tensor, reshaped
 from gemmserve.kernels.buffers import FLOAT32
 from gemmserve.kernels.steps import Curve
 

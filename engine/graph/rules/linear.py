@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from gemmserve.engine.builder import Value
-from gemmserve.engine.dtypes import is_8_bit
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.functions import convert, pointwise
-from gemmserve.engine.functions.activation import NONE, Activation, bit_patterns
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.read import element_type
-from gemmserve.engine.tensor import (
+from gemmserve.engine.ops import convert, pointwise
+from gemmserve.engine.ops.activation import NONE, Activation, bit_patterns
+from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.tensor import (
     TensorInfo,
     along_axis,
     identity,

@@ -6,15 +6,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from gemmserve.engine.builder import Value
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.functions import pointwise
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import linear
-from gemmserve.engine.tensor import TensorInfo, quantization_of, reshaped
+from gemmserve.engine.ops import pointwise
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, reshaped
 from gemmserve.kernels.buffers import FLOAT32
 
 

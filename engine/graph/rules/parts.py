@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmserve.engine.builder import Value
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules.movement import with_one_scale
-from gemmserve.engine.tensor import MAX_RANK, reshaped
+from gemmserve.engine.tensors.tensor import MAX_RANK, reshaped
 from gemmserve.kernels.buffers import Constant
 
 _MOST_PICKED = 256  # each is a step of its own

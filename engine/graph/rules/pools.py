@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from gemmserve.engine.dtypes import is_8_bit
-from gemmserve.engine.functions import pool
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import windows
+from gemmserve.engine.ops import pool
+from gemmserve.engine.tensors.dtypes import is_8_bit
 
 
 def max_pool(call: Call) -> Placed:

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from gemmserve.engine.builder import Value
-from gemmserve.engine.dtypes import is_8_bit
-from gemmserve.engine.functions import pointwise
-from gemmserve.engine.functions.conv import Conv
-from gemmserve.engine.functions.gemm import Gemm
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph import shapes
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import windows
-from gemmserve.engine.tensor import TensorInfo, is_normal
+from gemmserve.engine.ops import pointwise
+from gemmserve.engine.ops.conv import Conv
+from gemmserve.engine.ops.gemm import Gemm
+from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.tensor import TensorInfo, is_normal
 from gemmserve.kernels.buffers import FLOAT32, INT32
 
 _MOST_CHANNELS = 1 << 22

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmserve.engine.builder import Value
-from gemmserve.engine.functions.pool import Sliding
+from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed, channels_last
+from gemmserve.engine.ops.pool import Sliding
 
 
 def as_image(call: Call, tensor: Placed) -> Value:

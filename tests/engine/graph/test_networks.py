@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Engine, TensorInfo
 from gemmserve.kernels.cpu import CpuBackend
+from gemmserve.kernels.reference import ReferenceBackend
 from tests.engine.faults import ScriptedDevice
 from tests.engine.graph.networks import (
     NETWORKS,
@@ -25,7 +26,6 @@ from tests.engine.graph.networks import (
     run,
 )
 from tests.engine.test_manager import occupy
-from tests.reference import ReferenceBackend
 from tests.serving import BorrowedDevice, engine_with, wait_until
 
 X = images()

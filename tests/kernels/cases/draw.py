@@ -14,9 +14,9 @@ import numpy as np
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Buffer, Constant
 from gemmserve.kernels.program import Program
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import QuantizedSum, Rule, type_range
 from gemmserve.kernels.steps import Window
-from tests.reference.fixed_point import rescale_by
 
 SCALE = float(os.environ.get("GEMMSERVE_TEST_SCALE", "1"))
 BYTES = (UINT8, INT8)

@@ -6,9 +6,9 @@ import numpy as np
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, Buffer
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import Rule, type_range
 from tests.kernels.cases.draw import BYTES, INTEGERS, SPECIAL_FLOATS, TYPES, family
-from tests.reference.fixed_point import rescale_by
 
 NUMBERS = [value for value in SPECIAL_FLOATS if not math.isnan(value)]
 FINITE = [value for value in SPECIAL_FLOATS if math.isfinite(value)]

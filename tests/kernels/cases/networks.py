@@ -6,9 +6,9 @@ import numpy as np
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import FloatStage, IntegerStage, Residual, Rule, type_range
 from tests.kernels.cases.draw import BYTES, family
-from tests.reference.fixed_point import rescale_by
 
 
 class Network:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Buffer, Constant
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import FloatStage, IntegerStage, Residual, Rule, type_range
 from gemmserve.kernels.steps import Conv, Gemm
 from tests.kernels.cases.draw import BYTES, family
-from tests.reference.fixed_point import rescale_by
 
 
 def draw_residual(draw, output):

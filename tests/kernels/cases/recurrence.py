@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from gemmserve.kernels.buffers import INT8, INT16, INT32, Buffer
+from gemmserve.kernels.reference.fixed_point import rescale_by
+from gemmserve.kernels.reference.lstm import CELL
 from gemmserve.kernels.stage import Rule
 from gemmserve.kernels.steps import LayerNorm, Lstm, Peephole, Projection
 from tests.kernels.cases.draw import family
-from tests.reference.fixed_point import rescale_by
-from tests.reference.lstm import CELL
 
 
 def lstm_step(draw, length, batch, cells, outputs):

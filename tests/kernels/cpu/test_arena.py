@@ -8,12 +8,12 @@ import pytest
 from gemmserve.kernels.buffers import UINT8, Buffer, Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from gemmserve.kernels.program import Program, plan_arena
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
 from gemmserve.kernels.steps import Conv, Window
 from tests.kernels.cases.draw import Case
 from tests.kernels.cpu.programs import gaussian_bytes
 from tests.kernels.harness import Cache, Expectation
-from tests.reference.fixed_point import rescale_by
 
 SUM = QuantizedSum(0.7, 0.6, -38.3, low=0, high=255)
 

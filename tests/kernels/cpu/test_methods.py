@@ -6,11 +6,11 @@ import pytest
 from gemmserve.kernels.buffers import UINT8, Buffer, Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from gemmserve.kernels.program import Program
+from gemmserve.kernels.reference.fixed_point import rescale_by
 from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
 from gemmserve.kernels.steps import Concat, Conv, Window
 from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, product, run
 from tests.kernels.harness import Cache, Expectation
-from tests.reference.fixed_point import rescale_by
 
 each_isa = pytest.mark.parametrize("isa", available_isas())
 needs_avx2 = pytest.mark.skipif("avx2" not in available_isas(), reason="no AVX2")

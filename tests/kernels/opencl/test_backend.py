@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmserve import Engine, GemmserveError
-from gemmserve.engine.pool import OverBudgetError, Pool
+from gemmserve.engine.runtime.pool import OverBudgetError, Pool
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
 from gemmserve.kernels.opencl import (

@@ -1,0 +1,1 @@
+"""`Engine`, `Function`, weights and models, as users see them."""

@@ -1,0 +1,92 @@
+"""An operator that is configured and prepared for one device, so that a call only computes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from gemmserve.engine.compile.form import Input, Place, places
+from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
+from gemmserve.engine.runtime.manager import DeviceManager
+from gemmserve.engine.tensors.dtypes import convert
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, as_array, quantization_of, tensor_of
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import Signature
+
+_new = object.__new__
+
+
+class Function:
+    """Made by `Engine.configure`. Any number of threads may run it at once.
+
+    It keeps the weights that it was configured with, whatever later becomes of their names.
+    """
+
+    def __init__(self, plan: Plan, manager: DeviceManager) -> None:
+        self._plan = plan
+        self._manager = manager
+        self._device = manager.place(plan)
+        try:
+            configured = self._device.configure(plan)
+        except Exception as error:
+            raise manager.explain(self._device, plan, error) from None
+        self._run = configured.executable.run
+        names = [sys.intern(str(place)) for place in plan.places]
+        self._match = Signature(names, plan.program.inputs).match
+        self._only = next(iter(plan.results.values())) if len(plan.results) == 1 else None
+        self.device: str = self._device.id
+        self.kernel: str = configured.kernel
+
+    def run(self, **inputs: Any) -> Any:
+        """Takes the data of each field that was configured with a `TensorInfo`.
+
+        Returns a `Tensor`, or a dict of them for several results.
+        """
+        arrays = self._match(inputs)
+        if arrays is None:
+            arrays = self._conform(inputs)
+        try:
+            outputs = self._run(arrays)
+        except Exception as error:
+            raise self._manager.explain(self._device, self._plan, error) from None
+        if self._only is not None:
+            tensor = _new(Tensor)  # as in tensor_of, whose call a small product would notice
+            tensor.data = outputs[0]
+            tensor.info = self._only
+            return tensor
+        results = zip(self._plan.results.items(), outputs, strict=True)
+        return {name: tensor_of(data, info) for (name, info), data in results}
+
+    def _conform(self, inputs: dict[str, Any]) -> list[Array]:
+        form = self._plan.form
+        given: dict[Place, Any] = {}
+        fields = {place.field: None for place in self._plan.places}
+        for field, value in inputs.items():
+            if field not in fields:
+                raise unknown_field(field, fields)
+            given.update(places(field, tensor_fields(form.operator)[field], value))
+        arrays = []
+        for place in self._plan.places:
+            source = form.sources[place]
+            assert isinstance(source, Input)
+            if place not in given:
+                raise invalid(str(place), "is missing", "missing_field")
+            arrays.append(_conform_one(given.pop(place), source.info, place))
+        if given:
+            raise invalid(str(next(iter(given))), "was not configured as an input")
+        return arrays
+
+
+def _conform_one(value: Any, info: TensorInfo, place: Place) -> Array:
+    field = str(place)
+    array = as_array(value, field)
+    if array.shape != info.shape:
+        complaint = f"has shape {list(array.shape)}, but was configured as {list(info.shape)}"
+        raise invalid(field, complaint)
+    if isinstance(value, Tensor) and quantization_of(value.info) and value.info != info:
+        raise GemmserveError(
+            f"{field} was configured with another type or quantization", field=field
+        )
+    return convert(array, info.dtype, field)

@@ -1,0 +1,138 @@
+"""Stored weights, as an engine's users see them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gemmserve.engine.api.keywords import TensorLike
+from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.store.catalog import Catalog, check_name
+from gemmserve.engine.store.record import ALONE, Member, select
+from gemmserve.engine.tensors.operands import TENSOR_FIELDS, read_tensor
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole
+from gemmserve.kernels.buffers import FLOAT32, INT8
+
+MAX_MEMBERS = 10_000
+
+
+@dataclass(frozen=True)
+class WeightsInfo:
+    """What a name holds: the description of one tensor, or of a group's members by key."""
+
+    name: str
+    digest: str
+    contents: TensorInfo | dict[str, TensorInfo]
+
+
+class Weights:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def put(
+        self,
+        name: str,
+        weights: TensorLike,
+        *,
+        quantize: str | None = None,
+        axis: int | None = None,
+    ) -> str:
+        """Stores a tensor, or a dict of them as a group, and returns the digest.
+
+        `quantize="int8"` makes floats symmetric int8, with a scale for each index of `axis`, or
+        one for all without it. In a group, vectors such as biases stay as they are.
+        """
+        return store_weights(self._catalog, name, weights, quantize, axis).digest
+
+    def get(self, name: str) -> Tensor | dict[str, Tensor]:
+        """A tensor, a whole group, or the member `group/key`."""
+        members = select(*self._catalog.resolve(name, "name"))
+        if isinstance(members, Member):
+            return members.tensor()
+        return {key: member.tensor() for key, member in members.items()}
+
+    def describe(self, name: str) -> WeightsInfo:
+        record, key = self._catalog.resolve(name, "name")
+        members = select(record, key)
+        if isinstance(members, Member):
+            return WeightsInfo(name, record.digest, members.info)
+        return WeightsInfo(name, record.digest, {key: one.info for key, one in members.items()})
+
+    def list(self) -> list[str]:
+        return self._catalog.names()
+
+    def delete(self, name: str) -> None:
+        self._catalog.delete(name)
+
+
+def store_weights(
+    catalog: Catalog, name: str, weights: Any, quantize: str | None, axis: int | None
+) -> WeightsInfo:
+    check_name(name)
+    tensors = read_weights(weights)
+    if quantize is not None:
+        tensors = _quantize_all(tensors, quantize, axis)
+    elif axis is not None:
+        raise invalid("axis", "goes with quantize, or with a tensor's list of scales")
+    infos = {key: tensor.info for key, tensor in tensors.items()}
+    return WeightsInfo(name, catalog.put(name, tensors), infos.get(ALONE, infos))
+
+
+def read_weights(weights: Any) -> dict[str, Tensor]:
+    """The members of a group, or a lone tensor under the key ALONE."""
+    if not isinstance(weights, Mapping) or is_tensor_object(weights):
+        return {ALONE: read_tensor(weights, "weights")}
+    if not 0 < len(weights) <= MAX_MEMBERS:
+        raise invalid("weights", f"must hold from 1 to {MAX_MEMBERS} tensors")
+    for key in weights:
+        if not (isinstance(key, str) and 0 < len(key) <= 255 and key.isprintable()) or "@" in key:
+            raise invalid("weights", "must have keys of 1 to 255 printable characters, without @")
+    return {key: read_tensor(value, key) for key, value in weights.items()}
+
+
+def is_tensor_object(fields: Mapping[Any, Any]) -> bool:
+    """Tells `{"data": …, "scale": …}` from a group, whose members may have such keys too."""
+    names = {str(key).lower(): value for key, value in fields.items()}
+    return not any(isinstance(value, Tensor | Mapping) for value in names.values()) and (
+        "data" in names or (bool(names) and names.keys() <= set(TENSOR_FIELDS))
+    )
+
+
+def quantize_symmetric(tensor: Tensor, axis: int | None, field: str) -> Tensor:
+    """Int8 with `scale = f32(max|x| / 127)`, or 1 if that is zero or subnormal, ties to even."""
+    data, rank = tensor.data, tensor.data.ndim
+    if axis is not None and not (is_whole(axis) and -rank <= axis < rank):
+        raise invalid("axis", f"must index the {rank} dimensions of {shorten(field)}")
+    others = tuple(i for i in range(rank) if axis is None or i != axis % rank)
+    largest = np.maximum(data.max(others, keepdims=True), -data.min(others, keepdims=True))
+    if not np.isfinite(largest).all():
+        raise invalid(field, "holds NaN or an infinity, which cannot be quantized")
+    scale = largest / np.float32(127)
+    scale = np.where(scale < np.finfo(FLOAT32).smallest_normal, np.float32(1), scale)
+    result = np.empty(data.shape, INT8)
+    # In pieces, so that no float copy of a large tensor exists.
+    with np.nditer(
+        [data, scale, result],
+        ["external_loop", "buffered"],
+        [["readonly"], ["readonly"], ["writeonly"]],
+        buffersize=1 << 16,
+    ) as pieces:
+        for values, scales, out in pieces:
+            out[...] = np.rint(values / scales)
+    return Tensor(result, scale.reshape(-1), axis=axis)
+
+
+def _quantize_all(tensors: dict[str, Tensor], to: str, axis: int | None) -> dict[str, Tensor]:
+    if not isinstance(to, str) or to.lower() != "int8":
+        raise invalid("quantize", "must be int8")
+    chosen = {
+        key: quantize_symmetric(tensor, axis, key or "weights")
+        for key, tensor in tensors.items()
+        if tensor.dtype == FLOAT32 and (key == ALONE or len(tensor.shape) > 1)
+    }
+    if not chosen:
+        raise invalid("quantize", "needs float weights; leave it out to store these as they are")
+    return tensors | chosen

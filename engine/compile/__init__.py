@@ -1,0 +1,1 @@
+"""From a request's form to a plan, and the program that the plan runs."""

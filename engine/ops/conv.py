@@ -1,0 +1,171 @@
+"""`conv`: two-dimensional convolution in float32 or 8 bits."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.operator import Lowered, Operand, cased
+from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.ops import product
+from gemmserve.engine.ops.output import StagedOperator
+from gemmserve.engine.ops.window import Layout, Pads, Steps, axis_order, slide
+from gemmserve.kernels import steps
+from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
+from gemmserve.kernels.stage import OutputStage
+
+_FIELDS = ("input", "weights")
+# Each thread of kernels/cpu/products/depthwise.cpp keeps the lines under the window of at most this
+# many outputs, at up to this many bytes a pixel however few the channels are.
+_DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256
+_USUAL_WEIGHTS = {"NCHW": "OIHW", "NHWC": "OHWI"}
+_WEIGHTS_HOMES = {"OIHW": "PyTorch", "OHWI": "LiteRT", "HWIO": "Keras"}
+
+
+class Conv(StagedOperator):
+    """Convolution with strides, dilation, uneven padding and groups, depthwise included."""
+
+    name: ClassVar[str] = "conv"
+    examples: ClassVar[dict[str, dict[str, Any]]] = {
+        "float32": {
+            "input": [[[[1, 2, 3], [4, 5, 6], [7, 8, 9]]]],
+            "weights": [[[[1, 0], [0, -1]]]],
+            "bias": [0.5],
+        },
+        "8 bits, channels last": {
+            "input": {
+                "dtype": "uint8",
+                "shape": [1, 2, 2, 2],
+                "data": [130, 120, 140, 128, 90, 200, 128, 135],
+                "scale": 0.05,
+                "zero_point": 128,
+            },
+            "weights": {"dtype": "int8", "shape": [1, 1, 1, 2], "data": [20, 50], "scale": 0.02},
+            "layout": "NHWC",
+            "activation": "relu",
+            "output": {"dtype": "uint8", "scale": 0.02},
+        },
+    }
+
+    input: Operand = Field(description="A batch of images, in `layout`.")
+    weights: Operand
+    bias: Operand | None = Field(
+        None, description="One for each output channel: int32, or float32 for a float result."
+    )
+    layout: Layout = "NCHW"
+    weights_layout: Annotated[Literal["OIHW", "OHWI", "HWIO"], cased(str.upper)] | None = Field(
+        None, description="By default `OIHW` with NCHW, and `OHWI` with NHWC."
+    )
+    strides: Steps = (1, 1)
+    dilations: Steps = (1, 1)
+    pads: Pads = Field(
+        (0, 0, 0, 0),
+        description="One number, [height, width], [top, left, bottom, right], `valid`, or `same` "
+        "with any extra at the end. Padding holds real zeros.",
+    )
+    groups: int = Field(1, ge=1, description="The number of input channels makes it depthwise.")
+
+    def lower(self, builder: Builder) -> Lowered:
+        weights_layout = self.weights_layout or _USUAL_WEIGHTS[self.layout]
+        self._check_operands(weights_layout)
+        builder.tabulate(self.weights.shape[weights_layout.index("O")])
+        # The kernels know one layout, in which a pixel's channels lie together.
+        inward, outward = axis_order(self.layout, "NHWC"), axis_order("NHWC", self.layout)
+        image = builder.transpose(self.input, inward)
+        weights = builder.transpose(self.weights, axis_order(weights_layout, "OHWI"))
+        sums = self._sums(builder, image, weights)
+        shape = [sums.shape[axis] for axis in outward]
+        target = self.target(shape, sums.dtype).transposed(inward)
+        output = builder.transpose(product.finish(builder, sums, self.bias, target), outward)
+        return Lowered({"output": output}, () if output.info.axis == 0 else ("input",))
+
+    def _check_operands(self, weights_layout: str) -> None:
+        layouts = (self.layout, weights_layout)
+        for field, value, layout in zip(_FIELDS, (self.input, self.weights), layouts, strict=True):
+            if value.rank != 4:
+                cure = "; add a batch axis" if field == "input" and value.rank == 3 else ""
+                raise invalid(field, f"has shape {list(value.shape)}, but must be {layout}{cure}")
+        product.check_types(self.input, self.weights, _FIELDS)
+        if self.input.dtype == FLOAT32 and self.weights.dtype != FLOAT32:
+            complaint = f"is float32, but the weights are {self.weights.dtype}"
+            raise invalid("input.dtype", f"{complaint}; quantize it first, with requantize")
+        self._check_channels(weights_layout)
+        if self.input.info.axis is not None:
+            raise invalid("input.axis", "cannot be used: the input takes one scale and zero point")
+        if self.weights.info.axis not in (None, axis := weights_layout.index("O")):
+            complaint = f"must be {axis}: weights may vary only along the output channel"
+            raise invalid("weights.axis", complaint)
+
+    def _check_channels(self, weights_layout: str) -> None:
+        given, taken = self._channels(self.layout, weights_layout)
+        if given != taken:
+            cures = [cure for layout in _USUAL_WEIGHTS if (cure := self._cure_as(layout))]
+            if given % (per_group := taken // self.groups) == 0:
+                cures.append(f"groups to {given // per_group}")
+            advice = f"set {', or '.join(cures)}?" if cures else "they must be equal"
+            raise GemmserveError(
+                f"input has {given} channels as {self.layout}, but the weights take {taken} as "
+                f"{weights_layout}; {advice}",
+                field="weights",
+            )
+        if (outputs := self.weights.shape[weights_layout.index("O")]) % self.groups:
+            raise invalid("groups", f"must divide the weights' {outputs} output channels")
+
+    def _channels(self, layout: str, weights_layout: str) -> tuple[int, int]:
+        """Those that the input has, and those that the weights take."""
+        taken = self.weights.shape[weights_layout.index("I")] * self.groups
+        return self.input.shape[layout.index("C")], taken
+
+    def _cure_as(self, layout: str) -> str:
+        """Names every layout of the weights that fits, since a wrong one would run all the same."""
+        fits = " or ".join(
+            f"{weights} (as in {home})"
+            for weights, home in _WEIGHTS_HOMES.items()
+            if len(set(self._channels(layout, weights))) == 1
+        )
+        change = f"layout to {layout} and " * (layout != self.layout)
+        return fits and f"{change}weights_layout to {fits}"
+
+    def _sums(self, builder: Builder, image: Value, weights: Value) -> product.Sums:
+        batch, height, width, channels = image.shape
+        outputs, *size, _ = weights.shape
+        window, plane = slide(
+            (height, width), (size[0], size[1]), self.strides, self.dilations, self.pads, "input"
+        )
+        padded = math.prod(_spanned(window, plane, axis) for axis in (0, 1)) * channels * 4
+        if self.groups == channels > 1:
+            width = _spanned(window, (0, min(plane[1], _DEPTHWISE_WIDTH)), 1)
+            padded = max(padded, size[0] * width * _DEPTHWISE_PIXEL * (builder.limits.threads or 1))
+        builder.reserve("the padded input", padded, "pads")
+        if image.dtype != FLOAT32:
+            product.check_depth(math.prod(weights.shape[1:]), image.info, weights.info, "weights")
+
+        def step(stage: OutputStage, output: Buffer) -> steps.Step:
+            return steps.Conv(
+                input=image.buffer,
+                weights=weights.buffer,
+                input_zero_point=int(image.info.zero_point),
+                weight_zero_point=product.weight_zero_points(weights.info, outputs),
+                window=window,
+                groups=self.groups,
+                stage=stage,
+                output=output,
+            )
+
+        return product.Sums(
+            shape=(batch, *plane, outputs),
+            step=step,
+            fields=_FIELDS,
+            dtype=FLOAT32 if image.dtype == FLOAT32 else INT32,
+            input_scale=product.channel_scales(image.info, 4),
+            weight_scale=product.channel_scales(weights.info, 4),
+        )
+
+
+def _spanned(window: steps.Window, plane: Shape, axis: int) -> int:
+    """The pixels, padding included, from a window's first tap to the last one's last."""
+    reach = (window.size[axis] - 1) * window.dilations[axis]
+    return (plane[axis] - 1) * window.strides[axis] + reach + 1

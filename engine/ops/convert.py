@@ -1,0 +1,136 @@
+"""The output stage as steps of its own: between floats and integers, and among integers."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.ops.activation import NONE, Activation
+from gemmserve.engine.ops.output import Target
+from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Shape
+from gemmserve.kernels.steps import Dequantize, Pointwise, Quantize, Requantize
+
+
+def quantize(
+    builder: Builder,
+    source: Buffer,
+    info: TensorInfo,
+    label: str,
+    activation: Activation = NONE,
+    ties_away: bool = False,
+) -> Value:
+    """`label` is the field to blame for a NaN."""
+    view, (scale, zero_point) = _by_channel(builder, info.shape, *_parameters(info))
+    output = builder.allocate(info.dtype, info.shape)
+    builder.emit(
+        Quantize(
+            input=source.reshape(*view),
+            scale=scale,
+            levels=activation.levels(info.dtype, scale, zero_point),
+            ties_away=ties_away,
+            label=label,
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, info)
+
+
+def dequantize(builder: Builder, source: Value, bias: Buffer | None = None) -> Value:
+    view, (scale, zero_point) = _by_channel(builder, source.shape, *_parameters(source.info))
+    output = builder.allocate(FLOAT32, source.shape)
+    builder.emit(
+        Dequantize(
+            input=source.buffer.reshape(*view),
+            input_zero_point=zero_point,
+            bias=bias,
+            scale=scale,
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, TensorInfo(source.shape))
+
+
+def rescale(
+    builder: Builder,
+    source: Value,
+    scales: tuple[Array, Array] | None,
+    target: Target,
+    bias: Buffer | None = None,
+) -> Value:
+    """From integers whose unit is the product of `scales`, each shaped to broadcast."""
+    info, one = target.staged, np.ones((1,) * source.rank, FLOAT32)
+    if scales is None and target.is_raw:
+        check_unitless(target.activation)
+    zero_points = _parameters(source.info)[1]
+    view, (first, second, source_zero, scale, zero_point) = _by_channel(
+        builder, info.shape, *(scales or (one, one)), zero_points, *_parameters(info)
+    )
+    if target.is_raw:
+        multipliers, scale = None, unit_of(first, second)
+    else:
+        multipliers = derive_rescale(target.rounding, first, second, scale)
+    output = builder.allocate(info.dtype, info.shape)
+    builder.emit(
+        Requantize(
+            input=source.buffer.reshape(*view),
+            input_zero_point=source_zero,
+            bias=bias,
+            rescale=multipliers,
+            levels=target.activation.levels(info.dtype, scale, zero_point),
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, info)
+
+
+def adjust(builder: Builder, source: Value, bias: Buffer | None, clamp: Activation) -> Value:
+    """Adds a bias along the last axis of floats, and clamps them."""
+    if bias is None and (clamp.low, clamp.high) == (NONE.low, NONE.high):
+        return source
+    view = (-1, bias.size) if bias else (1, -1)
+    output = builder.allocate(FLOAT32, source.shape)
+    builder.emit(
+        Pointwise(
+            input=source.buffer.reshape(*view),
+            bias=bias,
+            low=clamp.low,
+            high=clamp.high,
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, source.info)
+
+
+def unit_of(first: Array, second: Array, field: str = "output") -> Array:
+    """The real value of one step of an accumulator."""
+    with np.errstate(over="ignore", under="ignore"):
+        unit: Array = first * second
+    if not np.all((unit >= np.finfo(FLOAT32).smallest_normal) & np.isfinite(unit)):
+        raise invalid(field, "has a unit, the product of the scales, that float32 cannot hold")
+    return unit
+
+
+def check_unitless(activation: Activation) -> None:
+    if {activation.low, activation.high} - {-math.inf, 0.0, math.inf}:
+        raise invalid("activation", "has bounds in real units, so every operand needs a scale")
+
+
+def _parameters(info: TensorInfo) -> tuple[Array, Array]:
+    scale = np.float32(1) if info.scale is None else info.scale
+    return along_axis(info, scale), along_axis(info, info.zero_point).astype(INT32)
+
+
+def _by_channel(builder: Builder, shape: Shape, *parameters: Array) -> tuple[Shape, list[Array]]:
+    """Sees a tensor as [outer, C, inner], where C spans the axes on which a parameter varies."""
+    varying = [axis for array in parameters for axis, n in enumerate(array.shape) if n > 1]
+    first, end = min(varying, default=0), max(varying, default=-1) + 1
+    span = (1,) * first + shape[first:end] + (1,) * (len(shape) - end)
+    channels = math.prod(span)
+    builder.tabulate(channels)
+    view = (math.prod(shape[:first]), channels, math.prod(shape[end:]))
+    return view, [np.broadcast_to(array, span).flatten() for array in parameters]

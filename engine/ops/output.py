@@ -1,0 +1,144 @@
+"""The fields that say what a result should be: `output`, `rounding` and `activation`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, WithJsonSchema, model_validator
+
+from gemmserve.engine.compile.builder import Builder, Value, check_size
+from gemmserve.engine.compile.operator import Operator, Options, cased
+from gemmserve.engine.errors import GemmserveError, invalid, nested
+from gemmserve.engine.ops.activation import NONE, Activation, ActivationField
+from gemmserve.engine.ops.rescale import Rounding
+from gemmserve.engine.tensors.dtypes import type_name
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, transposed
+from gemmserve.kernels.buffers import FLOAT32, INT32, DType
+from gemmserve.kernels.steps import Curve, Lookup, Pointwise
+
+
+def _one_or_list(kind: str) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": kind}, {"type": "array", "items": {"type": kind}}]})
+
+
+class Quantization(Options):
+    """An element type and its quantization: `real = scale × (q − zero_point)`."""
+
+    # TensorInfo checks these, once the shape that they belong to is known.
+    dtype: Annotated[Any, WithJsonSchema({"type": "string"})] = None
+    scale: Annotated[Any, _one_or_list("number")] = None
+    zero_point: Annotated[Any, _one_or_list("integer")] = None
+    axis: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthands(cls, value: Any) -> Any:
+        if isinstance(value, TensorInfo):
+            return {"dtype": value.dtype, **quantization_of(value)}
+        if isinstance(value, dict):  # a result's description, sent back: its shape is inferred
+            return {key: item for key, item in value.items() if key != "shape"}
+        return {"dtype": value} if isinstance(value, str) or type_name(value) else value
+
+    def describe(self, shape: Sequence[int], dtype: DType | None, field: str) -> TensorInfo:
+        """These fields on a tensor of `shape`. `dtype` serves if they name no type."""
+        check_size(shape)
+        if self.dtype is None and dtype is None:
+            raise invalid(f"{field}.dtype", "is missing; use uint8, int8 or int16", "missing_field")
+        try:
+            chosen: Any = dtype if self.dtype is None else self.dtype
+            return TensorInfo(shape, chosen, self.scale, self.zero_point, self.axis)
+        except GemmserveError as error:
+            raise nested(field, error) from None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A result in two parts: what the output stage makes, and a curve that may follow it."""
+
+    staged: TensorInfo
+    final: TensorInfo
+    activation: Activation
+    rounding: Rounding = "double_f32"
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the result is int32 values as they are, not rescaled."""
+        return self.final.dtype == INT32 and self.final.scale is None
+
+    def transposed(self, order: Sequence[int]) -> Target:
+        staged, final = transposed(self.staged, order), transposed(self.final, order)
+        return Target(staged, final, self.activation, self.rounding)
+
+    def apply_curve(self, builder: Builder, staged: Value) -> Value:
+        activation = self.activation
+        if activation.curve == Curve.IDENTITY:
+            return staged
+        output = builder.allocate(self.final.dtype, self.final.shape)
+        if self.final.dtype == FLOAT32:
+            builder.emit(
+                Pointwise(
+                    input=staged.buffer.reshape(1, -1),
+                    curve=activation.curve,
+                    slope=activation.slope,
+                    output=output.reshape(1, -1),
+                )
+            )
+        else:
+            table = activation.table(self.staged, self.final)
+            builder.emit(Lookup(input=staged.buffer, table=table, output=output))
+        return Value(output, self.final)
+
+
+class StagedOperator(Operator):
+    """An operator that ends in the output stage."""
+
+    output: Quantization = Field(
+        default_factory=Quantization,
+        description="The result's type and quantization. Left out, floats give float32 and "
+        "integers give int32 accumulators.",
+    )
+    rounding: Annotated[Rounding, cased(str.lower)] = Field(
+        "double_f32",
+        description="How integers are rescaled: `double_f32` as Compute Library does, `double` as "
+        "LiteRT's reference, `single` as its single-rounding builds, `float` as ONNX Runtime.",
+    )
+    activation: ActivationField = Field(
+        default_factory=lambda: NONE, description="Bounds are in real units."
+    )
+    activation_input: Quantization | None = Field(
+        None,
+        description="For a quantized result of `sigmoid`, `tanh`, `hard_swish` or `leaky_relu`: "
+        "the scale and zero point before the activation.",
+    )
+
+    def target(self, shape: Sequence[int], default: DType) -> Target:
+        scaled = self.output.scale is not None or self.output.zero_point is not None
+        final = self.output.describe(shape, None if scaled else default, "output")
+        if final.dtype != FLOAT32 and final.scale is None and (final.dtype != INT32 or scaled):
+            complaint = f"is missing; a result in {final.dtype} needs one"
+            raise invalid("output.scale", complaint, "missing_field")
+        return Target(self._before_curve(final), final, self.activation, self.rounding)
+
+    def _before_curve(self, final: TensorInfo) -> TensorInfo:
+        field = "activation_input"
+        if self.activation.curve == Curve.IDENTITY or final.dtype == FLOAT32:
+            if self.activation_input is not None:
+                complaint = (
+                    "goes with a quantized output of sigmoid, tanh, hard_swish or leaky_relu"
+                )
+                raise invalid(field, complaint)
+            return final
+        if final.dtype == INT32:
+            raise invalid("activation", "needs an output in float32, uint8, int8 or int16")
+        if self.activation_input is None or self.activation_input.scale is None:
+            complaint = "is missing; give the scale and zero point before the activation"
+            raise invalid(field, complaint, "missing_field")
+        staged = self.activation_input.describe(final.shape, final.dtype, field)
+        if staged.dtype.itemsize != final.dtype.itemsize:
+            raise invalid(f"{field}.dtype", f"must be as wide as the output's {final.dtype}")
+        for name, info in ((field, staged), ("output", final)):
+            if info.axis is not None:
+                raise invalid(f"{name}.axis", "cannot be used with this activation; use one scale")
+        return staged

@@ -1,0 +1,97 @@
+"""Sums, products, tables and softmax, for models. Operands broadcast against each other."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.ops.activation import bit_patterns
+from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, DType
+from gemmserve.kernels.stage import QuantizedSum, type_range
+from gemmserve.kernels.steps import Add, Lookup, Pointwise, Softmax
+
+
+def scalar(number: float) -> Value:
+    return Value.constant(Tensor(np.float32(number)))
+
+
+def saturated(values: Array, dtype: DType) -> Array:
+    levels: Array = np.clip(values, *type_range(dtype))
+    return levels.astype(dtype)
+
+
+def affine(
+    builder: Builder, source: Value, scale: Value | None = None, shift: Value | None = None
+) -> Value:
+    """`f32(f32(source·scale) + shift)`."""
+    operands = [operand for operand in (scale, shift) if operand is not None]
+    shape = np.broadcast_shapes(source.shape, *(operand.shape for operand in operands))
+    output = builder.allocate(FLOAT32, shape)
+    # A row spans the axes along which an operand varies, and operands hold one such row.
+    spanned = max(len(np.trim_zeros([n - 1 for n in one.shape], "f")) for one in operands)
+    row = shape[-max(spanned, 1) :]
+    view = (-1, math.prod(row))
+
+    def one_row(operand: Value | None) -> Buffer | None:
+        if operand is None:
+            return None
+        trimmed = operand.buffer.reshape(*operand.shape[max(operand.rank - len(row), 0) :])
+        return builder.broadcast(trimmed, row).reshape(-1)
+
+    whole = shift.buffer.reshape(*view) if shift and shift.info.size == output.size else None
+    builder.emit(
+        Pointwise(
+            input=builder.broadcast(source.buffer, shape).reshape(*view),
+            scale=one_row(scale),
+            addend=whole,
+            bias=None if whole else one_row(shift),
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, TensorInfo(shape))
+
+
+def add(builder: Builder, a: Value, b: Value, target: TensorInfo) -> Value:
+    """8-bit values, each with one scale."""
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    output = builder.allocate(target.dtype, shape)
+    first, second = (builder.broadcast(term.buffer, shape) for term in (a, b))
+    builder.emit(Add(a=first, b=second, sum=_sum(a.info, b.info, target), output=output))
+    return Value(output, reshaped(target, shape))
+
+
+def _sum(a: TensorInfo, b: TensorInfo, target: TensorInfo) -> QuantizedSum:
+    scales = np.array([a.scale, b.scale])
+    a_ratio, b_ratio = derive_rescale("float", scales, 1, np.asarray(target.scale)).multiplier
+    zeros = _fma(int(a.zero_point), float(a_ratio), float(b_ratio * np.float32(b.zero_point)))
+    offset = np.float32(target.zero_point) - zeros
+    return QuantizedSum(float(a_ratio), float(b_ratio), float(offset), *type_range(target.dtype))
+
+
+def _fma(a: float, b: float, c: float) -> np.float32:
+    """`a·b + c`, rounded to float32 once. By way of float64, it could be rounded twice."""
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    step = Fraction(2) ** (math.frexp(exact)[1] - 24)
+    return np.float32(float(round(exact / step) * step))
+
+
+def look_up(builder: Builder, source: Value, table: Array, info: TensorInfo) -> Value:
+    """`table` has an entry in `info`'s type for each bit pattern of the source."""
+    if np.array_equal(table, bit_patterns(source.dtype)) and table.dtype == source.dtype:
+        return Value(source.buffer, info)
+    output = builder.allocate(info.dtype, info.shape)
+    builder.emit(Lookup(input=source.buffer, table=table, output=output))
+    return Value(output, info)
+
+
+def softmax(builder: Builder, source: Value, length: int) -> Value:
+    """Over each run of `length` floats."""
+    output = builder.allocate(FLOAT32, source.shape)
+    view = (-1, length)
+    builder.emit(Softmax(input=source.buffer.reshape(*view), output=output.reshape(*view)))
+    return Value(output, source.info)

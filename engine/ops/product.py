@@ -1,0 +1,207 @@
+"""What `gemm` and `conv` share: their operands' types, their bias and their output stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.ops.activation import NONE, Activation
+from gemmserve.engine.ops.convert import check_unitless, quantize, rescale, unit_of
+from gemmserve.engine.ops.output import Target
+from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.tensor import TensorInfo, is_normal
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant, DType, Shape
+from gemmserve.kernels.stage import FloatStage, IntegerStage, OutputStage, type_range
+from gemmserve.kernels.steps import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sums:
+    """A product that waits for its output stage. Its channels are its last axis."""
+
+    shape: Shape
+    step: Callable[[OutputStage, Buffer], Step]
+    fields: tuple[str, str]  # the names of the two operands
+    dtype: DType  # float32 or int32
+    input_scale: Array | None = None  # shaped to broadcast against the sums, as the next is
+    weight_scale: Array | None = None
+    row_scale: Buffer | None = None  # for a float input that was quantized row by row
+    float_stage: FloatStage = FloatStage()  # noqa: RUF009
+
+    def emit(self, builder: Builder, stage: OutputStage, info: TensorInfo) -> Value:
+        output = builder.allocate(info.dtype, self.shape)
+        builder.emit(self.step(stage, output))
+        return Value(output, info)
+
+    def scales(self) -> tuple[Array, Array]:
+        for field, scale in zip(self.fields, (self.input_scale, self.weight_scale), strict=True):
+            if scale is None:
+                complaint = "is missing; only the int32 product of two integer tensors needs none"
+                raise invalid(f"{field}.scale", complaint, "missing_field")
+        assert self.input_scale is not None and self.weight_scale is not None
+        return self.input_scale, self.weight_scale
+
+    def known_scales(self) -> tuple[Array, Array] | None:
+        return None if self.input_scale is None or self.weight_scale is None else self.scales()
+
+    def per_channel(self, values: Array) -> Array:
+        return np.broadcast_to(values.reshape(-1), self.shape[-1:]).copy()
+
+
+def check_types(input: Value, weights: Value, fields: tuple[str, str]) -> None:
+    for field, value in zip(fields, (input, weights), strict=True):
+        if value.dtype != FLOAT32 and not is_8_bit(value.dtype):
+            complaint = "is an integer type over 8 bits; convert it to float32, or to uint8 or int8"
+            raise invalid(f"{field}.dtype", complaint)
+    if weights.dtype == FLOAT32 and input.dtype != FLOAT32:
+        complaint = f"is float32, but {fields[0]} is {input.dtype}; make both floats or both 8-bit"
+        raise invalid(f"{fields[1]}.dtype", complaint)
+
+
+def check_depth(depth: int, input: TensorInfo, weights: TensorInfo, field: str) -> None:
+    """Refuses a sum of products that might not fit int32, whatever the data."""
+    limit = (2**31 - 1) // (reach(input) * reach(weights))
+    if depth > limit:
+        complaint = f"makes sums of {depth} products, which could overflow int32"
+        raise invalid(field, f"{complaint}; with these zero points at most {limit} are safe")
+
+
+def reach(info: TensorInfo) -> int:
+    """The largest `|q − zero_point|`."""
+    low, high = type_range(info.dtype)
+    return max(int(np.max(info.zero_point)) - low, high - int(np.min(info.zero_point)))
+
+
+def weight_zero_points(weights: TensorInfo, channels: int) -> Array | None:
+    if not np.any(weights.zero_point):
+        return None
+    return np.broadcast_to(weights.zero_point, (channels,)).astype(INT32)
+
+
+def channel_scales(info: TensorInfo, rank: int) -> Array | None:
+    """A tensor's one scale, or its scale for each channel, to broadcast against the sums."""
+    return None if info.scale is None else np.reshape(info.scale, (1,) * (rank - 1) + (-1,))
+
+
+def read_bias(
+    builder: Builder, bias: Value | None, channels: int, unit: Array | None, types: list[DType]
+) -> Buffer | None:
+    """`types` are those that the result can take a bias in; bare numbers get the first."""
+    if bias is None:
+        return None
+    if bias.info.size != channels or bias.shape[-1:] not in ((channels,), ()):
+        raise invalid("bias", f"has shape {list(bias.shape)}, but must be [{channels}]")
+    if types[0] == INT32:
+        bias = builder.as_type(bias, INT32, "bias")
+    if bias.dtype not in types:
+        cure = (
+            "a float bias goes with float results; send int32 in units of the scales' product"
+            if types == [INT32]
+            else f"send {' or '.join(dtype.name for dtype in types)}"
+        )
+        raise invalid("bias.dtype", f"is {bias.dtype}; {cure}")
+    if np.any(bias.info.zero_point):
+        raise invalid("bias.zero_point", "must be 0")
+    if bias.info.scale is not None and unit is not None:
+        stated = np.asarray(bias.info.scale, np.float64)
+        # Every row's unit lies between these two.
+        rows = unit.reshape(-1, unit.shape[-1] if unit.ndim else 1)
+        if not np.allclose(stated, [rows.min(0), rows.max(0)], rtol=1e-5, atol=0):
+            raise invalid("bias.scale", "must be the product of the operands' scales, within 1e-5")
+    return bias.buffer.reshape(channels)
+
+
+def finish(builder: Builder, sums: Sums, bias: Value | None, target: Target) -> Value:
+    """Emits the product, with as much as possible of what `target` asks for fused into it."""
+    real = sums.dtype == FLOAT32 or sums.row_scale is not None
+    types = [FLOAT32] if real else [FLOAT32, INT32] if target.staged.dtype == FLOAT32 else [INT32]
+    offsets = read_bias(builder, bias, sums.shape[-1], _bias_unit(sums, bias), types)
+    if target.staged.dtype == FLOAT32:
+        staged = _to_floats(builder, sums, offsets, target.activation)
+    elif real:
+        if target.is_raw:
+            complaint = f"is int32, but {sums.fields[0]} is float32; leave it out, or give a scale"
+            raise invalid("output.dtype", complaint)
+        floats = _to_floats(builder, sums, offsets, NONE)
+        staged = quantize(builder, floats.buffer, target.staged, "output", target.activation)
+    elif target.is_raw:
+        return _to_accumulators(builder, sums, offsets, target)
+    else:
+        staged = _to_integers(builder, sums, offsets, target)
+    return target.apply_curve(builder, staged)
+
+
+def _bias_unit(sums: Sums, bias: Value | None) -> Array | None:
+    scales = sums.known_scales()
+    if scales is None or bias is None or bias.info.scale is None:
+        return None
+    extremes = np.array([[scales[0].min()], [scales[0].max()]], np.float64)
+    unit: Array = extremes * scales[1].reshape(1, -1)
+    return unit
+
+
+def _to_floats(builder: Builder, sums: Sums, bias: Buffer | None, clamp: Activation) -> Value:
+    stage = replace(sums.float_stage, low=clamp.low, high=clamp.high)
+    if bias is not None:
+        stage = replace(stage, sum_bias=bias) if bias.dtype == INT32 else replace(stage, bias=bias)
+    if sums.dtype == INT32:
+        input_scale, weight_scale = sums.scales()
+        row_scale = sums.row_scale
+        if input_scale.size > 1:
+            rows = builder.broadcast(Constant.of(input_scale), (*sums.shape[:-1], 1))
+            row_scale = rows.reshape(-1)
+        scale = weight_scale if row_scale else unit_of(input_scale, weight_scale)
+        stage = replace(stage, scale=sums.per_channel(scale), row_scale=row_scale)
+    return sums.emit(builder, stage, TensorInfo(sums.shape))
+
+
+def _to_accumulators(builder: Builder, sums: Sums, bias: Buffer | None, target: Target) -> Value:
+    info, clamp = _accumulator_info(sums), target.activation
+    if {clamp.low, clamp.high} <= {NONE.low, 0.0, NONE.high}:
+        low, high = np.clip([clamp.low, clamp.high], *type_range(INT32))
+        return sums.emit(builder, IntegerStage(bias=bias, low=int(low), high=int(high)), info)
+    if sums.known_scales() is None:
+        check_unitless(clamp)
+    clamped = rescale(builder, _raw(builder, sums, bias), sums.scales(), target)
+    return Value(clamped.buffer, info)
+
+
+def _to_integers(builder: Builder, sums: Sums, bias: Buffer | None, target: Target) -> Value:
+    info, (input_scale, weight_scale) = target.staged, sums.scales()
+    if input_scale.size > 1 or info.axis is not None or info.dtype == INT32:
+        return rescale(builder, _raw(builder, sums, bias), sums.scales(), target)
+    scale = np.asarray(info.scale)
+    levels = target.activation.levels(info.dtype, scale, np.asarray(info.zero_point))
+    multipliers = derive_rescale(
+        target.rounding, input_scale.reshape(1), sums.per_channel(weight_scale), scale
+    )
+    stage = IntegerStage(
+        bias=bias,
+        rescale=multipliers,
+        zero_point=int(levels.zero_point),
+        low=int(levels.low),
+        high=int(levels.high),
+    )
+    return sums.emit(builder, stage, info)
+
+
+def _raw(builder: Builder, sums: Sums, bias: Buffer | None) -> Value:
+    low, high = type_range(INT32)
+    stage = IntegerStage(bias=bias, low=low, high=high)
+    return sums.emit(builder, stage, TensorInfo(sums.shape, INT32))
+
+
+def _accumulator_info(sums: Sums) -> TensorInfo:
+    """Accumulators state their scale where one list can, so that they can be sent back."""
+    scales = sums.known_scales()
+    if scales is not None and min(scale.size for scale in scales) == 1:
+        with np.errstate(over="ignore", under="ignore"):
+            unit = scales[0] * scales[1]
+        if is_normal(unit):
+            return TensorInfo(sums.shape, INT32, unit.reshape(-1), axis=int(np.argmax(unit.shape)))
+    return TensorInfo(sums.shape, INT32)

@@ -1,0 +1,39 @@
+"""The CPU, which is always there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
+
+_TURN_OVERHEAD = 1e-4  # seconds of Python
+_BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+    float_sums_ignore_rows = True
+
+    def __init__(self, settings: EngineSettings) -> None:
+        assert settings.threads, "Core fills in the default"
+        super().__init__("cpu", processor_name(), settings.threads, settings.memory_budget)
+        self._isa = (settings.cpu_isa or available_isas()[0]).lower().replace("-", "_")
+        if self._isa not in available_isas():
+            choices = ", ".join(available_isas())
+            raise invalid("cpu_isa", f"is {shorten(self._isa, 24)}, but this CPU has {choices}")
+
+    def open(self) -> CpuBackend:
+        return CpuBackend(threads=self.slots, isa=self._isa)
+
+    def batch_share(self, plan: Plan) -> float:
+        """A batch saves reading the weights again and a turn, which must pay for its copies."""
+        if 2 * plan.io_bytes / self.rates.memory > self.forecast(plan).fixed + _TURN_OVERHEAD:
+            return 1.0
+        return max(super().batch_share(plan), plan.scratch_bytes / _BATCH_SCRATCH)
+
+    def details(self) -> dict[str, Any]:
+        return {"path": self._isa, "paths": available_isas(), "threads": self.slots}

@@ -1,0 +1,135 @@
+"""One piece of hardware: its backend, its pool of configured functions, and its health."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.runtime.calibrate import calibrate, self_test
+from gemmserve.engine.runtime.forecast import Forecast, Rates
+from gemmserve.engine.runtime.pool import Pool
+from gemmserve.engine.store.record import Record
+from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
+
+_BYTES_PER_STEP = 1024  # what an executable holds besides the arrays that it counts, roughly
+_BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
+
+
+class OpenBackend(Backend, Protocol):
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A plan, compiled for one device."""
+
+    executable: Executable
+    kernel: str  # the one that does most of the work
+    records: tuple[Record, ...]
+    nbytes: int
+
+
+class Device(ABC):
+    """A new kind of hardware implements `open` and `details`."""
+
+    kind: str
+    rates: Rates
+    # Whether a row's float32 sums come out the same in any batch, so that batching is invisible.
+    float_sums_ignore_rows = False
+
+    def __init__(self, id: str, name: str, slots: int, memory_budget: int) -> None:
+        self.id = id
+        self.name = name
+        self.slots = slots  # jobs that may run at once
+        self.pool: Pool[Configured] = Pool(memory_budget, lambda entry: entry.records)
+        self.backend: OpenBackend | None = None
+        self.problem: str | None = "it has not been started"
+        self.operations = 0
+        # The function last built from each record. It keeps that record's weights in the pool.
+        self._prepared: WeakValueDictionary[int, Configured] = WeakValueDictionary()
+
+    @abstractmethod
+    def open(self) -> OpenBackend:
+        """A fresh backend that is ready to run, or DeviceFaultError."""
+
+    @abstractmethod
+    def details(self) -> dict[str, Any]:
+        """What `/devices` shows that is particular to this kind."""
+
+    @property
+    def up(self) -> bool:
+        return self.problem is None
+
+    def start(self) -> None:
+        """Opens, tests and measures the device. If any of that fails, it is down."""
+        try:
+            backend = self.open()
+            self_test(backend)
+            self.rates = self.measure(backend)
+        except Exception as error:  # whatever a lost driver raises, probing must go on
+            self.fail(error)
+        else:
+            self.pool.discard()
+            self.backend, self.problem = backend, None
+
+    def measure(self, backend: Backend) -> Rates:
+        return calibrate(backend)
+
+    def fail(self, error: BaseException) -> None:
+        self.problem = str(error) or type(error).__name__
+        self.backend = None
+        self.pool.discard()
+
+    def close(self) -> None:
+        backend, self.backend, self.problem = self.backend, None, "it has been closed"
+        self.pool.discard()
+        if backend is not None:
+            backend.close()
+
+    def forecast(self, plan: Plan) -> Forecast:
+        forecast: Forecast | None = plan.forecasts.get(self.id)
+        if forecast is None:
+            backend = self.backend
+            forecast = self.rates.forecast(plan.program)
+            if backend is not None:
+                forecast.refusal = backend.refusal(plan.program)
+                plan.forecasts[self.id] = forecast
+        return forecast
+
+    def can_regroup(self, plan: Plan) -> bool:
+        """Whether a plan's rows give the same bytes here in any batch or slice."""
+        return bool(plan.row_fields) and (self.float_sums_ignore_rows or not plan.has_float_sums)
+
+    def batch_share(self, plan: Plan) -> float:
+        """The share of a batch that one job takes. Over a half, it finds no company of its size."""
+        return plan.io_bytes / _BATCH_BYTES
+
+    def has_weights(self, plan: Plan) -> bool:
+        """Whether the stored weights that a plan names are likely to be prepared here."""
+        return bool(plan.records) and all(id(record) in self._prepared for record in plan.records)
+
+    def configure(self, plan: Plan) -> Configured:
+        """From the pool if it is there."""
+        return self.pool.find(plan.serial) or self.pool.get(
+            plan.serial, lambda cache: self._compile(plan, cache)
+        )
+
+    def describe(self) -> dict[str, Any]:
+        pool = {"bytes": self.pool.nbytes, "budget": self.pool.budget, "functions": len(self.pool)}
+        state = {"rates": self.rates.describe()} if self.up else {"problem": self.problem}
+        identity = {"id": self.id, "kind": self.kind, "name": self.name, "up": self.up}
+        return {**identity, **self.details(), **state, "pool": pool}
+
+    def _compile(self, plan: Plan, cache: WeightCache) -> Configured:
+        backend, steps = self.backend, plan.program.steps
+        if backend is None:
+            raise DeviceFaultError(self.problem)
+        executable = backend.compile(plan.program, cache)
+        main = max(range(len(steps)), key=lambda index: steps[index].operations)
+        nbytes = executable.nbytes + _BYTES_PER_STEP * len(steps)
+        configured = Configured(executable, executable.kernels[main], plan.records, nbytes)
+        self._prepared.update({id(record): configured for record in plan.records})
+        return configured

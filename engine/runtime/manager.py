@@ -1,0 +1,260 @@
+"""The device manager: places jobs, runs them in batches or slices, and moves them on a fault."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+from gemmserve.engine.compile.plan import Plan, Planner
+from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
+from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.runtime.job import Job, joined_inputs, share_outputs
+from gemmserve.engine.runtime.placement import choose, eligible
+from gemmserve.engine.runtime.pool import OverBudgetError
+from gemmserve.engine.runtime.queue import TURN, DeviceQueue
+from gemmserve.engine.runtime.recovery import Recovery
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.kernels.backend import DeviceFaultError, NotFiniteError
+from gemmserve.kernels.buffers import Array
+
+HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
+_LONGEST_IN_PLACE = 0.001
+_SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
+
+
+class DeviceManager:
+    def __init__(
+        self, devices: Sequence[Device], planner: Planner, settings: EngineSettings, no_opencl: str
+    ) -> None:
+        self.queues = [DeviceQueue(device, settings, self._take_turn) for device in devices]
+        self._planner = planner
+        self._max_batch = settings.max_batch
+        self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
+        self._recovery = Recovery()
+        self._closing = False
+        for device in devices:
+            device.start()
+            if not device.up:
+                self._recovery.mark_down(device, DeviceFaultError(device.problem))
+
+    @property
+    def devices(self) -> list[Device]:
+        return [queue.device for queue in self.queues]
+
+    def check(self, plan: Plan) -> None:
+        """Raises what running the plan would, if no device that it allows could ever run it."""
+        candidates = self._eligible(plan.device)
+        if all(queue.device.up for queue in candidates):
+            choose(candidates, plan)
+
+    def place(self, plan: Plan) -> Device:
+        return choose(self._eligible(plan.device), plan).device
+
+    def run(self, job: Job) -> None:
+        """Blocks until the job is done. It runs on this thread, unless it has to wait."""
+        finished = threading.Lock()
+        finished.acquire()
+        job.on_done = finished.release
+        queue = self._assign(job, 0.0)
+        if not queue.run_here(job):
+            queue.push(job)
+        finished.acquire()
+
+    def submit(self, job: Job) -> None:
+        """Queues a job, and returns at once. Its `on_done` tells when it is done."""
+        self._assign(job, HANDOVER).push(job)
+
+    def is_brief(self, job: Job) -> bool:
+        """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
+        queue = self._assign(job, HANDOVER)
+        device = queue.device
+        # With few cores, there is little that a thread could do meanwhile.
+        limit = HANDOVER if queue.running else max(HANDOVER, _LONGEST_IN_PLACE / device.slots)
+        return job.cost < limit and device.kind == "cpu" and bool(device.pool.peek(job.plan.serial))
+
+    def run_in_place(self, jobs: list[Job]) -> None:
+        """Runs brief jobs on this thread, as batches where they can be.
+
+        Those that would need anything slow are left undone, for their owners to `submit`.
+        """
+        while jobs:
+            first, *others = jobs
+            company, jobs = list[Job](), []
+            [queue] = self._eligible(first.device)
+            for job in others:
+                joins = len(company) < self._max_batch - 1 and first.can_join(job)
+                (company if joins else jobs).append(job)
+            with suppress(Exception):  # a worker will meet the same, and has time to deal with it
+                self._run_prepared(queue, [first, *company])
+
+    def _run_prepared(self, queue: DeviceQueue, jobs: list[Job]) -> None:
+        first = jobs[0]
+        if len(jobs) == 1:
+            first.outputs = _run_plan(queue, first.plan, first.inputs, jobs)
+        else:
+            device, rows = queue.device, sum(job.plan.rows for job in jobs)
+            plan = self._planner.find((first.plan.family, rows))
+            if plan is None or not device.pool.peek(plan.serial):
+                share = sum(device.batch_share(job.plan) for job in jobs)
+                if device.can_regroup(first.plan) and share <= 1:
+                    first.plan.missed_batches[device.id] = rows
+                return
+            share_outputs(jobs, _run_plan(queue, plan, joined_inputs(jobs), jobs))
+        for job in jobs:
+            job.done = True
+
+    def _prepare_missed_batch(self, device: Device, job: Job) -> None:
+        """Workers find the same jobs in other numbers, so they might never come to prepare it."""
+        if rows := job.plan.missed_batches.pop(device.id, 0):
+            start = time.perf_counter()
+            with suppress(Exception):  # its jobs do not need it, and will meet any fault themselves
+                device.configure(self._planner.resized(job.plan, rows))
+            job.prepare += time.perf_counter() - start
+
+    def abandon(self, job: Job) -> None:
+        """Drops what has not run of a job whose result nobody wants."""
+        job.abandoned = True
+        if any(queue.remove(job) for queue in self.queues):
+            job.finish(too_late())
+
+    def close(self) -> None:
+        self._closing = True
+        self._recovery.close()
+        for queue in reversed(self.queues):  # the CPU last, since work falls back to it
+            queue.close()
+        for device in self.devices:
+            device.close()
+
+    def _assign(self, job: Job, handover: float) -> DeviceQueue:
+        if self._closing and not job.passed_over:
+            raise GemmserveError("the engine has been closed", "draining")
+        plan = job.plan
+        plan.uses += job.device == "none"  # once, however often it is placed
+        candidates = self._eligible(plan.device)
+        if job.passed_over:
+            candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]
+        queue = choose(candidates, plan, handover)
+        job.device = queue.device.id
+        job.cost = queue.device.forecast(plan).seconds * (1 - job.rows_done / plan.rows)
+        return queue
+
+    def _take_turn(self, queue: DeviceQueue, jobs: list[Job]) -> None:
+        """Finishes each job, or puts it back in a queue."""
+        now, wanted = time.perf_counter(), []
+        for job in jobs:
+            if job.abandoned or now > job.deadline:
+                job.finish(too_late())
+            else:
+                wanted.append(job)
+        for job in wanted:
+            self._prepare_missed_batch(queue.device, job)
+        if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
+            return
+        for job in wanted:
+            try:
+                finished = job.context.run(self._run_alone, queue, job)
+                if not finished:
+                    queue.push(job, accepted=True)
+            except Exception as error:
+                # A copy, because another device's thread may take the job before this returns.
+                job.context.copy().run(self._recover, queue.device, job, error)
+            else:
+                if finished:
+                    job.finish()
+
+    def _run_batch(self, queue: DeviceQueue, jobs: list[Job]) -> bool:
+        try:
+            plan = self._planner.resized(jobs[0].plan, sum(job.plan.rows for job in jobs))
+            outputs = self._execute(queue, plan, joined_inputs(jobs), jobs)
+            share_outputs(jobs, outputs)
+        except Exception as error:
+            if isinstance(error, DeviceFaultError):
+                self._recovery.mark_down(queue.device, error)
+            return False  # alone, each succeeds or fails for reasons of its own
+        for job in jobs:
+            job.finish()
+        return True
+
+    def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
+        """Whether the job is complete, or has more slices to go."""
+        plan, left = job.plan, job.plan.rows - job.rows_done
+        # A job that never waited runs on its owner's thread, and nobody could cancel it.
+        rows = min(left, _rows_per_turn(queue.device, plan)) if job.waiting_since else left
+        if rows == plan.rows:
+            job.outputs = self._execute(queue, plan, job.inputs, [job])
+            return True
+        part = self._planner.resized(plan, rows)
+        job.keep_slice(self._execute(queue, part, job.sliced_inputs(rows), [job]))
+        job.cost *= 1 - rows / left
+        return rows == left
+
+    def _execute(
+        self, queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]
+    ) -> list[Array]:
+        try:
+            return _run_plan(queue, plan, inputs, jobs)
+        except OverBudgetError:
+            raise
+        except MemoryError:
+            queue.device.pool.evict_all()
+        return _run_plan(queue, plan, inputs, jobs)
+
+    def _recover(self, device: Device, job: Job, error: Exception) -> None:
+        """Moves a job to another device if the fault was this device's, and else fails it."""
+        explained = self.explain(device, job.plan, error)
+        if isinstance(error, DeviceFaultError | MemoryError):
+            job.passed_over += (device.id,)
+            allowed = (queue.device.id for queue in self._eligible(job.plan.device))
+            if set(allowed) - set(job.passed_over):
+                with suppress(GemmserveError):
+                    self._assign(job, 0.0).push(job, accepted=True)
+                    return
+        job.finish(explained)
+
+    def explain(self, device: Device, plan: Plan, error: Exception) -> Exception:
+        """Acts on what went wrong while a plan was prepared or run, and words it for its owner."""
+        if isinstance(error, NotFiniteError):
+            return invalid(error.args[0], "holds NaN or an infinity, which cannot be quantized")
+        if isinstance(error, OverBudgetError):
+            subject = f"preparing these weights for {device.id}"
+            return too_large(subject, error.args[0], device.pool.budget, "memory_budget")
+        if isinstance(error, MemoryError):
+            return GemmserveError(
+                f"{device.id} is out of memory; retry, or send less", "out_of_memory"
+            )
+        if isinstance(error, DeviceFaultError):
+            self._recovery.mark_down(device, error)
+            message = f"{device.id} is down: {error}; retry later, or use device auto"
+            return GemmserveError(message, "device_down", "device")
+        if isinstance(error, GemmserveError) and error.code in ("corrupt", "replaced"):
+            self._planner.reread(plan)
+        return error
+
+
+def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]) -> list[Array]:
+    device, start = queue.device, time.perf_counter()
+    function = device.configure(plan)
+    prepared, alone = time.perf_counter(), queue.running <= 1
+    outputs, timing = function.executable.run_timed(inputs)
+    if alone and queue.running <= 1:
+        device.forecast(plan).observe(time.perf_counter() - prepared)
+    device.operations += plan.program.operations
+    for job in jobs:
+        job.kernel = function.kernel
+        job.executions += 1 / len(jobs)
+        job.prepare += prepared - start
+        job.transfer += timing.transfer
+        job.run += timing.run
+    return outputs
+
+
+def _rows_per_turn(device: Device, plan: Plan) -> int:
+    forecast = device.forecast(plan)
+    if forecast.seconds < 2 * TURN or not device.can_regroup(plan):
+        return plan.rows
+    turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
+    return math.ceil(plan.rows / math.ceil(forecast.seconds / turn))

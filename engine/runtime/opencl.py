@@ -1,0 +1,59 @@
+"""OpenCL devices: every GPU, and on request those that run on the CPU, such as PoCL."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.runtime.device import Device, OpenBackend
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.kernels import opencl
+
+_LANES = 2  # one job's transfers overlap with another's kernels
+
+
+class OpenClDevice(Device):
+    kind = "opencl"
+
+    def __init__(self, index: int, info: opencl.DeviceInfo, settings: EngineSettings) -> None:
+        # The rest is for the tensors of running jobs.
+        budget = min(settings.memory_budget, info.memory_bytes // 2)
+        super().__init__(f"opencl:{index}", info.name, _LANES, budget)
+        self._info = info
+        self._wanted_path = settings.opencl_path
+        # For padded copies of operands. A short job may run beside those that hold the lanes.
+        self._scratch_limit = settings.max_scratch_size // (_LANES + 1)
+        self._path: str | None = None
+
+    def open(self) -> OpenBackend:
+        backend = opencl.OpenClBackend(self._info, self._wanted_path, self._scratch_limit)
+        self._path = backend.path
+        return backend
+
+    def details(self) -> dict[str, Any]:
+        info = self._info
+        return {
+            "path": self._path,
+            "gpu": info.is_gpu,
+            "vendor": info.vendor,
+            "platform": info.platform,
+            "driver_version": info.driver_version,
+            "memory_bytes": info.memory_bytes,
+        }
+
+
+def discover_allowed(settings: EngineSettings) -> opencl.Discovery:
+    if settings.opencl_path not in (None, *opencl.PATHS):
+        given = shorten(str(settings.opencl_path), 24)
+        raise invalid("opencl_path", f"is {given}; use one of {', '.join(opencl.PATHS)}")
+    if settings.devices == "cpu":
+        return opencl.Discovery((), "No GPU is used, since --devices is cpu; set it to auto.")
+    return opencl.discover(gpus_only=settings.devices == "auto")
+
+
+def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | None]:
+    """The devices that the settings allow, and why there is no GPU if there is none."""
+    found = discover_allowed(settings)
+    return [
+        OpenClDevice(index, info, settings) for index, info in enumerate(found.devices)
+    ], found.problem

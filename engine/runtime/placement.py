@@ -1,0 +1,71 @@
+"""Which device a job should finish on first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from operator import itemgetter
+
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
+from gemmserve.engine.runtime.forecast import Forecast
+from gemmserve.engine.runtime.queue import DeviceQueue
+
+_CLOSE_CALL = 2.0  # a forecast within this factor of the best may well be the better one
+_SECOND_LOOK = 128  # runs after which the runner-up of a close call is tried again
+
+
+def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list[DeviceQueue]:
+    """The devices that a request's `device` field allows, up or not."""
+    named = [q for q in queues if wanted in ("auto", q.device.kind, q.device.id)]
+    if named:
+        return named
+    if wanted == "opencl":
+        raise invalid("device", f"is opencl, but there is no such device. {no_opencl}")
+    names = dict.fromkeys(["auto", "cpu", "opencl", *(queue.device.id for queue in queues)])
+    raise invalid("device", f"is {shorten(wanted, 24)!r}; {suggest(wanted, names)}")
+
+
+def choose(candidates: Sequence[DeviceQueue], plan: Plan, handover: float = 0.0) -> DeviceQueue:
+    """`handover` is what it costs to reach any device but the CPU from the caller's thread."""
+    forecasts = [(queue, queue.device.forecast(plan)) for queue in candidates if queue.device.up]
+    able = [pair for pair in forecasts if pair[1].refusal is None]
+    if len(able) == 1:
+        return able[0][0]
+    if not able:
+        raise _why_none(candidates, plan)
+    options: list[tuple[float, DeviceQueue, Forecast]] = []
+    contested = math.inf  # a small job has no time to weigh devices that cannot come close
+    for queue, forecast in able:
+        if forecast.seconds < contested and queue.has_room(forecast.seconds):
+            finish = _finish(queue, forecast, plan, handover)
+            options.append((finish, queue, forecast))
+            contested = min(contested, _CLOSE_CALL * finish)
+    if len(options) == 1:
+        return options[0][1]
+    options = options or [(_finish(*pair, plan, handover), *pair) for pair in able]
+    (soonest, best, its), (later, rival, rivals), *_ = sorted(options, key=itemgetter(0))
+    # Measured rates only go so far, so close calls are settled by trying.
+    is_due = not rivals.trusted or plan.uses % _SECOND_LOOK == 0
+    return rival if later < _CLOSE_CALL * soonest and its.trusted and is_due else best
+
+
+def _finish(queue: DeviceQueue, forecast: Forecast, plan: Plan, handover: float) -> float:
+    device = queue.device
+    seconds = queue.wait + forecast.seconds + (0.0 if device.kind == "cpu" else handover)
+    if device.pool.peek(plan.serial) is None and not device.has_weights(plan):
+        # A form that has come n times is expected n more, and shares the cost among them.
+        seconds += forecast.prepare / max(plan.uses, 1)
+    return seconds
+
+
+def _why_none(candidates: Sequence[DeviceQueue], plan: Plan) -> GemmserveError:
+    device = min((queue.device for queue in candidates), key=lambda device: device.up)
+    if device.up:
+        refusal = device.forecast(plan).refusal
+        return invalid("device", f"{device.id} cannot run this: {refusal}; use auto or cpu")
+    return GemmserveError(
+        f"{device.id} is down: {device.problem}; retry later, or use device auto",
+        "device_down",
+        "device",
+    )

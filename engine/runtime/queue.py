@@ -1,0 +1,210 @@
+"""A device's bounded queue, and the threads that serve it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.settings import EngineSettings
+
+TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
+SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
+_NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
+
+
+class QueueFullError(GemmserveError):
+    def __init__(self, queue: DeviceQueue, cost: float) -> None:
+        super().__init__(
+            f"{len(queue)} requests are already waiting for {queue.device.id}; retry shortly",
+            "overloaded",
+        )
+        self.queue = queue
+        self.cost = cost
+
+
+class DeviceQueue:
+    """First come, first served, with three exceptions.
+
+    A job takes along those behind it that differ only in their rows; nothing ever waits for such
+    company. Between its slices, a long job lets shorter ones pass. And when long jobs hold every
+    slot, one extra thread runs the short ones, unless they are only more of what is running.
+
+    A job also waits while its scratch memory would not fit beside that of the running ones.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        settings: EngineSettings,
+        run: Callable[[DeviceQueue, list[Job]], None],
+    ) -> None:
+        self.device = device
+        self.backlog = 0.0  # forecast seconds of all that waits or runs
+        self._settings = settings
+        self._run = run
+        self._waiting: deque[Job] = deque()
+        self._running: list[tuple[float, int]] = []  # each turn's cost, and its first plan's serial
+        self._free_scratch: int = settings.max_scratch_size
+        self._short_waiting = 0
+        self._changed = threading.Condition(threading.Lock())
+        self._workers: list[threading.Thread] = []
+        self._idle = 0
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def has_room(self, cost: float) -> bool:
+        return self.fullness(cost) < 1
+
+    def fullness(self, cost: float, ahead: int = 0) -> float:
+        """For a job behind `ahead` more like it. From 1 on, there is no room.
+
+        Short jobs are counted apart, so that a flood of long ones does not shut them out.
+        """
+        limits, waiting = self._settings, len(self._waiting) + ahead
+        if cost <= SHORT:
+            return (self._short_waiting + ahead) / limits.max_queue
+        seconds = self.backlog + ahead * cost if waiting else 0.0
+        return max(waiting / limits.max_queue, seconds / limits.max_wait)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def wait(self) -> float:
+        """Seconds by which the work already here should delay a new job."""
+        return self.backlog * min(1.0, len(self._running) / self.device.slots + len(self._waiting))
+
+    def run_here(self, job: Job) -> bool:
+        """Runs a job on the caller's thread, if a slot is free and nobody is waiting for it."""
+        scratch = job.plan.scratch_bytes
+        with self._changed:
+            if self._waiting or self.running >= self.device.slots or scratch > self._free_scratch:
+                return False
+            self._running.append(turn := (job.cost, job.plan.serial))
+            self._free_scratch -= scratch
+            self.backlog += job.cost
+        try:
+            self._run(self, [job])
+        finally:
+            self._end_turn(turn, scratch)
+        return True
+
+    def push(self, job: Job, accepted: bool = False) -> None:
+        """A job that was `accepted` before is never turned away for lack of room."""
+        with self._changed:
+            if self._closed:
+                raise GemmserveError("the engine has been closed", "draining")
+            if not (accepted or self.has_room(job.cost)):
+                raise QueueFullError(self, job.cost)
+            job.waiting_since = time.perf_counter()
+            if job.rows_done:  # taking turns with its equals would only make all of them late
+                shorter = [other for other in self._waiting if other.cost < job.cost]
+                longer = [other for other in self._waiting if other.cost >= job.cost]
+                self._waiting = deque([*shorter, job, *longer])
+            else:
+                self._waiting.append(job)
+            self._short_waiting += job.cost <= _NEARLY_SHORT
+            self.backlog += job.cost
+            self._wake()
+
+    def remove(self, job: Job) -> bool:
+        """Whether the job was still waiting."""
+        with self._changed:
+            if job not in self._waiting:
+                return False
+            self._take_out(job)
+            self.backlog -= job.cost
+            return True
+
+    def close(self) -> None:
+        """Waits for the jobs that were accepted."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle -= 1
+            self._changed.notify()
+        elif len(self._workers) <= self.device.slots:
+            worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
+            self._workers.append(worker)
+            worker.start()
+
+    def _work(self) -> None:
+        while self._take_turn():
+            pass
+
+    def _take_turn(self) -> bool:
+        with self._changed:
+            while not (jobs := self._next_jobs()):
+                if self._closed and not self._waiting:
+                    self._changed.notify_all()
+                    return False
+                self._idle += 1
+                self._changed.wait()
+            self._running.append(turn := (sum(job.cost for job in jobs), jobs[0].plan.serial))
+            self._free_scratch -= (scratch := sum(job.plan.scratch_bytes for job in jobs))
+            if self._waiting and len(self._running) <= self.device.slots:
+                self._wake()
+        now = time.perf_counter()
+        for job in jobs:
+            job.queue += now - job.waiting_since
+        try:
+            self._run(self, jobs)
+        finally:
+            self._end_turn(turn, scratch, wake=False)
+        return True
+
+    def _end_turn(self, turn: tuple[float, int], scratch: int, wake: bool = True) -> None:
+        with self._changed:
+            self._running.remove(turn)
+            self._free_scratch += scratch
+            self.backlog = self.backlog - turn[0] if self._running or self._waiting else 0.0
+            if wake and self._waiting:
+                self._wake()
+
+    def _next_jobs(self) -> list[Job]:
+        slots = self.device.slots
+        if len(self._running) < slots:
+            first, room = next(iter(self._waiting), None), TURN
+        elif len(self._running) == slots and min(self._running)[0] > SHORT:
+            plans = {serial for _, serial in self._running}
+            others = (job for job in self._waiting if job.plan.serial not in plans)
+            first, room = next((job for job in others if job.cost <= SHORT), None), SHORT
+        else:
+            first = None
+        if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:
+            return []
+        jobs, room = [first], room - first.cost
+        if self.device.can_regroup(first.plan) and len(self._waiting) > 1:
+            spare = 1 - self.device.batch_share(first.plan)
+            for job in self._waiting:
+                if len(jobs) == self._settings.max_batch or spare <= 0:
+                    break
+                plan = job.plan
+                fits = job is not first and job.cost <= room and plan.scratch_bytes <= free
+                if not (fits and first.can_join(job)):
+                    continue
+                if (share := self.device.batch_share(plan)) <= spare:
+                    jobs.append(job)
+                    room -= job.cost
+                    spare -= share
+                    free -= plan.scratch_bytes
+        for job in jobs:
+            self._take_out(job)
+        return jobs
+
+    def _take_out(self, job: Job) -> None:
+        self._waiting.remove(job)
+        self._short_waiting -= job.cost <= _NEARLY_SHORT

@@ -1,0 +1,1 @@
+"""Tensors: their types, their quantization, and the ways in which they arrive."""

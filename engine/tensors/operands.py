@@ -1,0 +1,84 @@
+"""Reads whatever stands where a tensor is expected: a list, an array, an object or a name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
+from gemmserve.engine.tensors.pytorch import is_torch_tensor, torch_fields
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, as_array, is_literal, parse_shape
+from gemmserve.kernels.buffers import Array
+
+TENSOR_FIELDS = ("dtype", "shape", "data", "scale", "zero_point", "axis")
+
+
+@dataclass(frozen=True)
+class Untyped:
+    """Bare numbers. They are float32, unless they stand where only int32 fits."""
+
+    data: Array
+    info: TensorInfo
+
+
+def read_operand(value: object, field: str) -> Tensor | Untyped | TensorInfo | str:
+    if isinstance(value, Tensor | TensorInfo | str):
+        return value
+    if value is None or isinstance(value, bool):
+        raise invalid(field, "must be a tensor: a nested list, an object or a stored name")
+    if is_torch_tensor(value):
+        value = torch_fields(value)
+    try:
+        return _read_object(lower_keys(value) if isinstance(value, Mapping) else {"data": value})
+    except GemmserveError as error:
+        raise nested(field, error) from None
+
+
+def read_tensor(value: object, field: str) -> Tensor:
+    """An operand that must bring its own data."""
+    operand = read_operand(value, field)
+    if isinstance(operand, Untyped):
+        return read_tensor({"data": operand.data, "dtype": "float32"}, field)
+    if not isinstance(operand, Tensor):
+        hint = "; load a file first, as with numpy.load" if isinstance(operand, str) else ""
+        raise invalid(field, f"must be a tensor with data{hint}")
+    return operand
+
+
+def lower_keys(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    """Field names in any letter case; a null stands for a field left out."""
+    lowered: dict[str, Any] = {}
+    for key, value in fields.items():
+        name = str(key).lower()
+        if name in lowered:
+            raise invalid(name, "is given twice")
+        if value is not None:
+            lowered[name] = value
+    return lowered
+
+
+def _read_object(fields: dict[str, Any]) -> Tensor | Untyped | TensorInfo:
+    for name in fields:
+        if name not in TENSOR_FIELDS:
+            raise unknown_field(name, TENSOR_FIELDS)
+    data, shape = fields.pop("data", None), fields.pop("shape", None)
+    if data is None:
+        if shape is None:
+            raise invalid("data", "is missing", "missing_field")
+        return TensorInfo(shape, **fields)
+    array = as_array(data)
+    if shape is not None:
+        array = _shaped(array, parse_shape(shape))
+    if is_literal(data):
+        if not fields:
+            return Untyped(array, TensorInfo(array.shape))
+        fields.setdefault("dtype", "float32")
+    return Tensor(array, **fields)
+
+
+def _shaped(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape != shape and (array.ndim > 1 or array.size != math.prod(shape)):
+        raise invalid("shape", f"is {list(shape)}, but the data has shape {list(array.shape)}")
+    return array.reshape(shape)
