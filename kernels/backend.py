@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.program import Program
 
@@ -19,6 +21,25 @@ class DeviceFaultError(RuntimeError):
 
 class DeviceMemoryError(MemoryError):
     """The device has no room. The same call may succeed once memory has been freed."""
+
+
+class StoppedError(Exception):
+    """A run ended early, because its `StopFlag` was set. The device is as good as before."""
+
+
+class StopFlag:
+    """Any thread may set it. A run looks at it between tiles or launches, some ms apart."""
+
+    __slots__ = ("byte",)
+
+    def __init__(self) -> None:
+        self.byte = np.zeros(1, np.uint8)  # C++ reads it without the interpreter lock
+
+    def set(self) -> None:
+        self.byte[0] = 1
+
+    def is_set(self) -> bool:
+        return bool(self.byte[0])
 
 
 class Sized(Protocol):
@@ -54,7 +75,8 @@ class Executable(Protocol):
     """A compiled program. Any number of threads may run it at once.
 
     Inputs are dense, aligned to their element size, possibly read-only, and match the program's
-    in type and size. Outputs are new arrays of the program's types and shapes.
+    in type and size. Outputs are new arrays of the program's types and shapes. Those that have an
+    `Extent` hold only their live part, so the inputs' sizes tell the live counts.
     """
 
     @property
@@ -68,7 +90,10 @@ class Executable(Protocol):
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Blocks until the outputs are ready, without holding the interpreter lock."""
 
-    def run_timed(self, inputs: Sequence[Array]) -> tuple[list[Array], Timing]: ...
+    def run_timed(
+        self, inputs: Sequence[Array], stop: StopFlag | None = None
+    ) -> tuple[list[Array], Timing]:
+        """The same. It raises `StoppedError` soon after `stop` is set."""
 
 
 class Backend(Protocol):

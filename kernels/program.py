@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from gemmserve.kernels.buffers import Buffer
+from gemmserve.kernels.buffers import Array, Buffer, Shape
 from gemmserve.kernels.stage import Residual
 from gemmserve.kernels.steps import Step, leaves
+
+
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """A count, such as of images or tokens, that each run chooses from 1 to `capacity`.
+
+    A buffer that has it is shaped for the capacity. Its first axis that is longer than 1 is a
+    multiple of the capacity and shrinks with the live count, so its live part is its start.
+    """
+
+    capacity: int  # at least 2
+
+    def live_shape(self, shape: Shape, count: int) -> Shape:
+        axis = next(axis for axis, length in enumerate(shape) if length > 1)
+        return (*shape[:axis], shape[axis] // self.capacity * count, *shape[axis + 1 :])
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +34,27 @@ class Program:
 
     Each piece of memory is written by one step, before any step reads it. Every output is such a
     piece, and no two outputs are the same one; later steps may read it. An input may go unused.
+
+    `extents` lets one program serve many sizes. A run then gives what the same steps would if each
+    of those buffers had its live shape, and costs about as much. Some input has each extent. It
+    never shrinks weights, a depth, a window or an axis of channels.
     """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+    extents: Mapping[object, Extent] = field(default_factory=dict)  # by Buffer.memory
+
+    def live_counts(self, inputs: Sequence[Array]) -> dict[Extent, int]:
+        return {
+            extent: array.size * extent.capacity // buffer.size
+            for buffer, array in zip(self.inputs, inputs, strict=True)
+            if (extent := self.extents.get(buffer.memory))
+        }
+
+    def live_shape(self, buffer: Buffer, counts: Mapping[Extent, int]) -> Shape:
+        extent = self.extents.get(buffer.memory)
+        return extent.live_shape(buffer.shape, counts[extent]) if extent else buffer.shape
 
     @cached_property
     def operations(self) -> int:

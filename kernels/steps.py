@@ -4,6 +4,9 @@ Steps arrive validated. Every dimension is at least 1, an integer sum of product
 output shares memory with an input, except that `plan_arena` may put one over its residual. Buffers
 are read on every run; NumPy arrays are parameters that were derived on the host. A Python float in
 a step is exact in float32.
+
+Float32 keeps its subnormals. A step that computes gives every NaN as the bits 7FC00000; one that
+only moves or picks values keeps their bits.
 """
 
 from __future__ import annotations
@@ -62,6 +65,9 @@ class Product(Step):
 
     Both operands are float32, or each is uint8 or int8. Constant weights are packed once, through
     the weight cache; others are packed as part of every run.
+
+    A float32 sum starts at 0 and takes one `fma` for each term, in ascending depth: for `Conv`, in
+    the order of a filter's elements. A sum that ends as zero is +0, so padding the depth is free.
     """
 
     input: Buffer
