@@ -10,8 +10,9 @@ from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
 from gemmserve.engine.runtime.manager import DeviceManager
+from gemmserve.engine.tensors.arrays import as_array
 from gemmserve.engine.tensors.dtypes import convert
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, as_array, quantization_of, tensor_of
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, quantization_of, tensor_of
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import Signature
 

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.tensors.tensor import Tensor, as_array
+from gemmserve.engine.tensors.arrays import as_array
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, Array
 
 _GATES = ("input", "forget", "cell", "output")  # PyTorch's order

@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.graph.graph import unsupported
-from gemmserve.engine.ops import convert
+from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, transposed
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant, DType, Shape

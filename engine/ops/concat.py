@@ -11,11 +11,11 @@ from pydantic import Field
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand, Operator, cased, check_axis
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops import convert
-from gemmserve.engine.ops.activation import bit_patterns
-from gemmserve.engine.ops.output import Quantization
-from gemmserve.engine.ops.rescale import round_away
-from gemmserve.engine.ops.window import Layout
+from gemmserve.engine.ops.parts import convert
+from gemmserve.engine.ops.parts.activation import bit_patterns
+from gemmserve.engine.ops.parts.output import Quantization
+from gemmserve.engine.ops.parts.rescale import round_away
+from gemmserve.engine.ops.parts.window import Layout
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels import steps

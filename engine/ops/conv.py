@@ -10,9 +10,9 @@ from pydantic import Field
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand, cased
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.ops import product
-from gemmserve.engine.ops.output import StagedOperator
-from gemmserve.engine.ops.window import Layout, Pads, Steps, axis_order, slide
+from gemmserve.engine.ops.parts import product
+from gemmserve.engine.ops.parts.output import StagedOperator
+from gemmserve.engine.ops.parts.window import Layout, Pads, Steps, axis_order, slide
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 from gemmserve.kernels.stage import OutputStage

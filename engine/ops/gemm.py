@@ -12,9 +12,9 @@ from pydantic import Field
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.ops import product
-from gemmserve.engine.ops.activation import as_float32
-from gemmserve.engine.ops.output import StagedOperator
+from gemmserve.engine.ops.parts import product
+from gemmserve.engine.ops.parts.activation import as_float32
+from gemmserve.engine.ops.parts.output import StagedOperator
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, reshaped
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, Shape

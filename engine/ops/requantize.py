@@ -10,10 +10,10 @@ from pydantic import Field
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops import convert
-from gemmserve.engine.ops.activation import NONE
-from gemmserve.engine.ops.output import StagedOperator, Target
-from gemmserve.engine.ops.product import read_bias
+from gemmserve.engine.ops.parts import convert
+from gemmserve.engine.ops.parts.activation import NONE
+from gemmserve.engine.ops.parts.output import StagedOperator, Target
+from gemmserve.engine.ops.parts.product import read_bias
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
+from gemmserve.engine.tensors.arrays import as_array, is_literal
 from gemmserve.engine.tensors.pytorch import is_torch_tensor, torch_fields
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, as_array, is_literal, parse_shape
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, parse_shape
 from gemmserve.kernels.buffers import Array
 
 TENSOR_FIELDS = ("dtype", "shape", "data", "scale", "zero_point", "axis")

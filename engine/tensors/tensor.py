@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.tensors.arrays import as_array, is_literal
 from gemmserve.engine.tensors.dtypes import convert, is_symmetric_name, nearest_dtype, parse_dtype
-from gemmserve.engine.tensors.pytorch import is_torch_tensor, torch_data
+from gemmserve.engine.tensors.quantization import Scale, ZeroPoint, parse_scale, parse_zero_point
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType, Shape
 from gemmserve.kernels.stage import type_range
 
 MAX_RANK = 8
-_FLOAT32 = np.finfo(np.float32)
-
-Scale = np.float32 | Array | None
-ZeroPoint = int | Array
 
 
 class TensorInfo:
@@ -42,8 +38,8 @@ class TensorInfo:
     ) -> None:
         self.shape: Shape = parse_shape(shape)
         self.dtype: DType = parse_dtype(dtype)
-        self.scale: Scale = _parse_scale(scale, self.dtype)
-        self.zero_point: ZeroPoint = _parse_zero_point(zero_point, self.dtype)
+        self.scale: Scale = parse_scale(scale, self.dtype)
+        self.zero_point: ZeroPoint = parse_zero_point(zero_point, self.dtype)
         self.axis: int | None = self._parse_axis(axis)
         if is_symmetric_name(dtype) and np.any(self.zero_point):
             raise invalid("zero_point", "must be 0 for a QSYMM type; name the type int8 or int16")
@@ -197,41 +193,6 @@ def is_whole(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def is_literal(data: object) -> bool:
-    """Whether this is numbers as typed, which have no element type of their own."""
-    if isinstance(data, list | tuple):
-        return not data or is_literal(data[0])
-    return type(data) in (int, float) or isinstance(data, Literal)
-
-
-class Literal(np.ndarray[Any, np.dtype[np.float64]]):
-    """Numbers that a decoder read from text: they count as a nested list, not as float64."""
-
-
-def as_array(data: object, field: str = "data") -> Array:
-    try:
-        array = np.asarray(torch_data(data, field) if is_torch_tensor(data) else data)
-    except GemmserveError:
-        raise
-    except (ValueError, TypeError, RuntimeError) as error:
-        if isinstance(data, list | tuple) and any(map(is_torch_tensor, data)):
-            raise invalid(field, "is a list of PyTorch tensors; use torch.stack") from None
-        if isinstance(data, list | tuple) and isinstance(error, ValueError):
-            raise invalid(field, "is ragged; every row must have the same length") from None
-        raise invalid(field, f"cannot be read as an array: {error}") from None
-    if array.dtype.kind not in "fiu":
-        raise invalid(field, f"must hold numbers only{_cure_for(data, array)}")
-    return array
-
-
-def _cure_for(data: object, array: Array) -> str:
-    if isinstance(data, os.PathLike):
-        return "; load the file first, as with numpy.load"
-    if hasattr(data, "state_dict"):
-        return "; pass the module's state_dict(), or one of its tensors"
-    return "; write them without quotes" if array.dtype.kind == "U" else ""
-
-
 def parse_shape(shape: object) -> Shape:
     if not isinstance(shape, list | tuple) or not all(is_whole(length) for length in shape):
         raise invalid("shape", "must be a list of whole numbers")
@@ -240,53 +201,6 @@ def parse_shape(shape: object) -> Shape:
     if not all(0 < length < 2**31 for length in shape):
         raise invalid("shape", "must have dimensions of at least 1, and under 2^31")
     return tuple(int(length) for length in shape)
-
-
-def is_normal(values: Array | np.float32) -> bool:
-    """Whether all are positive, finite and not subnormal in float32."""
-    return bool(np.all((values >= _FLOAT32.smallest_normal) & (values <= _FLOAT32.max)))
-
-
-def _number_or_list(values: object, field: str) -> Array:
-    array = as_array(values, field)
-    # Frameworks keep per-channel values as [C, 1, 1, 1] and the like.
-    if array.size == 0 or array.size != max(array.shape, default=1):
-        raise invalid(field, "must be a number or a flat list of numbers")
-    return array.reshape(-1)
-
-
-def _parse_scale(scale: object, dtype: DType) -> Scale:
-    if scale is None:
-        return None
-    if dtype == FLOAT32:
-        cure = "state an integer dtype, or to store floats as int8, use quantize in its place"
-        raise invalid("scale", f"is for integers, but the dtype is float32; {cure}")
-    if type(scale) in (float, np.float32) and 1e-37 < scale < 1e38:  # type: ignore[operator]
-        return np.float32(scale)  # type: ignore[arg-type]
-    scales = convert(_number_or_list(scale, "scale"), FLOAT32, "scale").copy()
-    if not is_normal(scales):
-        raise invalid("scale", "must be positive, finite and at least 1.2e-38")
-    scales.flags.writeable = False
-    return scales if len(scales) > 1 else np.float32(scales[0])
-
-
-def _parse_zero_point(zero_point: object, dtype: DType) -> ZeroPoint:
-    if zero_point is None or (type(zero_point) is int and zero_point == 0):
-        return 0
-    if dtype == FLOAT32:
-        raise invalid("zero_point", "is for integers, but the dtype is float32; state the dtype")
-    low, high = type_range(dtype)
-    if type(zero_point) is int and low <= zero_point <= high:
-        return zero_point
-    given = _number_or_list(zero_point, "zero_point")
-    try:
-        zeros = convert(given, dtype).astype(INT32)
-    except GemmserveError:
-        hint = "; it is subtracted, so negate a gemmlowp offset" if given.min() < low else ""
-        complaint = f"must be whole and within {dtype}'s {low} to {high}{hint}"
-        raise invalid("zero_point", complaint) from None
-    zeros.flags.writeable = False
-    return zeros if len(zeros) > 1 else int(zeros[0])
 
 
 def _format_quantization(info: TensorInfo) -> str:

@@ -18,8 +18,9 @@ import simdjson
 from gemmserve.engine.compile.form import MAX_NESTING, MAX_TENSORS, check_count
 from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.tensors.arrays import Literal
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.engine.tensors.tensor import MAX_RANK, Literal
+from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList

@@ -14,9 +14,9 @@ from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed
 from gemmserve.engine.graph.placed import Order, Placed
 from gemmserve.engine.graph.rules import linear
-from gemmserve.engine.ops import convert, pointwise
-from gemmserve.engine.ops.activation import Activation, as_float32, bit_patterns
-from gemmserve.engine.ops.output import Target
+from gemmserve.engine.ops.parts import convert, pointwise
+from gemmserve.engine.ops.parts.activation import Activation, as_float32, bit_patterns
+from gemmserve.engine.ops.parts.output import Target
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import Tensor, reshaped
 from gemmserve.kernels.buffers import FLOAT32

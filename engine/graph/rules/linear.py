@@ -10,8 +10,8 @@ from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.read import element_type
-from gemmserve.engine.ops import convert, pointwise
-from gemmserve.engine.ops.activation import NONE, Activation, bit_patterns
+from gemmserve.engine.ops.parts import convert, pointwise
+from gemmserve.engine.ops.parts.activation import NONE, Activation, bit_patterns
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import (
     TensorInfo,

@@ -13,7 +13,7 @@ from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import linear
-from gemmserve.engine.ops import pointwise
+from gemmserve.engine.ops.parts import pointwise
 from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, reshaped
 from gemmserve.kernels.buffers import FLOAT32
 

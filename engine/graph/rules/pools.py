@@ -10,7 +10,7 @@ from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import windows
-from gemmserve.engine.ops import pool
+from gemmserve.engine.ops.parts import pool
 from gemmserve.engine.tensors.dtypes import is_8_bit
 
 

@@ -12,11 +12,12 @@ from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed
 from gemmserve.engine.graph.rules import windows
-from gemmserve.engine.ops import pointwise
 from gemmserve.engine.ops.conv import Conv
 from gemmserve.engine.ops.gemm import Gemm
+from gemmserve.engine.ops.parts import pointwise
 from gemmserve.engine.tensors.dtypes import is_8_bit
-from gemmserve.engine.tensors.tensor import TensorInfo, is_normal
+from gemmserve.engine.tensors.quantization import is_normal
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32
 
 _MOST_CHANNELS = 1 << 22

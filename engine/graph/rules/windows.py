@@ -8,7 +8,7 @@ from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.call import Call
 from gemmserve.engine.graph.graph import malformed, unsupported
 from gemmserve.engine.graph.placed import Placed, channels_last
-from gemmserve.engine.ops.pool import Sliding
+from gemmserve.engine.ops.parts.pool import Sliding
 
 
 def as_image(call: Call, tensor: Placed) -> Value:

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.convert import quantize
-from gemmserve.engine.ops.qlstm_fields import STATE_TYPES, QlstmFields, conform
+from gemmserve.engine.ops.parts.convert import quantize
+from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields, conform
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, DType, Shape
 

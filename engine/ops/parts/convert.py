@@ -8,9 +8,9 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.activation import NONE, Activation
-from gemmserve.engine.ops.output import Target
-from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.ops.parts.activation import NONE, Activation
+from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Shape
 from gemmserve.kernels.steps import Dequantize, Pointwise, Quantize, Requantize

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.tensors.tensor import is_normal
+from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 from gemmserve.kernels.stage import Rescale, Rule
 

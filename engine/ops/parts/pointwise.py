@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
-from gemmserve.engine.ops.activation import bit_patterns
-from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.ops.parts.activation import bit_patterns
+from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, DType
 from gemmserve.kernels.stage import QuantizedSum, type_range

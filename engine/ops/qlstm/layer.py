@@ -11,9 +11,10 @@ import numpy as np
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.product import check_depth
-from gemmserve.engine.ops.qlstm_fields import STATE_TYPES, QlstmFields
-from gemmserve.engine.ops.qlstm_operands import (
+from gemmserve.engine.ops.parts.product import check_depth
+from gemmserve.engine.ops.parts.rescale import derive_rescale, split_multiplier
+from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields
+from gemmserve.engine.ops.qlstm.operands import (
     GATES,
     NORM,
     PEEPHOLE,
@@ -21,7 +22,6 @@ from gemmserve.engine.ops.qlstm_operands import (
     is_shared,
     scale_of,
 )
-from gemmserve.engine.ops.rescale import derive_rescale, split_multiplier
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, Buffer, Constant

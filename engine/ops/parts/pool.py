@@ -9,8 +9,8 @@ import numpy as np
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Options
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.rescale import derive_rescale
-from gemmserve.engine.ops.window import Pads, Steps, slide
+from gemmserve.engine.ops.parts.rescale import derive_rescale
+from gemmserve.engine.ops.parts.window import Pads, Steps, slide
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.steps import AveragePool, MaxPool, Pair, Window

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
 from gemmserve.engine.errors import invalid, shorten, suggest, unknown_field
-from gemmserve.engine.ops.rescale import round_away
+from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType

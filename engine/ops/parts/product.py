@@ -9,12 +9,13 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.activation import NONE, Activation
-from gemmserve.engine.ops.convert import check_unitless, quantize, rescale, unit_of
-from gemmserve.engine.ops.output import Target
-from gemmserve.engine.ops.rescale import derive_rescale
+from gemmserve.engine.ops.parts.activation import NONE, Activation
+from gemmserve.engine.ops.parts.convert import check_unitless, quantize, rescale, unit_of
+from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.dtypes import is_8_bit
-from gemmserve.engine.tensors.tensor import TensorInfo, is_normal
+from gemmserve.engine.tensors.quantization import is_normal
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import FloatStage, IntegerStage, OutputStage, type_range
 from gemmserve.kernels.steps import Step

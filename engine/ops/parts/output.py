@@ -11,8 +11,8 @@ from pydantic import Field, WithJsonSchema, model_validator
 from gemmserve.engine.compile.builder import Builder, Value, check_size
 from gemmserve.engine.compile.operator import Operator, Options, cased
 from gemmserve.engine.errors import GemmserveError, invalid, nested
-from gemmserve.engine.ops.activation import NONE, Activation, ActivationField
-from gemmserve.engine.ops.rescale import Rounding
+from gemmserve.engine.ops.parts.activation import NONE, Activation, ActivationField
+from gemmserve.engine.ops.parts.rescale import Rounding
 from gemmserve.engine.tensors.dtypes import type_name
 from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, transposed
 from gemmserve.kernels.buffers import FLOAT32, INT32, DType

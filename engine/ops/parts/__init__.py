@@ -1,0 +1,1 @@
+"""The parts that operators and the nodes of models are lowered with."""
