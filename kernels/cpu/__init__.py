@@ -2,7 +2,7 @@
 
 from gemmserve.kernels.cpu._native import Signature, available_isas, floats_as_text
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
-from gemmserve.kernels.cpu.host import default_threads, processor_name
+from gemmserve.kernels.cpu.host import default_threads, memory_limit, processor_name
 
 __all__ = [
     "CpuBackend",
@@ -11,5 +11,6 @@ __all__ = [
     "available_isas",
     "default_threads",
     "floats_as_text",
+    "memory_limit",
     "processor_name",
 ]
