@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,20 @@ class Program:
     def live_shape(self, buffer: Buffer, counts: Mapping[Extent, int]) -> Shape:
         extent = self.extents.get(buffer.memory)
         return extent.live_shape(buffer.shape, counts[extent]) if extent else buffer.shape
+
+    def resized(self, counts: Mapping[Extent, int]) -> Program:
+        """The program of fixed sizes that a run with these live counts must agree with."""
+
+        def resize(part: Any) -> Any:
+            if isinstance(part, Buffer):
+                return replace(part, shape=self.live_shape(part, counts))
+            if isinstance(part, tuple):
+                return tuple(map(resize, part))
+            if is_dataclass(part) and not isinstance(part, type):
+                return replace(part, **{name: resize(item) for name, item in vars(part).items()})
+            return part
+
+        return Program(*resize((self.inputs, self.outputs, self.steps))) if counts else self
 
     @cached_property
     def operations(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 f32 = np.float32
 
+NAN = np.uint32(0x7FC00000).view(f32)
 LOG2_E = f32(1 / math.log(2))
 LN2_HIGH = f32(355 / 512)  # so short that its product with an exponent is exact
 LN2_LOW = f32(math.log(2) - 355 / 512)
@@ -13,18 +14,31 @@ TAYLOR = [f32(1 / math.factorial(power)) for power in range(7, 1, -1)]
 
 
 def fma(a, b, c):
-    """a·b + c of finite float32 values, rounded once.
+    """a·b + c of float32 values, rounded once.
 
-    The product is exact in float64, but the sum is not. Rounding an inexact sum to its odd
-    neighbour keeps it off float32's ties, so that the final rounding goes the right way.
+    The product is exact in float64, but the sum is not, and may land on one of float32's ties. It
+    is then moved one step toward the true sum, so that the final rounding goes the right way.
     """
-    product, c = np.float64(f32(a)) * np.float64(f32(b)), np.float64(f32(c))
-    total = product + c
-    share_of_c = total - product
-    lost = (product - (total - share_of_c)) + (c - share_of_c)
-    is_even = np.asarray(total).view(np.int64) & 1 == 0
-    odd = np.nextafter(total, np.copysign(np.inf, lost))
-    return np.where((lost != 0) & is_even, odd, total).astype(f32)
+    product, c = np.broadcast_arrays(np.float64(f32(a)) * np.float64(f32(b)), np.float64(f32(c)))
+    total = np.asarray(product + c)
+    may_tie = total.view(np.int64) & (2**28 - 1) == 0
+    product, c, tie = product[may_tie], c[may_tie], total[may_tie]
+    share_of_c = tie - product
+    lost = (product - (tie - share_of_c)) + (c - share_of_c)  # NaN if the sum is not finite
+    total[may_tie] = np.where(np.abs(lost) > 0, np.nextafter(tie, np.copysign(np.inf, lost)), tie)
+    return total.astype(f32)
+
+
+def dot(a, b):
+    """`a @ b` with one `fma` for each term, in ascending depth. A zero sum is +0."""
+    total = np.zeros((), f32)
+    for k in range(a.shape[-1]):
+        total = fma(a[..., :, k, None], b[..., None, k, :], total)
+    return total + f32(0)
+
+
+def canonical(x):
+    return np.where(np.isnan(x), NAN, x)
 
 
 def clamp(x, low, high):
@@ -73,4 +87,4 @@ def softmax(x):
     e = exp(x - largest, -64)
     unit = f32(2.0 ** (62 - x.shape[-1].bit_length()))
     total = (e * unit).astype(np.int64).sum(axis=-1, keepdims=True)
-    return np.where(np.isfinite(largest), e / (total.astype(f32) / unit), f32(np.nan))
+    return np.where(np.isfinite(largest), e / (total.astype(f32) / unit), NAN)

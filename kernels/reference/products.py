@@ -3,9 +3,9 @@
 import numpy as np
 
 from gemmserve.kernels.reference.fixed_point import nearest, rescale, sat, wide
-from gemmserve.kernels.reference.floats import clamp, f32, fma
+from gemmserve.kernels.reference.floats import canonical, clamp, dot, f32, fma
 from gemmserve.kernels.stage import IntegerStage
-from gemmserve.kernels.steps import Gemm, Window
+from gemmserve.kernels.steps import Conv, Gemm
 
 
 def taps(image, window, output_shape, padding):
@@ -37,15 +37,16 @@ def centred_operands(step, load):
 
 
 def sums_of_products(step, x, weights):
+    multiply = dot if step.input.dtype == f32 else np.matmul
     if isinstance(step, Gemm):
         weights = weights.swapaxes(1, 2) if step.transposed else weights
-        return np.stack([matrix @ weights[g % len(weights)] for g, matrix in enumerate(x)])
-    filters, _, _, depth = weights.shape
-    by_tap = weights.reshape(step.groups, filters // step.groups, -1, depth).transpose(2, 0, 3, 1)
-    total = 0
-    for pixels, tap in zip(taps(x, step.window, step.output.shape, 0), by_tap, strict=True):
-        total = total + pixels.reshape(-1, step.groups, depth).swapaxes(0, 1) @ tap
-    return total.swapaxes(0, 1).reshape(step.output.shape)
+        return multiply(x, weights[np.arange(len(x)) % len(weights)])
+    assert isinstance(step, Conv)
+    groups, (filters, _, _, depth) = step.groups, weights.shape
+    pixels = taps(x, step.window, step.output.shape, 0)
+    patches = np.concatenate([tap.reshape(-1, groups, depth) for tap in pixels], axis=2)
+    by_group = weights.reshape(groups, filters // groups, -1).swapaxes(1, 2)
+    return multiply(patches.swapaxes(0, 1), by_group).swapaxes(0, 1).reshape(step.output.shape)
 
 
 def quantized_sum(a, b, by):
@@ -72,28 +73,18 @@ def integer_stage(sums, stage, load):
     return x if stage.table is None else look_up(stage.table, x)
 
 
-def float_factor(stage, shape, load):
-    factor = f32(1) if stage.scale is None else stage.scale
-    if stage.row_scale is not None:
-        factor = load(stage.row_scale).reshape(*shape[:-1], 1) * factor
-    return factor
-
-
-def float_terms(stage, shape, load):
-    """What a float stage adds after scaling, in order."""
-    if stage.addend is not None:
-        yield f32(stage.beta) * load(stage.addend).reshape(shape)
-    if stage.bias is not None:
-        yield load(stage.bias)
-
-
 def float_stage(sums, stage, load):
     if stage.sum_bias is not None:
         sums = sat(wide(sums) + load(stage.sum_bias), 32)
-    x = sums.astype(f32) * float_factor(stage, sums.shape, load)
-    for term in float_terms(stage, sums.shape, load):
-        x = x + term
-    return clamp(x, stage.low, stage.high)
+    factor = np.ones(1, f32) if stage.scale is None else stage.scale
+    if stage.row_scale is not None:
+        factor = load(stage.row_scale).reshape(*sums.shape[:-1], 1) * factor
+    x = sums.astype(f32) * factor
+    if stage.addend is not None:
+        x = x + f32(stage.beta) * load(stage.addend).reshape(x.shape)
+    if stage.bias is not None:
+        x = x + load(stage.bias)
+    return canonical(clamp(x, stage.low, stage.high))
 
 
 def product(step, load):
@@ -101,30 +92,6 @@ def product(step, load):
     if step.input.dtype != f32:
         sums = wide(sums)
         assert np.array_equal(sums, sat(sums, 32)), "a sum of products must fit int32"
-    stage = integer_stage if isinstance(step.stage, IntegerStage) else float_stage
-    return stage(sums, step.stage, load)
-
-
-def float_error_bound(step, load):
-    """How far each result of a float32 product may lie from the reference."""
-    x, weights = centred_operands(step, load)
-    shape = step.output.shape
-    magnitudes = sums_of_products(step, np.abs(x), np.abs(weights))
-    magnitudes *= np.abs(float_factor(step.stage, shape, load))
-    magnitudes += sum(np.abs(term) for term in float_terms(step.stage, shape, load))
-    depth = step.operations // (2 * step.output.size)
-    return (depth + 4) * 2.0**-23 * magnitudes
-
-
-def winograd_error_bound(step, load, tile, gain):
-    """The same for Winograd's method, whose error comes from all the input under a tile."""
-    x, weights = centred_operands(step, load)
-    images, height, width, _ = shape = step.output.shape
-    tiles = images, -(-height // tile), -(-width // tile)
-    window = Window((tile + 2, tile + 2), (tile, tile), padding=step.window.padding)
-    largest = np.max(list(taps(np.abs(x), window, tiles, 0)), axis=0)
-    magnitudes = largest @ np.abs(weights).sum(axis=(1, 2)).T
-    magnitudes = gain * magnitudes.repeat(tile, axis=1).repeat(tile, axis=2)[:, :height, :width]
-    magnitudes *= np.abs(float_factor(step.stage, shape, load))
-    magnitudes += sum(np.abs(term) for term in float_terms(step.stage, shape, load))
-    return (x.shape[-1] + 16) * 2.0**-23 * magnitudes
+    if isinstance(step.stage, IntegerStage):
+        return integer_stage(sums, step.stage, load)
+    return float_stage(sums, step.stage, load)

@@ -80,7 +80,7 @@ def pointwise(step, load):
         steps.Curve.HARD_SWISH: floats.hard_swish,
         steps.Curve.LEAKY_RELU: lambda x: floats.leaky_relu(x, step.slope),
     }
-    return curves[step.curve](floats.clamp(x, step.low, step.high))
+    return floats.canonical(curves[step.curve](floats.clamp(x, step.low, step.high)))
 
 
 def add(step, load):
@@ -112,8 +112,9 @@ def max_pool(step, load):
 def average_pool(step, load):
     x, factor = load(step.input), step.factor[:, :, None]
     if x.dtype == f32:
-        return sum(taps(x, step.window, step.output.shape, f32(0)), f32(0)) * factor
-    total = sum(taps(wide(x) - step.input_zero_point, step.window, step.output.shape, 0))
+        total = sum(taps(x, step.window, step.output.shape, f32(0)), np.zeros((), f32))
+        return floats.canonical(total * factor)
+    total = wide(sum(taps(wide(x) - step.input_zero_point, step.window, step.output.shape, 0)))
     limits = np.iinfo(x.dtype)
     values = nearest(total.astype(f32) * factor) + step.output_zero_point
     return np.clip(values, limits.min, limits.max)

@@ -3,22 +3,12 @@
 import ctypes
 import mmap
 from dataclasses import fields, is_dataclass, replace
-from functools import partial
 
 import numpy as np
 import pytest
 
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant
 from gemmserve.kernels.reference import evaluate
-from gemmserve.kernels.reference.products import float_error_bound, winograd_error_bound
-from gemmserve.kernels.steps import Product
-
-# A float32 kernel whose name holds one of these words has that bound, a function of (step, load),
-# in place of `float_error_bound`.
-OWN_ERROR_BOUNDS = {
-    "winograd2": partial(winograd_error_bound, tile=2, gain=8),
-    "winograd4": partial(winograd_error_bound, tile=4, gain=88),
-}
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -88,10 +78,9 @@ def describe(part):
 
 
 def differing_bits(got, expected):
-    """All NaNs count as one value."""
     if got.dtype != FLOAT32:
         return got != expected
-    return (got.view(np.uint32) != expected.view(np.uint32)) & ~(np.isnan(got) & np.isnan(expected))
+    return got.view(np.uint32) != expected.view(np.uint32)
 
 
 class Expectation:
@@ -100,16 +89,6 @@ class Expectation:
     def __init__(self, case):
         self.case = case
         self.load = evaluate(case.program, case.inputs)
-        self.bounds = {}
-
-    def bound(self, step, kernel):
-        own = next((bound for word, bound in OWN_ERROR_BOUNDS.items() if word in kernel), None)
-        if self.case.exact_sums and not own:
-            return 0
-        key = step, own or float_error_bound
-        if key not in self.bounds:
-            self.bounds[key] = key[1](step, self.load)
-        return self.bounds[key]
 
     def check(self, outputs, kernels):
         program = self.case.program
@@ -120,12 +99,8 @@ class Expectation:
         }
         for buffer, got in zip(program.outputs, outputs, strict=True):
             (step, kernel), expected = writers[buffer.memory], self.load(buffer)
-            assert (got.dtype, got.shape) == (buffer.dtype, buffer.shape)
-            if isinstance(step, Product) and step.input.dtype == FLOAT32:
-                wrong = ~(np.abs(np.float64(got) - expected) <= self.bound(step, kernel))
-            else:
-                wrong = differing_bits(got, expected)
-            if wrong.any():
+            assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+            if (wrong := differing_bits(got, expected)).any():
                 pytest.fail(
                     f"{self.case.name} by {kernel}: {wrong.sum()} of {wrong.size} values differ\n"
                     f"at       {np.argwhere(wrong)[:6].tolist()}\n"

@@ -23,7 +23,8 @@ BYTES = (UINT8, INT8)
 INTEGERS = (*BYTES, INT16, INT32)
 TYPES = (*INTEGERS, FLOAT32)
 TILE_EDGES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)
-SPECIAL_FLOATS = (0.0, -0.0, math.inf, -math.inf, math.nan, 3.4e38, -3.4e38, 1.2e-38, 1e-42, -1e-45)
+ODD_NAN = -math.nan  # not the canonical one
+SPECIAL_FLOATS = (0.0, -0.0, math.inf, -math.inf, ODD_NAN, 3.4e38, -3.4e38, 1.2e-38, 1e-42, -1e-45)
 
 
 @dataclass
@@ -31,7 +32,6 @@ class Case:
     name: str
     program: Program
     inputs: list
-    exact_sums: bool  # its floats are small integers, whose sums are the same in any order
 
 
 @dataclass
@@ -71,7 +71,6 @@ class Draw:
         self.rng = np.random.default_rng([zlib.crc32(name.encode()), index])
         self.index = index  # within its family
         self.inputs = {}
-        self.exact_sums = False
         self.exposed = []  # intermediates that are outputs too
 
     def case(self, name, steps):
@@ -80,7 +79,7 @@ class Draw:
         read = {buffer.memory for step in steps for buffer in step.reads}
         unread = [buffer for step in steps for buffer in step.writes if buffer.memory not in read]
         program = Program(tuple(self.inputs), (*unread, *self.exposed), steps)
-        return Case(name, program, list(self.inputs.values()), self.exact_sums)
+        return Case(name, program, list(self.inputs.values()))
 
     # Choices
 
@@ -140,8 +139,6 @@ class Draw:
         return np.clip(values, low, high).astype(dtype)
 
     def floats(self, shape, spread=1.0):
-        if self.exact_sums:
-            return np.float32(self.rng.integers(-4, 5, shape))
         return self.rng.standard_normal(shape, np.float32) * np.float32(spread)
 
     def sprinkle(self, array, values=SPECIAL_FLOATS, share=0.05):

@@ -104,7 +104,7 @@ def network_of_convolutions(draw):
 
 @family(10)
 def network_classifier(draw):
-    network, batch = Network(draw), draw.between(1, 3)
+    network, batch = Network(draw), draw.between(1, 4)
     x = network.conv(network.image(batch, 3, draw.between(6, 14)), draw.length(40), 3)
     for _ in range(4):
         x = network.block(x)

@@ -92,11 +92,18 @@ def integer_fields(draw, shapes, depth, constant=0.7, style=None, by_row=False):
 
 def float_fields(draw, shapes, depth, constant=0.7, by_row=False):
     input_shape, weight_shape, output_shape = shapes
-    draw.exact_sums = draw.chance(0.4)
+    x, weights = draw.floats(input_shape), draw.floats(weight_shape, depth**-0.5)
     output = Buffer(FLOAT32, output_shape)
+    match draw.pick("plain", "plain", "special", "tiny") if depth < 300 else "plain":
+        case "special":
+            draw.sprinkle(x, share=0.3 / depth)
+            draw.sprinkle(weights, share=0.3 / depth)
+        case "tiny":  # sums that are subnormal, or round to a zero of either sign
+            x *= draw.real(1e-30, 1e-18, (*input_shape[:-1], 1))
+            weights *= np.float32(1e-20)
     return {
-        "input": draw.operand(draw.floats(input_shape)),
-        "weights": draw.operand(draw.floats(weight_shape, depth**-0.5), constant),
+        "input": draw.operand(x),
+        "weights": draw.operand(weights, constant),
         "stage": float_stage(draw, output),
         "output": output,
     }
@@ -166,6 +173,21 @@ def gemm_usual_stages(draw):
 @family(50)
 def gemm_float(draw):
     return ragged_gemm(draw, float_fields)
+
+
+@family(6)
+def gemm_float_ties(draw):
+    """Each second term lands just beside a tie, where rounding through float64 goes wrong."""
+    m, n = draw.length(20), draw.length(70)
+    odd = 1 + np.float32(2**-23) * (2 * draw.rng.integers(1 << 20, size=m) + 1)
+    x = np.stack([odd, np.full(m, 1 + 2**-23)], axis=1)
+    weights = np.stack([np.ones(n), draw.rng.choice([1, -1], n) * (2**-24 - 2**-47)])
+    return Gemm(
+        input=draw.input(np.float32(x[None])),
+        weights=draw.parameter(np.float32(weights[None] * 2.0 ** draw.rng.integers(-90, 90, n))),
+        stage=FloatStage(),
+        output=Buffer(FLOAT32, (1, m, n)),
+    )
 
 
 @family(40)

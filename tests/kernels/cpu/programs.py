@@ -20,7 +20,7 @@ def product(kind, x, weights, shape, stage=None, **fields):
         output, stage = Buffer(INT32, shape), IntegerStage(low=low, high=high)
     source = Buffer(x.dtype, x.shape)
     step = kind(input=source, weights=Constant.of(weights), output=output, stage=stage, **fields)
-    return Case(kind.__name__, Program((source,), (output,), (step,)), [x], exact_sums=False)
+    return Case(kind.__name__, Program((source,), (output,), (step,)), [x])
 
 
 def gemm(x, weights, **fields):

@@ -71,7 +71,7 @@ def test_every_method_can_overwrite_its_residual(channels):
     program = Program((x,), (steps[-1].output,), tuple(steps))
     assert plan_arena(program, overwrite=True).nbytes == x.nbytes < plan_arena(program).nbytes
     image = np.random.default_rng(1).integers(0, 256, x.shape, np.uint8)
-    expected = Expectation(Case("residuals", program, [image], exact_sums=True))
+    expected = Expectation(Case("residuals", program, [image]))
     for isa in available_isas():
         for threads in (1, 3):
             executable = CpuBackend(threads, isa).compile(program, Cache())
