@@ -9,7 +9,7 @@ from typing import Any
 from gemmserve.engine.tensors.safetensors import raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of, quantization_of
 from gemmserve.service.reply import Reply
-from gemmserve.service.wire import json, json_results, media, npy, safetensors
+from gemmserve.service.wire import json, media, npy, safetensors
 
 JSON_BYTES_PER_ELEMENT = 12  # about the most that a number and its comma take
 _MAX_HEADER_SIZE = 7000  # what common proxies pass on
@@ -32,7 +32,7 @@ def answer(
         header, order = memo[format, group]
         return Reply([header, *[raw_bytes(results[name].data) for name in order]], format)
     if format == media.JSON:
-        pieces = json_results.encode(results)
+        pieces = json.encode_results(results)
         return Reply([b'{"%s":' % group.encode(), *pieces, b"}"] if group else pieces, format)
     if len(results) == 1:
         [tensor] = results.values()

@@ -19,7 +19,7 @@ from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, is_whole, parse_shape
 from gemmserve.kernels.buffers import Array, DType
 from gemmserve.service.reply import Reply
-from gemmserve.service.wire import json, json_results, media
+from gemmserve.service.wire import json, media
 
 HEADER_LENGTH = b"inference-header-content-length"
 _MAX_CLASSES = 100_000
@@ -145,7 +145,7 @@ def answer(results: Mapping[str, Tensor], model: str, version: str, asked: Asked
             flat = data.reshape(-1)
             text += [
                 b',"data":',
-                *([json.dumps(flat.tolist())] if count else json_results.encode_array(flat)),
+                *([json.dumps(flat.tolist())] if count else json.encode_array(flat)),
                 b"}",
             ]
     text.append(b"]}")

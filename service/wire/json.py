@@ -1,4 +1,4 @@
-"""Reads JSON. Tensor data goes from text to arrays without becoming Python numbers."""
+"""JSON. Tensor data goes between text and arrays without becoming Python numbers."""
 
 from __future__ import annotations
 
@@ -20,8 +20,13 @@ from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.tensors.arrays import Literal
 from gemmserve.engine.tensors.safetensors import Bytes
+<<<<<<< HEAD
 from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array
+=======
+from gemmserve.engine.tensors.tensor import MAX_RANK, Literal, Tensor, description_of
+from gemmserve.kernels.buffers import FLOAT32, Array
+>>>>>>> 5181c9d (Print JSON numbers with orjson)
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList
 
@@ -39,10 +44,53 @@ _SHORT_LIST = 8
 _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
 _PARSED_AT_MOST = long_lists.LARGE  # bytes at once
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
+_WRITTEN_AT_ONCE = 1 << 16  # elements, so that other threads get their turn
+# Most readers parse a number as float64 and then narrow it. Rounded twice like that, the shortest
+# text of this one float32 gives its neighbour, so it gets another digit.
+_MISREAD, _SHORTEST, _LONGER = np.float32(7.0385307e-26), b"7.038531e-26", b"7.0385307e-26"
 
 
 def dumps(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def encode_results(results: Mapping[str, Tensor]) -> list[Bytes]:
+    """An object of tensor objects, in pieces."""
+    pieces: list[Bytes] = []
+    for name, tensor in results.items():
+        described = dumps(description_of(tensor.info))[:-1]
+        pieces.append(b'%s%s:%s,"data":' % (b"," if pieces else b"{", dumps(name), described))
+        pieces += [*encode_array(tensor.data), b"}"]
+    return [*pieces, b"}"]
+
+
+def encode_array(array: Array) -> Iterator[Bytes]:
+    """Nested lists, in pieces."""
+    if array.size <= _WRITTEN_AT_ONCE:
+        yield _write(array)
+        return
+    step = _WRITTEN_AT_ONCE // array[0].size
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        if step:
+            yield memoryview(_write(array[start : start + step]))[1:-1]
+        else:
+            yield from encode_array(array[start])
+    yield b"]"
+
+
+def _write(array: Array) -> bytes:
+    text = dumps(np.require(array, requirements=("C", "A")) if array.ndim else array[()])
+    if array.dtype != FLOAT32:
+        return text
+    if (np.abs(array) == _MISREAD).any():
+        text = text.replace(_SHORTEST, _LONGER)
+    if not (others := array[~np.isfinite(array)]).size:
+        return text
+    # orjson has written each of these as null.
+    infinities = np.where(others > 0, b'"Infinity"', b'"-Infinity"')
+    words = np.where(np.isnan(others), b'"NaN"', infinities)
+    return text.replace(b"null", b"%b") % tuple(words.tolist())
 
 
 def decode(

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from tests.service.test_encodings import npy
+from tests.service.wire.test_encodings import npy
 from tests.serving import serving
 
 W = np.int8([[1, 2], [3, 4]])

@@ -6,14 +6,9 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_array_equal
 
 from gemmserve import Tensor
-from gemmserve.service.wire import json as wire_json
-from gemmserve.service.wire import json_results
 from gemmserve.service.wire.npy import decode as decode_npy
 
 SAFETENSORS = {"content-type": "application/x-safetensors"}
@@ -148,17 +143,6 @@ def test_non_finite_floats_are_strings(server, special):
     body = f'{{"a": [[10]], "b": [[{special}, 3e38, 0.1]]}}'
     data = server.http.post("/gemm", content=body).json()["output"]["data"]
     assert data == [["NaN", "Infinity", "-Infinity", "Infinity", 1.0]]
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(hnp.arrays(np.float32, hnp.array_shapes(min_dims=1, max_dims=4)), st.integers(1, 40))
-def test_json_keeps_every_float(array, piece):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_results, "_PIECE", piece)
-        text = b"".join(json_results.encode_array(array))
-    assert_array_equal(
-        np.asarray(wire_json.decode_tensor(text, "a"), np.float32), array, strict=True
-    )
 
 
 def form(server, operator="gemm", data=None, **files):

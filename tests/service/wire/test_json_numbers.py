@@ -1,0 +1,45 @@
+"""Numbers in JSON answers read back as the values that were written."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from numpy.testing import assert_array_equal
+
+from gemmserve.service.wire import json as wire_json
+
+
+def written(array):
+    return b"".join(wire_json.encode_array(array))
+
+
+def test_floats_read_back_bit_for_bit_through_float64():
+    edges = (np.arange(256)[:, None] << 23) + [-1, 0, 1]
+    tens = (10.0 ** np.arange(-45, 39)).astype(np.float32).view(np.int32)[:, None] + [-1, 0, 1]
+    rounded_twice = [0x15AE43FD, 0x95AE43FD, 0x15AE43FE]
+    drawn = np.random.default_rng(0).integers(0, 1 << 32, 5000)
+    bits = np.concatenate([edges.ravel(), tens.ravel(), rounded_twice, drawn])
+    values = bits.astype(np.uint32).view(np.float32)
+    values = values[np.isfinite(values)]
+    assert np.array(json.loads(written(values)), np.float32).tobytes() == values.tobytes()
+
+
+def test_floats_are_short_and_non_finite_ones_are_strings():
+    values = np.float32([[np.nan, -0.0, 0.1], [-np.inf, 11, np.inf]])
+    assert written(values) == b'[["NaN",-0.0,0.1],["-Infinity",11.0,"Infinity"]]'
+    assert written(values.T) == b'[["NaN","-Infinity"],[-0.0,11.0],[0.1,"Infinity"]]'
+    assert written(np.array(-np.inf, np.float32)) == b'"-Infinity"'
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(hnp.arrays(np.float32, hnp.array_shapes(min_dims=1, max_dims=4)), st.integers(1, 40))
+def test_any_shape_is_written_in_bounded_pieces(array, most):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wire_json, "_WRITTEN_AT_ONCE", most)
+        pieces = [bytes(piece) for piece in wire_json.encode_array(array)]
+    assert max(piece.count(b",") for piece in pieces) <= most
+    read = wire_json.decode_tensor(b"".join(pieces), "a")
+    assert_array_equal(np.asarray(read, np.float32), array, strict=True)
