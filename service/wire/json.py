@@ -20,13 +20,8 @@ from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.tensors.arrays import Literal
 from gemmserve.engine.tensors.safetensors import Bytes
-<<<<<<< HEAD
-from gemmserve.engine.tensors.tensor import MAX_RANK
-from gemmserve.kernels.buffers import Array
-=======
-from gemmserve.engine.tensors.tensor import MAX_RANK, Literal, Tensor, description_of
+from gemmserve.engine.tensors.tensor import MAX_RANK, Tensor, description_of
 from gemmserve.kernels.buffers import FLOAT32, Array
->>>>>>> 5181c9d (Print JSON numbers with orjson)
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList
 
