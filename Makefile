@@ -64,7 +64,7 @@ bench: build $(VENV)/.with-peers
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
 bench-gpu: build $(VENV)/.with-test $(VENV)/.with-examples
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/python -m benchmarks.kernels.gpu $(ARGS)
 
 # One of examples/, against a running server: make example ARGS=resnet_onnx
 example: build $(VENV)/.with-examples

@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.publish.__main__ import contents
-from benchmarks.publish.tables import TABLES
-
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
 
@@ -32,10 +29,3 @@ def test_the_readme_lists_every_page():
         for page in PAGES
         if f"| [{page.read_text().splitlines()[0][2:]}](docs/{page.name})" not in readme
     ] == []
-
-
-def test_the_tables_and_the_chart_show_the_saved_figures():
-    for path, text in contents().items():
-        assert path.read_text() == text, "run python -m benchmarks.publish"
-    shown = re.findall(r"<!-- table: (\w+)", (ROOT / "docs/performance.md").read_text())
-    assert sorted(shown) == sorted(TABLES)

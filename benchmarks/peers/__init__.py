@@ -9,8 +9,8 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
-from benchmarks.contender import Contender
-from benchmarks.problems import Problem
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.problems import Problem
 
 # Both report usage to their vendors unless this comes before their import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

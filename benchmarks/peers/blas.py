@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from benchmarks.contender import Contender, UnsupportedError
-from benchmarks.problems import Problem
-from benchmarks.shapes import Gemm
+from benchmarks.harness.contender import Contender, UnsupportedError
+from benchmarks.harness.problems import Problem
+from benchmarks.harness.shapes import Gemm
 from gemmserve.kernels.buffers import Array
 
 

@@ -5,7 +5,7 @@ Most have a setting for that. The others believe CPUID, which many CPUs let a pr
 
 from __future__ import annotations
 
-from benchmarks import x86
+from benchmarks.harness import x86
 from benchmarks.peers import LIBRARIES
 
 # oneDNN serves PyTorch and OpenVINO; ATen, FBGEMM and MKL serve PyTorch; OpenBLAS serves NumPy.

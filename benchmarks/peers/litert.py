@@ -9,9 +9,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from benchmarks.contender import Contender, UnsupportedError
-from benchmarks.problems import INPUT_SCALE, Problem
-from benchmarks.shapes import Gemm
+from benchmarks.harness.contender import Contender, UnsupportedError
+from benchmarks.harness.problems import INPUT_SCALE, Problem
+from benchmarks.harness.shapes import Gemm
 from gemmserve.kernels.buffers import Array
 
 

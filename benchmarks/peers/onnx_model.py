@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from benchmarks.problems import INPUT_SCALE, Problem
-from benchmarks.shapes import Conv
+from benchmarks.harness.problems import INPUT_SCALE, Problem
+from benchmarks.harness.shapes import Conv
 
 
 def onnx_model(

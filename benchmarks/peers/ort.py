@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
-from benchmarks.contender import Contender, UnsupportedError
+from benchmarks.harness.contender import Contender, UnsupportedError
+from benchmarks.harness.problems import Problem
+from benchmarks.harness.shapes import Gemm
 from benchmarks.peers.onnx_model import onnx_model
-from benchmarks.problems import Problem
-from benchmarks.shapes import Gemm
 from gemmserve.kernels.buffers import Array
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contender import Contender, UnsupportedError
-from benchmarks.problems import INPUT_SCALE, Problem
-from benchmarks.shapes import Conv, Gemm
+from benchmarks.harness.contender import Contender, UnsupportedError
+from benchmarks.harness.problems import INPUT_SCALE, Problem
+from benchmarks.harness.shapes import Conv, Gemm
 from gemmserve.kernels.buffers import Array
 
 _Call = Callable[[], Any]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import torch
 
-from benchmarks.contender import UnsupportedError
+from benchmarks.harness.contender import UnsupportedError
 from gemmserve.kernels.buffers import Array
 
 _Layer = Callable[..., Any]

@@ -9,10 +9,10 @@ import numpy as np
 import openvino
 import openvino.opset13 as op
 
-from benchmarks.contender import Contender
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.problems import INPUT_SCALE, Problem
+from benchmarks.harness.shapes import Conv
 from benchmarks.peers.onnx_model import onnx_model
-from benchmarks.problems import INPUT_SCALE, Problem
-from benchmarks.shapes import Conv
 from gemmserve.kernels.buffers import Array
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks.publish.figures import ISAS, load
+from benchmarks.publish.cases import ISAS, load
 
 _GROUPS = (
     ("ResNet-18", "models-1", "ResNet-18"),

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from benchmarks.publish.figures import ISAS, Case, load
+from benchmarks.publish.cases import ISAS, Case, load
 
 Rows = Iterator[Iterable[str]]
 

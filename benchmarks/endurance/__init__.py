@@ -1,1 +1,0 @@
-"""Overload, crashes, a soak and growth, against real server processes on loopback (Linux)."""

@@ -1,1 +1,0 @@
-"""OpenCL kernels beside PyTorch on one GPU: `python -m benchmarks.gpu`."""

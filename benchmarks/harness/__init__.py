@@ -1,0 +1,1 @@
+"""What the benchmarks share: problems, timing, reports, and server processes."""

@@ -1,0 +1,1 @@
+"""Single operations, called from Python, on the CPU and on a GPU."""

@@ -1,0 +1,3 @@
+from benchmarks.kernels.products import main
+
+main()

@@ -1,0 +1,1 @@
+"""OpenCL kernels beside PyTorch on one GPU: `python -m benchmarks.kernels.gpu`."""

@@ -1,0 +1,3 @@
+from benchmarks.models.compare import main
+
+main()

@@ -1,0 +1,1 @@
+"""Speed and endurance of real server processes, on loopback (Linux)."""
