@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.api.function import Function
-from gemmserve.engine.api.methods import OperatorMethods, find_operator
+from gemmserve.engine.api.methods import OperatorMethods
+from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import unknown_field

@@ -1,29 +1,23 @@
-"""The operators as typed methods, which `Engine` and `Client` share."""
+"""A method for each operator, made from its fields, for `Engine` and both clients.
+
+Editors and type checkers read methods.pyi in place of this file. stub.py writes it.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack, overload
+from collections.abc import Callable, Mapping, Sequence  # noqa: F401 (signatures name it)
+from typing import Any, Literal  # noqa: F401
 
-from gemmserve.engine import ops
-from gemmserve.engine.api.keywords import (
-    ConcatFields,
-    ConvFields,
-    GemmFields,
-    InferFields,
-    QlstmFields,
-    ReduceFields,
-    StageFields,
-    TensorLike,
-)
+from gemmserve.engine.api.operators import RUNNABLE, find_operator  # noqa: F401
+from gemmserve.engine.api.signatures import docstring_of, signature_of
 from gemmserve.engine.compile.operator import Operator
-from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.tensors.operands import QuantizationLike, TensorLike  # noqa: F401
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 
 
 class OperatorMethods(ABC):
-    """Fields are those of the HTTP API. One result is a `Tensor`; several come as a dict."""
+    """Keywords are the fields of the HTTP API. One result is a `Tensor`; several are a dict."""
 
     @abstractmethod
     def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]: ...
@@ -35,61 +29,58 @@ class OperatorMethods(ABC):
         """Describes the results, or raises what running would. Data is optional."""
         return one_or_all(self._validate(operator, fields))
 
-    @overload
-    def gemm(
-        self, a: TensorLike, b: TensorLike, *, top_k: None = None, **fields: Unpack[GemmFields]
-    ) -> Tensor: ...
-    @overload
-    def gemm(
-        self, a: TensorLike, b: TensorLike, *, top_k: int, **fields: Unpack[GemmFields]
-    ) -> dict[str, Tensor]: ...
-    def gemm(
-        self,
-        a: TensorLike,
-        b: TensorLike,
-        *,
-        top_k: int | None = None,
-        **fields: Unpack[GemmFields],
-    ) -> Any:
-        """`a` […, M, K] times `b` […, K, N]. With `top_k`, a dict of `output` and `indices`."""
-        return one_or_all(self._run("gemm", {"a": a, "b": b, "top_k": top_k, **fields}))
 
-    def conv(self, input: TensorLike, weights: TensorLike, **fields: Unpack[ConvFields]) -> Tensor:
-        """Two-dimensional convolution; by default NCHW with OIHW weights."""
-        return self._run("conv", {"input": input, "weights": weights, **fields})["output"]
+class AsyncOperatorMethods(ABC):
+    """The same as coroutines."""
 
-    def concat(self, inputs: Sequence[TensorLike], **fields: Unpack[ConcatFields]) -> Tensor:
-        """Joins tensors, requantizing them to `output` or to the first."""
-        return self._run("concat", {"inputs": inputs, **fields})["output"]
+    @abstractmethod
+    async def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]: ...
 
-    def qlstm(self, input: TensorLike, **fields: Unpack[QlstmFields]) -> dict[str, Tensor]:
-        """An integer LSTM: a dict of `output`, `output_state_out` and `cell_state_out`."""
-        return self._run("qlstm", {"input": input, **fields})
+    @abstractmethod
+    async def _validate(
+        self, operator: str, fields: Mapping[str, Any]
+    ) -> dict[str, TensorInfo]: ...
 
-    def reduce(self, input: TensorLike, axis: int, **fields: Unpack[ReduceFields]) -> Tensor:
-        """Int32 sums of raw 8-bit values."""
-        return self._run("reduce", {"input": input, "axis": axis, **fields})["output"]
-
-    def requantize(self, input: TensorLike, **fields: Unpack[StageFields]) -> Tensor:
-        """Quantizes, dequantizes or rescales, with a bias and an activation on the way."""
-        return self._run("requantize", {"input": input, **fields})["output"]
-
-    def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, TensorLike],
-        *,
-        outputs: Sequence[str] | None = None,
-        **fields: Unpack[InferFields],
-    ) -> dict[str, Tensor]:
-        """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
-        return self._run("infer", {"model": model, "inputs": inputs, "outputs": outputs, **fields})
+    async def validate(self, operator: str, /, **fields: Any) -> Any:
+        """Describes the results, or raises what running would. Data is optional."""
+        return one_or_all(await self._validate(operator, fields))
 
 
-def find_operator(name: str) -> type[Operator]:
-    """An operator, or `infer`, which can be validated and configured like one."""
-    return Infer if name.lower() == Infer.name else ops.find_operator(name)
+def _add_methods(operator: type[Operator]) -> None:
+    name, signature, docstring = operator.name, signature_of(operator), docstring_of(operator)
+    unwrap: Callable[[Any], Any] = dict if operator.returns_dict is True else one_or_all
+
+    # Keywords go to the engine unchecked, so a wrong one gets the error that it would over HTTP.
+    def blocking(self: OperatorMethods, /, *arguments: Any, **fields: Any) -> Any:
+        return unwrap(self._run(name, _by_name(operator, arguments, fields)))
+
+    async def coroutine(self: AsyncOperatorMethods, /, *arguments: Any, **fields: Any) -> Any:
+        return unwrap(await self._run(name, _by_name(operator, arguments, fields)))
+
+    annotations = {key: one.annotation for key, one in list(signature.parameters.items())[1:]}
+    for owner, method in ((OperatorMethods, blocking), (AsyncOperatorMethods, coroutine)):
+        method.__name__, method.__qualname__ = name, f"{owner.__name__}.{name}"
+        method.__signature__, method.__doc__ = signature, docstring
+        method.__annotations__ = annotations | {"return": signature.return_annotation}
+        setattr(owner, name, method)
+
+
+def _by_name(
+    operator: type[Operator], arguments: tuple[Any, ...], fields: dict[str, Any]
+) -> dict[str, Any]:
+    if len(arguments) > len(operator.positional):
+        names = " and ".join(operator.positional)
+        raise TypeError(f"{operator.name}() takes only {names} by position; name the others")
+    for name, value in zip(operator.positional, arguments, strict=False):
+        if name in fields:
+            raise TypeError(f"{operator.name}() got multiple values for argument {name!r}")
+        fields[name] = value
+    return fields
 
 
 def one_or_all(results: dict[str, Any]) -> Any:
     return next(iter(results.values())) if len(results) == 1 else results
+
+
+for _operator in RUNNABLE.values():
+    _add_methods(_operator)

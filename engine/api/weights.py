@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmserve.engine.api.keywords import TensorLike
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.store.catalog import Catalog, check_name
 from gemmserve.engine.store.record import ALONE, Member, select
-from gemmserve.engine.tensors.operands import TENSOR_FIELDS, read_tensor
+from gemmserve.engine.tensors.operands import TENSOR_FIELDS, TensorLike, read_tensor
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole
 from gemmserve.kernels.buffers import FLOAT32, INT8
 

@@ -1,6 +1,7 @@
 """What every operator is: a typed record of a request's fields, which can lower itself to steps.
 
-Its route, its schema, `/validate` and every encoding follow from that one definition.
+Its route, its schema, `/validate`, every encoding and its Python methods follow from that one
+definition.
 """
 
 from __future__ import annotations
@@ -29,8 +30,16 @@ from gemmserve.engine.tensors.operands import lower_keys
 
 TENSOR_SCHEMA = {"x-tensor": True}  # the service describes the forms that a tensor can take
 
+
+@dataclass(frozen=True)
+class Accepts:
+    """Marks a field that is parsed from other types, and names those for Python's signatures."""
+
+    annotation: str
+
+
 # A field that takes a tensor. By the time that pydantic sees it, the data has been set aside.
-Operand = Annotated[InstanceOf[Value], WithJsonSchema(TENSOR_SCHEMA)]
+Operand = Annotated[InstanceOf[Value], WithJsonSchema(TENSOR_SCHEMA), Accepts("TensorLike")]
 
 
 def cased(change: Callable[[str], str]) -> BeforeValidator:
@@ -86,6 +95,9 @@ class Lowered:
 
 class Operator(Options):
     name: ClassVar[str]
+    positional: ClassVar[tuple[str, ...]]  # the fields that its Python method takes in order
+    # Whether that method returns a dict of results, or the name of the field that makes it do so.
+    returns_dict: ClassVar[bool | str] = False
     examples: ClassVar[dict[str, dict[str, Any]]] = {}
     # Tensor fields that may come without data, and then hold real zeros.
     zero_by_default: ClassVar[frozenset[str]] = frozenset()

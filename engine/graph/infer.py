@@ -22,7 +22,9 @@ _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str
 class Infer(Operator):
     """Runs a stored ONNX model."""
 
-    name: ClassVar[str] = "infer"
+    name = "infer"
+    positional = ("model", "inputs")
+    returns_dict = True
     examples: ClassVar[dict[str, dict[str, Any]]] = {"one input": {"inputs": {"x": [[1, 2, 3]]}}}
 
     model: SkipJsonSchema[str] = ""  # over HTTP, it comes from the path

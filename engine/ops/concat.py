@@ -13,7 +13,7 @@ from gemmserve.engine.compile.operator import Lowered, Operand, Operator, cased,
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.ops.parts.activation import bit_patterns
-from gemmserve.engine.ops.parts.output import Quantization
+from gemmserve.engine.ops.parts.output import QuantizationField
 from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.ops.parts.window import Layout
 from gemmserve.engine.tensors.dtypes import is_8_bit
@@ -26,7 +26,8 @@ from gemmserve.kernels.stage import type_range
 class Concat(Operator):
     """Joins tensors along an axis. Inputs whose quantization differs are requantized."""
 
-    name: ClassVar[str] = "concat"
+    name = "concat"
+    positional = ("inputs",)
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "differing scales": {
             "inputs": [
@@ -49,7 +50,7 @@ class Concat(Operator):
         description="What surrounds a smaller plane: `acl` is a raw 0 of that input, requantized "
         "like the rest of it, and `zero` is real 0.",
     )
-    output: Quantization | None = Field(None, description="By default, as the first input.")
+    output: QuantizationField | None = Field(None, description="By default, as the first input.")
 
     def lower(self, builder: Builder) -> Lowered:
         self._check_inputs()

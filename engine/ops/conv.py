@@ -28,7 +28,8 @@ _WEIGHTS_HOMES = {"OIHW": "PyTorch", "OHWI": "LiteRT", "HWIO": "Keras"}
 class Conv(StagedOperator):
     """Convolution with strides, dilation, uneven padding and groups, depthwise included."""
 
-    name: ClassVar[str] = "conv"
+    name = "conv"
+    positional = ("input", "weights")
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "float32": {
             "input": [[[[1, 2, 3], [4, 5, 6], [7, 8, 9]]]],

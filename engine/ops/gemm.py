@@ -29,7 +29,9 @@ class Gemm(StagedOperator):
     A float `a` against an 8-bit `b` is first quantized row by row.
     """
 
-    name: ClassVar[str] = "gemm"
+    name = "gemm"
+    positional = ("a", "b")
+    returns_dict = "top_k"
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "float32": {"a": [[1, 2]], "b": [[3], [4]]},
         "8 bits, requantized": {

@@ -20,7 +20,8 @@ from gemmserve.kernels.stage import type_range
 class Reduce(Operator):
     """Int32 sums of raw 8-bit values along one axis, times a multiplier."""
 
-    name: ClassVar[str] = "reduce"
+    name = "reduce"
+    positional = ("input", "axis")
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "row sums": {"input": {"dtype": "uint8", "data": [[1, 2, 3], [250, 251, 252]]}, "axis": 1},
     }

@@ -21,7 +21,8 @@ from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
 class Requantize(StagedOperator):
     """Converts a tensor of any type to any other, with a bias and an activation on the way."""
 
-    name: ClassVar[str] = "requantize"
+    name = "requantize"
+    positional = ("input",)
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "quantize": {
             "input": [[-1.0, 0.0, 0.26, 4.0]],

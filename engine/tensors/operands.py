@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import ArrayLike, DTypeLike
+
 from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
 from gemmserve.engine.tensors.arrays import as_array, is_literal
 from gemmserve.engine.tensors.pytorch import is_torch_tensor, torch_fields
@@ -14,6 +16,11 @@ from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, parse_shape
 from gemmserve.kernels.buffers import Array
 
 TENSOR_FIELDS = ("dtype", "shape", "data", "scale", "zero_point", "axis")
+
+# An array, nested lists, a tensor object of the HTTP API, or the name of stored weights.
+TensorLike = Tensor | ArrayLike | Mapping[str, Any] | str
+# A tensor object without data, a description, or only a type.
+QuantizationLike = Mapping[str, Any] | TensorInfo | DTypeLike
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
 from gemmserve.service.settings import ServerSettings
 from tests.engine.graph.networks import Net
-from tests.engine.test_lstm_converter import FEATURES, float_lstm, state_dict
+from tests.engine.ops.test_lstm_converter import FEATURES, float_lstm, state_dict
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]

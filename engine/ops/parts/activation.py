@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator, WithJsonSchema
 
+from gemmserve.engine.compile.operator import Accepts
 from gemmserve.engine.errors import invalid, shorten, suggest, unknown_field
 from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.tensors.operands import lower_keys
@@ -121,6 +122,7 @@ _BOUND = {"type": ["number", "null"]}
 ActivationField = Annotated[
     Activation,
     PlainValidator(_parse),
+    Accepts("str | Mapping[str, float | None]"),
     WithJsonSchema(
         {
             "anyOf": [

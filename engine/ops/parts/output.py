@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, WithJsonSchema, model_validator
 
 from gemmserve.engine.compile.builder import Builder, Value, check_size
-from gemmserve.engine.compile.operator import Operator, Options, cased
+from gemmserve.engine.compile.operator import Accepts, Operator, Options, cased
 from gemmserve.engine.errors import GemmserveError, invalid, nested
 from gemmserve.engine.ops.parts.activation import NONE, Activation, ActivationField
 from gemmserve.engine.ops.parts.rescale import Rounding
@@ -53,6 +53,9 @@ class Quantization(Options):
             raise nested(field, error) from None
 
 
+QuantizationField = Annotated[Quantization, Accepts("QuantizationLike")]
+
+
 @dataclass(frozen=True)
 class Target:
     """A result in two parts: what the output stage makes, and a curve that may follow it."""
@@ -94,7 +97,7 @@ class Target:
 class StagedOperator(Operator):
     """An operator that ends in the output stage."""
 
-    output: Quantization = Field(
+    output: QuantizationField = Field(
         default_factory=Quantization,
         description="The result's type and quantization. Left out, floats give float32 and "
         "integers give int32 accumulators.",
@@ -107,7 +110,7 @@ class StagedOperator(Operator):
     activation: ActivationField = Field(
         default_factory=lambda: NONE, description="Bounds are in real units."
     )
-    activation_input: Quantization | None = Field(
+    activation_input: QuantizationField | None = Field(
         None,
         description="For a quantized result of `sigmoid`, `tanh`, `hard_swish` or `leaky_relu`: "
         "the scale and zero point before the activation.",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from gemmserve.engine.compile.operator import cased
+from gemmserve.engine.compile.operator import Accepts, cased
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.tensors.tensor import is_whole
 from gemmserve.kernels.steps import Pair, Window
@@ -43,10 +43,16 @@ def _parse_padding(value: Any) -> object:
 
 
 _NUMBERS = [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]
-Steps = Annotated[Pair, PlainValidator(_parse_steps), WithJsonSchema({"anyOf": _NUMBERS})]
+Steps = Annotated[
+    Pair,
+    PlainValidator(_parse_steps),
+    Accepts("int | Sequence[int]"),
+    WithJsonSchema({"anyOf": _NUMBERS}),
+]
 Pads = Annotated[
     Padding,
     PlainValidator(_parse_padding),
+    Accepts("int | Sequence[int] | str"),
     WithJsonSchema({"anyOf": [*_NUMBERS, {"enum": ["same", "valid"]}]}),
 ]
 

@@ -34,7 +34,9 @@ class Qlstm(QlstmFields):
     The tensors present decide CIFG, peephole, projection and layer norm.
     """
 
-    name: ClassVar[str] = "qlstm"
+    name = "qlstm"
+    positional = ("input",)
+    returns_dict = True
     examples: ClassVar[dict[str, dict[str, Any]]] = {
         "two steps of one cell": {
             "input": {"dtype": "int8", "data": [[[100]], [[-20]]], "scale": 0.01},
