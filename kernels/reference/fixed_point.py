@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.stage import Rescale, Rule
 
 RULES = {
@@ -14,63 +16,63 @@ RULES = {
 }
 
 
-def wide(x):
+def wide(x: ArrayLike) -> Array:
     return np.asarray(x, np.int64)
 
 
-def sat(x, bits):
+def sat(x: ArrayLike, bits: int) -> Array:
     return np.minimum(np.maximum(wide(x), -(1 << bits - 1)), (1 << bits - 1) - 1)
 
 
-def up(x, n):
+def up(x: ArrayLike, n: ArrayLike) -> Array:
     """x / 2^n, with ties upward."""
-    return (wide(x) + (1 << wide(n) >> 1)) >> n
+    return wide((wide(x) + (1 << wide(n) >> 1)) >> wide(n))
 
 
-def away(x, n):
+def away(x: ArrayLike, n: ArrayLike) -> Array:
     """x / 2^n, with ties away from zero."""
     return np.sign(x) * up(np.abs(wide(x)), n)
 
 
-def mul32(a, b):
+def mul32(a: ArrayLike, b: ArrayLike) -> Array:
     return sat(up(wide(a) * b, 31), 32)
 
 
-def mul16(a, b):
+def mul16(a: ArrayLike, b: ArrayLike) -> Array:
     return sat(up(wide(a) * b, 15), 16)
 
 
-def divide_toward_zero(x, divisor):
-    return np.sign(x) * (np.abs(x) // divisor)
+def divide_toward_zero(x: ArrayLike, divisor: int) -> Array:
+    return wide(np.sign(x) * (np.abs(x) // divisor))
 
 
-def nearest(x, ties_away=False):
+def nearest(x: ArrayLike, ties_away: bool = False) -> Array:
     """Float32 values as integers. Those far outside every type's range stop at ±2^62."""
     x = np.clip(np.asarray(x, np.float64), -(2.0**62), 2.0**62)
     return wide(np.trunc(x + np.copysign(0.5, x)) if ties_away else np.rint(x))
 
 
-def double_rounding(x, multiplier, exponent):
+def double_rounding(x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     shifted = sat(sat(x, 32) << np.maximum(wide(exponent), 0), 32)
     return away(mul32(shifted, multiplier), np.maximum(-wide(exponent), 0))
 
 
-def apply_rule(rule, x, multiplier, exponent):
+def apply_rule(rule: Rule, x: ArrayLike, multiplier: ArrayLike, exponent: ArrayLike) -> Array:
     match rule:
         case Rule.DOUBLE:
             return double_rounding(x, multiplier, exponent)
         case Rule.SINGLE:
             return up(wide(x) * multiplier, 31 - wide(exponent))
         case Rule.FLOAT:
-            return nearest(wide(x).astype(np.float32) * np.float32(multiplier))
+            return nearest(wide(x).astype(np.float32) * np.asarray(multiplier, np.float32))
 
 
-def rescale(x, by):
+def rescale(x: ArrayLike, by: Rescale) -> Array:
     """Scales the last axis of `x` by a `Rescale`."""
     return apply_rule(by.rule, x, by.multiplier, by.exponent)
 
 
-def split(real):
+def split(real: float) -> tuple[int, int]:
     """A positive number as a 31-bit multiplier and an exponent."""
     fraction, exponent = math.frexp(real)
     multiplier = math.floor(fraction * 2**31 + 0.5)
@@ -79,7 +81,7 @@ def split(real):
     return (0, 0) if exponent < -31 else (multiplier, exponent)
 
 
-def rescale_by(rule, reals):
+def rescale_by(rule: Rule, reals: ArrayLike) -> Rescale:
     """The `Rescale` that multiplies each channel by one of `reals`."""
     reals = np.atleast_1d(reals)
     if rule == Rule.FLOAT:
@@ -88,8 +90,13 @@ def rescale_by(rule, reals):
     return Rescale(rule, np.array(multipliers, np.int32), np.array(exponents, np.int32))
 
 
-def derive_rescale(rounding, a_scale, b_scale, output_scale):
+def derive_rescale(
+    rounding: str, a_scale: ArrayLike, b_scale: ArrayLike, output_scale: ArrayLike
+) -> Rescale:
     """The `Rescale` for `a_scale·b_scale / output_scale` under a rule named as in requests."""
     precision = np.float64 if rounding in ("double", "single") else np.float32
-    a, b, y = (precision(np.float32(scale)) for scale in (a_scale, b_scale, output_scale))
+    a, b, y = (
+        np.asarray(scale, np.float32).astype(precision)
+        for scale in (a_scale, b_scale, output_scale)
+    )
     return rescale_by(RULES[rounding], a * b / y)

@@ -3,6 +3,9 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from gemmserve.kernels.buffers import Array
 
 f32 = np.float32
 
@@ -13,13 +16,14 @@ LN2_LOW = f32(math.log(2) - 355 / 512)
 TAYLOR = [f32(1 / math.factorial(power)) for power in range(7, 1, -1)]
 
 
-def fma(a, b, c):
+def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
     """a·b + c of float32 values, rounded once.
 
     The product is exact in float64, but the sum is not, and may land on one of float32's ties. It
     is then moved one step toward the true sum, so that the final rounding goes the right way.
     """
-    product, c = np.broadcast_arrays(np.float64(f32(a)) * np.float64(f32(b)), np.float64(f32(c)))
+    a, b, c = (np.asarray(x, f32).astype(np.float64) for x in (a, b, c))
+    product, c = np.broadcast_arrays(a * b, c)
     total = np.asarray(product + c)
     may_tie = total.view(np.int64) & (2**28 - 1) == 0
     product, c, tie = product[may_tie], c[may_tie], total[may_tie]
@@ -29,7 +33,7 @@ def fma(a, b, c):
     return total.astype(f32)
 
 
-def dot(a, b):
+def dot(a: Array, b: Array) -> Array:
     """`a @ b` with one `fma` for each term, in ascending depth. A zero sum is +0."""
     total = np.zeros((), f32)
     for k in range(a.shape[-1]):
@@ -37,52 +41,52 @@ def dot(a, b):
     return total + f32(0)
 
 
-def canonical(x):
+def canonical(x: Array) -> Array:
     return np.where(np.isnan(x), NAN, x)
 
 
-def clamp(x, low, high):
+def clamp(x: Array, low: float, high: float) -> Array:
     """NaN and the sign of zero pass through."""
     return np.where(x < f32(low), f32(low), np.where(x > f32(high), f32(high), x))
 
 
-def exp_parts(x):
+def exp_parts(x: Array) -> tuple[Array, Array]:
     """(p, q) such that e^x = p·(1 + q) and p is a power of two, for x from -87 to 0."""
     n = np.rint(x * LOG2_E)
     r = (x - n * LN2_HIGH) - n * LN2_LOW
-    series = TAYLOR[0]
+    series = np.full_like(r, TAYLOR[0])
     for coefficient in TAYLOR[1:]:
         series = series * r + coefficient
     return np.ldexp(f32(1), n.astype(np.int32)), series * (r * r) + r
 
 
-def exp(x, cutoff):
+def exp(x: Array, cutoff: float) -> Array:
     """e^x for x up to 0, and 0 below the cutoff."""
     p, q = exp_parts(np.fmax(x, f32(cutoff)))
     return np.where(x < cutoff, f32(0), p * (q + f32(1)))
 
 
-def sigmoid(x):
+def sigmoid(x: Array) -> Array:
     e = exp(-np.abs(x), -87)
     return np.where(np.isnan(x), x, np.where(x < 0, e, f32(1)) / (e + f32(1)))
 
 
-def tanh(x):
+def tanh(x: Array) -> Array:
     p, q = exp_parts(np.fmin(np.abs(x), f32(10)) * f32(-2))
     m = p * q + (p - f32(1))
     return np.where(np.isnan(x), x, np.copysign(m / (m + f32(2)), x))
 
 
-def hard_swish(x):
+def hard_swish(x: Array) -> Array:
     t = clamp(x, -3, np.inf)
     return t * (clamp(t + f32(3), -np.inf, 6) * f32(1 / 6))
 
 
-def leaky_relu(x, slope):
+def leaky_relu(x: Array, slope: float) -> Array:
     return np.where(x < 0, x * f32(slope), x)
 
 
-def softmax(x):
+def softmax(x: Array) -> Array:
     largest = x.max(axis=-1, keepdims=True)  # NaN if the row has one
     e = exp(x - largest, -64)
     unit = f32(2.0 ** (62 - x.shape[-1].bit_length()))

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.reference.fixed_point import (
     away,
     divide_toward_zero,
@@ -14,12 +15,15 @@ from gemmserve.kernels.reference.fixed_point import (
     sat,
     wide,
 )
+from gemmserve.kernels.reference.operands import Load
+from gemmserve.kernels.stage import Rescale
+from gemmserve.kernels.steps import Lstm
 
 FORGET, CELL, OUTPUT, INPUT = range(4)
 EXP_OF_MINUS_POWERS_OF_TWO = (25520, 19875, 12055, 4435, 600, 11, 0)  # from 1/4 to 16
 
 
-def exp(a, integer_bits):
+def exp(a: Array, integer_bits: int) -> Array:
     """e^a for a up to 0."""
     quarter = 1 << 13 - integer_bits
     low = (a & quarter - 1) - quarter
@@ -33,7 +37,7 @@ def exp(a, integer_bits):
     return np.where(a == 0, 32767, np.where(quarters >= 128, 0, y))
 
 
-def reciprocal(y):
+def reciprocal(y: Array) -> Array:
     """2 / (1 + y) in Q2.13."""
     half = (y + 32768) >> 1
     r = 23130 + mul16(half, -15420)
@@ -43,7 +47,7 @@ def reciprocal(y):
 
 
 @cache
-def sigmoid_table():
+def sigmoid_table() -> Array:
     """For every int16 from -32768 upward."""
     z = np.arange(-32768, 32768)
     p = sat(2 * reciprocal(exp(-np.abs(z), 3)), 16)
@@ -51,20 +55,20 @@ def sigmoid_table():
 
 
 @cache
-def tanh_table(integer_bits):
+def tanh_table(integer_bits: int) -> Array:
     z = np.arange(-32768, 32768)
     return np.sign(z) * sat(4 * (reciprocal(exp(-np.abs(z), integer_bits + 1)) - 8192), 16)
 
 
-def sigmoid(z):
-    return sigmoid_table()[z + 32768]
+def sigmoid(z: Array) -> Array:
+    return sigmoid_table().take(z + 32768)
 
 
-def tanh(z, integer_bits):
-    return tanh_table(integer_bits)[z + 32768]
+def tanh(z: Array, integer_bits: int) -> Array:
+    return tanh_table(integer_bits).take(z + 32768)
 
 
-def inverse_square_root(v):
+def inverse_square_root(v: int) -> tuple[int, int]:
     """A multiplier and an exponent."""
     if v <= 1:
         return 2**31 - 1, 0
@@ -73,26 +77,28 @@ def inverse_square_root(v):
         v, exponent = v // 4, exponent - 1
     while v < 2**27:
         v, exponent = v * 4, exponent + 1
-    half, r = away(v >> 1, 1), 2**28
+    half, r = away(v >> 1, 1), wide(2**28)
     for _ in range(5):
         cube = sat(64 * mul32(mul32(r, r), r), 32)
         r = sat(8 * (mul32(3 * 2**27, r) - mul32(half, cube)), 32)
-    return mul32(r, 1518500250) << max(exponent, 0), min(exponent, 0)
+    return int(mul32(r, 1518500250)) << max(exponent, 0), min(exponent, 0)
 
 
-def normalize(row, variance_floor):
+def normalize(row: Array, variance_floor: int) -> Array:
     """One row less its mean, over its deviation, with 10 fractional bits."""
     mean = divide_toward_zero(1024 * row.sum(), len(row))
     variance = divide_toward_zero((row * row).sum() * (2**20 // len(row)) - mean * mean, 2**20)
-    variance = int(variance if variance >= 1 else variance_floor)
-    return double_rounding(1024 * row - mean, *inverse_square_root(variance))
+    by = inverse_square_root(int(variance if variance >= 1 else variance_floor))
+    return double_rounding(1024 * row - mean, *by)
 
 
-def rescale_gate(x, by, gate):
+def rescale_gate(x: Array, by: Rescale, gate: int) -> Array:
     return double_rounding(x, by.multiplier[gate], by.exponent[gate])
 
 
-def gate_value(step, load, gate, from_input, from_state, cell):
+def gate_value(
+    step: Lstm, load: Load, gate: int, from_input: Array, from_state: Array, cell: Array
+) -> Array:
     """What one gate's activation reads."""
     z = sat(from_input[:, gate] + rescale_gate(from_state[:, gate], step.rescale, gate), 16)
     if (peephole := step.peephole) and gate != CELL:
@@ -104,16 +110,19 @@ def gate_value(step, load, gate, from_input, from_state, cell):
     return z
 
 
-def project(step, load, hidden):
-    projection = step.projection
+def project(step: Lstm, load: Load, hidden: Array) -> Array:
+    if not (projection := step.projection):
+        return hidden
     sums = (hidden - step.hidden_zero_point) @ wide(load(projection.weights)).T
     if projection.bias is not None:
         sums = sat(sums + load(projection.bias), 32)
     values = rescale(sums, projection.rescale) + step.output_zero_point
-    return np.clip(values, projection.low, projection.high)
+    return wide(np.clip(values, projection.low, projection.high))
 
 
-def advance(step, load, from_input, state, cell):
+def advance(
+    step: Lstm, load: Load, from_input: Array, state: Array, cell: Array
+) -> tuple[Array, Array]:
     """The output state and the cell state one step later."""
     from_state = (state - step.output_zero_point) @ wide(load(step.weights)).T
     shares = from_input, from_state.reshape(from_input.shape)
@@ -126,10 +135,10 @@ def advance(step, load, from_input, state, cell):
     emit = sigmoid(gate_value(step, load, OUTPUT, *shares, cell))
     hidden = rescale(emit * tanh(cell, 15 + step.cell_exponent), step.hidden_rescale)
     hidden = sat(hidden + step.hidden_zero_point, 8)
-    return project(step, load, hidden) if step.projection else hidden, cell
+    return project(step, load, hidden), cell
 
 
-def lstm(step, load):
+def lstm(step: Lstm, load: Load) -> tuple[Array, Array, Array]:
     state, cell = wide(load(step.output_state)), wide(load(step.cell_state))
     states = []
     for from_input in wide(load(step.gate_inputs)):

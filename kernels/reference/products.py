@@ -1,14 +1,19 @@
 """Gemm, Conv and their output stages. `load` gives the contents of a buffer."""
 
-import numpy as np
+from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gemmserve.kernels.buffers import Array, Shape
 from gemmserve.kernels.reference.fixed_point import nearest, rescale, sat, wide
 from gemmserve.kernels.reference.floats import canonical, clamp, dot, f32, fma
-from gemmserve.kernels.stage import IntegerStage
-from gemmserve.kernels.steps import Conv, Gemm
+from gemmserve.kernels.reference.operands import Load
+from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum
+from gemmserve.kernels.steps import Conv, Gemm, Product, Window
 
 
-def taps(image, window, output_shape, padding):
+def taps(image: Array, window: Window, output_shape: Shape, padding: ArrayLike) -> Iterator[Array]:
     """What each position of the window reads from an NHWC image, in row order."""
     for offset in np.ndindex(window.size):
         rows, columns = (
@@ -22,9 +27,9 @@ def taps(image, window, output_shape, padding):
         yield np.where(np.outer(rows_inside, columns_inside)[:, :, None], pixels, padding)
 
 
-def centred_operands(step, load):
+def centred_operands(step: Product, load: Load) -> tuple[Array, Array]:
     """Both operands less their zero points, in float64, where integer sums are exact."""
-    input_zero = step.input_zero_point
+    input_zero = wide(step.input_zero_point)
     weight_zero = np.zeros(1) if step.weight_zero_point is None else step.weight_zero_point
     if not isinstance(step, Gemm):
         weight_zero = weight_zero.reshape(-1, 1, 1, 1)
@@ -33,10 +38,11 @@ def centred_operands(step, load):
             weight_zero = weight_zero.reshape(-1, 1)
         if step.row_zero_point is not None:
             input_zero = load(step.row_zero_point).reshape(*step.input.shape[:2], 1)
-    return np.float64(load(step.input)) - input_zero, np.float64(load(step.weights)) - weight_zero
+    x, weights = load(step.input).astype(np.float64), load(step.weights).astype(np.float64)
+    return x - input_zero, weights - weight_zero
 
 
-def sums_of_products(step, x, weights):
+def sums_of_products(step: Product, x: Array, weights: Array) -> Array:
     multiply = dot if step.input.dtype == f32 else np.matmul
     if isinstance(step, Gemm):
         weights = weights.swapaxes(1, 2) if step.transposed else weights
@@ -49,17 +55,17 @@ def sums_of_products(step, x, weights):
     return multiply(patches.swapaxes(0, 1), by_group).swapaxes(0, 1).reshape(step.output.shape)
 
 
-def quantized_sum(a, b, by):
+def quantized_sum(a: Array, b: Array, by: QuantizedSum) -> Array:
     total = fma(a, by.a_ratio, fma(b, by.b_ratio, by.offset))
     return np.clip(nearest(total), by.low, by.high)
 
 
-def look_up(table, values):
+def look_up(table: Array, values: Array) -> Array:
     """Indexes by bit pattern."""
-    return table[wide(values) % len(table)]
+    return table.take(wide(values) % len(table))
 
 
-def integer_stage(sums, stage, load):
+def integer_stage(sums: Array, stage: IntegerStage, load: Load) -> Array:
     x = wide(sums)
     if stage.bias is not None:
         x = sat(x + load(stage.bias), 32)
@@ -73,7 +79,7 @@ def integer_stage(sums, stage, load):
     return x if stage.table is None else look_up(stage.table, x)
 
 
-def float_stage(sums, stage, load):
+def float_stage(sums: Array, stage: FloatStage, load: Load) -> Array:
     if stage.sum_bias is not None:
         sums = sat(wide(sums) + load(stage.sum_bias), 32)
     factor = np.ones(1, f32) if stage.scale is None else stage.scale
@@ -87,7 +93,7 @@ def float_stage(sums, stage, load):
     return canonical(clamp(x, stage.low, stage.high))
 
 
-def product(step, load):
+def product(step: Product, load: Load) -> Array:
     sums = sums_of_products(step, *centred_operands(step, load))
     if step.input.dtype != f32:
         sums = wide(sums)

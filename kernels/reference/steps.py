@@ -1,23 +1,28 @@
 """What each step writes. `load` gives the contents of a buffer."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import NotFiniteError
+from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.reference import floats
 from gemmserve.kernels.reference.fixed_point import apply_rule, nearest, sat, wide
 from gemmserve.kernels.reference.floats import f32
 from gemmserve.kernels.reference.lstm import lstm
+from gemmserve.kernels.reference.operands import Load
 from gemmserve.kernels.reference.products import look_up, product, quantized_sum, taps
 
 
-def copy(step, load):
+def copy(step: steps.Copy, load: Load) -> Array:
     indices = np.indices(step.output.shape, sparse=True)
     offsets = sum(index * stride for index, stride in zip(indices, step.strides, strict=True))
     return load(step.input).ravel()[step.start + offsets]
 
 
-def concat(step, load):
+def concat(step: steps.Concat, load: Load) -> Array:
     parts = [
         load(part) if table is None else look_up(table, load(part))
         for part, table in zip(step.inputs, step.tables, strict=True)
@@ -25,15 +30,15 @@ def concat(step, load):
     return np.concatenate(parts, axis=1)
 
 
-def lookup(step, load):
+def lookup(step: steps.Lookup, load: Load) -> Array:
     return look_up(step.table, load(step.input))
 
 
-def to_levels(x, levels):
-    return np.clip(x + levels.zero_point[:, None], levels.low[:, None], levels.high[:, None])
+def to_levels(x: Array, levels: steps.Levels) -> Array:
+    return wide(np.clip(x + levels.zero_point[:, None], levels.low[:, None], levels.high[:, None]))
 
 
-def quantize(step, load):
+def quantize(step: steps.Quantize, load: Load) -> Array:
     x = load(step.input)
     if step.label and np.isnan(x).any():
         raise NotFiniteError(step.label)
@@ -41,7 +46,7 @@ def quantize(step, load):
     return to_levels(nearest(x / step.scale[:, None], step.ties_away), step.levels)
 
 
-def quantize_rows(step, load):
+def quantize_rows(step: steps.QuantizeRows, load: Load) -> tuple[Array, Array]:
     x = load(step.input)
     if not np.isfinite(x).all():
         raise NotFiniteError(step.label)
@@ -50,30 +55,30 @@ def quantize_rows(step, load):
     return nearest(x / scale), scale
 
 
-def from_integers(step, load):
+def from_integers(step: steps.FromIntegers, load: Load) -> Array:
     x = wide(load(step.input)) - step.input_zero_point[:, None]
     return sat(x if step.bias is None else x + np.resize(load(step.bias), x.shape), 32)
 
 
-def dequantize(step, load):
+def dequantize(step: steps.Dequantize, load: Load) -> Array:
     return from_integers(step, load).astype(f32) * step.scale[:, None]
 
 
-def requantize(step, load):
+def requantize(step: steps.Requantize, load: Load) -> Array:
     x = from_integers(step, load)
     if by := step.rescale:
         x = apply_rule(by.rule, x, by.multiplier[:, None], by.exponent[:, None])
     return to_levels(x, step.levels)
 
 
-def pointwise(step, load):
+def pointwise(step: steps.Pointwise, load: Load) -> Array:
     x = load(step.input)
     if step.scale is not None:
         x = x * load(step.scale)
     for term in (step.addend, step.bias):
         if term is not None:
             x = x + load(term)
-    curves = {
+    curves: dict[steps.Curve, Callable[[Array], Array]] = {
         steps.Curve.IDENTITY: lambda x: x,
         steps.Curve.SIGMOID: floats.sigmoid,
         steps.Curve.TANH: floats.tanh,
@@ -83,33 +88,33 @@ def pointwise(step, load):
     return floats.canonical(curves[step.curve](floats.clamp(x, step.low, step.high)))
 
 
-def add(step, load):
+def add(step: steps.Add, load: Load) -> Array:
     return quantized_sum(load(step.a), load(step.b), step.sum)
 
 
-def reduce(step, load):
-    return wide(load(step.input)).sum(axis=1) * step.multiplier
+def reduce(step: steps.Reduce, load: Load) -> Array:
+    return wide(wide(load(step.input)).sum(axis=1) * step.multiplier)
 
 
-def top_k(step, load):
+def top_k(step: steps.TopK, load: Load) -> tuple[Array, Array]:
     x = load(step.input)
     indices = np.argsort(-np.float64(x), axis=1, kind="stable")[:, : step.output.shape[1]]
     return np.take_along_axis(x, indices, axis=1), indices
 
 
-def softmax(step, load):
+def softmax(step: steps.Softmax, load: Load) -> Array:
     return floats.softmax(load(step.input))
 
 
-def max_pool(step, load):
+def max_pool(step: steps.MaxPool, load: Load) -> Array:
     x = load(step.input)
-    best = least = x.dtype.type(-np.inf if x.dtype == f32 else np.iinfo(x.dtype).min)
+    best = least = np.array(-np.inf if x.dtype == f32 else np.iinfo(x.dtype).min, x.dtype)
     for pixels in taps(x, step.window, step.output.shape, least):
         best = np.where(pixels > best, pixels, best)
     return best
 
 
-def average_pool(step, load):
+def average_pool(step: steps.AveragePool, load: Load) -> Array:
     x, factor = load(step.input), step.factor[:, :, None]
     if x.dtype == f32:
         total = sum(taps(x, step.window, step.output.shape, f32(0)), np.zeros((), f32))
@@ -117,10 +122,10 @@ def average_pool(step, load):
     total = wide(sum(taps(wide(x) - step.input_zero_point, step.window, step.output.shape, 0)))
     limits = np.iinfo(x.dtype)
     values = nearest(total.astype(f32) * factor) + step.output_zero_point
-    return np.clip(values, limits.min, limits.max)
+    return wide(np.clip(values, limits.min, limits.max))
 
 
-MEANINGS = {
+MEANINGS: dict[type[steps.Step], Callable[[Any, Load], Array | tuple[Array, ...]]] = {
     steps.Gemm: product,
     steps.Conv: product,
     steps.Copy: copy,
