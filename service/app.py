@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from gemmserve.engine.api.core import Core
+from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
-from gemmserve.engine.graph.infer import Infer
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.admission import THREADS, Admission
 from gemmserve.service.compute import Compute

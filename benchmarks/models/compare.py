@@ -29,7 +29,7 @@ from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
 from examples import resnet
 from gemmserve import Engine, TensorInfo
 from gemmserve.engine.compile.plan import Plan
-from gemmserve.engine.graph.files import model_bytes
+from gemmserve.engine.importers.sources import model_bytes
 from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gemmserve.engine import ops
+from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.errors import invalid, suggest
-from gemmserve.engine.graph.infer import Infer
 
 RUNNABLE: dict[str, type[Operator]] = {**ops.OPERATORS, Infer.name: Infer}
 

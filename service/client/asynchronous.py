@@ -19,7 +19,7 @@ from gemmserve.engine.api.keywords import (
 from gemmserve.engine.api.methods import one_or_all
 from gemmserve.engine.api.models import ModelInfo
 from gemmserve.engine.api.weights import WeightsInfo
-from gemmserve.engine.graph.files import ModelSource
+from gemmserve.engine.importers.sources import ModelSource
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.service.client import calls
 from gemmserve.service.client.async_transport import AsyncTransport

@@ -9,7 +9,7 @@ from gemmserve.engine.api.keywords import TensorLike
 from gemmserve.engine.api.methods import OperatorMethods
 from gemmserve.engine.api.models import ModelInfo
 from gemmserve.engine.api.weights import WeightsInfo
-from gemmserve.engine.graph.files import ModelSource
+from gemmserve.engine.importers.sources import ModelSource
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls
 from gemmserve.service.client.http import DEFAULT_URL, Server

@@ -10,13 +10,13 @@ from urllib.parse import quote, urlencode
 import numpy as np
 import orjson
 
+from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.api.methods import find_operator
 from gemmserve.engine.api.models import ModelInfo, StepInfo
 from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
-from gemmserve.engine.graph.files import ModelSource, model_bytes
 from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.importers.sources import ModelSource, model_bytes
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.safetensors import Bytes

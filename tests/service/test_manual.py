@@ -16,7 +16,7 @@ from gemmserve.engine.graph.signatures import SIGNATURES
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.reply import STATUS
 from gemmserve.service.settings import ServerSettings
-from tests.engine.graph.networks import Net
+from tests.engine.importers.networks import Net
 from tests.engine.ops.test_lstm_converter import FEATURES, float_lstm, state_dict
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, GemmserveError, TensorInfo
-from tests.engine.graph.networks import Net, images, quantized_model, run
+from tests.engine.importers.networks import Net, images, quantized_model, run
 from tests.serving import serving
 
 

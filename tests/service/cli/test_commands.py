@@ -14,7 +14,7 @@ from gemmserve.__main__ import main as entry_point
 from gemmserve.service.cli import bench, main
 from gemmserve.service.cli.push import push
 from gemmserve.service.settings import read_settings
-from tests.engine.graph.networks import float_model
+from tests.engine.importers.networks import float_model
 from tests.serving import server_process
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import GemmserveError
-from tests.engine.graph.networks import Net, onnx_runtime, run
+from tests.engine.importers.networks import Net, onnx_runtime, run
 
 
 def grow(net, x, shape, earlier):

@@ -15,7 +15,7 @@ from onnx.backend.test.case import node as generated
 from gemmserve import GemmserveError
 from gemmserve.engine.graph.signatures import SIGNATURES
 from tests.conformance import vectors
-from tests.engine.graph.networks import Net, run
+from tests.engine.importers.networks import Net, run
 
 # Each case of Cast has a type that no tensor here can have.
 OPERATORS = sorted({*SIGNATURES, "QLinearConv", "QLinearMatMul"} - {"Cast"})

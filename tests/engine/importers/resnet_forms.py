@@ -1,4 +1,4 @@
-"""`python -m tests.engine.graph.resnet_forms FOLDER` writes models for test_real_models.py."""
+"""`python -m tests.engine.importers.resnet_forms FOLDER` writes models for test_real_models.py."""
 
 import itertools
 import sys

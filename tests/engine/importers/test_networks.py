@@ -16,7 +16,7 @@ from gemmserve import Engine, TensorInfo
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.kernels.reference import ReferenceBackend
 from tests.engine.faults import ScriptedDevice
-from tests.engine.graph.networks import (
+from tests.engine.importers.networks import (
     NETWORKS,
     Net,
     float_model,

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import Engine, TensorInfo
 from gemmserve.kernels.reference import ReferenceBackend
-from tests.engine.graph.networks import images, onnx_runtime, quantized_model, run
+from tests.engine.importers.networks import images, onnx_runtime, quantized_model, run
 from tests.serving import BorrowedDevice, engine_with
 
 FOLDER = os.environ.get("GEMMSERVE_TEST_MODELS")

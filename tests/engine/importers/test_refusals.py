@@ -10,7 +10,7 @@ from onnx import helper
 
 from gemmserve import GemmserveError, Tensor
 from gemmserve.engine.graph import budget, census
-from tests.engine.graph.networks import NETWORKS, Net, float_model, images, quantized_model, run
+from tests.engine.importers.networks import NETWORKS, Net, float_model, images, quantized_model, run
 
 CLIENT_ERRORS = ("unreadable", "unsupported", "invalid", "too_large")
 

@@ -1,0 +1,102 @@
+"""`infer`: a stored model as one more operator, so that it is pooled and batched like the rest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.form import check_count
+from gemmserve.engine.compile.operator import Lowered, Operand, Operator
+from gemmserve.engine.errors import GemmserveError, invalid, suggest
+from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted
+from gemmserve.engine.store.catalog import check_reference
+from gemmserve.kernels.steps import Quantize
+
+_Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Infer(Operator):
+    """Runs a stored ONNX model."""
+
+    name = "infer"
+    positional = ("model", "inputs")
+    returns_dict = True
+    examples: ClassVar[dict[str, dict[str, Any]]] = {"one input": {"inputs": {"x": [[1, 2, 3]]}}}
+
+    model: SkipJsonSchema[str] = ""  # over HTTP, it comes from the path
+    inputs: dict[str, Operand] = Field(description="Each of the model's inputs, by name.")
+    outputs: _Names | None = Field(
+        None, description="Any of the model's tensors, by name. By default, its outputs."
+    )
+    allow_nan: bool = Field(
+        False, description="Quantize NaN to the lowest level, instead of refusing it."
+    )
+
+    @classmethod
+    def complete(cls, fields: dict[str, Any], builder: Builder) -> dict[str, Any]:
+        if "inputs" not in fields:
+            cure = 'send {"inputs": {NAME: tensor}}, or in a form inputs.NAME'
+            raise invalid("inputs", f"is missing; {cure}", "missing_field")
+        return fields
+
+    def lower(self, builder: Builder) -> Lowered:
+        # Here, so that onnx is loaded only by a process that has models.
+        from gemmserve.engine.graph.model import Model
+        from gemmserve.engine.graph.walk import Walk
+
+        record, _ = builder.resolve("models", check_reference(self.model, "model"), "model")
+        model = Model.of(record, builder.limits)
+        names = list(model.graph.outputs) if self.outputs is None else self.outputs
+        check_count("outputs", len(names))
+        for name in names:
+            if name not in model.tensor_names:
+                cure = suggest(name, model.graph.outputs)
+                raise invalid("outputs", f"names {quoted(name)}, which the model lacks; {cure}")
+        walk = Walk(model.graph, builder, self._conformed(builder, model.graph.inputs))
+        results = walk.lower(names, refusals := Refusals())
+        refusals.raise_any("the model cannot be run on inputs of these shapes", "inputs")
+        if self.allow_nan:
+            builder.steps = [
+                replace(step, label="") if isinstance(step, Quantize) else step
+                for step in builder.steps
+            ]
+        return Lowered(results, ("inputs",) if walk.keeps_rows(names) else (), walk.writers)
+
+    def _conformed(self, builder: Builder, specs: dict[str, TensorSpec]) -> dict[str, Value]:
+        for name in self.inputs:
+            if name not in specs:
+                complaint = f"is not an input of the model; {suggest(name, specs)}"
+                raise invalid(f"inputs.{name}", complaint, "unknown_field")
+        values = {}
+        for name, spec in specs.items():
+            field = f"inputs.{name}"
+            if name not in self.inputs:
+                raise invalid(field, "is missing", "missing_field")
+            values[name] = value = builder.as_type(self.inputs[name], spec.dtype, field)
+            if value.dtype != spec.dtype:
+                complaint = f"is {value.dtype}, but the model takes {spec.dtype}; convert it"
+                raise invalid(f"{field}.dtype", complaint)
+            if not _fits(value.shape, spec):
+                raise _misshapen(field, value, spec)
+        return values
+
+
+def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    return len(shape) == len(spec.shape) and all(
+        wanted in (length, DYNAMIC) for length, wanted in zip(shape, spec.shape, strict=True)
+    )
+
+
+def _misshapen(field: str, value: Value, spec: TensorSpec) -> GemmserveError:
+    shape, cure = value.shape, ""
+    if _fits((1, *shape), spec):
+        cure = "; add a batch axis"
+    elif len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), spec):
+        cure = "; move the channels to axis 1"
+    elif shape and _fits((*spec.shape[:1], *shape[1:]), spec):
+        cure = "; for other batch sizes, export it with a dynamic first axis"
+    return invalid(field, f"has shape {list(shape)}, but the model takes {list(spec.shape)}{cure}")

@@ -1,0 +1,1 @@
+"""Each importer makes a graph from one format of model."""
