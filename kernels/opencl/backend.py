@@ -10,15 +10,16 @@ import pyopencl as cl
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import DeviceFaultError, WeightCache
 from gemmserve.kernels.buffers import FLOAT32
-from gemmserve.kernels.opencl.compiler import divides_exactly
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.discovery import DeviceInfo
-from gemmserve.kernels.opencl.errors import translated_errors
-from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.selftest import open_tested, rehearse
-from gemmserve.kernels.opencl.survey import excess
-from gemmserve.kernels.opencl.tiles import default_tuning, ignore_saved, tuning_for
-from gemmserve.kernels.opencl.tuning import TENSOR_PATHS, Tuning, paths_offered
+from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
+from gemmserve.kernels.opencl.planning.limits import excess
+from gemmserve.kernels.opencl.runtime.compiler import divides_exactly
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
+from gemmserve.kernels.opencl.runtime.errors import translated_errors
+from gemmserve.kernels.opencl.source.paths import TENSOR_PATHS, paths_offered
+from gemmserve.kernels.opencl.source.tiles import Tuning
+from gemmserve.kernels.opencl.tuning.choices import default_tuning, ignore_saved, tuning_for
+from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
 
 _log = logging.getLogger(__name__)
@@ -47,16 +48,16 @@ class OpenClBackend:
         *faster, last = [path] if path else offered
         for candidate in faster:
             try:
-                self.device = _open(info, candidate)
+                self.context = _open(info, candidate)
                 return
             except DeviceFaultError as error:
                 _log.warning("%s cannot use %s: %s", info.name, candidate, error)
-        self.device = _open(info, last)
+        self.context = _open(info, last)
 
     @property
     def path(self) -> str:
         """How 8-bit values are multiplied: one of `PATHS`."""
-        return self.device.tuning.path
+        return self.context.tuning.path
 
     def refusal(self, program: Program) -> str | None:
         for step in program.steps:
@@ -65,19 +66,19 @@ class OpenClBackend:
                 return f"{self.info.name} cannot round the float32 division of {name} exactly"
             if not self._has_denormals and _rounds_floats(step):
                 return f"{self.info.name} lacks the subnormal floats that {name} needs to be exact"
-        if (nbytes := _largest_block(program)) > (limit := self.device.max_bytes):
+        if (nbytes := _largest_block(program)) > (limit := self.context.max_bytes):
             return f"{self.info.name} allocates at most {limit} bytes at once; this needs {nbytes}"
-        return excess(self.device, program, min(self._scratch_limit, limit))
+        return excess(self.context, program, min(self._scratch_limit, limit))
 
     def compile(self, program: Program, cache: WeightCache) -> OpenClExecutable:
-        return OpenClExecutable(self.device, program, cache)
+        return OpenClExecutable(self.context, program, cache)
 
     def close(self) -> None:
         """Later runs raise `DeviceFaultError`. The context goes with the last of its weights."""
-        self.device.lanes.close()
+        self.context.streams.close()
 
 
-def _open(info: DeviceInfo, path: str) -> Device:
+def _open(info: DeviceInfo, path: str) -> Context:
     default, saved = default_tuning(info, path), tuning_for(info, path)
     if saved != default:
         try:
@@ -87,9 +88,9 @@ def _open(info: DeviceInfo, path: str) -> Device:
     return _open_with(info, default)
 
 
-def _open_with(info: DeviceInfo, tuning: Tuning) -> Device:
+def _open_with(info: DeviceInfo, tuning: Tuning) -> Context:
     if tuning.path in TENSOR_PATHS:
-        rehearse(info, tuning)
+        test_in_subprocess(info, tuning)
     return open_tested(info, tuning)
 
 

@@ -38,13 +38,13 @@ def tune(
 
 
 def _tune_one(info: opencl.DeviceInfo, path: str | None) -> None:
-    from gemmserve.kernels.opencl import tune as tuner
+    from gemmserve.kernels.opencl.tuning import search
 
     with progress_bar() as bar:
         task = bar.add_task(f"Testing {info.name}", total=None)
         backend = opencl.OpenClBackend(info, path)
         backend.close()
-        outcome = tuner.tune(
+        outcome = search.tune(
             info,
             backend.path,
             lambda doing, done, total: bar.update(
@@ -55,4 +55,4 @@ def _tune_one(info: opencl.DeviceInfo, path: str | None) -> None:
     for dtype, tiles in outcome.choice.items():
         sizes = ", ".join("×".join(name.split("x")[:2]) for name in tiles)
         print(f"  {dtype:<8} {outcome.speedups[dtype]:.2f} times the default's speed, with {sizes}")
-    print(f"  Saved in {tuner.save(info, backend.path, outcome.choice)}")
+    print(f"  Saved in {search.save(info, backend.path, outcome.choice)}")

@@ -14,7 +14,8 @@ from gemmserve import Engine, TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.kernels.opencl import OpenClBackend
-from gemmserve.kernels.opencl.stopwatch import KeepingCache, Stopwatch
+from gemmserve.kernels.opencl.planning.builder import KeepingCache
+from gemmserve.kernels.opencl.tuning.stopwatch import Stopwatch
 from gemmserve.kernels.program import Program
 
 _MODEL_RUNS = 15
@@ -22,7 +23,7 @@ _MODEL_RUNS = 15
 
 class Ours:
     def __init__(self, backend: OpenClBackend) -> None:
-        self._backend, self._stopwatch = backend, Stopwatch(backend.device)
+        self._backend, self._stopwatch = backend, Stopwatch(backend.context)
 
     def product(self, case: cases.Gemm | cases.Conv) -> dict[str, Any]:
         step, (repeats, rounds, rest) = case.step(), case.pace

@@ -2,7 +2,7 @@
 // docs/arithmetic.md.
 //
 // A kernel takes its buffers, of which optional ones may be null, and then one record of scalars.
-// library.py reads the layout of records from their typedefs. Given a record of zeros, a kernel
+// records.py reads the layout of records from their typedefs. Given a record of zeros, a kernel
 // touches nothing: that is how it is warmed.
 
 #pragma OPENCL FP_CONTRACT OFF

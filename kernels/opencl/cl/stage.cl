@@ -55,7 +55,7 @@ typedef struct {
   global const float* bias;
 } StageBuffers;
 
-// Tells the compiler what a form implies. plan_stage.py picks only forms that hold.
+// Tells the compiler what a form implies. planning/stage.py picks only forms that hold.
 INLINE void assume_form(int form, StageBuffers* b, Stage* s) {
   s->form = form;
   if (form == FORM_ANY) return;

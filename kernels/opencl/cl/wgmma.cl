@@ -1,7 +1,7 @@
 // wgmma, of NVIDIA's Hopper: four warps together multiply 64 rows by TILE_N columns, straight from
 // local memory.
 //
-// library.py spells out the long lists SUM_NAMES and SUM_OPERANDS.
+// modules.py spells out the long lists SUM_NAMES and SUM_OPERANDS.
 
 INLINE local uint4* align_memory(local uint4* memory) {
   return memory + -address_of(memory) % 1024 / 16;

@@ -6,7 +6,7 @@ from functools import cache, partial
 import pytest
 
 from gemmserve.kernels import opencl
-from gemmserve.kernels.opencl.tuning import paths_offered
+from gemmserve.kernels.opencl.source.paths import paths_offered
 
 
 def missing(what):

@@ -4,18 +4,19 @@ import ctypes
 
 import pyopencl as cl
 
-from gemmserve.kernels.opencl import discover, lanes, patience
-from gemmserve.kernels.opencl.launch import Plan
+from gemmserve.kernels.opencl import discover
+from gemmserve.kernels.opencl.runtime import streams, watchdog
+from gemmserve.kernels.opencl.runtime.launch import Schedule
 
 if __name__ == "__main__":
-    patience.GRACE_SECONDS = 0.0
+    watchdog.GRACE_SECONDS = 0.0
     context = cl.Context([discover().devices[0].handle])
-    lane = lanes.Lane(context, {}, patience.Patience(spins=False))
+    stream = streams.Stream(context, {}, watchdog.Watchdog(spins=False))
     gate = cl.UserEvent(context)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(gate))  # it stays shut to the end
-    barrier = cl.enqueue_barrier(lane._queue, [gate])
-    lane._staging.upload(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4), lanes.NO_FAILURE)
+    barrier = cl.enqueue_barrier(stream._queue, [gate])
+    stream._staging.upload(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4), streams.NO_FAILURE)
     try:
-        lane._await(barrier, Plan({}, (), (), (), 0.0), None)
-    except patience.HangError as error:
+        stream._await(barrier, Schedule({}, (), (), (), 0.0), None)
+    except watchdog.HangError as error:
         print(error)

@@ -18,18 +18,11 @@ from gemmserve import Engine, GemmserveError
 from gemmserve.engine.runtime.pool import OverBudgetError, Pool
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
-from gemmserve.kernels.opencl import (
-    Discovery,
-    OpenClBackend,
-    backend,
-    binding,
-    lanes,
-    library,
-    patience,
-    planner,
-    selftest,
-    survey,
-)
+from gemmserve.kernels.opencl import Discovery, OpenClBackend, backend
+from gemmserve.kernels.opencl.planning import builder, limits
+from gemmserve.kernels.opencl.runtime import binding, streams, watchdog
+from gemmserve.kernels.opencl.source import records
+from gemmserve.kernels.opencl.tuning import selftest
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import IntegerStage
 from gemmserve.kernels.steps import Conv, Copy, Gemm, TopK, Window
@@ -39,16 +32,16 @@ from tests.kernels.opencl.devices import default_backend, first_device
 
 
 def idle_bytes(opencl):
-    return sum(lane.arena.nbytes for lane in opencl.device.lanes._idle)
+    return sum(stream.arena.nbytes for stream in opencl.context.streams._idle)
 
 
 @pytest.fixture
 def opencl():
-    """The shared device, with lanes of its own."""
+    """The shared device, with streams of its own."""
     own = copy.copy(default_backend())
-    own.device = copy.copy(own.device)
-    shared = own.device.lanes
-    own.device.lanes = lanes.Lanes(shared._context, shared._programs)
+    own.context = copy.copy(own.context)
+    shared = own.context.streams
+    own.context.streams = streams.StreamPool(shared._context, shared._programs)
     yield own
     own.close()
 
@@ -69,7 +62,7 @@ def cl_error(status):
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_division_by_multiplying(value, x):
-    by = library.divisor(value)
+    by = records.divisor(value)
     for dividend in (x, x - x % value, max(x - x % value - 1, 0), 2**31 - 1):
         assert (
             (dividend * by.multiplier >> 32) + dividend
@@ -78,7 +71,7 @@ def test_division_by_multiplying(value, x):
 
 def test_a_misspelt_field_is_an_error():
     with pytest.raises(AttributeError):
-        library.record("Divisor", valeu=1)
+        records.record("Divisor", valeu=1)
 
 
 @pytest.mark.parametrize("length", [1_500_003, 5_000_003], ids=["one thread", "several"])
@@ -97,7 +90,7 @@ def test_a_program_still_runs_after_another_has_grown_the_arena(opencl):
 
 def test_intermediates_share_memory(opencl):
     program, x = copies(1000, 20)
-    assert sum(opencl.compile(program, Cache()).plan.blocks.values()) < 3 * x.nbytes
+    assert sum(opencl.compile(program, Cache()).schedule.blocks.values()) < 3 * x.nbytes
 
 
 def test_small_buffers_that_last_leave_large_blocks_free(opencl):
@@ -107,19 +100,19 @@ def test_small_buffers_that_last_leave_large_blocks_free(opencl):
         for source, output in ((x, large), (large, small), (small, kept)):
             steps.append(Copy(input=source, output=output, strides=(0,)))
     program = Program((x,), tuple(step.output for step in steps[2::3]), tuple(steps))
-    assert sum(opencl.compile(program, Cache()).plan.blocks.values()) < 2 * large.nbytes
+    assert sum(opencl.compile(program, Cache()).schedule.blocks.values()) < 2 * large.nbytes
 
 
 def test_a_large_arena_is_given_back_when_idle(opencl, monkeypatch):
     timers = []
     monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
-    monkeypatch.setattr(lanes, "KEPT_ARENA_BYTES", 500_000)
+    monkeypatch.setattr(streams, "KEPT_ARENA_BYTES", 500_000)
     program, x = copies(100_000)
     executable = opencl.compile(program, Cache())
     executable.run([x])
     timers.pop().function()
     assert idle_bytes(opencl) >= 2 * x.nbytes, "it was needed just now"
-    monkeypatch.setattr(lanes, "LARGE_ARENA_SECONDS", 0)
+    monkeypatch.setattr(streams, "LARGE_ARENA_SECONDS", 0)
     timers.pop().function()
     assert (idle_bytes(opencl), timers) == (0, [])
     assert np.array_equal(executable.run([x])[0], x)
@@ -201,7 +194,7 @@ def test_floats_that_cannot_be_exact_are_refused(opencl, lacking, family, words)
 
 
 def test_a_buffer_past_the_allocation_limit_is_refused(opencl):
-    opencl.device.max_bytes = 4000
+    opencl.context.max_bytes = 4000
     assert opencl.refusal(copies(1000)[0]) is None
     assert "at most 4000 bytes" in opencl.refusal(copies(1001)[0])
 
@@ -240,12 +233,12 @@ def test_scratch_past_its_limit_is_refused(opencl, step, nbytes):
 
 def test_more_work_items_than_can_be_counted_are_refused(opencl):
     """The second pass has 32 for each row of 17."""
-    opencl.device.max_bytes = 1 << 40
+    opencl.context.max_bytes = 1 << 40
     assert opencl.refusal(alone(top_k(2**26, 17, 16))) is None
     assert "work-items" in opencl.refusal(alone(top_k(2**26 + 1, 17, 16)))
 
 
-def test_steps_that_are_too_small_to_survey_are_harmless(opencl):
+def test_steps_that_are_too_small_for_a_dry_run_are_harmless(opencl):
     mostly_padding = Conv(
         input=Buffer(INT8, (1, 5000, 1, 1)),
         weights=Buffer(INT8, (1, 1, 3, 1)),
@@ -256,13 +249,13 @@ def test_steps_that_are_too_small_to_survey_are_harmless(opencl):
     programs = (FAMILIES[name].case(0).program for name in FAMILIES if "large" not in name)
     for step in (mostly_padding, *(step for program in programs for step in program.steps)):
         nbytes = sum(buffer.nbytes for buffer in step.reads + step.writes)
-        assert max(survey.survey(opencl.device, step)) <= survey.MOST_GROWTH * nbytes
+        assert max(limits.demand_of(opencl.context, step)) <= limits.MOST_GROWTH * nbytes
 
 
 def test_the_engine_limits_scratch_and_auto_then_takes_the_cpu(monkeypatch):
-    device = default_backend().device
+    device = default_backend().context
     monkeypatch.setattr(backend, "_open", lambda info, path: copy.copy(device))
-    monkeypatch.setattr(lanes.Lanes, "close", lambda lanes: None)
+    monkeypatch.setattr(streams.StreamPool, "close", lambda streams: None)
     a, b = np.full((1, 1), 2, FLOAT32), np.ones((1, 10_000), FLOAT32)
     with Engine(devices="cpu,opencl", max_scratch_size=3_000_000) as engine:
         with pytest.raises(GemmserveError, match="scratch, and the limit is 1000000"):
@@ -280,7 +273,7 @@ def test_weights_over_the_budget_take_no_memory(opencl, monkeypatch):
 @contextmanager
 def held_up(opencl, patch):
     """Meanwhile, no kernel that is enqueued can start."""
-    gate, enqueue = cl.UserEvent(opencl.device._context), binding.Binding.enqueue
+    gate, enqueue = cl.UserEvent(opencl.context.handle), binding.Binding.enqueue
 
     def behind_gate(self):
         cl.enqueue_barrier(self._queue, [gate])
@@ -297,13 +290,13 @@ def held_up(opencl, patch):
 @pytest.mark.parametrize("runs_before", [0, 1])
 def test_a_kernel_that_never_ends_is_a_fault(opencl, length, runs_before, monkeypatch):
     program, x = copies(length)
-    monkeypatch.setattr(planner, "_LEAST_BYTES", 1e12)
+    monkeypatch.setattr(builder, "_LEAST_BYTES", 1e12)
     executable = opencl.compile(program, Cache())
     for _ in range(runs_before):
         executable.run([x])
     with monkeypatch.context() as patch, held_up(opencl, patch):
-        patch.setattr(patience, "GRACE_SECONDS", 0.01)
-        patch.setattr(patience, "_TIMES_AS_LONG", 1)
+        patch.setattr(watchdog, "GRACE_SECONDS", 0.01)
+        patch.setattr(watchdog, "_TIMES_AS_LONG", 1)
         with pytest.raises(DeviceFaultError, match="has not ended"):
             executable.run([x])
     assert np.array_equal(executable.run([x])[0], x)
@@ -326,12 +319,12 @@ def test_the_self_test_notices_a_wrong_answer(opencl, monkeypatch):
 
     monkeypatch.setattr(selftest.OpenClExecutable, "run", one_bit_off)
     with pytest.raises(DeviceFaultError, match="wrong answer"):
-        selftest.self_test(opencl.device)
+        selftest.self_test(opencl.context)
 
 
 def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
     """The tensor path fails in a real child process, since no such path exists."""
-    tried, working = [], default_backend().device
+    tried, working = [], default_backend().context
 
     def open_tested(info, tuning):
         tried.append(tuning.path)
@@ -342,19 +335,19 @@ def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
     monkeypatch.setattr(backend, "paths_offered", lambda device: ["absent", "dp4a", "portable"])
     monkeypatch.setattr(backend, "TENSOR_PATHS", ["absent"])
     monkeypatch.setattr(backend, "open_tested", open_tested)
-    assert OpenClBackend(first_device()).device is working
+    assert OpenClBackend(first_device()).context is working
     assert tried == ["dp4a", "portable"]
     assert "cannot use absent" in caplog.text and "has no path absent" in caplog.text
     with pytest.raises(DeviceFaultError, match="does not compile"):
         OpenClBackend(first_device(), "dp4a")
 
 
-def test_a_rehearsal_passes_sound_kernels_and_misses_a_lost_device(monkeypatch):
-    info, tuning = first_device(), default_backend().device.tuning
-    selftest.rehearse(info, tuning)
+def test_the_test_in_a_subprocess_passes_sound_kernels_and_misses_a_lost_device(monkeypatch):
+    info, tuning = first_device(), default_backend().context.tuning
+    selftest.test_in_subprocess(info, tuning)
     monkeypatch.setattr(selftest, "discover", lambda gpus_only: Discovery((), "it is gone"))
     with pytest.raises(DeviceFaultError, match="no longer lists it"):
-        selftest.rehearse(info, tuning)
+        selftest.test_in_subprocess(info, tuning)
 
 
 def test_a_path_that_the_device_lacks_is_refused():

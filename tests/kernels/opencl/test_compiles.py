@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from gemmserve.kernels.buffers import FLOAT32, INT8
-from gemmserve.kernels.opencl import tiles
-from gemmserve.kernels.opencl.compiler import edit_ptx
-from gemmserve.kernels.opencl.library import all_modules, tiled_module, untiled_module
-from gemmserve.kernels.opencl.plan_stage import Form
+from gemmserve.kernels.opencl.planning.stage import Form
+from gemmserve.kernels.opencl.runtime.compiler import edit_ptx
+from gemmserve.kernels.opencl.source.modules import all_modules, tiled_module, untiled_module
+from gemmserve.kernels.opencl.tuning import choices
 from tests.kernels.opencl.devices import missing
 
 BUILTINS = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # Debian's libclc-15
@@ -35,7 +35,7 @@ def clang(module, *options):
     ],
 )
 def test_dot_product_extension(path, options, function):
-    module = untiled_module(replace(tiles.ANY_GPU, path=path), floats=False)
+    module = untiled_module(replace(choices.ANY_GPU, path=path), floats=False)
     header = ["-cl-no-stdinc", "-include", "opencl-c.h"]
     assert function in clang(
         module, "-target", "spir64", "-S", "-emit-llvm", "-O0", *header, *options
@@ -54,7 +54,7 @@ def test_nvidia_path(path, instruction, target, tmp_path):
     """NVIDIA's assembler, if it is installed, then checks the inline PTX."""
     if not BUILTINS.exists():
         missing("libclc is not installed")
-    module = tiled_module(tiles.nvidia_tuning(path), INT8, tiles.candidates(path, INT8)[1])
+    module = tiled_module(choices.nvidia_tuning(path), INT8, choices.candidates(path, INT8)[1])
     builtins = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(BUILTINS)]
     ptx = clang(module, "-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-O2", "-S", *builtins)
     # Clang knows only older versions than the driver's compiler would name.
@@ -71,14 +71,14 @@ def test_nvidia_path(path, instruction, target, tmp_path):
 
 @pytest.mark.parametrize("path", ["wgmma", "mma", "dp4a", "portable"])
 def test_every_candidate_is_strict_opencl_1_2(path):
-    both = (tiles.candidates(path, dtype) for dtype in (FLOAT32, INT8))
-    tuning = replace(tiles.ANY_GPU, path=path, float_tiles=next(both), integer_tiles=next(both))
+    both = (choices.candidates(path, dtype) for dtype in (FLOAT32, INT8))
+    tuning = replace(choices.ANY_GPU, path=path, float_tiles=next(both), integer_tiles=next(both))
     for module in all_modules(tuning):
         options = "-cl-std=CL1.2", "-pedantic-errors", "-fsyntax-only"
         clang(module, "-target", "nvptx64-nvidia-nvcl", *options)
 
 
 def test_wgmma_has_a_kernel_for_each_form():
-    tuning = tiles.nvidia_tuning("wgmma")
+    tuning = choices.nvidia_tuning("wgmma")
     module = tiled_module(tuning, INT8, tuning.integer_tiles[0])
     assert module.kernels == [f"tiled_{form.name.lower()}" for form in Form]

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pyopencl as cl
 import pytest
 
-from gemmserve.kernels.opencl import discover, discovery
+from gemmserve.kernels.opencl import discover
+from gemmserve.kernels.opencl.runtime import discovery
 
 GPU, CPU = cl.device_type.GPU, cl.device_type.CPU
 
@@ -56,7 +57,7 @@ def test_an_empty_vendors_folder_hides_every_driver(monkeypatch, tmp_path):
 def test_looking_for_gpus_where_there_are_none_loads_no_driver(tmp_path):
     script = f"""
 import pathlib, sys
-from gemmserve.kernels.opencl import discovery
+from gemmserve.kernels.opencl.runtime import discovery
 discovery._DEVICE_FOLDER = pathlib.Path({str(tmp_path)!r})
 print(discovery.discover(gpus_only=True).problem, "pyopencl" in sys.modules)
 """

@@ -7,9 +7,12 @@ from functools import cache
 
 import pytest
 
-from gemmserve.kernels.opencl import arena, discover, library, tuning
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.executable import OpenClExecutable
+from gemmserve.kernels.opencl import discover
+from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
+from gemmserve.kernels.opencl.runtime import arena
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.source import modules
+from gemmserve.kernels.opencl.source.tiles import Tile, Tuning
 from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import Cache, Expectation
 
@@ -17,8 +20,8 @@ SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
 MOST_OPERATIONS, CASES_EACH = 40_000, 2
 # A GPU's code, with a tile that spills in two slabs. Groups are small, since a work-item that has
 # nothing to do costs the simulator nearly as much as any other.
-TILES = (tuning.Tile(16, 16, 2, (8, 4)),)
-TUNING = tuning.Tuning(16, TILES, TILES)
+TILES = (Tile(16, 16, 2, (8, 4)),)
+TUNING = Tuning(16, TILES, TILES)
 
 
 @cache
@@ -28,8 +31,8 @@ def simulator():
 
 
 @cache
-def device():
-    return Device(simulator(), TUNING)
+def context():
+    return Context(simulator(), TUNING)
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +48,8 @@ def small_cases(family):
 
 def run(on, case):
     executable = OpenClExecutable(on, case.program, Cache())
-    with on.lanes.borrow() as lane:
-        lane.drop_arena()
+    with on.streams.borrow() as stream:
+        stream.drop_arena()
     return executable.run(case.inputs), executable.kernels
 
 
@@ -56,7 +59,7 @@ def test_no_report(family, capfd):
         min(FAMILIES[family].cases(), key=lambda c: c.program.operations)
     ]
     for case in cases:
-        results = run(device(), case)
+        results = run(context(), case)
         assert not capfd.readouterr().err, case.name
         Expectation(case).check(*results)
 
@@ -69,10 +72,10 @@ def test_no_report(family, capfd):
     ],
 )
 def test_a_planted_fault_is_reported(family, right, wrong, report, monkeypatch, capfd):
-    read = library._read
-    monkeypatch.setattr(library, "_read", lambda name: read(name).replace(right, wrong))
-    monkeypatch.setattr(f"{Device.__module__}.all_modules", lambda t: [library.steps_module(t)])
-    faulty = Device(simulator(), TUNING)
+    read = modules.read_source
+    monkeypatch.setattr(modules, "read_source", lambda name: read(name).replace(right, wrong))
+    monkeypatch.setattr(f"{Context.__module__}.all_modules", lambda t: [modules.steps_module(t)])
+    faulty = Context(simulator(), TUNING)
     for case in small_cases(family):
         run(faulty, case)
     assert report in capfd.readouterr().err

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyopencl as cl
 
-from gemmserve.kernels.opencl.library import Module
-from gemmserve.kernels.opencl.tuning import compute_capability
+from gemmserve.kernels.opencl.source.modules import Module
+from gemmserve.kernels.opencl.source.paths import compute_capability
 
 _HIDDEN = "//sm_90a "
 

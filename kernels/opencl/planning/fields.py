@@ -8,10 +8,10 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from gemmserve.kernels.buffers import UINT8, DType
-from gemmserve.kernels.opencl.launch import Launch, Memory
-from gemmserve.kernels.opencl.library import CHUNK, TYPE_CODES, ceil_div, divisor, record
-from gemmserve.kernels.opencl.planner import Planner
-from gemmserve.kernels.opencl.tuning import Tuning
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.runtime.launch import Launch, Memory
+from gemmserve.kernels.opencl.source.records import CHUNK, TYPE_CODES, ceil_div, divisor, record
+from gemmserve.kernels.opencl.source.tiles import Tuning
 from gemmserve.kernels.stage import QuantizedSum
 from gemmserve.kernels.steps import Window
 
@@ -59,7 +59,7 @@ def teams_record(tuning: Tuning, rows: int, length: int, dense: bool) -> ctypes.
 
 
 def sum_along(
-    planner: Planner,
+    builder: ScheduleBuilder,
     source: Memory,
     target: Memory,
     dtype: DType,
@@ -69,8 +69,8 @@ def sum_along(
 ) -> Launch:
     """8-bit [outer, length, inner] → int32 [outer, inner]."""
     outer, length, inner = shape
-    teams = teams_record(planner.tuning, outer * inner, length, dense=inner == 1)
-    return planner.launch(
+    teams = teams_record(builder.tuning, outer * inner, length, dense=inner == 1)
+    return builder.launch(
         "reduce",
         teams.rows << teams.team_bits,
         [source, target],
@@ -83,7 +83,7 @@ def sum_along(
 
 
 def strided_copy(
-    planner: Planner,
+    builder: ScheduleBuilder,
     source: Memory,
     target: Memory,
     dtype: DType,
@@ -92,7 +92,7 @@ def strided_copy(
     start: int = 0,
 ) -> Launch:
     count = target.nbytes // dtype.itemsize
-    return planner.launch(
+    return builder.launch(
         "copy",
         count,
         [source, target],
@@ -129,9 +129,11 @@ class WeightLayout(NamedTuple):
         return self.matrices * self.columns * self.depth * CHUNK
 
 
-def pack_weights(planner: Planner, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
+def pack_weights(
+    builder: ScheduleBuilder, source: Memory, target: Memory, layout: WeightLayout
+) -> Launch:
     chunks = layout.nbytes // CHUNK
-    return planner.launch(
+    return builder.launch(
         "pack_weights",
         chunks,
         [source, target],
@@ -148,10 +150,12 @@ def pack_weights(planner: Planner, source: Memory, target: Memory, layout: Weigh
     )
 
 
-def sum_columns(planner: Planner, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
+def sum_columns(
+    builder: ScheduleBuilder, source: Memory, target: Memory, layout: WeightLayout
+) -> Launch:
     """Of 8-bit weights, as int8."""
     shape = (layout.matrices * layout.columns, layout.taps * layout.length, 1)
     if layout.depth_outermost:
         shape = (layout.matrices, layout.length, layout.columns)
     offset = -128 * shape[1] * (layout.dtype == UINT8)
-    return sum_along(planner, source, target, layout.dtype, shape, offset=offset)
+    return sum_along(builder, source, target, layout.dtype, shape, offset=offset)

@@ -1,4 +1,4 @@
-"""A plan as kernels whose arguments are set, ready to be enqueued."""
+"""A schedule as kernels whose arguments are set, ready to be enqueued."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from ctypes import c_size_t, c_void_p
 import pyopencl as cl
 from pyopencl import _cl
 
-from gemmserve.kernels.opencl.errors import error_for
-from gemmserve.kernels.opencl.launch import Plan, Region
-from gemmserve.kernels.opencl.library import Module
+from gemmserve.kernels.opencl.runtime.errors import error_for
+from gemmserve.kernels.opencl.runtime.launch import Region, Schedule
+from gemmserve.kernels.opencl.source.modules import Module
 
 # pyopencl asks for an event with every launch, which is most of what a launch costs on NVIDIA.
 # This is the same function, from the loader that pyopencl is linked to.
@@ -20,21 +20,23 @@ _enqueue = ctypes.PyDLL(_cl.__file__).clEnqueueNDRangeKernel
 
 class Binding:
     def __init__(
-        self, plan: Plan, programs: Mapping[Module, cl.Program], queue: cl.CommandQueue
+        self, schedule: Schedule, programs: Mapping[Module, cl.Program], queue: cl.CommandQueue
     ) -> None:
-        self._queue, self._launches = queue, plan.launches
-        self._kernels = [cl.Kernel(programs[each.module], each.kernel) for each in plan.launches]
+        self._queue, self._launches = queue, schedule.launches
+        self._kernels = [
+            cl.Kernel(programs[each.module], each.kernel) for each in schedule.launches
+        ]
         self._calls = [
             (
                 *(c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr), 1, None),
                 *((c_size_t * 1)(size) for size in (launch.items, launch.module.threads)),
                 *(0, None, None),
             )
-            for kernel, launch in zip(self._kernels, plan.launches, strict=True)
+            for kernel, launch in zip(self._kernels, schedule.launches, strict=True)
         ]
         self.blocks: dict[int, cl.Buffer] = {}
         self.is_attached = False
-        self.nbytes = sum(plan.blocks.values())
+        self.nbytes = sum(schedule.blocks.values())
         self.seconds: float | None = None  # that its kernels took last time
 
     def attach(self, blocks: dict[int, cl.Buffer]) -> None:

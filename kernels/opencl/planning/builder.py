@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import overload
+from typing import Any, cast, overload
 
-from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
+from gemmserve.kernels.backend import DeviceMemoryError, Prepared, WeightCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.launch import Launch, Memory, Plan, Region, Resident
-from gemmserve.kernels.opencl.library import steps_module
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.launch import Launch, Memory, Region, Resident, Schedule
+from gemmserve.kernels.opencl.source.modules import steps_module
 from gemmserve.kernels.program import Program
 
 # What even a weak device exceeds, in operations and in bytes a second.
 _LEAST_OPERATIONS, _LEAST_BYTES = 1e9, 1e7
 # A small buffer that lasts must not hold a large block, or each later step might need another.
 _MOST_WASTE = 16
+
+
+class KeepingCache:
+    """A `WeightCache` that never evicts."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        if key not in self._entries:
+            self._entries[key] = prepare()
+        return cast(Prepared, self._entries[key])
+
+    def has_room(self, key: Hashable, nbytes: int) -> bool:
+        return True
 
 
 class _Packed:
@@ -33,20 +48,20 @@ class _Packed:
         return self.parts
 
 
-class Planner:
+class ScheduleBuilder:
     """Each buffer has a block of the arena to itself, from its first use to its last.
 
     Blocks are separate allocations rather than sub-buffers of one. NVIDIA's driver launches more
     slowly with overlapping sub-buffers, and can crash when they are released.
     """
 
-    def __init__(self, device: Device, program: Program, cache: WeightCache) -> None:
-        self.tuning = device.tuning
+    def __init__(self, context: Context, program: Program, cache: WeightCache) -> None:
+        self.tuning = context.tuning
         self.labels: list[str] = []  # of the steps that can fail, by the number they report
         self.own_bytes = 0
         self.cached: list[object] = []  # a cache counts an entry as in use while it is referred to
-        self._device, self._program, self._cache = device, program, cache
-        self._steps_module = steps_module(device.tuning)
+        self._context, self._program, self._cache = context, program, cache
+        self._steps_module = steps_module(context.tuning)
         self._launches: list[Launch] = []
 
         self._step = 0
@@ -79,7 +94,7 @@ class Planner:
     def memory(self, buffer: Buffer | None) -> Memory | None:
         if isinstance(buffer, Constant):
             return self._shared(
-                buffer, "as is", [buffer.nbytes], lambda: [self._device.upload(buffer.load())]
+                buffer, "as is", [buffer.nbytes], lambda: [self._context.upload(buffer.load())]
             )[0]
         return None if buffer is None else self._region(buffer)
 
@@ -88,7 +103,7 @@ class Planner:
         if array is None:
             return None
         self.own_bytes += array.nbytes
-        return self._device.upload(array)
+        return self._context.upload(array)
 
     def packed(
         self,
@@ -107,8 +122,8 @@ class Planner:
             return regions
 
         def prepare() -> list[Resident]:
-            parts = [self._device.allocate(size) for size in sizes]
-            self._device.run_now(list(pack(self._device.upload(buffer.load()), *parts)))
+            parts = [self._context.allocate(size) for size in sizes]
+            self._context.run_now(list(pack(self._context.upload(buffer.load()), *parts)))
             return parts
 
         return self._shared(buffer, packing, sizes, prepare)
@@ -127,11 +142,11 @@ class Planner:
     def add(self, *launches: Launch) -> None:
         self._launches += launches
 
-    def finish(self) -> Plan:
-        if (largest := max(self._sizes)) > self._device.max_bytes:
+    def finish(self) -> Schedule:
+        if (largest := max(self._sizes)) > self._context.max_bytes:
             raise DeviceMemoryError(f"{largest} bytes are more than the device's largest block")
         seconds = self._program.operations / _LEAST_OPERATIONS + sum(self._sizes) / _LEAST_BYTES
-        return Plan(
+        return Schedule(
             blocks=dict(sorted(enumerate(self._sizes), key=lambda item: -item[1])),
             inputs=self._inputs,
             launches=tuple(self._launches),
@@ -166,7 +181,7 @@ class Planner:
         sizes: Sequence[int],
         prepare: Callable[[], list[Resident]],
     ) -> Sequence[Memory]:
-        key = (constant.key, self._device.token, packing)
+        key = (constant.key, self._context.token, packing)
         entry = self._cache.get(key, lambda: _Packed(sum(sizes)))
         self.cached.append(entry)
         return entry.fill(prepare)

@@ -9,7 +9,7 @@ import pyopencl as cl
 from pyopencl import _cl
 
 from gemmserve.kernels.backend import DeviceFaultError
-from gemmserve.kernels.opencl.errors import error_for
+from gemmserve.kernels.opencl.runtime.errors import error_for
 
 GRACE_SECONDS = 30.0  # for other processes that share the device
 # Spinning answers soonest, so only longer waits are slept through.
@@ -24,7 +24,7 @@ class HangError(DeviceFaultError):
     pass
 
 
-class Patience:
+class Watchdog:
     """Of one device. A run may have to wait for all others that are under way."""
 
     def __init__(self, spins: bool) -> None:

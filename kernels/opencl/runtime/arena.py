@@ -1,4 +1,4 @@
-"""The device memory of one lane, which all plans that run on it share."""
+"""The device memory of one stream, which all schedules that run on it share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LEAST_BLOCK_BYTES = 1 << 16
 
 
 class Arena:
-    """Its largest block serves a plan's largest, and so on down."""
+    """Its largest block serves a schedule's largest, and so on down."""
 
     def __init__(self, context: cl.Context) -> None:
         self._context = context

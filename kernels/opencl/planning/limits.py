@@ -9,11 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from gemmserve.kernels.buffers import Array, Constant
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.launch import Launch, Region, Resident
-from gemmserve.kernels.opencl.plan_steps import plan_step
-from gemmserve.kernels.opencl.planner import Planner
-from gemmserve.kernels.opencl.stopwatch import KeepingCache
+from gemmserve.kernels.opencl.planning.builder import KeepingCache, ScheduleBuilder
+from gemmserve.kernels.opencl.planning.steps import plan_step
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.launch import Launch, Region, Resident
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.steps import Step
 
@@ -27,7 +26,7 @@ class Demand(NamedTuple):
     items: int  # of its largest launch
 
 
-class _Surveyor(Planner):
+class _DryRun(ScheduleBuilder):
     demand = Demand(0, 0)
 
     def scratch(self, nbytes: int) -> Region:
@@ -51,18 +50,18 @@ class _Surveyor(Planner):
         return [Region(0, size) for size in sizes]
 
 
-def survey(device: Device, step: Step) -> Demand:
-    surveyor = _Surveyor(device, Program((), (), (step,)), KeepingCache())
-    plan_step(surveyor, step)
-    return surveyor.demand
+def demand_of(context: Context, step: Step) -> Demand:
+    dry_run = _DryRun(context, Program((), (), (step,)), KeepingCache())
+    plan_step(dry_run, step)
+    return dry_run.demand
 
 
-def excess(device: Device, program: Program, scratch_limit: int) -> str | None:
+def excess(context: Context, program: Program, scratch_limit: int) -> str | None:
     """What the program needs too much of, if anything. Small steps cost no planning."""
     harmless = min(scratch_limit, MOST_ITEMS) // MOST_GROWTH
     for step in program.steps:
         if sum(buffer.nbytes for buffer in step.reads + step.writes) > harmless:
-            name, (nbytes, items) = type(step).__name__, survey(device, step)
+            name, (nbytes, items) = type(step).__name__, demand_of(context, step)
             if items > MOST_ITEMS:
                 return f"{name} needs {items} work-items, and the limit is {MOST_ITEMS}"
             if nbytes > scratch_limit:

@@ -8,22 +8,22 @@ import numpy as np
 
 from gemmserve.kernels.backend import NotFiniteError, Timing, WeightCache
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.errors import translated_errors
-from gemmserve.kernels.opencl.lanes import NO_FAILURE, Events, seconds_between
-from gemmserve.kernels.opencl.plan_steps import plan_step
-from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.planning.steps import plan_step
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.errors import translated_errors
+from gemmserve.kernels.opencl.runtime.streams import NO_FAILURE, Events, seconds_between
 from gemmserve.kernels.program import Program
 
 
 class OpenClExecutable:
-    def __init__(self, device: Device, program: Program, cache: WeightCache) -> None:
-        with device.lanes.making_room():
-            planner = Planner(device, program, cache)
-            self.kernels = [plan_step(planner, step) for step in program.steps]
-            self.plan = planner.finish()
-        self.nbytes = planner.own_bytes
-        self._lanes, self._labels, self._cached = device.lanes, planner.labels, planner.cached
+    def __init__(self, context: Context, program: Program, cache: WeightCache) -> None:
+        with context.streams.making_room():
+            builder = ScheduleBuilder(context, program, cache)
+            self.kernels = [plan_step(builder, step) for step in program.steps]
+            self.schedule = builder.finish()
+        self.nbytes = builder.own_bytes
+        self._streams, self._labels, self._cached = context.streams, builder.labels, builder.cached
         self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -36,12 +36,12 @@ class OpenClExecutable:
         return outputs, Timing(transfer, events.kernel_seconds)
 
     def _run(self, inputs: Sequence[Array]) -> tuple[list[Array], Events]:
-        if not self.plan.launches:
+        if not self.schedule.launches:
             return [], Events([], 0.0)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         failure = [np.empty_like(NO_FAILURE)] if self._labels else []
-        with self._lanes.borrow() as lane:
-            events = lane.run(self.plan, inputs, outputs + failure)
+        with self._streams.borrow() as stream:
+            events = stream.run(self.schedule, inputs, outputs + failure)
         if failure and (number := failure[0][0]) != NO_FAILURE[0]:
             raise NotFiniteError(self._labels[number])
         return outputs, events

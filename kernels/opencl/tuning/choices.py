@@ -1,6 +1,6 @@
 """Tile sizes as data: the candidates, and which of them a device uses.
 
-A choice names tiles with their costs, for float32 and for int8 on one path. Those of tiles.json
+A choice names tiles with their costs, for float32 and for int8 on one path. Those of choices.json
 were timed by `gemmserve tune` on an H100 or H200. One that a user has saved comes first.
 """
 
@@ -16,8 +16,9 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, DType
-from gemmserve.kernels.opencl.discovery import DeviceInfo
-from gemmserve.kernels.opencl.tuning import NVIDIA_PATHS, Tile, Tuning
+from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
+from gemmserve.kernels.opencl.source.paths import NVIDIA_PATHS
+from gemmserve.kernels.opencl.source.tiles import Tile, Tuning
 
 _log = logging.getLogger(__name__)
 

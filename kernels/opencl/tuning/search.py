@@ -15,13 +15,14 @@ import numpy as np
 
 from gemmserve.kernels.backend import DeviceFaultError
 from gemmserve.kernels.buffers import FLOAT32, INT8, Array, Buffer, DType
-from gemmserve.kernels.opencl import tiles
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.discovery import DeviceInfo
-from gemmserve.kernels.opencl.library import CHUNK, tiled_module
-from gemmserve.kernels.opencl.selftest import check_tile, open_tested, with_one_tile
-from gemmserve.kernels.opencl.stopwatch import Stopwatch, zeros
-from gemmserve.kernels.opencl.tuning import Extent, Tile
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
+from gemmserve.kernels.opencl.source.modules import tiled_module
+from gemmserve.kernels.opencl.source.records import CHUNK
+from gemmserve.kernels.opencl.source.tiles import ProductShape, Tile
+from gemmserve.kernels.opencl.tuning import choices
+from gemmserve.kernels.opencl.tuning.selftest import check_tile, open_tested, with_one_tile
+from gemmserve.kernels.opencl.tuning.stopwatch import Stopwatch, zeros
 from gemmserve.kernels.stage import FloatStage, IntegerStage, OutputStage, Rescale, Rule
 from gemmserve.kernels.steps import Conv, Window
 
@@ -44,9 +45,9 @@ class _Shape(NamedTuple):
     window: int
     filters: int
 
-    def extent(self, dtype: DType) -> Extent:
+    def product(self, dtype: DType) -> ProductShape:
         depth = self.window**2 * self.channels * dtype.itemsize // CHUNK
-        return Extent(1, self.images * self.side**2, self.filters, depth, self.window > 1)
+        return ProductShape(1, self.images * self.side**2, self.filters, depth, self.window > 1)
 
     def step(self, dtype: DType) -> Conv:
         stage: OutputStage = FloatStage()
@@ -76,44 +77,44 @@ def _shapes() -> Iterator[_Shape]:
         yield _Shape(images, side, width, 1, 4 * width)
 
 
-SHAPES = sorted(_shapes(), key=lambda shape: math.prod(shape.extent(INT8)[:4]))
+SHAPES = sorted(_shapes(), key=lambda shape: math.prod(shape.product(INT8)[:4]))
 
 
 class Outcome(NamedTuple):
-    choice: tiles.Choice
+    choice: choices.Choice
     speedups: dict[str, float]  # by type: over the default tiles, as a geometric mean of shapes
 
 
 def tune(info: DeviceInfo, path: str, progress: Progress) -> Outcome:
-    device = open_tested(info, tiles.default_tuning(info, path))
-    pairs = [(dtype, tile) for dtype in (INT8, FLOAT32) for tile in tiles.candidates(path, dtype)]
+    context = open_tested(info, choices.default_tuning(info, path))
+    pairs = [(dtype, tile) for dtype in (INT8, FLOAT32) for tile in choices.candidates(path, dtype)]
     done, total = itertools.count(), 2 * len(pairs)
-    modules = [tiled_module(device.tuning, dtype, tile) for dtype, tile in pairs]
+    modules = [tiled_module(context.tuning, dtype, tile) for dtype, tile in pairs]
     progress("Compiling", 0, total)
-    for _ in device.try_building(modules):
+    for _ in context.try_building(modules):
         progress("Compiling", next(done), total)
 
-    stopwatch, outcome = Stopwatch(device), Outcome({}, {})
+    stopwatch, outcome = Stopwatch(context), Outcome({}, {})
     for dtype in (INT8, FLOAT32):
         defaults = _time_defaults(stopwatch, dtype)
         times = {}
-        for tile in tiles.candidates(path, dtype):
+        for tile in choices.candidates(path, dtype):
             progress(f"Timing {dtype} {tile.rows}×{tile.columns}", next(done), total)
-            if _works(device, dtype, tile):
-                narrowed = with_one_tile(device, tile)
+            if _works(context, dtype, tile):
+                narrowed = with_one_tile(context, tile)
                 times[tile] = [
                     _time(stopwatch, narrowed, dtype, *pair) for pair in defaults.items()
                 ]
-        extents = [shape.extent(dtype) for shape in defaults]
-        chosen, achieved = choose(times, extents, device.tuning.compute_units)
+        shapes = [shape.product(dtype) for shape in defaults]
+        chosen, achieved = choose(times, shapes, context.tuning.compute_units)
         outcome.choice[dtype.name] = {tile.name: list(tile.costs) for tile in chosen}
         outcome.speedups[dtype.name] = _mean(np.array(list(defaults.values())) / achieved)
     progress("Done", total, total)
     return outcome
 
 
-def save(info: DeviceInfo, path: str, choice: tiles.Choice) -> Path:
-    file = tiles.saved_file(info, path)
+def save(info: DeviceInfo, path: str, choice: choices.Choice) -> Path:
+    file = choices.saved_file(info, path)
     file.parent.mkdir(parents=True, exist_ok=True)
     unfinished = file.with_suffix(".new")
     unfinished.write_text(json.dumps(choice) + "\n", encoding="utf-8")
@@ -121,12 +122,12 @@ def save(info: DeviceInfo, path: str, choice: tiles.Choice) -> Path:
 
 
 def choose(
-    times: dict[Tile, list[float]], extents: Sequence[Extent], units: int
+    times: dict[Tile, list[float]], shapes: Sequence[ProductShape], units: int
 ) -> tuple[list[Tile], Array]:
-    """Tiles with their costs, and the microseconds of the one that those pick for each extent."""
+    """Tiles with their costs, and the microseconds of the one that those pick for each shape."""
     measured = np.array(list(times.values()))
-    fitted = [_fit(tile, extents, units, row) for tile, row in zip(times, measured, strict=True)]
-    predicted = np.array([[tile.microseconds(e, units) for e in extents] for tile in fitted])
+    fitted = [_fit(tile, shapes, units, row) for tile, row in zip(times, measured, strict=True)]
+    predicted = np.array([[tile.microseconds(e, units) for e in shapes] for tile in fitted])
 
     def achieved(subset: Sequence[int]) -> Array:
         picks = np.array(subset)[predicted[list(subset)].argmin(axis=0)]
@@ -143,20 +144,20 @@ def choose(
     return [fitted[index] for index in best], achieved(best)
 
 
-def _fit(tile: Tile, extents: Sequence[Extent], units: int, times: Array) -> Tile:
+def _fit(tile: Tile, shapes: Sequence[ProductShape], units: int, times: Array) -> Tile:
     """With the costs, none negative, that have the least relative error."""
-    scaled = np.array([tile.workload(extent, units) for extent in extents]) / times[:, None]
+    scaled = np.array([tile.workload(shape, units) for shape in shapes]) / times[:, None]
     masks = map(np.array, itertools.product((0, 1), repeat=scaled.shape[1]))
     fits = (np.linalg.lstsq(scaled * m, np.ones(len(times)))[0].clip(0) * m for m in masks)
     costs = min(fits, key=lambda costs: np.square(scaled @ costs - 1).sum())
     return replace(tile, costs=tuple(float(f"{cost:.3g}") for cost in costs))
 
 
-def _works(device: Device, dtype: DType, tile: Tile) -> bool:
+def _works(context: Context, dtype: DType, tile: Tile) -> bool:
     try:
-        if not device.has(tiled_module(device.tuning, dtype, tile)):
+        if not context.has(tiled_module(context.tuning, dtype, tile)):
             raise DeviceFaultError("it does not compile")
-        check_tile(device, dtype, tile)
+        check_tile(context, dtype, tile)
     except DeviceFaultError as error:
         _log.warning("The %s tile %s is left out: %s", dtype, tile.name, error)
         return False
@@ -175,10 +176,10 @@ def _time_defaults(stopwatch: Stopwatch, dtype: DType) -> dict[_Shape, float]:
 
 
 def _time(
-    stopwatch: Stopwatch, device: Device | None, dtype: DType, shape: _Shape, expected: float
+    stopwatch: Stopwatch, context: Context | None, dtype: DType, shape: _Shape, expected: float
 ) -> float:
     repeats = _REPEATS if expected * _REPEATS < _MOST_SECONDS_EACH * 1e6 else 1
-    executable = stopwatch.compile([shape.step(dtype) for _ in range(repeats)], device)
+    executable = stopwatch.compile([shape.step(dtype) for _ in range(repeats)], context)
     return stopwatch.seconds(executable, _ROUNDS) / repeats * 1e6
 
 

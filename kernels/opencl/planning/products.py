@@ -10,27 +10,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
-from gemmserve.kernels.opencl import fields
-from gemmserve.kernels.opencl.fields import WeightLayout, window_record
-from gemmserve.kernels.opencl.launch import Launch, Memory
-from gemmserve.kernels.opencl.library import (
-    CHUNK,
-    TYPE_CODES,
-    ceil_div,
-    divisor,
-    record,
-    tiled_module,
-    untiled_module,
-)
-from gemmserve.kernels.opencl.plan_stage import (
+from gemmserve.kernels.opencl.planning import fields
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.planning.fields import WeightLayout, window_record
+from gemmserve.kernels.opencl.planning.stage import (
     Form,
     StageBuffers,
     int32_levels,
     plan_stage,
     quickest_form,
 )
-from gemmserve.kernels.opencl.planner import Planner
-from gemmserve.kernels.opencl.tuning import Extent, Tile, Tuning
+from gemmserve.kernels.opencl.runtime.launch import Launch, Memory
+from gemmserve.kernels.opencl.source.modules import tiled_module, untiled_module
+from gemmserve.kernels.opencl.source.records import CHUNK, TYPE_CODES, ceil_div, divisor, record
+from gemmserve.kernels.opencl.source.tiles import ProductShape, Tile, Tuning
 from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.steps import Conv, Gemm, Pair, Product, Window
 
@@ -80,7 +73,7 @@ class _Input:
     row_zero_points: Memory | None = None
 
 
-def plan_gemm(planner: Planner, step: Gemm) -> str:
+def plan_gemm(builder: ScheduleBuilder, step: Gemm) -> str:
     count, rows, depth = step.input.shape
     weight_matrices, columns = step.weights.shape[0], step.output.shape[-1]
     if weight_matrices == 1:
@@ -89,18 +82,18 @@ def plan_gemm(planner: Planner, step: Gemm) -> str:
     matrices = _Matrices(
         count, rows, columns, (count * rows, 1, 1), _ONE_TAP, (1, 1), 1, depth, step.input.dtype
     )
-    source = _gatherable_input(planner, step, matrices)
+    source = _gatherable_input(builder, step, matrices)
     if step.row_zero_point is not None:
-        source = replace(source, zero_point=0, row_zero_points=planner.memory(step.row_zero_point))
+        source = replace(source, zero_point=0, row_zero_points=builder.memory(step.row_zero_point))
     layout = WeightLayout(dtype, weight_matrices, columns, 1, depth, not step.transposed)
-    return "gemm_" + _plan_product(planner, step, source, layout)
+    return "gemm_" + _plan_product(builder, step, source, layout)
 
 
-def plan_conv(planner: Planner, step: Conv) -> str:
+def plan_conv(builder: ScheduleBuilder, step: Conv) -> str:
     images, height, width, channels = step.input.shape
     _, output_height, output_width, filters = step.output.shape
     if step.groups == channels > 1:
-        return _plan_depthwise(planner, step)
+        return _plan_depthwise(builder, step)
     matrices = _Matrices(
         count=step.groups,
         rows=images * output_height * output_width,
@@ -112,22 +105,22 @@ def plan_conv(planner: Planner, step: Conv) -> str:
         channels=channels // step.groups,
         dtype=step.input.dtype,
     )
-    source = _gatherable_input(planner, step, matrices)
+    source = _gatherable_input(builder, step, matrices)
     m = source.matrices
     layout = WeightLayout(step.weights.dtype, m.count, m.columns, m.taps, m.channels)
-    return "conv_" + _plan_product(planner, step, source, layout)
+    return "conv_" + _plan_product(builder, step, source, layout)
 
 
-def _gatherable_input(planner: Planner, step: Product, m: _Matrices) -> _Input:
+def _gatherable_input(builder: ScheduleBuilder, step: Product, m: _Matrices) -> _Input:
     """The input as it is if each tap is whole chunks, and otherwise a padded copy."""
-    memory = planner.memory(step.input)
+    memory = builder.memory(step.input)
     source = _Input(memory, m, step.input_zero_point)
     if m.channels * m.dtype.itemsize % CHUNK == 0:
         return source
     fold, packed = _fold_window_row(m)
     chunks = math.prod(packed.image) * m.groups * packed.chunks_per_tap
-    target = planner.scratch(chunks * CHUNK)
-    launch = planner.launch(
+    target = builder.scratch(chunks * CHUNK)
+    launch = builder.launch(
         "pack_input",
         chunks,
         [memory, target],
@@ -139,7 +132,7 @@ def _gatherable_input(planner: Planner, step: Product, m: _Matrices) -> _Input:
         type=TYPE_CODES[step.input.dtype],
         zero_point=step.input_zero_point,
     )
-    planner.add(launch)
+    builder.add(launch)
     return replace(source, memory=target, matrices=packed)
 
 
@@ -160,10 +153,12 @@ def _fold_window_row(m: _Matrices) -> tuple[Window, _Matrices]:
     return _ONE_TAP, m
 
 
-def _plan_product(planner: Planner, step: Product, source: _Input, layout: WeightLayout) -> str:
+def _plan_product(
+    builder: ScheduleBuilder, step: Product, source: _Input, layout: WeightLayout
+) -> str:
     m = source.matrices
-    weights, column_sums = _packed_weights(planner, step.weights, layout)
-    buffers, stage = plan_stage(planner, step)
+    weights, column_sums = _packed_weights(builder, step.weights, layout)
+    buffers, stage = plan_stage(builder, step)
     buffers = buffers._replace(column_sums=column_sums)
     if column_sums is not None:
         zero_points = np.full(step.output.shape[-1], -128 * (layout.dtype == UINT8), INT32)
@@ -171,62 +166,65 @@ def _plan_product(planner: Planner, step: Product, source: _Input, layout: Weigh
             zero_points += step.weight_zero_point
         if zero_points.any():
             buffers = buffers._replace(
-                weight_zero_points=planner.parameter(zero_points),
-                row_sums=_row_sums(planner, source),
+                weight_zero_points=builder.parameter(zero_points),
+                row_sums=_row_sums(builder, source),
             )
     side_by_side = m.groups > 1
-    tile = _best_tile(planner.tuning, m)
-    _multiply(planner, source, weights, layout.matrices, buffers, stage, tile, side_by_side)
+    tile = _best_tile(builder.tuning, m)
+    _multiply(builder, source, weights, layout.matrices, buffers, stage, tile, side_by_side)
     shape = f"{tile.rows}x{tile.columns}" if tile else "skinny"
     if column_sums is None:
         return f"f32_{shape}_opencl"
-    return f"{_type_names(step)}_{shape}_{planner.tuning.path}"
+    return f"{_type_names(step)}_{shape}_{builder.tuning.path}"
 
 
 def _packed_weights(
-    planner: Planner, weights: Buffer, layout: WeightLayout
+    builder: ScheduleBuilder, weights: Buffer, layout: WeightLayout
 ) -> tuple[Memory, Memory | None]:
     """The packed weights and, for integers, the sum of each column."""
     columns = layout.matrices * layout.columns
 
     def pack(source: Memory, packed: Memory, sums: Memory | None = None) -> Iterator[Launch]:
-        yield fields.pack_weights(planner, source, packed, layout)
+        yield fields.pack_weights(builder, source, packed, layout)
         if sums is not None:
-            yield fields.sum_columns(planner, source, sums, layout)
+            yield fields.sum_columns(builder, source, sums, layout)
 
     sizes = [layout.nbytes] if layout.dtype == FLOAT32 else [layout.nbytes, 4 * columns]
-    packed, *sums = planner.packed(weights, layout, sizes, pack)
+    packed, *sums = builder.packed(weights, layout, sizes, pack)
     return packed, sums[0] if sums else None
 
 
-def _row_sums(planner: Planner, source: _Input) -> Memory:
+def _row_sums(builder: ScheduleBuilder, source: _Input) -> Memory:
     """The sum of each row less its zero point, which is its product with a column of ones."""
     m = replace(source.matrices, columns=1)
     shape = (m.taps, m.channels)
     ones = Constant(INT8, shape, ("ones", math.prod(shape)), lambda: np.ones(shape, INT8))
-    weights, column_sums = _packed_weights(planner, ones, WeightLayout(INT8, 1, 1, *shape))
-    sums = planner.scratch(4 * m.count * m.rows)
+    weights, column_sums = _packed_weights(builder, ones, WeightLayout(INT8, 1, 1, *shape))
+    sums = builder.scratch(4 * m.count * m.rows)
     stage = record(
         "Stage", type=TYPE_CODES[INT32], pitch=1, levels=int32_levels(0, *type_range(INT32))
     )
     buffers = StageBuffers(sums, column_sums=column_sums)
-    _multiply(planner, replace(source, matrices=m), weights, 1, buffers, stage, None, False)
+    _multiply(builder, replace(source, matrices=m), weights, 1, buffers, stage, None, False)
     return sums
 
 
 def _best_tile(tuning: Tuning, m: _Matrices) -> Tile | None:
     """The tile that should finish first, or None for the skinny kernel."""
-    extent, units = Extent(m.count, m.rows, m.columns, m.depth, m.gathers), tuning.compute_units
-    tile = min(tuning.tiles(m.dtype), key=lambda tile: tile.microseconds(extent, units))
+    shape, units = (
+        ProductShape(m.count, m.rows, m.columns, m.depth, m.gathers),
+        tuning.compute_units,
+    )
+    tile = min(tuning.tiles(m.dtype), key=lambda tile: tile.microseconds(shape, units))
     # Bulk copies read weights faster than work-items can, if there are tiles for enough units.
-    streams = tile.multiply == "wgmma" and 2 * tile.count(extent) > units
+    streams = tile.multiply == "wgmma" and 2 * tile.count(shape) > units
     if (m.rows <= _SKINNY_ROWS and not streams) or m.columns <= _SKINNY_COLUMNS:
         return None
     return tile
 
 
 def _multiply(
-    planner: Planner,
+    builder: ScheduleBuilder,
     source: _Input,
     weights: Memory,
     weight_matrices: int,
@@ -236,7 +234,7 @@ def _multiply(
     side_by_side: bool,
 ) -> None:
     """Adds the launch. The matrices' results lie side by side, or one below the other."""
-    m, tuning = source.matrices, planner.tuning
+    m, tuning = source.matrices, builder.tuning
     height, width = (tile.rows, tile.columns) if tile else (4, 4)
     down, across = ceil_div(m.rows, height), ceil_div(m.columns, width)
     per_matrix = down * across
@@ -244,7 +242,7 @@ def _multiply(
     operands: list[Memory | None] = [source.memory, weights]
     if tile:
         module, kernel = tiled_module(tuning, m.dtype, tile), "tiled"
-        operands.append(_padding(planner, source, tile))
+        operands.append(_padding(builder, source, tile))
         team_bits, items = 0, tile.groups(tiles, tuning.compute_units) * tile.threads
     else:
         module, kernel = untiled_module(tuning, m.dtype == FLOAT32), "skinny"
@@ -285,31 +283,31 @@ def _multiply(
         team_bits=team_bits,
         stage=stage,
     )
-    planner.add(launch)
+    builder.add(launch)
 
 
-def _padding(planner: Planner, source: _Input, tile: Tile) -> Memory | None:
+def _padding(builder: ScheduleBuilder, source: _Input, tile: Tile) -> Memory | None:
     if not (tile.uses_tensor_cores and source.matrices.gathers):
         return None
-    return planner.parameter(np.full(tile.threads * CHUNK, source.zero_point & 0xFF, UINT8))
+    return builder.parameter(np.full(tile.threads * CHUNK, source.zero_point & 0xFF, UINT8))
 
 
-def _plan_depthwise(planner: Planner, step: Conv) -> str:
+def _plan_depthwise(builder: ScheduleBuilder, step: Conv) -> str:
     filters, dtype = step.output.shape[-1], step.weights.dtype
     taps, pixels = math.prod(step.window.size), step.output.size // filters
 
     def by_tap(source: Memory, packed: Memory) -> Iterator[Launch]:
-        yield fields.strided_copy(planner, source, packed, dtype, (taps, filters), (1, taps))
+        yield fields.strided_copy(builder, source, packed, dtype, (taps, filters), (1, taps))
 
-    (weights,) = planner.packed(step.weights, ("by tap", taps), [step.weights.nbytes], by_tap)
-    buffers, stage = plan_stage(planner, step)
-    buffers = buffers._replace(weight_zero_points=planner.parameter(step.weight_zero_point))
+    (weights,) = builder.packed(step.weights, ("by tap", taps), [step.weights.nbytes], by_tap)
+    buffers, stage = plan_stage(builder, step)
+    buffers = buffers._replace(weight_zero_points=builder.parameter(step.weight_zero_point))
     blocks = ceil_div(pixels, 4) * ceil_div(filters, 4)
     launch = Launch.of(
-        untiled_module(planner.tuning, dtype == FLOAT32),
+        untiled_module(builder.tuning, dtype == FLOAT32),
         "depthwise",
         blocks,
-        [planner.memory(step.input), weights, *buffers],
+        [builder.memory(step.input), weights, *buffers],
         blocks=blocks,
         pixels=pixels,
         channels=filters,
@@ -322,7 +320,7 @@ def _plan_depthwise(planner: Planner, step: Conv) -> str:
         input_zero_point=step.input_zero_point,
         stage=stage,
     )
-    planner.add(launch)
+    builder.add(launch)
     return f"depthwise_{_type_names(step)}_opencl"
 
 

@@ -7,37 +7,37 @@ import ctypes
 import numpy as np
 
 from gemmserve.kernels.buffers import INT8, INT32, Buffer
-from gemmserve.kernels.opencl.fields import WeightLayout, pack_weights
-from gemmserve.kernels.opencl.launch import Memory
-from gemmserve.kernels.opencl.library import CHUNK, ceil_div, record
-from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.planning.fields import WeightLayout, pack_weights
+from gemmserve.kernels.opencl.runtime.launch import Memory
+from gemmserve.kernels.opencl.source.records import CHUNK, ceil_div, record
 from gemmserve.kernels.stage import Rescale
 from gemmserve.kernels.steps import Lstm
 
 
-def plan_lstm(planner: Planner, step: Lstm) -> None:
+def plan_lstm(builder: ScheduleBuilder, step: Lstm) -> None:
     steps, batch, gates, cells = step.gate_inputs.shape
     outputs = step.output.shape[-1]
     peephole, norm, projection = step.peephole, step.layer_norm, step.projection
     # The output state, the hidden values and the gates of a row.
     scratch_pitch = sum(ceil_div(nbytes, CHUNK) for nbytes in (outputs, cells, 2 * gates * cells))
     buffers = [
-        planner.memory(step.gate_inputs),
-        _packed(planner, step.weights),
-        planner.parameter(_gate_table(step, gates)),
-        planner.memory(peephole.weights if peephole else None),
-        planner.memory(norm.weights if norm else None),
-        planner.memory(norm.bias if norm else None),
-        _packed(planner, projection.weights) if projection else None,
-        planner.memory(projection.bias if projection else None),
-        planner.memory(step.output_state),
-        planner.memory(step.cell_state),
-        planner.scratch(batch * scratch_pitch * CHUNK),
-        *(planner.memory(buffer) for buffer in step.writes),
+        builder.memory(step.gate_inputs),
+        _packed(builder, step.weights),
+        builder.parameter(_gate_table(step, gates)),
+        builder.memory(peephole.weights if peephole else None),
+        builder.memory(norm.weights if norm else None),
+        builder.memory(norm.bias if norm else None),
+        _packed(builder, projection.weights) if projection else None,
+        builder.memory(projection.bias if projection else None),
+        builder.memory(step.output_state),
+        builder.memory(step.cell_state),
+        builder.scratch(batch * scratch_pitch * CHUNK),
+        *(builder.memory(buffer) for buffer in step.writes),
     ]
-    launch = planner.launch(
+    launch = builder.launch(
         "lstm",
-        batch * planner.tuning.group,
+        batch * builder.tuning.group,
         buffers,
         steps=steps,
         batch=batch,
@@ -55,7 +55,7 @@ def plan_lstm(planner: Planner, step: Lstm) -> None:
         projection=_scale(projection.rescale) if projection else record("Scale"),
         scratch_pitch=scratch_pitch,
     )
-    planner.add(launch)
+    builder.add(launch)
 
 
 def _scale(by: Rescale) -> ctypes.Structure:
@@ -73,12 +73,12 @@ def _gate_table(step: Lstm, gates: int) -> np.ndarray:
     return table
 
 
-def _packed(planner: Planner, weights: Buffer) -> Memory:
+def _packed(builder: ScheduleBuilder, weights: Buffer) -> Memory:
     rows, length = weights.shape
     layout = WeightLayout(INT8, 1, rows, 1, length, line=1)
-    return planner.packed(
+    return builder.packed(
         weights,
         layout,
         [layout.nbytes],
-        lambda source, target: [pack_weights(planner, source, target, layout)],
+        lambda source, target: [pack_weights(builder, source, target, layout)],
     )[0]

@@ -1,6 +1,6 @@
-"""Lanes: a queue, staging memory and an arena, used by one run at a time.
+"""StreamPool: a queue, staging memory and an arena, used by one run at a time.
 
-Runs on different lanes overlap, so one's transfers hide behind another's kernels.
+Runs on different streams overlap, so one's transfers hide behind another's kernels.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ import pyopencl as cl
 
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.opencl.arena import Arena
-from gemmserve.kernels.opencl.binding import Binding
-from gemmserve.kernels.opencl.errors import translated_errors
-from gemmserve.kernels.opencl.launch import Plan
-from gemmserve.kernels.opencl.library import Module
-from gemmserve.kernels.opencl.patience import HangError, Patience
-from gemmserve.kernels.opencl.staging import Staging, downloads_without_waiting
+from gemmserve.kernels.opencl.runtime.arena import Arena
+from gemmserve.kernels.opencl.runtime.binding import Binding
+from gemmserve.kernels.opencl.runtime.errors import translated_errors
+from gemmserve.kernels.opencl.runtime.launch import Schedule
+from gemmserve.kernels.opencl.runtime.staging import Staging, downloads_without_waiting
+from gemmserve.kernels.opencl.runtime.watchdog import HangError, Watchdog
+from gemmserve.kernels.opencl.source.modules import Module
 
 NO_FAILURE = np.array([2**32 - 1], np.uint32)
 
@@ -34,7 +34,7 @@ LARGE_ARENA_SECONDS = 10.0
 
 # Releasing what a hung kernel or its transfers use would wait for them. The extra reference keeps
 # Python from doing so as it exits.
-_hung: list[tuple[Lane, Plan]] = []
+_hung: list[tuple[Stream, Schedule]] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_hung))
 
 
@@ -43,34 +43,34 @@ class Events(NamedTuple):
     kernel_seconds: float
 
 
-class Lane:
+class Stream:
     def __init__(
-        self, context: cl.Context, programs: Mapping[Module, cl.Program], patience: Patience
+        self, context: cl.Context, programs: Mapping[Module, cl.Program], watchdog: Watchdog
     ) -> None:
         self.arena = Arena(context)
-        self._programs, self._patience = programs, patience
+        self._programs, self._watchdog = programs, watchdog
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(context, properties=profiling)
         self._staging = Staging(self._queue)
-        self._bindings: WeakKeyDictionary[Plan, Binding] = WeakKeyDictionary()
+        self._bindings: WeakKeyDictionary[Schedule, Binding] = WeakKeyDictionary()
 
-    def run(self, plan: Plan, inputs: Sequence[Array], outputs: Sequence[Array]) -> Events:
-        """Fills `outputs`, the last of which receives the plan's failure if it has one."""
-        binding, staging = self.bind(plan), self._staging
-        blocks, results = binding.blocks, plan.outputs
-        for region, array in zip(plan.inputs, inputs, strict=True):
+    def run(self, schedule: Schedule, inputs: Sequence[Array], outputs: Sequence[Array]) -> Events:
+        """Fills `outputs`, the last of which receives the schedule's failure if it has one."""
+        binding, staging = self.bind(schedule), self._staging
+        blocks, results = binding.blocks, schedule.outputs
+        for region, array in zip(schedule.inputs, inputs, strict=True):
             if region is not None:
                 staging.upload(blocks[region.block], array)
-        if plan.failure is not None:
-            staging.upload(blocks[plan.failure.block], NO_FAILURE)
-            results += (plan.failure,)
+        if schedule.failure is not None:
+            staging.upload(blocks[schedule.failure.block], NO_FAILURE)
+            results += (schedule.failure,)
         first, last = binding.enqueue()
         if not (is_early := downloads_without_waiting(outputs)):
-            self._await(last, plan, binding.seconds)
+            self._await(last, schedule, binding.seconds)
         for region, array in zip(results, outputs, strict=True):
             staging.download(array, blocks[region.block])
         if is_early:
-            self._await(last, plan, binding.seconds)
+            self._await(last, schedule, binding.seconds)
         transfers = staging.finish()
         binding.seconds = seconds_between(first, last)
         self.arena.note_use(binding.nbytes)
@@ -80,11 +80,11 @@ class Lane:
         self.arena.clear()
         self._detach_all()
 
-    def bind(self, plan: Plan) -> Binding:
-        if (binding := self._bindings.get(plan)) is None:
-            binding = self._bindings[plan] = Binding(plan, self._programs, self._queue)
+    def bind(self, schedule: Schedule) -> Binding:
+        if (binding := self._bindings.get(schedule)) is None:
+            binding = self._bindings[schedule] = Binding(schedule, self._programs, self._queue)
         if not binding.is_attached:
-            blocks, has_grown = self.arena.provide(plan.blocks)
+            blocks, has_grown = self.arena.provide(schedule.blocks)
             if has_grown:
                 self._detach_all()
             binding.attach(blocks)
@@ -95,12 +95,12 @@ class Lane:
         for binding in list(self._bindings.values()):
             binding.detach()
 
-    def _await(self, event: cl.Event, plan: Plan, usual: float | None) -> None:
+    def _await(self, event: cl.Event, schedule: Schedule, usual: float | None) -> None:
         self._queue.flush()
         try:
-            self._patience.wait(event, usual, plan.most_seconds)
+            self._watchdog.wait(event, usual, schedule.most_seconds)
         except HangError:
-            _hung.append((self, plan))
+            _hung.append((self, schedule))
             raise
 
 
@@ -110,32 +110,32 @@ def seconds_between(first: cl.Event, last: cl.Event) -> float:
     return (cast(int, last.get_profiling_info(cl.profiling_info.END)) - start) * 1e-9
 
 
-class Lanes:
-    """Lends lanes, making as many as are ever wanted at once."""
+class StreamPool:
+    """Lends streams, making as many as are ever wanted at once."""
 
     def __init__(self, context: cl.Context, programs: Mapping[Module, cl.Program]) -> None:
         self._context, self._programs = context, programs
         # On the CPU, spinning would take a core from the kernels.
-        self._patience = Patience(spins=not context.devices[0].type & cl.device_type.CPU)
+        self._watchdog = Watchdog(spins=not context.devices[0].type & cl.device_type.CPU)
         self._lock = threading.Lock()
-        self._idle: list[Lane] = []
+        self._idle: list[Stream] = []
         self._trimmer: threading.Timer | None = None
         self._closed = False
 
     @contextmanager
-    def borrow(self) -> Iterator[Lane]:
-        """A lane whose run fails is not used again: its queue may be in any state."""
+    def borrow(self) -> Iterator[Stream]:
+        """A stream whose run fails is not used again: its queue may be in any state."""
         with self._lock:
             if self._closed:
                 raise DeviceFaultError("the device has been closed")
-            lane = self._idle.pop() if self._idle else None
+            stream = self._idle.pop() if self._idle else None
         with self.making_room():
-            lane = lane or Lane(self._context, self._programs, self._patience)
-            yield lane
+            stream = stream or Stream(self._context, self._programs, self._watchdog)
+            yield stream
         with self._lock:
             if not self._closed:
-                self._idle.append(lane)
-                self._watch(lane)
+                self._idle.append(stream)
+                self._watch(stream)
 
     @contextmanager
     def making_room(self) -> Iterator[None]:
@@ -145,8 +145,8 @@ class Lanes:
                 yield
         except DeviceMemoryError:
             with self._lock:
-                for lane in self._idle:
-                    lane.drop_arena()
+                for stream in self._idle:
+                    stream.drop_arena()
             raise
 
     def close(self) -> None:
@@ -156,8 +156,8 @@ class Lanes:
             if self._trimmer is not None:
                 self._trimmer.cancel()
 
-    def _watch(self, lane: Lane) -> None:
-        if lane.arena.nbytes > KEPT_ARENA_BYTES and self._trimmer is None:
+    def _watch(self, stream: Stream) -> None:
+        if stream.arena.nbytes > KEPT_ARENA_BYTES and self._trimmer is None:
             self._trimmer = threading.Timer(LARGE_ARENA_SECONDS, self._trim)
             self._trimmer.daemon = True
             self._trimmer.start()
@@ -165,8 +165,8 @@ class Lanes:
     def _trim(self) -> None:
         with self._lock:
             self._trimmer = None
-            for lane in self._idle:
-                stale = time.monotonic() - lane.arena.needed_at >= LARGE_ARENA_SECONDS
-                if stale and lane.arena.nbytes > KEPT_ARENA_BYTES:
-                    lane.drop_arena()
-                self._watch(lane)
+            for stream in self._idle:
+                stale = time.monotonic() - stream.arena.needed_at >= LARGE_ARENA_SECONDS
+                if stale and stream.arena.nbytes > KEPT_ARENA_BYTES:
+                    stream.drop_arena()
+                self._watch(stream)

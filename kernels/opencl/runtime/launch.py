@@ -1,4 +1,4 @@
-"""A kernel with its arguments, described before any lane has memory for them."""
+"""A kernel with its arguments, described before any stream has memory for them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from gemmserve.kernels.opencl.library import Module, argument_record, ceil_div
+from gemmserve.kernels.opencl.source.modules import Module
+from gemmserve.kernels.opencl.source.records import argument_record, ceil_div
 
 
 class Region(NamedTuple):
-    """The start of one block in the arena of whichever lane runs the launch."""
+    """The start of one block in the arena of whichever stream runs the launch."""
 
     block: int
     nbytes: int
@@ -52,8 +53,8 @@ class Launch:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """All that a lane needs to run a program."""
+class Schedule:
+    """All that a stream needs to run a program."""
 
     blocks: dict[int, int]  # the size of each, largest first
     inputs: tuple[Region | None, ...]  # None for one that nothing reads

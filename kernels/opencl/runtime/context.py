@@ -8,12 +8,12 @@ import numpy as np
 import pyopencl as cl
 
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.opencl.compiler import build_each
-from gemmserve.kernels.opencl.discovery import DeviceInfo
-from gemmserve.kernels.opencl.lanes import Lanes
-from gemmserve.kernels.opencl.launch import Launch, Plan, Resident
-from gemmserve.kernels.opencl.library import Module, all_modules
-from gemmserve.kernels.opencl.tuning import Tuning
+from gemmserve.kernels.opencl.runtime.compiler import build_each
+from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
+from gemmserve.kernels.opencl.runtime.launch import Launch, Resident, Schedule
+from gemmserve.kernels.opencl.runtime.streams import StreamPool
+from gemmserve.kernels.opencl.source.modules import Module, all_modules
+from gemmserve.kernels.opencl.source.tiles import Tuning
 
 # PoCL finishes compiling a kernel at its first launch, and does it again for the first grid of
 # this size or more. What it makes for that grid serves all others.
@@ -21,16 +21,16 @@ _POCL_LARGE_GRID = 1 << 16
 _PREPARING_SECONDS = 300.0  # at most, for that or to pack weights
 
 
-class Device:
+class Context:
     def __init__(self, info: DeviceInfo, tuning: Tuning) -> None:
         self.tuning = tuning
         self.max_bytes = min(info.max_allocation_bytes, 1 << 35)  # chunks are counted in an int
         self.token = object()  # keeps its weights apart from another context's in a cache
-        self._context = cl.Context([info.handle])
+        self.handle = cl.Context([info.handle])
         modules = all_modules(tuning)
-        builds = zip(modules, list(build_each(self._context, modules)), strict=True)
+        builds = zip(modules, list(build_each(self.handle, modules)), strict=True)
         self._programs = {module: build.result() for module, build in builds}
-        self.lanes = Lanes(self._context, self._programs)
+        self.streams = StreamPool(self.handle, self._programs)
 
         items = _POCL_LARGE_GRID if info.platform == "Portable Computing Language" else 1
         self.run_now(
@@ -43,7 +43,7 @@ class Device:
 
     def try_building(self, modules: Sequence[Module]) -> Iterator[None]:
         """Adds those that compile. Yields once for each."""
-        for module, build in zip(modules, build_each(self._context, modules), strict=True):
+        for module, build in zip(modules, build_each(self.handle, modules), strict=True):
             if not isinstance(build.exception(), cl.Error):
                 self._programs[module] = build.result()
             yield
@@ -52,14 +52,14 @@ class Device:
         return module in self._programs
 
     def allocate(self, nbytes: int) -> Resident:
-        return Resident(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes), nbytes)
+        return Resident(cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, nbytes), nbytes)
 
     def upload(self, array: Array) -> Resident:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        buffer = cl.Buffer(self._context, flags, hostbuf=np.ascontiguousarray(array))
+        buffer = cl.Buffer(self.handle, flags, hostbuf=np.ascontiguousarray(array))
         return Resident(buffer, array.nbytes)
 
     def run_now(self, launches: Sequence[Launch]) -> None:
         """Runs launches that touch only resident memory, and waits for them."""
-        with self.lanes.borrow() as lane:
-            lane.run(Plan({}, (), tuple(launches), (), _PREPARING_SECONDS), (), ())
+        with self.streams.borrow() as stream:
+            stream.run(Schedule({}, (), tuple(launches), (), _PREPARING_SECONDS), (), ())

@@ -1,22 +1,17 @@
-"""Which instructions a device has, and the terms in which its tiles are described."""
+"""The terms in which a device's tiles are described."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gemmserve.kernels.buffers import FLOAT32, DType
+from gemmserve.kernels.opencl.source.paths import TENSOR_PATHS
 
-if TYPE_CHECKING:
-    import pyopencl as cl
-
-# The ways to multiply 8-bit values, fastest first.
-PATHS = ("wgmma", "mma", "dp4a", "khronos", "arm", "portable")
-TENSOR_PATHS, NVIDIA_PATHS = PATHS[:2], PATHS[:3]
 WARPGROUP = 128  # the work-items that share a wgmma
 
 
-class Extent(NamedTuple):
+class ProductShape(NamedTuple):
     """Of a product: that many matrices, with the depth in chunks."""
 
     matrices: int
@@ -55,21 +50,21 @@ class Tile:
             return parts
         return 32 * parts + WARPGROUP * (self.multiply == "wgmma")
 
-    def count(self, extent: Extent) -> int:
-        return extent.matrices * -(-extent.rows // self.rows) * -(-extent.columns // self.columns)
+    def count(self, shape: ProductShape) -> int:
+        return shape.matrices * -(-shape.rows // self.rows) * -(-shape.columns // self.columns)
 
     def groups(self, tiles: int, units: int) -> int:
         """Only wgmma's work-groups take more than one tile."""
         return min(tiles, units * self.residents) if self.multiply == "wgmma" else tiles
 
-    def workload(self, extent: Extent, units: int) -> list[int]:
+    def workload(self, shape: ProductShape, units: int) -> list[int]:
         """The launch; the tiles of the busiest unit, their steps, and those again if they gather;
         and the steps of one tile, which nothing can overlap."""
-        each, steps = -(-self.count(extent) // units), -(-extent.depth // self.depth)
-        return [1, each, each * steps, each * steps * extent.gathers, steps]
+        each, steps = -(-self.count(shape) // units), -(-shape.depth // self.depth)
+        return [1, each, each * steps, each * steps * shape.gathers, steps]
 
-    def microseconds(self, extent: Extent, units: int) -> float:
-        pairs = zip(self.costs, self.workload(extent, units), strict=True)
+    def microseconds(self, shape: ProductShape, units: int) -> float:
+        pairs = zip(self.costs, self.workload(shape, units), strict=True)
         return sum(cost * amount for cost, amount in pairs)
 
 
@@ -84,24 +79,3 @@ class Tuning:
 
     def tiles(self, dtype: DType) -> tuple[Tile, ...]:
         return self.float_tiles if dtype == FLOAT32 else self.integer_tiles
-
-
-def compute_capability(device: cl.Device) -> tuple[int, int]:
-    """NVIDIA's generation of a device, or (0, 0) for another vendor's."""
-    if "cl_nv_device_attribute_query" not in device.extensions.split():
-        return 0, 0
-    return device.compute_capability_major_nv, device.compute_capability_minor_nv
-
-
-def paths_offered(device: cl.Device) -> list[str]:
-    """What the device claims to support, fastest first. The self-test has the last word."""
-    extensions, capability = device.extensions.split(), compute_capability(device)
-    offered = {
-        "wgmma": capability == (9, 0),
-        "mma": capability >= (8, 0),
-        "dp4a": capability >= (6, 1),
-        "khronos": "cl_khr_integer_dot_product" in extensions,
-        "arm": "cl_arm_integer_dot_product_int8" in extensions,
-        "portable": True,
-    }
-    return [path for path in PATHS if offered[path]]

@@ -1,22 +1,13 @@
-"""The source in cl/: how it is put together into modules, and the records its kernels take."""
+"""How the files of cl/ are put together into modules."""
 
 from __future__ import annotations
 
-import ctypes
-import re
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
-from typing import Any
 
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
-from gemmserve.kernels.opencl.tuning import NVIDIA_PATHS, TENSOR_PATHS, WARPGROUP, Tile, Tuning
-
-_FOLDER = Path(__file__).parent / "cl"
-
-TYPE_CODES = {UINT8: 0, INT8: 1, INT16: 2, INT32: 3, FLOAT32: 4}
-RULE_NONE = 3
-CHUNK = 16  # bytes
+from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, DType
+from gemmserve.kernels.opencl.source.paths import NVIDIA_PATHS, TENSOR_PATHS
+from gemmserve.kernels.opencl.source.records import KERNEL, read_source
+from gemmserve.kernels.opencl.source.tiles import WARPGROUP, Tile, Tuning
 
 _TILED_FILES = {
     "portable": "multiply_portable slab tiled",
@@ -24,10 +15,6 @@ _TILED_FILES = {
     "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
-
-_KERNEL = re.compile(r"^KERNEL\(\w+\)\s+(\w+)\([^)]*?(\w+) p\)", re.MULTILINE)
-_STRUCT = re.compile(r"typedef struct \{([^}]*)\} (\w+);")
-_SCALARS = {"int": ctypes.c_int32, "uint": ctypes.c_uint32, "float": ctypes.c_float}
 
 
 @dataclass(frozen=True)
@@ -42,12 +29,12 @@ class Module:
     @property
     def source(self) -> str:
         definitions = [f"#define {macro.replace('=', ' ', 1)}\n" for macro in self.macros]
-        texts = [f'#line 1 "{name}.cl"\n{_read(name)}' for name in self.files]
+        texts = [f'#line 1 "{name}.cl"\n{read_source(name)}' for name in self.files]
         return "".join(definitions + texts)
 
     @property
     def kernels(self) -> list[str]:
-        return [name for name, _ in _KERNEL.findall(self.source)]
+        return [name for name, _ in KERNEL.findall(self.source)]
 
 
 def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str) -> Module:
@@ -117,49 +104,3 @@ def all_modules(tuning: Tuning) -> list[Module]:
     )
     untiled = (untiled_module(tuning, floats) for floats in (False, True))
     return [steps_module(tuning), *untiled, *dict.fromkeys(tiled)]
-
-
-def record(name: str, /, **fields: object) -> ctypes.Structure:
-    """A struct of the source, with zeros in the fields not given."""
-    return _record_type(name)(**fields)
-
-
-def argument_record(kernel: str, /, **fields: object) -> bytes:
-    """The struct that is a kernel's last argument."""
-    return bytes(record(_declarations(_KERNEL)[kernel], **fields))
-
-
-def divisor(value: int) -> ctypes.Structure:
-    shift = (value - 1).bit_length()
-    multiplier = (1 << 32 + shift) // value + 1 - (1 << 32)
-    return record("Divisor", value=value, multiplier=multiplier, shift=shift)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-@cache
-def _read(name: str) -> str:
-    return (_FOLDER / f"{name}.cl").read_text(encoding="utf-8")
-
-
-@cache
-def _declarations(pattern: re.Pattern[str]) -> dict[str, str]:
-    """From each kernel to the name of its record, or from each struct to its members."""
-    source = "".join(_read(path.stem) for path in _FOLDER.glob("*.cl"))
-    pairs = pattern.findall(re.sub(r"//.*", "", source))
-    return dict(pairs) if pattern is _KERNEL else {name: body for body, name in pairs}
-
-
-@cache
-def _record_type(name: str) -> type[ctypes.Structure]:
-    """Every scalar is four bytes wide, so host and device agree on the layout."""
-    fields = []
-    for declaration in _declarations(_STRUCT)[name].split(";")[:-1]:
-        type_name, members = declaration.split(maxsplit=1)
-        kind: Any = _SCALARS.get(type_name) or _record_type(type_name)
-        for member, length in re.findall(r"(\w+)(?:\[(\d+)\])?", members):
-            fields.append((member, kind * int(length) if length else kind))
-    # Without slots, a misspelt field would silently become an attribute.
-    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})

@@ -4,35 +4,19 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
 
 import numpy as np
 
-from gemmserve.kernels.backend import Prepared
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant, DType
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.executable import OpenClExecutable
+from gemmserve.kernels.opencl.planning.builder import KeepingCache
+from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
+from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Copy, Gemm, Step
 
 _HEAD_START_SECONDS = 5e-4  # in which a slow host enqueues 30 launches
-
-
-class KeepingCache:
-    """A `WeightCache` that never evicts."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, Any] = {}
-
-    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
-        if key not in self._entries:
-            self._entries[key] = prepare()
-        return cast(Prepared, self._entries[key])
-
-    def has_room(self, key: Hashable, nbytes: int) -> bool:
-        return True
 
 
 def zeros(dtype: DType, *shape: int) -> Constant:
@@ -45,10 +29,10 @@ class Stopwatch:
     The time runs from the end of that work to the start of a further kernel.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.cache, self._device = KeepingCache(), device
+    def __init__(self, context: Context) -> None:
+        self.cache, self._context = KeepingCache(), context
         copy = Copy(input=zeros(FLOAT32, 1), strides=(1,), output=Buffer(FLOAT32, (1,)))
-        self._full_stop = self.compile([copy])
+        self._end_mark = self.compile([copy])
         for size in (128, 256, 512, 1024, 1536, 2048, 2560, 3072):
             square = zeros(FLOAT32, 1, size, size)
             output = Buffer(FLOAT32, square.shape)
@@ -57,21 +41,24 @@ class Stopwatch:
             if min(self._head_start.run_timed([])[1].run for _ in range(2)) > _HEAD_START_SECONDS:
                 break
 
-    def compile(self, steps: Sequence[Step], device: Device | None = None) -> OpenClExecutable:
-        """Steps on constants. `device` may be its own with other tiles."""
-        return OpenClExecutable(device or self._device, Program((), (), tuple(steps)), self.cache)
+    def compile(self, steps: Sequence[Step], context: Context | None = None) -> OpenClExecutable:
+        """Steps on constants. `context` may be its own with other tiles."""
+        return OpenClExecutable(context or self._context, Program((), (), tuple(steps)), self.cache)
 
     def seconds(self, executable: OpenClExecutable, rounds: int, rest: float = 0.0) -> float:
         """The median of that many runs after a first, idle between for `rest` times as long."""
-        plans, times = (self._head_start.plan, executable.plan, self._full_stop.plan), []
-        with self._device.lanes.borrow() as lane:
-            for plan in plans:  # the arena grows now, and not between them
-                lane.bind(plan)
-            head_start, timed, full_stop = map(lane.bind, plans)
+        schedules, times = (
+            (self._head_start.schedule, executable.schedule, self._end_mark.schedule),
+            [],
+        )
+        with self._context.streams.borrow() as stream:
+            for schedule in schedules:  # the arena grows now, and not between them
+                stream.bind(schedule)
+            head_start, timed, end_mark = map(stream.bind, schedules)
             for _ in range(rounds + 1):
                 _, before = head_start.enqueue()
                 timed.enqueue_unwatched()
-                after, _ = full_stop.enqueue()
+                after, _ = end_mark.enqueue()
                 after.wait()
                 times.append((after.profile.start - before.profile.end) * 1e-9)
                 time.sleep(rest * times[-1])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
-from gemmserve.kernels.opencl.launch import Memory
-from gemmserve.kernels.opencl.library import TYPE_CODES, record
-from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.runtime.launch import Memory
+from gemmserve.kernels.opencl.source.records import TYPE_CODES, record
 from gemmserve.kernels.stage import FloatStage, IntegerStage, Residual, Rule, type_range
 from gemmserve.kernels.steps import Product
 
@@ -41,16 +41,16 @@ class StageBuffers(NamedTuple):
     bias: Memory | None = None
 
 
-def plan_stage(planner: Planner, step: Product) -> tuple[StageBuffers, ctypes.Structure]:
+def plan_stage(builder: ScheduleBuilder, step: Product) -> tuple[StageBuffers, ctypes.Structure]:
     """All but what concerns the operands' zero points, which depends on the kernel."""
-    buffers = StageBuffers(planner.memory(step.output))
+    buffers = StageBuffers(builder.memory(step.output))
     fields = record("Stage", type=TYPE_CODES[step.output.dtype], pitch=step.output.shape[-1])
     if step.input.dtype != FLOAT32:
         depth = step.operations // (2 * step.output.size)
         fields.headroom = max(2**31 - 1 - depth * 255 * 255, 0)
     if isinstance(step.stage, IntegerStage):
-        return _integer_stage(planner, step.stage, step.output.dtype, buffers, fields), fields
-    return _float_stage(planner, step.stage, buffers, fields), fields
+        return _integer_stage(builder, step.stage, step.output.dtype, buffers, fields), fields
+    return _float_stage(builder, step.stage, buffers, fields), fields
 
 
 def quickest_form(buffers: StageBuffers, stage: ctypes.Structure) -> Form:
@@ -82,26 +82,26 @@ def _final_levels(dtype: DType, zero_point: int, low: int, high: int) -> ctypes.
 
 
 def _integer_stage(
-    planner: Planner,
+    builder: ScheduleBuilder,
     stage: IntegerStage,
     dtype: DType,
     buffers: StageBuffers,
     fields: ctypes.Structure,
 ) -> StageBuffers:
     buffers = buffers._replace(
-        sum_bias=planner.memory(stage.bias), table=planner.parameter(stage.table)
+        sum_bias=builder.memory(stage.bias), table=builder.parameter(stage.table)
     )
     if (rescale := stage.rescale) is None:
         fields.levels = int32_levels(stage.zero_point, stage.low, stage.high)
         return buffers
 
     fields.rule, fields.flip = rescale.rule, _flip(dtype)
-    buffers = buffers._replace(multipliers=planner.parameter(rescale.multiplier))
+    buffers = buffers._replace(multipliers=builder.parameter(rescale.multiplier))
     if rescale.rule != Rule.FLOAT:
         # A multiplier of 0 gives 0 with any exponent.
         exponents = np.where(rescale.multiplier == 0, -31, rescale.exponent).astype(INT32)
         fields.is_coarse = bool(exponents.max() > -2)
-        buffers = buffers._replace(exponents=planner.parameter(exponents))
+        buffers = buffers._replace(exponents=builder.parameter(exponents))
     if stage.residual is None:
         fields.levels = _final_levels(dtype, stage.zero_point, stage.low, stage.high)
         return buffers
@@ -110,7 +110,7 @@ def _integer_stage(
         "Levels", zero_point=stage.zero_point, low=stage.low, high=stage.high, caps=True
     )
     _describe_residual(stage.residual, dtype, fields)
-    return buffers._replace(addend=planner.memory(stage.residual.addend))
+    return buffers._replace(addend=builder.memory(stage.residual.addend))
 
 
 def _describe_residual(residual: Residual, dtype: DType, fields: ctypes.Structure) -> None:
@@ -129,13 +129,13 @@ def _flip(dtype: DType) -> int:
 
 
 def _float_stage(
-    planner: Planner, stage: FloatStage, buffers: StageBuffers, fields: ctypes.Structure
+    builder: ScheduleBuilder, stage: FloatStage, buffers: StageBuffers, fields: ctypes.Structure
 ) -> StageBuffers:
     fields.beta, fields.floor, fields.ceiling = stage.beta, stage.low, stage.high
     return buffers._replace(
-        sum_bias=planner.memory(stage.sum_bias),
-        multipliers=planner.parameter(stage.scale),
-        row_scales=planner.memory(stage.row_scale),
-        addend=planner.memory(stage.addend),
-        bias=planner.memory(stage.bias),
+        sum_bias=builder.memory(stage.sum_bias),
+        multipliers=builder.parameter(stage.scale),
+        row_scales=builder.memory(stage.row_scale),
+        addend=builder.memory(stage.addend),
+        bias=builder.memory(stage.bias),
     )

@@ -13,12 +13,13 @@ import numpy as np
 
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant, DType
-from gemmserve.kernels.opencl.device import Device
-from gemmserve.kernels.opencl.discovery import DeviceInfo, discover
-from gemmserve.kernels.opencl.errors import translated_errors
-from gemmserve.kernels.opencl.executable import OpenClExecutable
-from gemmserve.kernels.opencl.stopwatch import KeepingCache
-from gemmserve.kernels.opencl.tuning import Tile, Tuning, paths_offered
+from gemmserve.kernels.opencl.planning.builder import KeepingCache
+from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
+from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo, discover
+from gemmserve.kernels.opencl.runtime.errors import translated_errors
+from gemmserve.kernels.opencl.source.paths import paths_offered
+from gemmserve.kernels.opencl.source.tiles import Tile, Tuning
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import (
     FloatStage,
@@ -31,20 +32,20 @@ from gemmserve.kernels.stage import (
 )
 from gemmserve.kernels.steps import Conv, Window
 
-_REHEARSAL_SECONDS = 300
+_SUBPROCESS_SECONDS = 300
 
 
-def open_tested(info: DeviceInfo, tuning: Tuning) -> Device:
+def open_tested(info: DeviceInfo, tuning: Tuning) -> Context:
     try:
         with translated_errors():
-            device = Device(info, tuning)
-        self_test(device)
+            context = Context(info, tuning)
+        self_test(context)
     except DeviceMemoryError as error:
         raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
-    return device
+    return context
 
 
-def rehearse(info: DeviceInfo, tuning: Tuning) -> None:
+def test_in_subprocess(info: DeviceInfo, tuning: Tuning) -> None:
     """Tests kernels in another process, since a kernel that crashes can spoil a driver for good.
 
     The driver caches what that process compiles, so this one need not compile it again.
@@ -55,7 +56,7 @@ def rehearse(info: DeviceInfo, tuning: Tuning) -> None:
     task = pickle.dumps((listed.index(info), tuning))
     try:
         subprocess.run(
-            command, input=task, capture_output=True, check=True, timeout=_REHEARSAL_SECONDS
+            command, input=task, capture_output=True, check=True, timeout=_SUBPROCESS_SECONDS
         )
     except subprocess.CalledProcessError as error:
         cause = error.stderr.decode(errors="replace").strip()[-500:]
@@ -64,29 +65,29 @@ def rehearse(info: DeviceInfo, tuning: Tuning) -> None:
         raise DeviceFaultError(f"its self-test did not finish: {error}") from error
 
 
-def with_one_tile(device: Device, tile: Tile, units: int | None = None) -> Device:
+def with_one_tile(context: Context, tile: Tile, units: int | None = None) -> Context:
     """The same device, made to use one tile whatever the shape, and perhaps fewer units."""
-    narrowed, units = copy.copy(device), units or device.tuning.compute_units
+    narrowed, units = copy.copy(context), units or context.tuning.compute_units
     narrowed.tuning = replace(
-        device.tuning, float_tiles=(tile,), integer_tiles=(tile,), compute_units=units
+        context.tuning, float_tiles=(tile,), integer_tiles=(tile,), compute_units=units
     )
     return narrowed
 
 
-def self_test(device: Device) -> None:
+def self_test(context: Context) -> None:
     for dtype in (UINT8, INT8, FLOAT32):
-        for tile in device.tuning.tiles(dtype):
-            check_tile(device, dtype, tile)
-        _check(device, dtype, rows=3, columns=12, depth=20)  # the skinny kernel
+        for tile in context.tuning.tiles(dtype):
+            check_tile(context, dtype, tile)
+        _check(context, dtype, rows=3, columns=12, depth=20)  # the skinny kernel
 
 
-def check_tile(device: Device, dtype: DType, tile: Tile) -> None:
+def check_tile(context: Context, dtype: DType, tile: Tile) -> None:
     """On a ragged shape of four tiles, of which a work-group that can takes several."""
-    narrowed = with_one_tile(device, tile, units=1)
+    narrowed = with_one_tile(context, tile, units=1)
     _check(narrowed, dtype, tile.rows + 5, tile.columns + 12, 3 * tile.depth + 1)
 
 
-def _check(device: Device, dtype: DType, rows: int, columns: int, depth: int) -> None:
+def _check(context: Context, dtype: DType, rows: int, columns: int, depth: int) -> None:
     """A padded convolution with three taps of about `depth` chunks, through each form of the stage.
 
     The floats are small whole numbers, so their sums are exact in any order.
@@ -109,7 +110,7 @@ def _check(device: Device, dtype: DType, rows: int, columns: int, depth: int) ->
             output=Buffer(expected.dtype, expected.shape),
         )
         program = Program((step.input,), (step.output,), (step,))
-        executable = OpenClExecutable(device, program, KeepingCache())
+        executable = OpenClExecutable(context, program, KeepingCache())
         if not np.array_equal(executable.run([x])[0], expected):
             raise DeviceFaultError(f"{executable.kernels[0]} gave a wrong answer in its self-test")
 

@@ -9,59 +9,65 @@ import numpy as np
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import INT32, Array, Buffer
-from gemmserve.kernels.opencl import fields
-from gemmserve.kernels.opencl.launch import Memory
-from gemmserve.kernels.opencl.library import RULE_NONE, TYPE_CODES, ceil_div, divisor
-from gemmserve.kernels.opencl.plan_lstm import plan_lstm
-from gemmserve.kernels.opencl.plan_products import plan_conv, plan_gemm
-from gemmserve.kernels.opencl.planner import Planner
+from gemmserve.kernels.opencl.planning import fields
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.planning.lstm import plan_lstm
+from gemmserve.kernels.opencl.planning.products import plan_conv, plan_gemm
+from gemmserve.kernels.opencl.runtime.launch import Memory
+from gemmserve.kernels.opencl.source.records import RULE_NONE, TYPE_CODES, ceil_div, divisor
 from gemmserve.kernels.stage import type_range
 
 _FAN_IN = 16  # as in reductions.cl
 _CHANNEL_FIELDS = ("input_zero_point", "multiplier", "exponent", "zero_point", "low", "high")
 
 
-def plan_step(planner: Planner, step: steps.Step) -> str:
+def plan_step(builder: ScheduleBuilder, step: steps.Step) -> str:
     """Adds the step's launches, and returns the name of its kernel."""
-    name = _PLANNERS[type(step)](planner, step)
-    planner.end_step()
+    name = _BY_KIND[type(step)](builder, step)
+    builder.end_step()
     return name or f"{type(step).__name__.lower()}_opencl"
 
 
 def _one_item_each(
-    planner: Planner, kernel: str, count: int, *buffers: Buffer | Memory | None, **record: object
+    builder: ScheduleBuilder,
+    kernel: str,
+    count: int,
+    *buffers: Buffer | Memory | None,
+    **record: object,
 ) -> None:
-    memories = [planner.memory(b) if isinstance(b, Buffer) else b for b in buffers]
-    planner.add(planner.launch(kernel, count, memories, count=count, **record))
+    memories = [builder.memory(b) if isinstance(b, Buffer) else b for b in buffers]
+    builder.add(builder.launch(kernel, count, memories, count=count, **record))
 
 
-def _copy(planner: Planner, step: steps.Copy) -> None:
-    source, target = planner.memory(step.input), planner.memory(step.output)
+def _copy(builder: ScheduleBuilder, step: steps.Copy) -> None:
+    source, target = builder.memory(step.input), builder.memory(step.output)
     dtype, shape = step.output.dtype, step.output.shape
-    planner.add(
-        fields.strided_copy(planner, source, target, dtype, shape, step.strides, step.start)
+    builder.add(
+        fields.strided_copy(builder, source, target, dtype, shape, step.strides, step.start)
     )
 
 
-def _place(planner: Planner, part: Buffer, table: Array | None, whole: Buffer, start: int) -> None:
-    buffers = part, planner.parameter(table), whole
+def _place(
+    builder: ScheduleBuilder, part: Buffer, table: Array | None, whole: Buffer, start: int
+) -> None:
+    buffers = part, builder.parameter(table), whole
     layout = {"width": divisor(part.shape[1]), "start": start, "pitch": whole.shape[1]}
-    _one_item_each(planner, "place", part.size, *buffers, type=TYPE_CODES[whole.dtype], **layout)
+    _one_item_each(builder, "place", part.size, *buffers, type=TYPE_CODES[whole.dtype], **layout)
 
 
-def _concat(planner: Planner, step: steps.Concat) -> None:
+def _concat(builder: ScheduleBuilder, step: steps.Concat) -> None:
     start = 0
     for part, table in zip(step.inputs, step.tables, strict=True):
-        _place(planner, part, table, step.output, start)
+        _place(builder, part, table, step.output, start)
         start += part.shape[1]
 
 
-def _lookup(planner: Planner, step: steps.Lookup) -> None:
-    _place(planner, step.input.reshape(1, -1), step.table, step.output.reshape(1, -1), 0)
+def _lookup(builder: ScheduleBuilder, step: steps.Lookup) -> None:
+    _place(builder, step.input.reshape(1, -1), step.table, step.output.reshape(1, -1), 0)
 
 
 def _convert(
-    planner: Planner,
+    builder: ScheduleBuilder,
     step: steps.Quantize | steps.FromIntegers,
     by_channel: dict[str, Array],
     failure: Memory | None = None,
@@ -75,10 +81,10 @@ def _convert(
     for name, values in by_channel.items():
         table[:, _CHANNEL_FIELDS.index(name)] = values.view(INT32)
     _one_item_each(
-        planner,
+        builder,
         "convert",
         step.input.size,
-        *(step.input, planner.parameter(table), bias, step.output, failure),
+        *(step.input, builder.parameter(table), bias, step.output, failure),
         input_type=TYPE_CODES[step.input.dtype],
         output_type=TYPE_CODES[step.output.dtype],
         inner=divisor(inner),
@@ -88,25 +94,25 @@ def _convert(
     )
 
 
-def _quantize(planner: Planner, step: steps.Quantize) -> None:
-    failure, number = planner.failure(step.label) if step.label else (None, 0)
+def _quantize(builder: ScheduleBuilder, step: steps.Quantize) -> None:
+    failure, number = builder.failure(step.label) if step.label else (None, 0)
     by_channel = {"multiplier": step.scale, **vars(step.levels)}
-    _convert(planner, step, by_channel, failure, ties_away=step.ties_away, number=number)
+    _convert(builder, step, by_channel, failure, ties_away=step.ties_away, number=number)
 
 
-def _dequantize(planner: Planner, step: steps.Dequantize) -> None:
-    _convert(planner, step, {"multiplier": step.scale})
+def _dequantize(builder: ScheduleBuilder, step: steps.Dequantize) -> None:
+    _convert(builder, step, {"multiplier": step.scale})
 
 
-def _requantize(planner: Planner, step: steps.Requantize) -> None:
+def _requantize(builder: ScheduleBuilder, step: steps.Requantize) -> None:
     by = step.rescale
     scaling = {"multiplier": by.multiplier, "exponent": by.exponent} if by else {}
-    _convert(planner, step, scaling | vars(step.levels), rule=by.rule if by else RULE_NONE)
+    _convert(builder, step, scaling | vars(step.levels), rule=by.rule if by else RULE_NONE)
 
 
-def _pointwise(planner: Planner, step: steps.Pointwise) -> None:
+def _pointwise(builder: ScheduleBuilder, step: steps.Pointwise) -> None:
     _one_item_each(
-        planner,
+        builder,
         "pointwise",
         step.input.size,
         *(step.input, step.scale, step.addend, step.bias, step.output),
@@ -118,9 +124,9 @@ def _pointwise(planner: Planner, step: steps.Pointwise) -> None:
     )
 
 
-def _add(planner: Planner, step: steps.Add) -> None:
+def _add(builder: ScheduleBuilder, step: steps.Add) -> None:
     _one_item_each(
-        planner,
+        builder,
         "add",
         step.output.size,
         *(step.a, step.b, step.output),
@@ -130,40 +136,40 @@ def _add(planner: Planner, step: steps.Add) -> None:
     )
 
 
-def _reduce(planner: Planner, step: steps.Reduce) -> None:
-    source, target = planner.memory(step.input), planner.memory(step.output)
+def _reduce(builder: ScheduleBuilder, step: steps.Reduce) -> None:
+    source, target = builder.memory(step.input), builder.memory(step.output)
     dtype, shape = step.input.dtype, step.input.shape
-    planner.add(fields.sum_along(planner, source, target, dtype, shape, step.multiplier))
+    builder.add(fields.sum_along(builder, source, target, dtype, shape, step.multiplier))
 
 
 def _team_each_row(
-    planner: Planner, kernel: str, step: steps.Step, *more: Memory, **record: object
+    builder: ScheduleBuilder, kernel: str, step: steps.Step, *more: Memory, **record: object
 ) -> None:
     rows, length = step.output.shape
-    teams = fields.teams_record(planner.tuning, rows, length, dense=True)
-    buffers = [*(planner.memory(buffer) for buffer in step.reads + step.writes), *more]
-    planner.add(planner.launch(kernel, rows << teams.team_bits, buffers, teams=teams, **record))
+    teams = fields.teams_record(builder.tuning, rows, length, dense=True)
+    buffers = [*(builder.memory(buffer) for buffer in step.reads + step.writes), *more]
+    builder.add(builder.launch(kernel, rows << teams.team_bits, buffers, teams=teams, **record))
 
 
-def _quantize_rows(planner: Planner, step: steps.QuantizeRows) -> None:
-    failure, number = planner.failure(step.label)
-    _team_each_row(planner, "quantize_rows", step, failure, number=number)
+def _quantize_rows(builder: ScheduleBuilder, step: steps.QuantizeRows) -> None:
+    failure, number = builder.failure(step.label)
+    _team_each_row(builder, "quantize_rows", step, failure, number=number)
 
 
-def _softmax(planner: Planner, step: steps.Softmax) -> None:
-    _team_each_row(planner, "softmax", step, unit=2.0 ** (62 - step.input.shape[1].bit_length()))
+def _softmax(builder: ScheduleBuilder, step: steps.Softmax) -> None:
+    _team_each_row(builder, "softmax", step, unit=2.0 ** (62 - step.input.shape[1].bit_length()))
 
 
-def _top_k(planner: Planner, step: steps.TopK) -> None:
+def _top_k(builder: ScheduleBuilder, step: steps.TopK) -> None:
     (rows, length), k = step.input.shape, step.output.shape[1]
     span, keys = 1, None
     while True:
         merged_span = span * _FAN_IN
         run, merged_run = min(span, k), min(merged_span, k)
         runs, merged_runs = ceil_div(length, span), ceil_div(length, merged_span)
-        merged = planner.scratch(8 * rows * merged_runs * merged_run) if merged_runs > 1 else None
+        merged = builder.scratch(8 * rows * merged_runs * merged_run) if merged_runs > 1 else None
         _one_item_each(
-            planner,
+            builder,
             "top_k",
             rows * runs * run,
             *(step.input, keys, merged, step.output, step.indices),
@@ -182,16 +188,16 @@ def _top_k(planner: Planner, step: steps.TopK) -> None:
 
 
 def _pool(
-    planner: Planner, step: steps.Pool, factors: Array | None = None, **zero_points: int
+    builder: ScheduleBuilder, step: steps.Pool, factors: Array | None = None, **zero_points: int
 ) -> None:
     images, height, width, channels = step.output.shape
     low, high = type_range(step.output.dtype)
     quads = ceil_div(channels, 4)
     _one_item_each(
-        planner,
+        builder,
         "pool",
         images * height * width * quads,
-        *(step.input, planner.parameter(factors), step.output),
+        *(step.input, builder.parameter(factors), step.output),
         type=TYPE_CODES[step.output.dtype],
         channels=channels,
         quads=divisor(quads),
@@ -203,9 +209,9 @@ def _pool(
     )
 
 
-def _average_pool(planner: Planner, step: steps.AveragePool) -> None:
+def _average_pool(builder: ScheduleBuilder, step: steps.AveragePool) -> None:
     _pool(
-        planner,
+        builder,
         step,
         step.factor,
         input_zero_point=step.input_zero_point,
@@ -213,7 +219,7 @@ def _average_pool(planner: Planner, step: steps.AveragePool) -> None:
     )
 
 
-_PLANNERS: dict[type[steps.Step], Callable[[Planner, Any], str | None]] = {
+_BY_KIND: dict[type[steps.Step], Callable[[ScheduleBuilder, Any], str | None]] = {
     steps.Gemm: plan_gemm,
     steps.Conv: plan_conv,
     steps.Copy: _copy,

@@ -1,0 +1,1 @@
+"""Everything that calls the driver: finding devices, building, memory, queues and waiting."""

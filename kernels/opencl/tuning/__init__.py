@@ -1,0 +1,1 @@
+"""Which tiles a device uses: the candidates, their self-test, and the search for the best."""
