@@ -94,9 +94,6 @@ def derive_rescale(
     rounding: str, a_scale: ArrayLike, b_scale: ArrayLike, output_scale: ArrayLike
 ) -> Rescale:
     """The `Rescale` for `a_scale·b_scale / output_scale` under a rule named as in requests."""
-    precision = np.float64 if rounding in ("double", "single") else np.float32
-    a, b, y = (
-        np.asarray(scale, np.float32).astype(precision)
-        for scale in (a_scale, b_scale, output_scale)
-    )
-    return rescale_by(RULES[rounding], a * b / y)
+    a, b, y = (np.asarray(scale, np.float32) for scale in (a_scale, b_scale, output_scale))
+    real = a.astype(np.float64) * b / y if rounding in ("double", "single") else a * b / y
+    return rescale_by(RULES[rounding], real)
