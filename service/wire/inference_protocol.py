@@ -15,6 +15,7 @@ import simdjson
 
 from gemmserve.engine.compile.form import check_count
 from gemmserve.engine.errors import GemmserveError, invalid, nested, shorten
+from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, is_whole, parse_shape
 from gemmserve.kernels.buffers import Array, DType
@@ -32,14 +33,15 @@ _DTYPES: dict[str, DType] = {
         "UINT": (8, 16, 32, 64),
     }.items()
     for bits in widths
-}
+} | {"BOOL": np.dtype(np.bool_)}
 DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 @dataclass
 class Asked:
-    """How a request wants its answer. `read_request` fills it in."""
+    """How a request wants its answer. Reading the request fills in all but `batched`."""
 
+    batched: bool = True  # whether the model's first axis counts samples
     id: str | None = None
     binary: bool = False
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's parameters
@@ -70,7 +72,26 @@ def read_request(body: Bytes, json_size: int, asked: Asked) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": [*asked.outputs] or None,
         "device": parameters.get("device"),
+        "allow_nan": parameters.get("allow_nan"),
     }
+
+
+def read_raw_request(body: Bytes, inputs: Mapping[str, TensorSpec], asked: Asked) -> dict[str, Any]:
+    """Triton's raw binary request: no JSON, and one sample of the model's only input."""
+    if len(inputs) != 1:
+        raise _needs_header(f"the model has {len(inputs)} inputs")
+    [(name, spec)] = inputs.items()
+    shape = [1, *spec.shape[1:]] if asked.batched else list(spec.shape)
+    if shape.count(-1) > 1:
+        raise _needs_header(f"several axes of {shorten(name)} may have any length")
+    unit = abs(math.prod(shape)) * spec.dtype.itemsize
+    count, rest = divmod(len(body), unit)
+    if rest or not count or (count > 1 and -1 not in shape):
+        needed = f"a multiple of {unit}" if -1 in shape else unit
+        complaint = f"takes {needed} bytes as {DATATYPES[spec.dtype]} {shape}, not {len(body)}"
+        raise invalid(f"inputs.{name}", complaint)
+    asked.binary = True
+    return {"inputs": {name: np.frombuffer(body, spec.dtype).reshape(shape)}}
 
 
 def _read_input(
@@ -80,7 +101,7 @@ def _read_input(
     datatype = described.get("datatype")
     dtype = _DTYPES.get(datatype.upper()) if isinstance(datatype, str) else None
     if dtype is None:
-        raise invalid(f"{field}.datatype", "must be a type of numbers, such as FP32 or UINT8")
+        raise invalid(f"{field}.datatype", "must be BOOL or a type of numbers, such as FP32")
     stated = document.plain(described.get("shape"), f"{field}.shape")
     try:
         shape = parse_shape(stated)
@@ -92,7 +113,7 @@ def _read_input(
         if not isinstance(data, simdjson.Array):
             raise invalid(f"{field}.data", "must be a list, or be sent as binary data")
         array = document.array(data, f"{field}.data")
-        return {"dtype": dtype, "shape": shape, "data": array.reshape(-1)}, rest
+        return {"dtype": dtype, "shape": shape, "data": array}, rest
     if size != (needed := math.prod(shape) * dtype.itemsize):
         raise invalid(f"{field}.parameters.binary_data_size", f"must be {needed} for this shape")
     if needed > len(rest):
@@ -134,7 +155,7 @@ def answer(results: Mapping[str, Tensor], model: str, version: str, asked: Asked
     for index, (name, tensor) in enumerate(results.items()):
         data = tensor.data
         if count := asked.outputs.get(name, {}).get("classification"):
-            data = _classes(data, count)
+            data = _classes(data, count, asked.batched)
         datatype = DATATYPES.get(data.dtype, "BYTES")
         head = json.dumps({"name": name, "datatype": datatype, "shape": data.shape})[:-1]
         text += [b"," if index else b',"outputs":[', head]
@@ -155,20 +176,29 @@ def answer(results: Mapping[str, Tensor], model: str, version: str, asked: Asked
     return reply
 
 
-def _classes(scores: Array, count: int) -> Array:
-    """Triton's classification extension: `score:index` for the best of each sample."""
-    rows = scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
+def _classes(scores: Array, count: int, batched: bool) -> Array:
+    """Triton's classification extension: `score:index` for the best of each sample.
+
+    Without batching, the whole tensor is one sample.
+    """
+    batched &= scores.ndim > 0
+    rows = scores.reshape(len(scores) if batched else 1, -1)
     if len(rows) * min(count, rows.shape[1]) > _MAX_CLASSES:
         raise GemmserveError(f"classification gives at most {_MAX_CLASSES} results", "too_large")
     best = np.argsort(-rows.astype(np.float64), kind="stable")[:, :count]
     names = np.array(
         [[f"{row[i]!s}:{i}" for i in each] for row, each in zip(rows, best, strict=True)]
     )
-    return names if scores.ndim > 1 else names.reshape(-1)
+    return names if batched else names.reshape(-1)
 
 
 def _length_prefixed(strings: Array) -> bytes:
     return b"".join(len(text).to_bytes(4, "little") + text.encode() for text in strings.ravel())
+
+
+def _needs_header(reason: str) -> GemmserveError:
+    complaint = f"is 0, but {reason}; start the body with JSON that describes the inputs"
+    return invalid("Inference-Header-Content-Length", complaint)
 
 
 def _unreadable(reason: str) -> GemmserveError:

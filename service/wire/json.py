@@ -7,8 +7,9 @@ import math
 import re
 import secrets
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 _STRING_OR_OTHER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|[^"]+', re.DOTALL)
 # JavaScript and Go write floats below 1e21 in full, and simdjson takes them for oversized integers.
 _LONG_INTEGER = re.compile(rb"(?<![\d.])(\d{19,}+)(?![.eE])")
+_STARTS_WITH_BOOL = re.compile(rb"[\[\s]*+[tf]")
 _SHORT_LIST = 8
 _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
 _PARSED_AT_MOST = long_lists.LARGE  # bytes at once
@@ -187,14 +189,14 @@ class Document:
         try:
             data = np.frombuffer(value.as_buffer(of_type="d"), np.float64)
         except TypeError:
-            data = np.fromiter((_number(item, field) for row in rows for item in row), np.float64)
+            data = _one_by_one(chain.from_iterable(rows), type(first) is bool, field)
         deque(rows, maxlen=0)  # checks their lengths
         if data.size != math.prod(shape):
             raise _ragged(field)
         lists = sum(math.prod(shape[:axis]) for axis in range(len(shape)))
         self._brackets -= lists
         self._arrays.append((value, lists, field))
-        return data.reshape(shape).view(Literal)
+        return _as_written(data.reshape(shape))
 
     def _read(self, text: bytes, start: int = 0) -> Any:
         """Parses all but the long lists from `start` on."""
@@ -224,17 +226,20 @@ def _long_array(long: LongList, field: str, subject: str) -> Array:
     shape = long.shape(MAX_RANK)
     if shape is None:
         raise invalid(field, f"is ragged, or has over {MAX_RANK} dimensions")
-    data, filled = np.empty(math.prod(shape)), 0
+    is_bool = bool(_STARTS_WITH_BOOL.match(long.text, long.start))
+    data, filled = np.empty(math.prod(shape), np.bool_ if is_bool else np.float64), 0
     for piece in long.pieces():
-        try:
-            numbers = np.frombuffer(_parse(piece, subject, in_part=True).as_buffer(of_type="d"))
-        except TypeError:
+        numbers = None
+        if not is_bool:
+            with suppress(TypeError):
+                numbers = np.frombuffer(_parse(piece, subject, in_part=True).as_buffer(of_type="d"))
+        if numbers is None:
             flat = _parse(b"[%s]" % piece.translate(None, b"[]"), subject, in_part=True)
-            numbers = np.array([_number(item, field) for item in flat])
+            numbers = _one_by_one(flat, is_bool, field)
         data[filled : (filled := filled + numbers.size)] = numbers
     if filled != data.size:
         raise _ragged(field)
-    return data.reshape(shape).view(Literal)
+    return _as_written(data.reshape(shape))
 
 
 def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
@@ -324,6 +329,24 @@ def _rows(value: Any, shape: list[int], field: str) -> Iterator[simdjson.Array]:
 
 def _ragged(field: str) -> GemmserveError:
     return invalid(field, "is ragged; every row must have the same length")
+
+
+def _as_written(data: Array) -> Array:
+    """`true` and `false` state their type, and numbers do not."""
+    return data if data.dtype == np.bool_ else data.view(Literal)
+
+
+def _one_by_one(items: Iterable[Any], is_bool: bool, field: str) -> Array:
+    """For lists that simdjson cannot convert at once."""
+    if is_bool:
+        return np.fromiter((_bool(item, field) for item in items), np.bool_)
+    return np.fromiter((_number(item, field) for item in items), np.float64)
+
+
+def _bool(item: Any, field: str) -> bool:
+    if type(item) is not bool:
+        raise invalid(field, "must hold either numbers only, or true and false only")
+    return item
 
 
 def _number(item: Any, field: str) -> float:

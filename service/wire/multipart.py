@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from gemmserve.engine.compile.form import MAX_TENSORS
-from gemmserve.engine.compile.operator import Arity
+from gemmserve.engine.compile.operator import Arity, Operator, tensor_fields
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.wire import dotted, json, media, npy
@@ -26,18 +26,26 @@ _MAX_TEXT_SIZE = 1 << 24
 _PIECE = 1 << 18  # bytes that are parsed at once, so that other threads get their turn
 _DISPOSITION = re.compile(rb"^content-disposition(.*)", re.IGNORECASE | re.MULTILINE)
 _NON_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+_LISTS_OF_A_TENSOR = (".shape", ".scale", ".zero_point")
 _NUMBERS = re.compile(r"[-+.\d][-+.\deE, ]*")
 
 
-def decode(body: Bytes, content_type: str, arities: Mapping[str, Arity]) -> dict[str, Any]:
+def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str, Any]:
+    """A request's fields. Text is read by the type that `operator` declares for its field."""
     parts = [part.read() for part in _parts(body, content_type)]
     if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
         raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
+    if isinstance(operator, dict):  # TRANSITION
+        operator = next(one for one in _all(Operator) if tensor_fields(one) is operator)
     values = [
-        (name, npy.decode(content, name) if is_file else _text_field(name, content, arities))
+        (name, npy.decode(content, name) if is_file else _text_field(name, content, operator))
         for name, is_file, content in parts
     ]
-    return dotted.nest({}, values, arities)
+    return dotted.nest({}, _gather_lists(values, operator), tensor_fields(operator))
+
+
+def _all(kind: type[Operator]) -> list[type[Operator]]:  # TRANSITION
+    return [kind, *(one for sub in kind.__subclasses__() for one in _all(sub))]
 
 
 def parse_text(text: str, field: str) -> Any:
@@ -61,17 +69,60 @@ def parse_text(text: str, field: str) -> Any:
     return document.plain(document.root, field)
 
 
-def _text_field(name: str, content: Bytes, arities: Mapping[str, Arity]) -> Any:
+def _text_field(name: str, content: Bytes, operator: type[Operator]) -> Any:
     try:
         text = str(content, "utf-8-sig").strip()
     except UnicodeDecodeError:
         raise invalid(name, "is neither UTF-8 text nor a .npy file", "unreadable") from None
+    arities = tensor_fields(operator)
     arity = Arity.ONE if dotted.names_tensor(name, arities) else arities.get(name.lower())
-    if arity is None:
-        return parse_text(text, name)
-    if not text.startswith(("[", "{")):
-        return text  # the name of stored weights, even if it looks like a number
-    return json.decode_tensor(text.encode(), name, arity)
+    if arity is not None:
+        if not text.startswith(("[", "{")):
+            return text  # the name of stored weights, even if it looks like a number
+        return json.decode_tensor(text.encode(), name, arity)
+    takes_words = _declared_types(operator).get(name.lower(), set()) - {"array"} == {"string"}
+    if takes_words and text != "null" and not text.startswith(("[", '"')):
+        return text  # such as an output that is called 495
+    return parse_text(text, name)
+
+
+def _gather_lists(values: list[tuple[str, Any]], operator: type[Operator]) -> list[tuple[str, Any]]:
+    """A form gives a list by repeating its name, as in `-F outputs=x -F outputs=y`."""
+    arities, types = tensor_fields(operator), _declared_types(operator)
+
+    def takes_list(name: str) -> bool:
+        if dotted.names_tensor(name, arities):
+            return False
+        return "array" in types.get(name.lower(), ()) or name.lower().endswith(_LISTS_OF_A_TENSOR)
+
+    gathered: list[tuple[str, Any]] = []
+    lists: dict[str, list[Any]] = {}
+    for name, value in values:
+        key = name.lower()
+        if arities.get(key) == Arity.LIST and not isinstance(value, list | dict):
+            tensors = lists.setdefault(key, [])
+            gathered.append((f"{key}.{len(tensors)}", value))
+            tensors.append(value)
+        elif type(value) in (str, int, float) and takes_list(name):
+            lists.setdefault(key, []).append(value)
+        else:
+            gathered.append((name, value))
+    for key, items in lists.items():
+        if key not in arities:
+            gathered.append((key, items if len(items) > 1 or key.endswith(".shape") else items[0]))
+    return gathered
+
+
+@cache
+def _declared_types(operator: type[Operator]) -> dict[str, set[str]]:
+    """The JSON types that each field or its items may have."""
+
+    def types(schema: dict[str, Any]) -> set[str]:
+        inner = [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]
+        own = "object" if "$ref" in schema else schema.get("type", "null")
+        return {own}.union(*map(types, inner)) - {"null"}
+
+    return {name: types(one) for name, one in operator.model_json_schema()["properties"].items()}
 
 
 @dataclass
