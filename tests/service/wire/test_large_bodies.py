@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from gemmserve import GemmserveError
+from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.tensors import safetensors
 from gemmserve.service.wire import json as wire_json
 from gemmserve.service.wire import long_lists, multipart, npy
 
 ARITIES = {"a": Arity.ONE, "inputs": Arity.LIST}
+GEMM = find_operator("gemm")
 TEXTS = [
     '{"a": [[[1, 2.5], [3, -4e2]], [[5, 6], [7, 8]]], "pads": [1, 0, 2, 1]}',
     '{"a": {"data": [[1], [NaN], ["-Infinity"], [-Infinity]], "scale": [1,2,3,4,5,6,7,8,9]}}',
@@ -87,7 +89,7 @@ def test_a_large_text_may_be_made_of_many_small_tensors():
 def form(**parts):
     head = b'--xy\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
     body = b"".join(head % name.encode() + content + b"\r\n" for name, content in parts.items())
-    return multipart.decode(body + b"--xy--\r\n", "multipart/form-data; boundary=xy", ARITIES)
+    return multipart.decode(body + b"--xy--\r\n", "multipart/form-data; boundary=xy", GEMM)
 
 
 @pytest.mark.parametrize("piece", [1, 5, 64])
