@@ -20,8 +20,6 @@ _MAX_HEADER_SIZE = 10_000
 _VERSIONS = (b"\1\0", b"\2\0", b"\3\0")
 # NumPy reads a header as Python source, and its warnings cannot be silenced for one thread.
 _DESCR = re.compile(rb"""['"]descr['"]\s*:\s*(?:['"]([<>|=]?(?:b1|[iu][1248]|f[248]|f16))['"])?""")
-    rb"""['"]descr['"]\s*:\s*(?:['"]([<>|=]?(?:b1|[iu][1248]|f(?:[248]|16)))['"])?"""
-)
 _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(((?:\s*-?\d{1,20}L?\s*(?:,|(?=\))))*)\s*\)""")
 _OTHER_FORMATS = {
