@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmserve.engine.api.models import Models
 from gemmserve.engine.api.weights import Weights
-from gemmserve.engine.compile.form import Purpose, glance, split
+from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
-from gemmserve.engine.compile.plan import Planner
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.cpu import CpuDevice
 from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.opencl import find_opencl_devices
+from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.store import Store
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.kernels.cpu import default_threads
-
-_KNOWN_FORMS = 1024
 
 
 class Core:
@@ -32,31 +31,21 @@ class Core:
         self.store = Store(settings.store, settings.store_refresh, self._retire)
         self.catalogs = self.store.catalogs
         self.weights = Weights(self.catalogs["weights"])
-        self.models = Models(self)
-        self.planner = Planner(settings, self.catalogs)
-        self._forms: dict[Hashable, Hashable] = {}  # from a glance to the key of its form
+        self.plans = PlanCache(settings, self.catalogs)
         self.no_gpu: str | None = None  # why there is none, and how to get one
         if devices is None:
             cpu = CpuDevice(settings)
             others, self.no_gpu = find_opencl_devices(settings)
             devices = [cpu, *others]
         self.manager = DeviceManager(
-            devices, self.planner, settings, self.no_gpu or "None was found."
+            devices, self.plans, settings, self.no_gpu or "None was found."
         )
+        self.models = Models(self.catalogs["models"], settings, self.plans, self.manager)
         self.store.start()
 
     def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        # A model flushes the caches, and reading a form from cold takes 3% of a ResNet-18's time.
-        seen = glance(operator, fields)
-        if plan := self.planner.find(self._forms.get(seen)):
-            arrays = [fields[f] if name is None else fields[f][name] for f, name in plan.places]
-        else:
-            form, arrays = split(operator, fields)
-            plan = self.planner.plan(form)
-            if len(self._forms) >= _KNOWN_FORMS:
-                self._forms.clear()
-            if seen:
-                self._forms[seen] = form.key()
+        form, arrays = split(operator, fields)
+        plan = self.plans.get(form)
         job = Job(plan, plan.feed(arrays))
         self.manager.run(job)
         return job.results()
@@ -65,7 +54,7 @@ class Core:
         self, operator: type[Operator], fields: Mapping[str, Any]
     ) -> dict[str, TensorInfo]:
         form, arrays = split(operator, fields, Purpose.VALIDATE)
-        plan = self.planner.plan(form)
+        plan = self.plans.get(form)
         plan.feed(arrays)
         self.manager.check(plan)
         return dict(plan.results)
@@ -84,11 +73,32 @@ class Core:
                 return f"no {kind} device is up. {devices[0].problem if devices else self.no_gpu}"
         return None
 
-    def close(self) -> None:
+    def preload(self, name: str) -> list[Record]:
+        """Loads and prepares whatever has this name: weights, a model, or both."""
+        records = []
+        for kind, catalog in self.catalogs.items():
+            try:
+                record, _ = catalog.resolve(name, "preload")
+            except GemmserveError as error:
+                if error.code == "not_found":
+                    continue
+                raise
+            if kind == "models":
+                self.models.describe(name)
+            else:
+                for member in record.members.values():
+                    member.load()
+            records.append(record)
+        if not records:
+            raise GemmserveError("no weights and no model have this name", "not_found")
+        return records
+
+    def close(self, timeout: float | None = None) -> None:
+        """Accepted jobs have `timeout` seconds to finish, and are then stopped."""
         self.store.close()
-        self.manager.close()
+        self.manager.close(timeout)
 
     def _retire(self, record: Record) -> None:
-        self.planner.retire(record)
+        self.plans.pool.retire(record)
         for device in self.manager.devices:
             device.pool.retire(record)

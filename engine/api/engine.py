@@ -59,9 +59,7 @@ class Engine(OperatorMethods):
         Fields given as a `TensorInfo` are the function's inputs; all others are fixed.
         """
         form, _ = split(find_operator(operator), fields, Purpose.CONFIGURE)
-        while not (plan := self._core.planner.build(form)).is_current:
-            pass  # a name was replaced while it was being read
-        return Function(plan, self._core.manager)
+        return Function(self._core.plans.uncached(form), self._core.manager)
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""

@@ -28,11 +28,7 @@ class Function:
     def __init__(self, plan: Plan, manager: DeviceManager) -> None:
         self._plan = plan
         self._manager = manager
-        self._device = manager.place(plan)
-        try:
-            configured = self._device.configure(plan)
-        except Exception as error:
-            raise manager.explain(self._device, plan, error) from None
+        self._device, configured = manager.prepare(plan)
         self._run = configured.executable.run
         names = [sys.intern(str(place)) for place in plan.places]
         self._match = Signature(names, plan.program.inputs).match

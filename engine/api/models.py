@@ -12,14 +12,16 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.files import ModelSource, model_bytes
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.graph.infer import Infer
-from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.runtime.manager import DeviceManager
+from gemmserve.engine.runtime.plans import PlanCache
+from gemmserve.engine.settings import EngineSettings
+from gemmserve.engine.store.catalog import Catalog, check_name, check_reference
 from gemmserve.engine.store.record import ALONE, Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import UINT8, Shape
 
 if TYPE_CHECKING:
-    from gemmserve.engine.api.core import Core
     from gemmserve.engine.graph.model import Model
 
 
@@ -46,9 +48,13 @@ class ModelInfo:
 class Models:
     """onnx is imported when the first model is used, so that an idle server stays small."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._catalog = core.catalogs["models"]
+    def __init__(
+        self, catalog: Catalog, settings: EngineSettings, plans: PlanCache, manager: DeviceManager
+    ) -> None:
+        self._catalog = catalog
+        self._settings = settings
+        self._plans = plans
+        self._manager = manager
 
     def put(self, name: str, model: ModelSource) -> str:
         """Stores an ONNX file, given its path or its bytes, and returns the digest.
@@ -56,21 +62,20 @@ class Models:
         A model that cannot run is refused, and the name keeps what it had.
         """
         check_name(name)
-        return store_model(self._core, name, model_bytes(model)).digest
+        return self.store(name, model_bytes(model)).digest
 
     def get(self, name: str) -> bytes:
         """The ONNX file."""
-        return _record(self._core, name).members[ALONE].load().tobytes()
+        return self._record(name).members[ALONE].load().tobytes()
 
     def describe(self, name: str) -> ModelInfo:
         """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
-        core = self._core
-        record = _record(core, name)
-        model = _model(core, record)
+        record = self._record(name)
+        model = self._model(record)
         info = _signature(record.name, record.digest, model)
         form, _ = split(Infer, {"model": name, "inputs": model.sample_inputs()}, Purpose.VALIDATE)
         try:
-            plan = core.planner.plan(form)
+            plan = self._plans.get(form)
         except GemmserveError as error:
             if record.current and not model.is_blameless(error):
                 raise
@@ -79,11 +84,8 @@ class Models:
             return self.describe(name)
         if plan is None:
             return info
-        device = core.manager.place(plan)
-        try:
-            kernels = device.configure(plan).executable.kernels
-        except Exception as error:
-            raise core.manager.explain(device, plan, error) from None
+        device, configured = self._manager.prepare(plan)
+        kernels = configured.executable.kernels
         steps = tuple(
             StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
             for s, kernel in zip(plan.program.steps, kernels, strict=True)
@@ -96,30 +98,26 @@ class Models:
     def delete(self, name: str) -> None:
         self._catalog.delete(name)
 
+    def signature(self, name: str) -> ModelInfo:
+        """A description without the steps. It prepares nothing, and is quick the second time."""
+        record = self._record(name)
+        return _signature(record.name, record.digest, self._model(record))
 
-def read_signature(core: Core, name: str) -> ModelInfo:
-    """A description without the steps. It prepares nothing, and is quick after its first call."""
-    record = _record(core, name)
-    return _signature(record.name, record.digest, _model(core, record))
+    def store(self, name: str, data: Bytes) -> ModelInfo:
+        """Takes bytes only, so that nothing in a request can make it open a file."""
+        from gemmserve.engine.graph.model import Model
 
+        stored = np.frombuffer(data, UINT8)
+        info = _signature(name, "", Model(stored, self._settings))
+        return replace(info, digest=self._catalog.put(name, {ALONE: Tensor(stored)}))
 
-def store_model(core: Core, name: str, data: Bytes) -> ModelInfo:
-    """Takes bytes only, so that nothing in a request can make it open a file."""
-    from gemmserve.engine.graph.model import Model
+    def _record(self, name: str) -> Record:
+        return self._catalog.resolve(check_reference(name), "name")[0]
 
-    stored = np.frombuffer(data, UINT8)
-    info = _signature(name, "", Model(stored, core.settings))
-    return replace(info, digest=core.catalogs["models"].put(name, {ALONE: Tensor(stored)}))
+    def _model(self, record: Record) -> Model:
+        from gemmserve.engine.graph.model import Model
 
-
-def _record(core: Core, name: str) -> Record:
-    return core.catalogs["models"].resolve(check_reference(name), "name")[0]
-
-
-def _model(core: Core, record: Record) -> Model:
-    from gemmserve.engine.graph.model import Model
-
-    return Model.of(record, core.settings)
+        return Model.of(record, self._settings)
 
 
 def _signature(name: str, digest: str, model: Model) -> ModelInfo:

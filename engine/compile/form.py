@@ -11,7 +11,6 @@ import numpy as np
 
 from gemmserve.engine.compile.operator import Arity, Operator, tensor_fields
 from gemmserve.engine.errors import invalid, shorten
-from gemmserve.engine.tensors.dtypes import is_ready
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, identity, reshaped
 from gemmserve.kernels.buffers import Array
@@ -102,26 +101,6 @@ def split(
             else:
                 raise invalid(f"{place}.data", "is missing", "missing_field")
     return Form(operator, options, sources), arrays
-
-
-def glance(operator: type[Operator], fields: Mapping[str, Any]) -> Hashable:
-    """A cheap key for a request of plain arrays and words, which decides its form. Else None."""
-    arities = tensor_fields(operator)
-    key: list[Hashable] = [operator]
-    for field, value in fields.items():
-        arity = arities.get(field)
-        if value is None or type(value) in (str, bool):
-            key.append((field, value))
-        elif arity is Arity.ONE and is_ready(value):
-            key.append((field, value.dtype, value.shape))
-        elif arity is Arity.NAMED and type(value) is dict:
-            for name, item in value.items():
-                if type(name) is not str or not is_ready(item):
-                    return None
-                key.append((field, name, item.dtype, item.shape))
-        else:
-            return None
-    return tuple(key)
 
 
 def places(field: str, arity: Arity, value: Any) -> Iterator[tuple[Place, Any]]:

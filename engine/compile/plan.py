@@ -1,21 +1,18 @@
-"""Validation: from a request's form to a plan, once for each distinct form."""
+"""Validates a request's form by lowering it to a plan."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Resolver, Value
 from gemmserve.engine.compile.form import Form, Input, Place, Source, Zeros
 from gemmserve.engine.compile.operator import Lowered
-from gemmserve.engine.runtime.pool import OverBudgetError, Pool
-from gemmserve.engine.settings import MIB, EngineSettings
-from gemmserve.engine.store.catalog import Catalog
+from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.dtypes import convert
 from gemmserve.engine.tensors.operands import Untyped
@@ -24,7 +21,6 @@ from gemmserve.kernels.buffers import FLOAT32, Array, Constant
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.steps import Product, leaves
 
-_PLAN_BUDGET = 64 * MIB
 _BYTES_PER_STEP = 4096  # of Python objects, roughly
 _BYTES_PER_LETTER = 16  # of its options and references, which may be padded to any length
 _serials = itertools.count()
@@ -32,7 +28,7 @@ _serials = itertools.count()
 Resolved = dict[tuple[str, str], tuple[Record, str | None]]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """A valid form with the stored contents that it names, lowered to a program."""
 
@@ -45,10 +41,6 @@ class Plan:
     scratch_bytes: int
     writers: Mapping[object, str]
     serial: int = field(default_factory=lambda: next(_serials))  # its key in the devices' pools
-    uses: int = 0
-    missed_batches: dict[str, int] = field(default_factory=dict)  # rows to prepare for, by device
-    forecasts: dict[str, Any] = field(default_factory=dict)  # by device; see devices/forecast.py
-    memo: dict[Hashable, Any] = field(default_factory=dict)  # what callers derive from it
 
     @cached_property
     def records(self) -> tuple[Record, ...]:
@@ -57,6 +49,19 @@ class Plan:
     @property
     def is_current(self) -> bool:
         return all(record.current for record in self.records)
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the stored contents that it runs, by name. A model comes first."""
+        by_kind = sorted(self.resolved.items(), key=lambda item: item[0][0] != "models")
+        return {record.name: record.digest for _, (record, _) in by_kind}
+
+    @cached_property
+    def inputs(self) -> list[TensorInfo]:
+        """The type and shape in which the program reads each of the request's inputs."""
+        sources = [source for source in self.form.sources.values() if isinstance(source, Input)]
+        pairs = zip(sources, self.program.inputs, strict=True)
+        return [TensorInfo(source.info.shape, buffer.dtype) for source, buffer in pairs]
 
     @cached_property
     def places(self) -> list[Place]:
@@ -110,78 +115,32 @@ class Plan:
         ]
 
 
-class Planner:
-    def __init__(self, limits: EngineSettings, catalogs: Mapping[str, Catalog]) -> None:
-        self._limits = limits
-        self._catalogs = catalogs
-        self._plans: Pool[Plan] = Pool(_PLAN_BUDGET, lambda plan: plan.records)
+def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
+    """Raises what is wrong with the form. `resolve` is asked once for each name."""
+    resolved: Resolved = {}
 
-    def find(self, key: Hashable) -> Plan | None:
-        """The plan of a form that was seen before. This never touches the store."""
-        plan = self._plans.find(key)
-        return plan if plan is not None and plan.is_current else None
+    def resolve_once(kind: str, reference: str, field: str) -> tuple[Record, str | None]:
+        if (kind, reference) not in resolved:
+            resolved[kind, reference] = resolve(kind, reference, field)
+        return resolved[kind, reference]
 
-    def plan(self, form: Form) -> Plan:
-        key = form.key()
-        while True:
-            # A plan that is current now was made of records that all were, at one moment.
-            plan = self._cached(key, lambda: self.build(form))
-            if plan.is_current:
-                return plan
-            for record in plan.records:
-                if not record.current:
-                    self.retire(record)
-
-    def resized(self, plan: Plan, rows: int) -> Plan:
-        """The plan for another number of rows, with the very same stored contents."""
-        if rows == plan.rows:
-            return plan
-        return self._cached(
-            (plan.family, rows),
-            lambda: self.build(plan.form.with_rows(plan.row_fields, rows), plan.resolved),
-        )
-
-    def build(self, form: Form, pinned: Resolved | None = None) -> Plan:
-        resolved = dict(pinned or {})
-        builder = Builder(self._limits, self._resolver(resolved))
-        fields = dict(form.options)
-        for place, source in form.sources.items():
-            value = _bind(builder, source, str(place))
-            if place.within is None:
-                fields[place.field] = value
-            elif isinstance(place.within, int):
-                fields.setdefault(place.field, []).append(value)
-            else:
-                fields.setdefault(place.field, {})[place.within] = value
-        request = form.operator.parse(form.operator.complete(fields, builder))
-        lowered = request.lower(builder)
-        results = {name: value.info for name, value in lowered.results.items()}
-        program = builder.finish(lowered.results)
-        rows, scratch = _row_fields(form, lowered), builder.scratch_bytes
-        writers = lowered.writers or {}
-        return Plan(form, program, results, request.device, resolved, rows, scratch, writers)
-
-    def retire(self, record: Record) -> None:
-        self._plans.retire(record)
-
-    def reread(self, plan: Plan) -> None:
-        """Has the names in a plan read afresh, after their contents failed to load."""
-        for (kind, _), (record, _) in plan.resolved.items():
-            self._catalogs[kind].forget(record)
-
-    def _cached(self, key: Hashable, build: Callable[[], Plan]) -> Plan:
-        try:
-            return self._plans.get(key, lambda _: build())
-        except OverBudgetError:
-            return build()
-
-    def _resolver(self, resolved: Resolved) -> Resolver:
-        def resolve(kind: str, reference: str, field: str) -> tuple[Record, str | None]:
-            if (kind, reference) not in resolved:
-                resolved[kind, reference] = self._catalogs[kind].resolve(reference, field)
-            return resolved[kind, reference]
-
-        return resolve
+    builder = Builder(limits, resolve_once)
+    fields = dict(form.options)
+    for place, source in form.sources.items():
+        value = _bind(builder, source, str(place))
+        if place.within is None:
+            fields[place.field] = value
+        elif isinstance(place.within, int):
+            fields.setdefault(place.field, []).append(value)
+        else:
+            fields.setdefault(place.field, {})[place.within] = value
+    request = form.operator.parse(form.operator.complete(fields, builder))
+    lowered = request.lower(builder)
+    results = {name: value.info for name, value in lowered.results.items()}
+    program = builder.finish(lowered.results)
+    rows, scratch = _row_fields(form, lowered), builder.scratch_bytes
+    writers = lowered.writers or {}
+    return Plan(form, program, results, request.device, resolved, rows, scratch, writers)
 
 
 def _bind(builder: Builder, source: Source, field: str) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.runtime.calibrate import calibrate, self_test
@@ -13,6 +13,7 @@ from gemmserve.engine.runtime.forecast import Forecast, Rates
 from gemmserve.engine.runtime.pool import Pool
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
+from gemmserve.kernels.program import Program
 
 _BYTES_PER_STEP = 1024  # what an executable holds besides the arrays that it counts, roughly
 _BATCH_BYTES = 32 << 20  # a batch copies its jobs' inputs and results, outside any budget
@@ -48,6 +49,7 @@ class Device(ABC):
         self.backend: OpenBackend | None = None
         self.problem: str | None = "it has not been started"
         self.operations = 0
+        self.forecasts: WeakKeyDictionary[Program, Forecast] = WeakKeyDictionary()
         # The function last built from each record. It keeps that record's weights in the pool.
         self._prepared: WeakValueDictionary[int, Configured] = WeakValueDictionary()
 
@@ -90,13 +92,13 @@ class Device(ABC):
             backend.close()
 
     def forecast(self, plan: Plan) -> Forecast:
-        forecast: Forecast | None = plan.forecasts.get(self.id)
+        forecast = self.forecasts.get(plan.program)
         if forecast is None:
             backend = self.backend
             forecast = self.rates.forecast(plan.program)
             if backend is not None:
                 forecast.refusal = backend.refusal(plan.program)
-                plan.forecasts[self.id] = forecast
+                self.forecasts[plan.program] = forecast
         return forecast
 
     def can_regroup(self, plan: Plan) -> bool:

@@ -8,18 +8,21 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from weakref import WeakKeyDictionary
 
-from gemmserve.engine.compile.plan import Plan, Planner
+from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
-from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.runtime.device import Configured, Device
 from gemmserve.engine.runtime.job import Job, joined_inputs, share_outputs
 from gemmserve.engine.runtime.placement import choose, eligible
+from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.runtime.pool import OverBudgetError
 from gemmserve.engine.runtime.queue import TURN, DeviceQueue
 from gemmserve.engine.runtime.recovery import Recovery
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.backend import DeviceFaultError, NotFiniteError
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.program import Program
 
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
 _LONGEST_IN_PLACE = 0.001
@@ -28,14 +31,15 @@ _SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
 
 class DeviceManager:
     def __init__(
-        self, devices: Sequence[Device], planner: Planner, settings: EngineSettings, no_opencl: str
+        self, devices: Sequence[Device], plans: PlanCache, settings: EngineSettings, no_opencl: str
     ) -> None:
         self.queues = [DeviceQueue(device, settings, self._take_turn) for device in devices]
-        self._planner = planner
+        self._plans = plans
         self._max_batch = settings.max_batch
         self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
         self._recovery = Recovery()
         self._closing = False
+        self._uses: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
         for device in devices:
             device.start()
             if not device.up:
@@ -51,8 +55,13 @@ class DeviceManager:
         if all(queue.device.up for queue in candidates):
             choose(candidates, plan)
 
-    def place(self, plan: Plan) -> Device:
-        return choose(self._eligible(plan.device), plan).device
+    def prepare(self, plan: Plan) -> tuple[Device, Configured]:
+        """Compiles a plan, and prepares its weights, on the device that would run it."""
+        device = choose(self._eligible(plan.device), plan).device
+        try:
+            return device, device.configure(plan)
+        except Exception as error:
+            raise self.explain(device, plan, error) from None
 
     def run(self, job: Job) -> None:
         """Blocks until the job is done. It runs on this thread, unless it has to wait."""
@@ -79,41 +88,17 @@ class DeviceManager:
     def run_in_place(self, jobs: list[Job]) -> None:
         """Runs brief jobs on this thread, as batches where they can be.
 
-        Those that would need anything slow are left undone, for their owners to `submit`.
+        Those that meet any trouble are left undone, for their owners to `submit`.
         """
-        while jobs:
-            first, *others = jobs
-            company, jobs = list[Job](), []
-            [queue] = self._eligible(first.device)
-            for job in others:
-                joins = len(company) < self._max_batch - 1 and first.can_join(job)
-                (company if joins else jobs).append(job)
+        waiting = list(jobs)
+        while waiting:
+            [queue] = self._eligible(waiting[0].device)
+            batch = queue.batch_with(waiting[0], waiting)
+            waiting = [job for job in waiting if job not in batch]
             with suppress(Exception):  # a worker will meet the same, and has time to deal with it
-                self._run_prepared(queue, [first, *company])
-
-    def _run_prepared(self, queue: DeviceQueue, jobs: list[Job]) -> None:
-        first = jobs[0]
-        if len(jobs) == 1:
-            first.outputs = _run_plan(queue, first.plan, first.inputs, jobs)
-        else:
-            device, rows = queue.device, sum(job.plan.rows for job in jobs)
-            plan = self._planner.find((first.plan.family, rows))
-            if plan is None or not device.pool.peek(plan.serial):
-                share = sum(device.batch_share(job.plan) for job in jobs)
-                if device.can_regroup(first.plan) and share <= 1:
-                    first.plan.missed_batches[device.id] = rows
-                return
-            share_outputs(jobs, _run_plan(queue, plan, joined_inputs(jobs), jobs))
-        for job in jobs:
-            job.done = True
-
-    def _prepare_missed_batch(self, device: Device, job: Job) -> None:
-        """Workers find the same jobs in other numbers, so they might never come to prepare it."""
-        if rows := job.plan.missed_batches.pop(device.id, 0):
-            start = time.perf_counter()
-            with suppress(Exception):  # its jobs do not need it, and will meet any fault themselves
-                device.configure(self._planner.resized(job.plan, rows))
-            job.prepare += time.perf_counter() - start
+                self._run_together(queue, batch)
+                for job in batch:
+                    job.finish()
 
     def abandon(self, job: Job) -> None:
         """Drops what has not run of a job whose result nobody wants."""
@@ -121,7 +106,7 @@ class DeviceManager:
         if any(queue.remove(job) for queue in self.queues):
             job.finish(too_late())
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         self._closing = True
         self._recovery.close()
         for queue in reversed(self.queues):  # the CPU last, since work falls back to it
@@ -133,11 +118,12 @@ class DeviceManager:
         if self._closing and not job.passed_over:
             raise GemmserveError("the engine has been closed", "draining")
         plan = job.plan
-        plan.uses += job.device == "none"  # once, however often it is placed
+        # A job counts once, however often it is placed.
+        uses = self._uses[plan.program] = self._uses.get(plan.program, 0) + (job.device == "none")
         candidates = self._eligible(plan.device)
         if job.passed_over:
             candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]
-        queue = choose(candidates, plan, handover)
+        queue = choose(candidates, plan, uses, handover)
         job.device = queue.device.id
         job.cost = queue.device.forecast(plan).seconds * (1 - job.rows_done / plan.rows)
         return queue
@@ -150,8 +136,6 @@ class DeviceManager:
                 job.finish(too_late())
             else:
                 wanted.append(job)
-        for job in wanted:
-            self._prepare_missed_batch(queue.device, job)
         if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
             return
         for job in wanted:
@@ -168,9 +152,7 @@ class DeviceManager:
 
     def _run_batch(self, queue: DeviceQueue, jobs: list[Job]) -> bool:
         try:
-            plan = self._planner.resized(jobs[0].plan, sum(job.plan.rows for job in jobs))
-            outputs = self._execute(queue, plan, joined_inputs(jobs), jobs)
-            share_outputs(jobs, outputs)
+            self._run_together(queue, jobs)
         except Exception as error:
             if isinstance(error, DeviceFaultError):
                 self._recovery.mark_down(queue.device, error)
@@ -178,6 +160,14 @@ class DeviceManager:
         for job in jobs:
             job.finish()
         return True
+
+    def _run_together(self, queue: DeviceQueue, jobs: list[Job]) -> None:
+        first = jobs[0]
+        if len(jobs) == 1:
+            first.outputs = self._execute(queue, first.plan, first.inputs, jobs)
+        else:
+            plan = self._plans.resized(first.plan, sum(job.plan.rows for job in jobs))
+            share_outputs(jobs, self._execute(queue, plan, joined_inputs(jobs), jobs))
 
     def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
         """Whether the job is complete, or has more slices to go."""
@@ -187,7 +177,7 @@ class DeviceManager:
         if rows == plan.rows:
             job.outputs = self._execute(queue, plan, job.inputs, [job])
             return True
-        part = self._planner.resized(plan, rows)
+        part = self._plans.resized(plan, rows)
         job.keep_slice(self._execute(queue, part, job.sliced_inputs(rows), [job]))
         job.cost *= 1 - rows / left
         return rows == left
@@ -231,7 +221,7 @@ class DeviceManager:
             message = f"{device.id} is down: {error}; retry later, or use device auto"
             return GemmserveError(message, "device_down", "device")
         if isinstance(error, GemmserveError) and error.code in ("corrupt", "replaced"):
-            self._planner.reread(plan)
+            self._plans.reread(plan)
         return error
 
 

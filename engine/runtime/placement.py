@@ -26,8 +26,13 @@ def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list
     raise invalid("device", f"is {shorten(wanted, 24)!r}; {suggest(wanted, names)}")
 
 
-def choose(candidates: Sequence[DeviceQueue], plan: Plan, handover: float = 0.0) -> DeviceQueue:
-    """`handover` is what it costs to reach any device but the CPU from the caller's thread."""
+def choose(
+    candidates: Sequence[DeviceQueue], plan: Plan, uses: int = 1, handover: float = 0.0
+) -> DeviceQueue:
+    """`uses` counts the requests that the plan's program has had.
+
+    `handover` is what it costs to reach any device but the CPU from the caller's thread.
+    """
     forecasts = [(queue, queue.device.forecast(plan)) for queue in candidates if queue.device.up]
     able = [pair for pair in forecasts if pair[1].refusal is None]
     if len(able) == 1:
@@ -38,24 +43,26 @@ def choose(candidates: Sequence[DeviceQueue], plan: Plan, handover: float = 0.0)
     contested = math.inf  # a small job has no time to weigh devices that cannot come close
     for queue, forecast in able:
         if forecast.seconds < contested and queue.has_room(forecast.seconds):
-            finish = _finish(queue, forecast, plan, handover)
+            finish = _finish(queue, forecast, plan, uses, handover)
             options.append((finish, queue, forecast))
             contested = min(contested, _CLOSE_CALL * finish)
     if len(options) == 1:
         return options[0][1]
-    options = options or [(_finish(*pair, plan, handover), *pair) for pair in able]
+    options = options or [(_finish(*pair, plan, uses, handover), *pair) for pair in able]
     (soonest, best, its), (later, rival, rivals), *_ = sorted(options, key=itemgetter(0))
     # Measured rates only go so far, so close calls are settled by trying.
-    is_due = not rivals.trusted or plan.uses % _SECOND_LOOK == 0
+    is_due = not rivals.trusted or uses % _SECOND_LOOK == 0
     return rival if later < _CLOSE_CALL * soonest and its.trusted and is_due else best
 
 
-def _finish(queue: DeviceQueue, forecast: Forecast, plan: Plan, handover: float) -> float:
+def _finish(
+    queue: DeviceQueue, forecast: Forecast, plan: Plan, uses: int, handover: float
+) -> float:
     device = queue.device
     seconds = queue.wait + forecast.seconds + (0.0 if device.kind == "cpu" else handover)
     if device.pool.peek(plan.serial) is None and not device.has_weights(plan):
         # A form that has come n times is expected n more, and shares the cost among them.
-        seconds += forecast.prepare / max(plan.uses, 1)
+        seconds += forecast.prepare / max(uses, 1)
     return seconds
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.device import Device
@@ -15,16 +15,6 @@ from gemmserve.engine.settings import EngineSettings
 TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 _NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
-
-
-class QueueFullError(GemmserveError):
-    def __init__(self, queue: DeviceQueue, cost: float) -> None:
-        super().__init__(
-            f"{len(queue)} requests are already waiting for {queue.device.id}; retry shortly",
-            "overloaded",
-        )
-        self.queue = queue
-        self.cost = cost
 
 
 class DeviceQueue:
@@ -60,18 +50,11 @@ class DeviceQueue:
         return len(self._waiting)
 
     def has_room(self, cost: float) -> bool:
-        return self.fullness(cost) < 1
-
-    def fullness(self, cost: float, ahead: int = 0) -> float:
-        """For a job behind `ahead` more like it. From 1 on, there is no room.
-
-        Short jobs are counted apart, so that a flood of long ones does not shut them out.
-        """
-        limits, waiting = self._settings, len(self._waiting) + ahead
+        """Short jobs are counted apart, so that a flood of long ones does not shut them out."""
+        limits, waiting = self._settings, len(self._waiting)
         if cost <= SHORT:
-            return (self._short_waiting + ahead) / limits.max_queue
-        seconds = self.backlog + ahead * cost if waiting else 0.0
-        return max(waiting / limits.max_queue, seconds / limits.max_wait)
+            return self._short_waiting < limits.max_queue
+        return not waiting or (waiting < limits.max_queue and self.backlog < limits.max_wait)
 
     @property
     def running(self) -> int:
@@ -103,7 +86,10 @@ class DeviceQueue:
             if self._closed:
                 raise GemmserveError("the engine has been closed", "draining")
             if not (accepted or self.has_room(job.cost)):
-                raise QueueFullError(self, job.cost)
+                raise GemmserveError(
+                    f"{len(self)} requests are already waiting for {self.device.id}; retry shortly",
+                    "overloaded",
+                )
             job.waiting_since = time.perf_counter()
             if job.rows_done:  # taking turns with its equals would only make all of them late
                 shorter = [other for other in self._waiting if other.cost < job.cost]
@@ -123,6 +109,26 @@ class DeviceQueue:
             self._take_out(job)
             self.backlog -= job.cost
             return True
+
+    def batch_with(self, first: Job, others: Collection[Job], seconds: float = TURN) -> list[Job]:
+        """A job, and those of the others that can run as one with it within these seconds."""
+        jobs = [first]
+        if len(others) < 2 or not self.device.can_regroup(first.plan):
+            return jobs
+        seconds -= first.cost
+        scratch = self._free_scratch - first.plan.scratch_bytes
+        spare = 1 - self.device.batch_share(first.plan)
+        for job in others:
+            if len(jobs) == self._settings.max_batch or spare <= 0:
+                break
+            plan = job.plan
+            fits = job is not first and job.cost <= seconds and plan.scratch_bytes <= scratch
+            if fits and first.can_join(job) and (share := self.device.batch_share(plan)) <= spare:
+                jobs.append(job)
+                seconds -= job.cost
+                spare -= share
+                scratch -= plan.scratch_bytes
+        return jobs
 
     def close(self) -> None:
         """Waits for the jobs that were accepted."""
@@ -184,23 +190,9 @@ class DeviceQueue:
             first, room = next((job for job in others if job.cost <= SHORT), None), SHORT
         else:
             first = None
-        if first is None or (free := self._free_scratch - first.plan.scratch_bytes) < 0:
+        if first is None or first.plan.scratch_bytes > self._free_scratch:
             return []
-        jobs, room = [first], room - first.cost
-        if self.device.can_regroup(first.plan) and len(self._waiting) > 1:
-            spare = 1 - self.device.batch_share(first.plan)
-            for job in self._waiting:
-                if len(jobs) == self._settings.max_batch or spare <= 0:
-                    break
-                plan = job.plan
-                fits = job is not first and job.cost <= room and plan.scratch_bytes <= free
-                if not (fits and first.can_join(job)):
-                    continue
-                if (share := self.device.batch_share(plan)) <= spare:
-                    jobs.append(job)
-                    room -= job.cost
-                    spare -= share
-                    free -= plan.scratch_bytes
+        jobs = self.batch_with(first, self._waiting, room)
         for job in jobs:
             self._take_out(job)
         return jobs

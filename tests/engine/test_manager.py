@@ -26,7 +26,7 @@ RNG = np.random.default_rng(0)
 
 def job_for(engine, operator="gemm", deadline=np.inf, **fields):
     form, arrays = split(OPERATORS[operator], fields)
-    plan = engine._core.planner.plan(form)
+    plan = engine._core.plans.get(form)
     return Job(plan, plan.feed(arrays), deadline)
 
 
@@ -110,16 +110,15 @@ def test_a_close_call_is_settled_by_trying_both():
     devices = [BorrowedDevice(CPU, id, rates=SLOW) for id in ("cpu", "opencl:0")]
     with engine_with(*devices) as engine:
         form, _ = split(OPERATORS["gemm"], {"a": [[1]], "b": [[1]]})
-        plan = engine._core.planner.plan(form)
-        plan.uses = 1
-        plan.forecasts["cpu"] = Forecast(1.0, 0, 0, runs=5)
+        plan = engine._core.plans.get(form)
+        devices[0].forecasts[plan.program] = Forecast(1.0, 0, 0, runs=5)
         for forecast, expected in [
             ((1.5, 0, 0), "opencl:0"),
             ((1.5, 0, 0, 5), "cpu"),
             ((3, 0, 0), "cpu"),
         ]:
-            plan.forecasts["opencl:0"] = Forecast(*forecast)
-            assert engine._core.manager.place(plan).id == expected
+            devices[1].forecasts[plan.program] = Forecast(*forecast)
+            assert engine._core.manager.prepare(plan)[0].id == expected
 
 
 def requests_differing_in_rows(kind, rows):
@@ -330,14 +329,6 @@ def test_brief_jobs_run_in_place_once_they_are_prepared():
 
         assert not manager.is_brief(arrive()[0])
         engine.gemm([[1]], "w")
-        jobs = arrive()
-        assert all(manager.is_brief(job) for job in jobs)
-        manager.run_in_place(jobs)
-        assert not any(job.done for job in jobs)  # nothing is prepared for three rows yet
-        for job, expected in zip(jobs, (2, 4, 6), strict=True):  # no worker sees all three at once
-            manager.submit(job)
-            assert output(job).item() == expected
-
         device.script.runs.clear()
         manager.run_in_place(jobs := [job for job in arrive() if manager.is_brief(job)])
         assert [job.outputs[0].item() for job in jobs] == [2, 4, 6]

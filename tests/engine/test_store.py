@@ -211,7 +211,7 @@ def test_a_request_in_flight_keeps_the_weights_it_started_with(tmp_path):
     with open_store(tmp_path) as engine:
         engine.weights.put("w", [[2]])
         form, arrays = split(Gemm, {"a": [[1]], "b": "w"})
-        plan = engine._core.planner.plan(form)
+        plan = engine._core.plans.get(form)
         engine.weights.put("w", [[3]])
         engine._core.manager.run(job := Job(plan, plan.feed(arrays)))
         assert job.results()["output"].data == 2

@@ -111,7 +111,7 @@ def test_the_rows_of_a_single_step_do_not_affect_each_other(engine):
 
 def test_single_steps_can_join_a_batch_unless_a_fixed_state_has_rows(server):
     def row_fields(**fields):
-        return server.core.planner.plan(split(Qlstm, fields)[0]).row_fields
+        return server.core.plans.get(split(Qlstm, fields)[0]).row_fields
 
     fields = small()
     sequence = fields.pop("input")
