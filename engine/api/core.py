@@ -31,7 +31,7 @@ class Core:
         self.store = Store(settings.store, settings.store_refresh, self._retire)
         self.catalogs = self.store.catalogs
         self.weights = Weights(self.catalogs["weights"])
-        self.plans = PlanCache(settings, self.catalogs)
+        self.plans = self.planner = PlanCache(settings, self.catalogs)
         self.no_gpu: str | None = None  # why there is none, and how to get one
         if devices is None:
             cpu = CpuDevice(settings)

@@ -123,3 +123,11 @@ class Models:
 def _signature(name: str, digest: str, model: Model) -> ModelInfo:
     interface = model.interface
     return ModelInfo(name, digest, dict(model.graph.inputs), interface.outputs, interface.batched)
+
+
+def read_signature(core, name):
+    return core.models.signature(name)
+
+
+def store_model(core, name, data):
+    return core.models.store(name, data)

@@ -51,6 +51,10 @@ class Plan:
         return all(record.current for record in self.records)
 
     @cached_property
+    def memo(self) -> dict[Hashable, object]:
+        return {}
+
+    @cached_property
     def digests(self) -> dict[str, str]:
         """Of the stored contents that it runs, by name. A model comes first."""
         by_kind = sorted(self.resolved.items(), key=lambda item: item[0][0] != "models")
@@ -113,6 +117,9 @@ class Plan:
             for array, buffer, place in zip(arrays, self.program.inputs, self.places, strict=True)
             if array is not None
         ]
+
+
+Planner = object
 
 
 def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:

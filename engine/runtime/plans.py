@@ -39,6 +39,8 @@ class PlanCache:
                 if not record.current:
                     self.pool.retire(record)
 
+    plan = get
+
     def uncached(self, form: Form) -> Plan:
         """For a form that holds constants, and so has no key."""
         while not (plan := lower(form, self._limits, self._resolve)).is_current:

@@ -17,6 +17,10 @@ SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 _NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
 
 
+class QueueFullError(GemmserveError):
+    pass
+
+
 class DeviceQueue:
     """First come, first served, with three exceptions.
 
