@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence  # noqa: F401 (signatures name it)
 from typing import Any, Literal  # noqa: F401
 
-from gemmserve.engine.api.operators import RUNNABLE, find_operator  # noqa: F401
+from gemmserve.engine.api.operators import RUNNABLE
 from gemmserve.engine.api.signatures import docstring_of, signature_of
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.tensors.operands import QuantizationLike, TensorLike  # noqa: F401

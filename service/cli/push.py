@@ -14,8 +14,8 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.client import calls
-from gemmserve.service.client.http import DEFAULT_URL, Server
-from gemmserve.service.client.transport import Transport
+from gemmserve.service.client.blocking import Session
+from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
 
 
 def push(
@@ -61,12 +61,12 @@ def _upload(url: str, call: calls.Call[str]) -> str:
     from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    server, size = Server(url, api_key=None, timeout=600, retries=3), sum(map(len, call.body))
-    with progress_bar(*columns) as bar, closing(Transport(server)) as transport:
+    endpoint, size = Endpoint(url, api_key=None, timeout=600, retries=3), call.size
+    with progress_bar(*columns) as bar, closing(Session(endpoint)) as session:
         task = bar.add_task("Uploading", total=size)
 
         def show(sent: int) -> None:
             doing = "Uploading" if sent < size else "The server is checking and storing it"
             bar.update(task, completed=sent, description=doing)
 
-        return transport.send(call, progress=show)
+        return session.send(call, progress=show)

@@ -1,1 +1,1 @@
-"""The clients. What they share does no input or output: `calls` and `http`."""
+"""The clients. Only `blocking` and `asynchronous` do input or output; they share the rest."""

@@ -1,32 +1,34 @@
-"""`AsyncClient`: the methods of `Client` as coroutines. A test keeps their signatures equal."""
+"""`AsyncClient`: the methods of `Client` as coroutines."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack, overload
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, Concatenate, Self
 
-from gemmserve.engine.api.keywords import (
-    ConcatFields,
-    ConvFields,
-    GemmFields,
-    InferFields,
-    QlstmFields,
-    ReduceFields,
-    StageFields,
-    TensorLike,
-)
-from gemmserve.engine.api.methods import one_or_all
-from gemmserve.engine.api.models import ModelInfo
-from gemmserve.engine.api.weights import WeightsInfo
-from gemmserve.engine.importers.sources import ModelSource
-from gemmserve.engine.tensors.tensor import Tensor
+import httpcore
+import httpx
+
+from gemmserve.engine.api.methods import AsyncOperatorMethods
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls
-from gemmserve.service.client.async_transport import AsyncTransport
-from gemmserve.service.client.http import DEFAULT_URL, Server
+from gemmserve.service.client.calls import Arguments, Call, Result
+from gemmserve.service.client.endpoint import (
+    DEFAULT_URL,
+    ONE_CONNECTION,
+    SMALL,
+    Answer,
+    Endpoint,
+    Upload,
+)
+from gemmserve.service.client.retries import BROKEN, Attempts
+
+_MAX_CONNECTIONS = 128  # further calls wait, so that a large `gather` cannot overload a server
+_REFUSAL_WAIT = 1.0  # seconds within which a server refuses a request by its head
 
 
-class AsyncClient:
+class AsyncClient(AsyncOperatorMethods):
     """`Client` for asyncio. The tasks of one event loop may share one.
 
     Cancelling a call makes the server drop its work.
@@ -40,72 +42,16 @@ class AsyncClient:
         timeout: float | None = 300.0,
         retries: int = 5,
     ) -> None:
-        self._transport = AsyncTransport(Server(url, api_key, timeout, retries))
-        self.weights = AsyncWeights(self._transport)
-        self.models = AsyncModels(self._transport)
-
-    async def validate(self, operator: str, /, **fields: Any) -> Any:
-        """Describes the results, or raises what running would. Data is optional."""
-        return one_or_all(await self._transport.send(calls.validate(operator, fields)))
-
-    @overload
-    async def gemm(
-        self, a: TensorLike, b: TensorLike, *, top_k: None = None, **fields: Unpack[GemmFields]
-    ) -> Tensor: ...
-    @overload
-    async def gemm(
-        self, a: TensorLike, b: TensorLike, *, top_k: int, **fields: Unpack[GemmFields]
-    ) -> dict[str, Tensor]: ...
-    async def gemm(
-        self,
-        a: TensorLike,
-        b: TensorLike,
-        *,
-        top_k: int | None = None,
-        **fields: Unpack[GemmFields],
-    ) -> Any:
-        """`a` […, M, K] times `b` […, K, N]. With `top_k`, a dict of `output` and `indices`."""
-        return one_or_all(await self._run("gemm", a=a, b=b, top_k=top_k, **fields))
-
-    async def conv(
-        self, input: TensorLike, weights: TensorLike, **fields: Unpack[ConvFields]
-    ) -> Tensor:
-        """Two-dimensional convolution; by default NCHW with OIHW weights."""
-        return (await self._run("conv", input=input, weights=weights, **fields))["output"]
-
-    async def concat(self, inputs: Sequence[TensorLike], **fields: Unpack[ConcatFields]) -> Tensor:
-        """Joins tensors, requantizing them to `output` or to the first."""
-        return (await self._run("concat", inputs=inputs, **fields))["output"]
-
-    async def qlstm(self, input: TensorLike, **fields: Unpack[QlstmFields]) -> dict[str, Tensor]:
-        """An integer LSTM: a dict of `output`, `output_state_out` and `cell_state_out`."""
-        return await self._run("qlstm", input=input, **fields)
-
-    async def reduce(self, input: TensorLike, axis: int, **fields: Unpack[ReduceFields]) -> Tensor:
-        """Int32 sums of raw 8-bit values."""
-        return (await self._run("reduce", input=input, axis=axis, **fields))["output"]
-
-    async def requantize(self, input: TensorLike, **fields: Unpack[StageFields]) -> Tensor:
-        """Quantizes, dequantizes or rescales, with a bias and an activation on the way."""
-        return (await self._run("requantize", input=input, **fields))["output"]
-
-    async def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, TensorLike],
-        *,
-        outputs: Sequence[str] | None = None,
-        **fields: Unpack[InferFields],
-    ) -> dict[str, Tensor]:
-        """Runs a stored model. `outputs` may name any of its tensors, intermediate ones too."""
-        return await self._run("infer", model=model, inputs=inputs, outputs=outputs, **fields)
+        self._session = AsyncSession(Endpoint(url, api_key, timeout, retries))
+        self.weights = AsyncWeights(self._session)
+        self.models = AsyncModels(self._session)
 
     async def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
-        return await self._transport.send(calls.devices())
+        return await self._session.send(calls.devices())
 
     async def close(self) -> None:
-        await self._transport.close()
+        await self._session.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,58 +59,110 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _run(self, operator: str, /, **fields: Any) -> dict[str, Tensor]:
-        return await self._transport.send(calls.run(operator, fields))
+    async def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]:
+        return await self._session.send(calls.run(operator, fields))
+
+    async def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
+        return await self._session.send(calls.validate(operator, fields))
 
 
-class AsyncWeights:
-    def __init__(self, transport: AsyncTransport) -> None:
-        self._send = transport.send
+class AsyncSession:
+    """Sends calls, over connections that it keeps alive."""
 
-    async def put(
-        self,
-        name: str,
-        weights: TensorLike,
-        *,
-        quantize: str | None = None,
-        axis: int | None = None,
-    ) -> str:
-        """Stores a tensor, or a dict of them as a group, and returns the digest."""
-        call = await asyncio.to_thread(calls.put_weights, name, weights, quantize, axis)
-        return await self._send(call)
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    async def get(self, name: str) -> Tensor | dict[str, Tensor]:
-        """A tensor, a whole group, or the member `group/key`."""
-        return await self._send(calls.get_weights(name))
+    async def send(self, call: Call[Result]) -> Result:
+        self._follow_loop()
+        attempts = Attempts(self._endpoint, call.method)
+        async with self._slots:
+            while True:
+                was_idle = bool(self._idle)
+                try:
+                    async with asyncio.timeout(self._endpoint.timeout):
+                        answer = await self._attempt(call)
+                except BROKEN as error:
+                    await self.close()  # the other idle connections are likely as dead as this one
+                    pause = attempts.after_break(error, was_idle)
+                else:
+                    if attempts.succeeded(answer):
+                        return call.read(answer.body)
+                    pause = attempts.after_refusal(answer)
+                await asyncio.sleep(pause)
 
-    async def describe(self, name: str) -> WeightsInfo:
-        return await self._send(calls.describe_weights(name))
+    async def close(self) -> None:
+        self._follow_loop()
+        while self._idle:
+            await self._idle.pop().aclose()
 
-    async def list(self) -> list[str]:
-        return await self._send(calls.list_names("weights"))
+    def _follow_loop(self) -> None:
+        """Each `asyncio.run` has a loop of its own, and what belongs to an earlier one is dead."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._idle, self._slots = loop, [], asyncio.Semaphore(_MAX_CONNECTIONS)
 
-    async def delete(self, name: str) -> None:
-        await self._send(calls.delete("weights", name))
+    async def _attempt(self, call: Call[Any]) -> Answer:
+        try:
+            return await self._exchange(self._endpoint.request(call, Upload(call.body)))
+        except httpx.ReadError:
+            # A server may refuse a large body and hang up. When a write fails, asyncio throws away
+            # what it has not read, so ask for the refusal again with the head alone.
+            if call.size > SMALL:
+                with suppress(*BROKEN):
+                    head = self._endpoint.request(call, _Withheld(), _REFUSAL_WAIT)
+                    return await self._exchange(head)
+            raise
+
+    async def _exchange(self, request: httpx.Request) -> Answer:
+        """If it is cancelled, httpx closes the connection, and the server drops the work."""
+        try:
+            transport = self._idle.pop()
+        except IndexError:
+            transport = httpx.AsyncHTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
+        async with aclosing(await transport.handle_async_request(request)) as response:
+            answer = Answer(response)
+            async for chunk in response.aiter_raw():
+                answer.add(chunk)
+        self._idle.append(transport)
+        return answer
 
 
-class AsyncModels:
-    def __init__(self, transport: AsyncTransport) -> None:
-        self._send = transport.send
+class _Withheld(httpx.AsyncByteStream):
+    """A body that is never sent. After a failed write, httpx goes on to read the answer."""
 
-    async def put(self, name: str, model: ModelSource) -> str:
-        """Stores an ONNX file, given its path or its bytes, and returns the digest."""
-        return await self._send(await asyncio.to_thread(calls.put_model, name, model))
+    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+        raise httpcore.WriteError
 
-    async def get(self, name: str) -> bytes:
-        """The ONNX file."""
-        return await self._send(calls.get_model(name))
 
-    async def describe(self, name: str) -> ModelInfo:
-        """Its inputs and outputs, and the kernel of each step."""
-        return await self._send(calls.describe_model(name))
+class _Remote:
+    def __init__(self, session: AsyncSession) -> None:
+        self._session = session
 
-    async def list(self) -> list[str]:
-        return await self._send(calls.list_names("models"))
 
-    async def delete(self, name: str) -> None:
-        await self._send(calls.delete("models", name))
+def _method(
+    make: Callable[Arguments, Call[Result]],
+) -> Callable[Concatenate[_Remote, Arguments], Coroutine[Any, Any, Result]]:
+    async def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # On a thread, since an upload may read a file or convert tensors.
+        return await self._session.send(await asyncio.to_thread(make, *args, **kwargs))
+
+    calls.document(method, make)
+    return method
+
+
+class AsyncWeights(_Remote):
+    put = _method(calls.put_weights)
+    get = _method(calls.get_weights)
+    describe = _method(calls.describe_weights)
+    list = _method(calls.list_weights)
+    delete = _method(calls.delete_weights)
+
+
+class AsyncModels(_Remote):
+    put = _method(calls.put_model)
+    get = _method(calls.get_model)
+    describe = _method(calls.describe_model)
+    list = _method(calls.list_models)
+    delete = _method(calls.delete_model)

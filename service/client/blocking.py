@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any, Concatenate, Self
 
-from gemmserve.engine.api.keywords import TensorLike
+import httpx
+
 from gemmserve.engine.api.methods import OperatorMethods
-from gemmserve.engine.api.models import ModelInfo
-from gemmserve.engine.api.weights import WeightsInfo
-from gemmserve.engine.importers.sources import ModelSource
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls
-from gemmserve.service.client.http import DEFAULT_URL, Server
-from gemmserve.service.client.transport import Transport
+from gemmserve.service.client.calls import Arguments, Call, Result
+from gemmserve.service.client.endpoint import (
+    DEFAULT_URL,
+    ONE_CONNECTION,
+    Answer,
+    Endpoint,
+    Progress,
+    Upload,
+)
+from gemmserve.service.client.retries import BROKEN, Attempts
 
 
 class Client(OperatorMethods):
@@ -32,16 +41,16 @@ class Client(OperatorMethods):
         timeout: float | None = 300.0,
         retries: int = 5,
     ) -> None:
-        self._transport = Transport(Server(url, api_key, timeout, retries))
-        self.weights = RemoteWeights(self._transport)
-        self.models = RemoteModels(self._transport)
+        self._session = Session(Endpoint(url, api_key, timeout, retries))
+        self.weights = RemoteWeights(self._session)
+        self.models = RemoteModels(self._session)
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
-        return self._transport.send(calls.devices())
+        return self._session.send(calls.devices())
 
     def close(self) -> None:
-        self._transport.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -50,63 +59,88 @@ class Client(OperatorMethods):
         self.close()
 
     def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self._transport.send(calls.run(operator, fields))
+        return self._session.send(calls.run(operator, fields))
 
     def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
-        return self._transport.send(calls.validate(operator, fields))
+        return self._session.send(calls.validate(operator, fields))
 
 
-class RemoteWeights:
+class Session:
+    """Sends calls, over connections that it keeps alive."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._idle: list[httpx.HTTPTransport] = []
+        self._process = os.getpid()
+
+    def send(self, call: Call[Result], progress: Progress | None = None) -> Result:
+        if self._process != os.getpid():  # after a fork, we would read the parent's answers
+            self.close()
+            self._process = os.getpid()
+        endpoint = self._endpoint
+        attempts = Attempts(endpoint, call.method)
+        request = endpoint.request(call, Upload(call.body, progress), endpoint.timeout)
+        while True:
+            was_idle = bool(self._idle)
+            try:
+                answer = self._exchange(request)
+            except BROKEN as error:
+                self.close()  # the other idle connections are likely as dead as this one
+                pause = attempts.after_break(error, was_idle)
+            else:
+                if attempts.succeeded(answer):
+                    return call.read(answer.body)
+                pause = attempts.after_refusal(answer)
+            time.sleep(pause)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _exchange(self, request: httpx.Request) -> Answer:
+        try:
+            transport = self._idle.pop()
+        except IndexError:
+            transport = httpx.HTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
+        with closing(transport.handle_request(request)) as response:
+            answer = Answer(response)
+            for chunk in response.iter_raw():
+                answer.add(chunk)
+        self._idle.append(transport)
+        return answer
+
+
+class _Remote:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+
+def _method(
+    make: Callable[Arguments, Call[Result]],
+) -> Callable[Concatenate[_Remote, Arguments], Result]:
+    def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._session.send(make(*args, **kwargs))
+
+    calls.document(method, make)
+    return method
+
+
+class RemoteWeights(_Remote):
     """The server's stored weights, with the methods of `Engine.weights`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._send = transport.send
-
-    def put(
-        self,
-        name: str,
-        weights: TensorLike,
-        *,
-        quantize: str | None = None,
-        axis: int | None = None,
-    ) -> str:
-        """Stores a tensor, or a dict of them as a group, and returns the digest."""
-        return self._send(calls.put_weights(name, weights, quantize, axis))
-
-    def get(self, name: str) -> Tensor | dict[str, Tensor]:
-        """A tensor, a whole group, or the member `group/key`."""
-        return self._send(calls.get_weights(name))
-
-    def describe(self, name: str) -> WeightsInfo:
-        return self._send(calls.describe_weights(name))
-
-    def list(self) -> list[str]:
-        return self._send(calls.list_names("weights"))
-
-    def delete(self, name: str) -> None:
-        self._send(calls.delete("weights", name))
+    put = _method(calls.put_weights)
+    get = _method(calls.get_weights)
+    describe = _method(calls.describe_weights)
+    list = _method(calls.list_weights)
+    delete = _method(calls.delete_weights)
 
 
-class RemoteModels:
+class RemoteModels(_Remote):
     """The server's stored models, with the methods of `Engine.models`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._send = transport.send
-
-    def put(self, name: str, model: ModelSource) -> str:
-        """Stores an ONNX file, given its path or its bytes, and returns the digest."""
-        return self._send(calls.put_model(name, model))
-
-    def get(self, name: str) -> bytes:
-        """The ONNX file."""
-        return self._send(calls.get_model(name))
-
-    def describe(self, name: str) -> ModelInfo:
-        """Its inputs and outputs, and the kernel of each step."""
-        return self._send(calls.describe_model(name))
-
-    def list(self) -> list[str]:
-        return self._send(calls.list_names("models"))
-
-    def delete(self, name: str) -> None:
-        self._send(calls.delete("models", name))
+    put = _method(calls.put_model)
+    get = _method(calls.get_model)
+    describe = _method(calls.describe_model)
+    list = _method(calls.list_models)
+    delete = _method(calls.delete_model)

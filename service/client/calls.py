@@ -2,38 +2,56 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import quote, urlencode
 
 import numpy as np
 import orjson
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.methods import find_operator
 from gemmserve.engine.api.models import ModelInfo, StepInfo
+from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.engine.importers.sources import ModelSource, model_bytes
+from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
-from gemmserve.engine.tensors.operands import lower_keys
+from gemmserve.engine.tensors.operands import TensorLike, lower_keys
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.wire import media, safetensors
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_SENDS_TENSORS = f"Content-Type: {media.SAFETENSORS}\r\n"
+_SENDS_TENSORS = {"Content-Type": media.SAFETENSORS}
 
 
 class Call(NamedTuple, Generic[Result]):
     method: str
     path: str
-    read: Callable[[bytearray], Result]  # the body of a successful answer
+    read: Callable[[memoryview], Result]  # the body of a successful answer
     body: Sequence[Bytes] = ()
-    headers: str = ""  # whole lines
+    headers: Mapping[str, str] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.body))
+
+
+def document(method: Any, make: Callable[..., Call[Any]]) -> None:
+    """Gives a client's method the name, parameters and docstring of what makes its call."""
+    signature = inspect.signature(make)
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    result = signature.return_annotation.removeprefix("Call[").removesuffix("]")
+    method.__signature__ = inspect.Signature(
+        [this, *signature.parameters.values()], return_annotation=result
+    )
+    method.__name__ = method.__qualname__ = make.__name__.partition("_")[0]
+    method.__doc__ = make.__doc__
 
 
 def devices() -> Call[dict[str, Any]]:
@@ -49,11 +67,61 @@ def run(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, Tensor]]:
 def validate(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, TensorInfo]]:
     path, body, group = _compute(operator, fields, with_data=False)
 
-    def read(answer: bytearray) -> dict[str, TensorInfo]:
+    def read(answer: memoryview) -> dict[str, TensorInfo]:
         results = orjson.loads(answer)[group] if group else orjson.loads(answer)
         return {name: TensorInfo(**described) for name, described in results.items()}
 
     return Call("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
+
+
+def put_weights(
+    name: str, weights: TensorLike, *, quantize: str | None = None, axis: int | None = None
+) -> Call[str]:
+    """Stores a tensor, or a dict of them as a group, and returns the digest."""
+    body = safetensors.encode_weights(read_weights(weights))
+    call = put_file("weights", name, body, quantize=quantize, axis=axis)
+    return call._replace(headers=_SENDS_TENSORS)
+
+
+def get_weights(name: str) -> Call[Tensor | dict[str, Tensor]]:
+    """A tensor, a whole group, or the member `group/key`."""
+    accept = {"Accept": media.SAFETENSORS}
+    return Call("GET", _weights_path(name), safetensors.decode_weights, headers=accept)
+
+
+def describe_weights(name: str) -> Call[WeightsInfo]:
+    return Call("GET", f"{_weights_path(name)}?scales=all", _read_weights_info)
+
+
+def list_weights() -> Call[list[str]]:
+    return _list("weights")
+
+
+def delete_weights(name: str) -> Call[None]:
+    return _delete("weights", name)
+
+
+def put_model(name: str, model: ModelSource) -> Call[str]:
+    """Stores an ONNX file, given its path or its bytes, and returns the digest."""
+    return put_file("models", name, model_pieces(model))
+
+
+def get_model(name: str) -> Call[bytes]:
+    """The ONNX file."""
+    return Call("GET", _model_path(name), bytes, headers={"Accept": media.BINARY})
+
+
+def describe_model(name: str) -> Call[ModelInfo]:
+    """Its inputs and outputs, and the kernel of each step."""
+    return Call("GET", _model_path(name), _read_model_info)
+
+
+def list_models() -> Call[list[str]]:
+    return _list("models")
+
+
+def delete_model(name: str) -> Call[None]:
+    return _delete("models", name)
 
 
 def put_file(kind: str, name: str, body: Sequence[Bytes], **options: object) -> Call[str]:
@@ -63,39 +131,12 @@ def put_file(kind: str, name: str, body: Sequence[Bytes], **options: object) -> 
     return Call("PUT", path, lambda answer: orjson.loads(answer)["digest"], body)
 
 
-def list_names(kind: str) -> Call[list[str]]:
+def _list(kind: str) -> Call[list[str]]:
     return Call("GET", f"/{kind}", lambda text: [one["name"] for one in orjson.loads(text)[kind]])
 
 
-def delete(kind: str, name: str) -> Call[None]:
+def _delete(kind: str, name: str) -> Call[None]:
     return Call("DELETE", f"/{kind}/{check_name(name)}", lambda answer: None)
-
-
-def put_weights(name: str, weights: Any, quantize: str | None, axis: int | None) -> Call[str]:
-    body = safetensors.encode_weights(read_weights(weights))
-    call = put_file("weights", name, body, quantize=quantize, axis=axis)
-    return call._replace(headers=_SENDS_TENSORS)
-
-
-def get_weights(name: str) -> Call[Tensor | dict[str, Tensor]]:
-    accept = f"Accept: {media.SAFETENSORS}\r\n"
-    return Call("GET", _weights_path(name), safetensors.decode_weights, headers=accept)
-
-
-def describe_weights(name: str) -> Call[WeightsInfo]:
-    return Call("GET", _weights_path(name), _read_weights_info)
-
-
-def put_model(name: str, model: ModelSource) -> Call[str]:
-    return put_file("models", name, [model_bytes(model)])
-
-
-def get_model(name: str) -> Call[bytes]:
-    return Call("GET", _model_path(name), bytes, headers=f"Accept: {media.BINARY}\r\n")
-
-
-def describe_model(name: str) -> Call[ModelInfo]:
-    return Call("GET", _model_path(name), _read_model_info)
 
 
 def _compute(
@@ -109,7 +150,7 @@ def _compute(
     return path, safetensors.encode_request(fields, tensor_fields(definition), with_data), group
 
 
-def _read_weights_info(answer: bytearray) -> WeightsInfo:
+def _read_weights_info(answer: memoryview) -> WeightsInfo:
     fields = orjson.loads(answer)
     name, digest = fields.pop("name"), fields.pop("digest")
     if "members" not in fields:
@@ -118,7 +159,7 @@ def _read_weights_info(answer: bytearray) -> WeightsInfo:
     return WeightsInfo(name, digest, members)
 
 
-def _read_model_info(answer: bytearray) -> ModelInfo:
+def _read_model_info(answer: memoryview) -> ModelInfo:
     fields = orjson.loads(answer)
     for side in ("inputs", "outputs"):
         fields[side] = {

@@ -26,7 +26,7 @@ from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList
 
-GROWTH = 24  # parsed JSON, its float64 values and their tensors, over the text at its densest
+GROWTH = 24  # parsed JSON, its 8-byte values and their tensors, over the text at its densest
 
 # The ends of the names whose values are real numbers, and so may be spelt as non-finite ones.
 NUMBER_FIELDS = ("scale", "zero_point", "clip", "alpha", "beta", ".min", ".max", ".leaky_relu")
@@ -186,9 +186,7 @@ class Document:
                 raise invalid(field, f"must have at most {MAX_RANK} dimensions, none of them empty")
             first = first[0]
         rows = _rows(value, shape, field)
-        try:
-            data = np.frombuffer(value.as_buffer(of_type="d"), np.float64)
-        except TypeError:
+        if (data := _at_once(value)) is None:
             data = _one_by_one(chain.from_iterable(rows), type(first) is bool, field)
         deque(rows, maxlen=0)  # checks their lengths
         if data.size != math.prod(shape):
@@ -227,19 +225,15 @@ def _long_array(long: LongList, field: str, subject: str) -> Array:
     if shape is None:
         raise invalid(field, f"is ragged, or has over {MAX_RANK} dimensions")
     is_bool = bool(_STARTS_WITH_BOOL.match(long.text, long.start))
-    data, filled = np.empty(math.prod(shape), np.bool_ if is_bool else np.float64), 0
+    parts = []
     for piece in long.pieces():
-        numbers = None
-        if not is_bool:
-            with suppress(TypeError):
-                numbers = np.frombuffer(_parse(piece, subject, in_part=True).as_buffer(of_type="d"))
-        if numbers is None:
+        if is_bool or (part := _at_once(_parse(piece, subject, in_part=True))) is None:
             flat = _parse(b"[%s]" % piece.translate(None, b"[]"), subject, in_part=True)
-            numbers = _one_by_one(flat, is_bool, field)
-        data[filled : (filled := filled + numbers.size)] = numbers
-    if filled != data.size:
+            part = _one_by_one(flat, is_bool, field)
+        parts.append(part)
+    if sum(map(len, parts)) != math.prod(shape):
         raise _ragged(field)
-    return _as_written(data.reshape(shape))
+    return _as_written(np.concatenate(parts).reshape(shape))
 
 
 def members(value: simdjson.Object, field: str) -> Iterator[tuple[str, Any]]:
@@ -336,8 +330,16 @@ def _as_written(data: Array) -> Array:
     return data if data.dtype == np.bool_ else data.view(Literal)
 
 
+def _at_once(value: simdjson.Array) -> Array | None:
+    """As NumPy reads a list: int64 if every number is written as an integer, and else float64."""
+    with suppress(TypeError, ValueError):
+        return np.frombuffer(value.as_buffer(of_type="i"), np.int64)
+    with suppress(TypeError):
+        return np.frombuffer(value.as_buffer(of_type="d"), np.float64)
+    return None
+
+
 def _one_by_one(items: Iterable[Any], is_bool: bool, field: str) -> Array:
-    """For lists that simdjson cannot convert at once."""
     if is_bool:
         return np.fromiter((_bool(item, field) for item in items), np.bool_)
     return np.fromiter((_number(item, field) for item in items), np.float64)

@@ -18,7 +18,7 @@ from gemmserve.engine.ops import OPERATORS
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service import admission, pacing
 from gemmserve.service.admission import Lane
-from gemmserve.service.client import transport
+from gemmserve.service.client import blocking
 from gemmserve.service.http import lobby
 from gemmserve.service.http.acceptor import Acceptor
 from gemmserve.service.http.connection import Connection
@@ -344,7 +344,7 @@ class TestClient:
     @pytest.fixture
     def pauses(self, monkeypatch):
         pauses = []
-        monkeypatch.setattr(transport, "time", type("Quick", (), {"sleep": pauses.append}))
+        monkeypatch.setattr(blocking, "time", type("Quick", (), {"sleep": pauses.append}))
         return pauses
 
     def test_it_backs_off_and_then_gives_up(self, served, device, pauses):

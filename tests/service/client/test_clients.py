@@ -3,13 +3,16 @@
 import asyncio
 import gc
 import inspect
+import logging
 import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+import httpx
 import numpy as np
 import pytest
 import trustme
@@ -18,7 +21,8 @@ from onnx import parser
 
 from gemmserve import AsyncClient, Client, GemmserveError, Tensor, TensorInfo
 from gemmserve.kernels.cpu import CpuBackend
-from gemmserve.service.client import http
+from gemmserve.service.client import retries
+from gemmserve.service.client.endpoint import Answer, Endpoint
 from tests.engine.faults import ScriptedDevice
 from tests.serving import RATES, serving, wait_until
 
@@ -55,31 +59,51 @@ def connect(request):
             client.close()
 
 
+def written(status, body, headers=b""):
+    return b"HTTP/1.1 %d X\r\n%sContent-Length: %d\r\n\r\n%s" % (status, headers, len(body), body)
+
+
+def refusal(status, code, headers=b""):
+    return status, b'{"error": "no", "code": "%s", "field": null}' % code.encode(), headers
+
+
 @contextmanager
-def scripted(*connections):
+def scripted(*connections, heard=None):
     """A server that gives each connection's requests these answers. None hangs up instead."""
+    heard = [] if heard is None else heard
 
     def serve():
         for answers in connections:
-            with listener.accept()[0] as connection:
+            with suppress(OSError), listener.accept()[0] as connection:
                 for answer in answers:
-                    connection.recv(4096)
+                    heard.append(connection.recv(4096))
                     if answer is not None:
-                        status, body = answer
-                        head = b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n" % (status, len(body))
-                        connection.sendall(head + body)
+                        connection.sendall(answer if type(answer) is bytes else written(*answer))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(30)
-        thread = threading.Thread(target=serve)
+        thread = threading.Thread(target=serve, daemon=True)
         thread.start()
         yield f"127.0.0.1:{listener.getsockname()[1]}"
+        listener.shutdown(socket.SHUT_RDWR)
         thread.join()
+
+
+def failure(call):
+    with pytest.raises(GemmserveError) as raised:
+        call()
+    return raised.value
 
 
 def methods(target):
     names = (name for name in dir(target) if not name.startswith("_"))
     return {name: getattr(target, name) for name in names if callable(getattr(target, name))}
+
+
+def parameters(method):
+    return [
+        (one.name, one.kind, one.default) for one in inspect.signature(method).parameters.values()
+    ]
 
 
 def test_the_twins_have_the_same_methods(engine):
@@ -92,6 +116,8 @@ def test_the_twins_have_the_same_methods(engine):
         for name, method in asynchronous.items():
             assert inspect.iscoroutinefunction(method)
             assert inspect.signature(method) == inspect.signature(blocking[name])
+            if name != "close":
+                assert parameters(method) == parameters(getattr(part(engine), name))
 
 
 def test_every_operator(server, connect, engine):
@@ -147,7 +173,7 @@ def test_a_large_body_is_refused_with_the_reason_over_tls_too(tmp_path, connect,
 
 
 def test_a_proxys_refusal_is_retried_as_often_as_asked(connect, monkeypatch):
-    monkeypatch.setattr(http, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0)
     with scripted([(502, b"Bad Gateway")] * 3 + [(200, b"{}")]) as url:
         client = connect(url, retries=1)
         with pytest.raises(GemmserveError, match="502: Bad Gateway"):
@@ -166,9 +192,67 @@ def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(connect):
 
 
 def test_a_missing_key_is_named_as_a_client_gives_it(connect):
-    refusal = (401, b'{"error": "no key", "code": "unauthorized", "field": null}')
-    with scripted([refusal]) as url, pytest.raises(GemmserveError, match="set GEMMSERVE_API_KEY"):
-        connect(url).devices()
+    with scripted([refusal(401, "unauthorized")]) as url:
+        assert "GEMMSERVE_API_KEY" in str(failure(connect(url).devices))
+
+
+def test_the_key_the_deadline_and_a_prefix_are_sent(connect):
+    with scripted([(200, b"{}")], heard=(heard := [])) as url:
+        connect(f"{url}/a b/", api_key="clé", timeout=7).devices()
+    lines = heard[0].decode().splitlines()
+    assert lines[0] == "GET /a%20b/devices HTTP/1.1"
+    assert {"Authorization: Bearer clé", "Gemmserve-Deadline: 7", f"Host: {url}"} <= {*lines}
+
+
+@pytest.mark.parametrize("url", ["ftp://host", "http://", "host:port", "host:65536", "http://[::1"])
+def test_a_wrong_url_is_named(connect, url):
+    assert failure(lambda: connect(url)).field == "url"
+
+
+@pytest.mark.parametrize(("status", "code"), [(413, "too_large"), (503, "overloaded")])
+def test_a_refusal_is_read_though_the_server_hangs_up_on_the_upload(connect, status, code):
+    with scripted(*[[refusal(status, code)]] * 2) as url:
+        put = connect(url, retries=0).weights.put
+        assert failure(lambda: put("w", np.zeros(1 << 25, np.int8))).code == code
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_retry_after_is_honoured_and_spread(status):
+    answer = Answer(httpx.Response(status, headers={"Retry-After": "3"}))
+    endpoint = Endpoint("localhost", None, None, retries=1)
+    pauses = [retries.Attempts(endpoint, "POST").after_refusal(answer) for _ in range(200)]
+    assert 3 <= min(pauses) < 4 and 5 < max(pauses) < 6.1
+
+
+def test_no_proxy_is_taken_no_redirect_followed_and_nothing_logged(connect, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    moved = (307, b"", b"Location: /elsewhere\r\n")
+    with scripted([(200, b"{}"), moved]) as url, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        client = connect(url, retries=0)
+        assert client.devices() == {}
+        error = failure(client.devices)
+    assert error.code == "unexpected_answer" and "/elsewhere" in str(error)
+    assert not caplog.records
+
+
+def test_an_answer_without_a_length_is_read_whole(connect):
+    chunks = b"".join(b"%x\r\n%s\r\n" % (n, bytes([n]) * n) for n in (1, 2, 200, 3, 0))
+    with scripted([b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks]) as url:
+        assert connect(url).models.get("m") == b"".join(bytes([n]) * n for n in (1, 2, 200, 3))
+
+
+def test_results_can_be_changed_in_place(server, connect):
+    assert connect(server.url).gemm([[1]], [[2]]).data.flags.writeable
+
+
+def test_many_threads_each_get_their_own_answer(server):
+    with ThreadPoolExecutor(16) as threads:
+        results = threads.map(lambda n: server.client.gemm([[n]], [[2]]).data.item(), range(200))
+        assert list(results) == [2 * n for n in range(200)]
 
 
 def test_a_server_that_is_absent_or_silent_is_named(connect):

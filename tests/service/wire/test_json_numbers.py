@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_array_equal
 
+from gemmserve import GemmserveError
 from gemmserve.service.wire import json as wire_json
 
 
@@ -43,3 +44,26 @@ def test_any_shape_is_written_in_bounded_pieces(array, most):
     assert max(piece.count(b",") for piece in pieces) <= most
     read = wire_json.decode_tensor(b"".join(pieces), "a")
     assert_array_equal(np.asarray(read, np.float32), array, strict=True)
+
+
+@pytest.mark.parametrize("repeats", [1, 3_000_000], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        ("1", "9007199254740993", np.int64(2**53 + 1)),
+        ("1", "100.0", np.float64(100)),
+        ("1", "10000000000000000000", np.float64(1e19)),
+        ("true", "false", np.False_),
+    ],
+)
+def test_a_list_is_typed_as_it_is_written(repeats, first, last, expected):
+    repeats //= len(first) if repeats > 1 else 1
+    text = f"[[{f'{first},' * repeats}{last}]]"
+    read = wire_json.decode_tensor(text.encode(), "a")
+    assert (read.dtype, read.shape, read[0, -1]) == (expected.dtype, (1, repeats + 1), expected)
+
+
+@pytest.mark.parametrize("text", [b"[true, 1]", b"[1, true]", b'[true, "NaN"]'])
+def test_numbers_and_booleans_do_not_mix(text):
+    with pytest.raises(GemmserveError, match="numbers only"):
+        wire_json.decode_tensor(text, "a")
