@@ -12,12 +12,12 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -fwr
 target_include_directories(settings INTERFACE .)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  core/binding.cpp core/decimal.cpp core/isa.cpp core/memory.cpp core/pool.cpp core/program.cpp)
+  core/binding.cpp core/isa.cpp core/memory.cpp core/pool.cpp core/program.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION gemmserve/kernels/cpu)
 
 # These are written once and compiled for each SIMD layer, in that layer's namespace.
-file(GLOB layered_sources CONFIGURE_DEPENDS products/*.cpp steps/*.cpp text/*.cpp)
+file(GLOB layered_sources CONFIGURE_DEPENDS products/*.cpp steps/*.cpp)
 
 # Builds NAME/*.cpp with the flags that follow, if the compiler knows them. An instruction set
 # that is its own LAYER has a NAME/simd.h, and gets a copy of the layered sources.

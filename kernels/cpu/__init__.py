@@ -1,6 +1,6 @@
 """The CPU backend: C++ kernels, picked at run time for the processor. See docs/cpu.md."""
 
-from gemmserve.kernels.cpu._native import Signature, available_isas, floats_as_text
+from gemmserve.kernels.cpu._native import Signature, available_isas
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.cpu.host import default_threads, memory_limit, processor_name
 
@@ -10,7 +10,6 @@ __all__ = [
     "Signature",
     "available_isas",
     "default_threads",
-    "floats_as_text",
     "memory_limit",
     "processor_name",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmserve.kernels.backend import Timing, WeightCache
+from gemmserve.kernels.backend import StopFlag, Timing, WeightCache
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import _native
 from gemmserve.kernels.cpu.fields import Fields, Layout
@@ -17,9 +17,7 @@ _BYTES_PER_STEP = 512  # about what a step's C++ object takes
 class CpuExecutable:
     def __init__(self, program: Program, cache: WeightCache, pool: _native.Pool, isa: str) -> None:
         layout = Layout(program, cache)
-        self._native = _native.Executable(
-            pool, isa, layout.arena_size, program.inputs, program.outputs, layout.held
-        )
+        self._native = _native.Executable(pool, isa, layout)
         self.kernels = tuple(
             self._native.add_step(type(step).__name__, Fields(step, layout))
             for step in program.steps
@@ -27,13 +25,15 @@ class CpuExecutable:
         self.nbytes = layout.parameter_bytes + _BYTES_PER_STEP * len(program.steps)
         self.run = self._native.run
 
-    def run_timed(self, inputs: Sequence[Array]) -> tuple[list[Array], Timing]:
-        outputs, seconds = self._native.run_profiled(inputs)
+    def run_timed(
+        self, inputs: Sequence[Array], stop: StopFlag | None = None
+    ) -> tuple[list[Array], Timing]:
+        outputs, seconds = self._native.run_profiled(inputs, stop.byte if stop else None)
         return outputs, Timing(0.0, sum(seconds))
 
     def profile(self, inputs: Sequence[Array]) -> list[float]:
         """Runs once, and gives the seconds that each step took."""
-        return self._native.run_profiled(inputs)[1]
+        return self._native.run_profiled(inputs, None)[1]
 
 
 class CpuBackend:

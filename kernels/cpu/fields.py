@@ -2,34 +2,66 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemmserve.kernels.backend import WeightCache
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array, Buffer, Constant
 from gemmserve.kernels.cpu._native import Memory, address_of
-from gemmserve.kernels.program import Program, plan_arena
+from gemmserve.kernels.program import Extent, Program, plan_arena
 from gemmserve.kernels.steps import Step
 
 _TYPES = (FLOAT32, UINT8, INT8, INT16, INT32)  # in the order of `Type`
-_NO_BASE, _ARENA_BASE, _FIRST_ARGUMENT_BASE = range(3)
+_CACHE_LINE = 64
+_NO_BASE = 0
+
+Length = tuple[int, int]  # `each` and `extent`, as in core/step.h
 
 
 class Layout:
     """Where each buffer of a program is during a run, and all that its steps point into."""
 
     def __init__(self, program: Program, cache: WeightCache) -> None:
-        arena = plan_arena(program, overwrite=True)
-        self.arena_size = arena.nbytes
-        self.places = {memory: (_ARENA_BASE, offset) for memory, offset in arena.offsets.items()}
-        for base, buffer in enumerate(program.inputs + program.outputs, _FIRST_ARGUMENT_BASE):
-            self.places[buffer.memory] = (base, 0)
+        self.program = program
+        present = (program.extents.get(buffer.memory) for buffer in program.inputs)
+        self.extents = list(dict.fromkeys([None, *present]))
+        self.capacities = [extent.capacity if extent else 1 for extent in self.extents]
+        self.places: dict[object, tuple[int, Length]] = {}
+        arguments = program.inputs + program.outputs
+        self.arena_sizes = [
+            self._place_in_arena(extent, base)
+            for base, extent in enumerate(self.extents, 1 + len(arguments))
+        ]
+        for base, buffer in enumerate(arguments, 1):
+            self.places[buffer.memory] = base, (0, 0)
         self.cache = cache
         self.held: list[object] = []
         self.parameter_bytes = 0
         self.constant_bytes = sum(map(_constant_bytes, program.steps))
+
+    def live(self, buffer: Buffer, amount: int) -> Length:
+        """An amount that is given at full capacity, and shrinks as the buffer does."""
+        index = self.extents.index(self.program.extents.get(buffer.memory))
+        return amount // self.capacities[index], index
+
+    def _place_in_arena(self, extent: Extent | None, base: int) -> int:
+        """Places the intermediates that have this extent, and gives their size for a count of 1.
+
+        Their offsets shrink with the live count, so a small run touches little memory.
+        """
+        program, index = self.program, self.extents.index(extent)
+        capacity = self.capacities[index]
+        written = (buffer for step in program.steps for buffer in step.writes)
+        others = (buffer for buffer in written if program.extents.get(buffer.memory) is not extent)
+        without_others = replace(program, outputs=(*program.outputs, *others))
+        arena = plan_arena(without_others, _CACHE_LINE * capacity, overwrite=True)
+        for memory, offset in arena.offsets.items():
+            self.places[memory] = base, (offset // capacity, index)
+        return arena.nbytes // capacity
 
 
 class Fields:
@@ -46,15 +78,25 @@ class Fields:
     def type(self, path: str) -> int:
         return _TYPES.index(self.value(path).dtype)
 
-    def operand(self, path: str) -> tuple[int, int]:
+    def live_size(self, path: str) -> Length:
+        buffer = self.value(path)
+        return self._layout.live(buffer, buffer.size)
+
+    def live_length(self, path: str, axis: int) -> Length:
+        buffer = self.value(path)
+        length = buffer.shape[axis]
+        shrinks = length > 1 and math.prod(buffer.shape[:axis]) == 1
+        return self._layout.live(buffer, length) if shrinks else (length, 0)
+
+    def operand(self, path: str) -> tuple[int, Length]:
         buffer = self.value(path)
         if buffer is None:
-            return _NO_BASE, 0
+            return _NO_BASE, (0, 0)
         if not isinstance(buffer, Constant):
             return self._layout.places[buffer.memory]
         array = self._layout.cache.get((buffer.key, "cpu"), buffer.load)
         self._layout.held.append(array)
-        return _NO_BASE, address_of(array)
+        return _NO_BASE, (address_of(array), 0)
 
     def elements(self, path: str) -> int:
         if (array := self.value(path)) is None:

@@ -10,7 +10,7 @@ namespace {
 constexpr int kLimit = 128;
 
 // A mask with bit 2·lane set for each 16-bit lane whose sum over these vectors might not fit.
-uint32_t wild_lanes(const uint8_t* vectors, size_t count) {
+uint32_t saturating_lanes(const uint8_t* vectors, size_t count) {
   const __m256i ones = _mm256_set1_epi8(1), zero{};
   I16 positive{}, negative{};
   for (size_t v = 0; v < count; ++v) {
@@ -27,9 +27,9 @@ void take_outliers(uint8_t* panel, size_t depth, size_t meeting, Outliers::Build
   std::vector<uint16_t> lists[kLanes][2];  // of each column, positive and negative
   for (size_t k = 0; k < depth; k += 2 * meeting) {
     uint8_t* const step = panel + k * kLanes;
-    for (uint32_t wild; (wild = wild_lanes(step, meeting / 2));) {
-      for (; wild; wild &= wild - 1) {
-        const size_t byte = __builtin_ctz(wild);
+    for (uint32_t lanes; (lanes = saturating_lanes(step, meeting / 2));) {
+      for (; lanes; lanes &= lanes - 1) {
+        const size_t byte = __builtin_ctz(lanes);
         const auto weight = [&](size_t i) -> int8_t& {
           return reinterpret_cast<int8_t*>(step)[byte + i % 2 + i / 2 * kVectorBytes];
         };

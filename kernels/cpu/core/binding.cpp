@@ -1,13 +1,12 @@
 // The module gemmserve.kernels.cpu._native. Only this file and numpy.h know of Python.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
-#include "core/decimal.h"
+#include "core/float_mode.h"
 #include "core/numpy.h"
 #include "core/program.h"
 
@@ -29,6 +28,8 @@ uintptr_t address_of(nb::handle array, size_t* size = nullptr) {
   return address;
 }
 
+Length to_length(nb::handle pair) { return {nb::cast<size_t>(pair[0]), nb::cast<size_t>(pair[1])}; }
+
 // Answers through a kernels/cpu/fields.py Fields.
 class PythonFields final : public Fields {
  public:
@@ -43,9 +44,14 @@ class PythonFields final : public Fields {
   Shape shape(Path path) const override { return nb::cast<Shape>(value(path + ".shape")); }
   bool is_constant(Path path) const override { return has(path + ".source"); }
 
+  Length live_size(Path path) const override { return to_length(ask("live_size", path)); }
+  Length live_length(Path path, size_t axis) const override {
+    return to_length(ask("live_length", path, axis));
+  }
+
   Operand operand(Path path) const override {
     const nb::object place = ask("operand", path);
-    return {nb::cast<size_t>(place[0]), nb::cast<uintptr_t>(place[1])};
+    return {nb::cast<size_t>(place[0]), to_length(place[1])};
   }
 
   const uint8_t* prepared(Path path, const std::string& packing,
@@ -119,19 +125,26 @@ class Signature {
 
 class Executable {
  public:
-  Executable(std::shared_ptr<Pool> pool, const std::string& isa, size_t arena_size,
-             nb::iterable inputs, nb::iterable outputs, nb::object held)
-      : program_(std::move(pool), arena_size), isa_(find_isa(isa)), held_(std::move(held)) {
-    for (nb::handle input : inputs) input_sizes_.push_back(nb::cast<size_t>(input.attr("nbytes")));
-    for (nb::handle output : outputs) {
-      outputs_.push_back({kind_of(output), nb::cast<size_t>(output.attr("nbytes"))});
-    }
+  // `layout` is a Layout of kernels/cpu/fields.py.
+  Executable(std::shared_ptr<Pool> pool, const std::string& isa, nb::handle layout)
+      : program_(std::move(pool), nb::cast<std::vector<size_t>>(layout.attr("arena_sizes"))),
+        isa_(find_isa(isa)),
+        held_(layout.attr("held")),
+        capacities_(nb::cast<std::vector<size_t>>(layout.attr("capacities"))) {
+    const auto bytes_of = [&](nb::handle buffer) {
+      return to_length(layout.attr("live")(buffer, buffer.attr("nbytes")));
+    };
+    const nb::object program = layout.attr("program");
+    for (nb::handle input : program.attr("inputs")) input_sizes_.push_back(bytes_of(input));
+    for (nb::handle output : program.attr("outputs"))
+      outputs_.push_back({kind_of(output), bytes_of(output)});
   }
 
   Executable(const Executable&) = delete;
 
   std::string add_step(const std::string& kind, nb::handle fields) {
-    std::unique_ptr<Step> step(isa_.layer.make_step(kind.c_str(), PythonFields(fields), isa_));
+    const DefaultFloatMode mode;
+    std::unique_ptr<Step> step(isa_.make_step(kind.c_str(), PythonFields(fields), isa_));
     if (!step) {
       PyErr_Format(PyExc_NotImplementedError, "the CPU has no kernel for %s", kind.c_str());
       throw nb::python_error();
@@ -141,85 +154,92 @@ class Executable {
     return kernel;
   }
 
-  nb::list run(nb::handle inputs, double* seconds) const {
+  nb::list run(nb::handle inputs, StopFlag stop, double* seconds) const {
     const nb::tuple arrays(inputs);  // keeps them alive, whatever becomes of the caller's list
     if (arrays.size() != input_sizes_.size()) {
       throw std::invalid_argument("the program takes " + std::to_string(input_sizes_.size()) +
                                   " inputs, not " + std::to_string(arrays.size()));
     }
-    std::vector<uintptr_t> bases(Program::kFirstArgumentBase + arrays.size() + outputs_.size());
-    uintptr_t* base = bases.data() + Program::kFirstArgumentBase;
+    std::vector<uintptr_t> bases;
+    bases.reserve(1 + arrays.size() + outputs_.size() + capacities_.size());
+    bases.push_back(0);
+    std::vector<size_t> counts(capacities_.size());
+    counts[0] = 1;
     for (size_t i = 0, size; i < arrays.size(); ++i) {
-      *base++ = address_of(arrays[i], &size);
-      if (size != input_sizes_[i]) {
+      bases.push_back(address_of(arrays[i], &size));
+      // The first input that has an extent sets its count.
+      const auto [each, extent] = input_sizes_[i];
+      if (counts[extent] == 0)
+        counts[extent] = std::clamp<size_t>(size / each, 1, capacities_[extent]);
+      if (size != each * counts[extent]) {
         throw std::invalid_argument("input " + std::to_string(i) + " has " + std::to_string(size) +
-                                    " bytes, not " + std::to_string(input_sizes_[i]));
+                                    " bytes, not " + std::to_string(each * counts[extent]));
       }
     }
     nb::list results;
     for (const Output& output : outputs_) {
-      const nb::object array = allocate(output);
-      *base++ = reinterpret_cast<uintptr_t>(numpy::fields(array).data);
+      const nb::object array = allocate(output, counts[output.size.extent]);
+      bases.push_back(reinterpret_cast<uintptr_t>(numpy::fields(array).data));
       results.append(array);
     }
     {
       const nb::gil_scoped_release released;
-      program_.run(bases.data(), seconds);
+      program_.run(bases, counts.data(), stop, seconds);
     }
     return results;
   }
 
-  nb::tuple run_profiled(nb::handle inputs) const {
+  nb::tuple run_profiled(nb::handle inputs, nb::handle stop_byte) const {
+    StopFlag stop;
+    if (!stop_byte.is_none()) stop.byte = reinterpret_cast<const uint8_t*>(address_of(stop_byte));
     std::vector<double> seconds(program_.size());
-    const nb::list results = run(inputs, seconds.data());
+    const nb::list results = run(inputs, stop, seconds.data());
     return nb::make_tuple(results, seconds);
   }
 
  private:
   struct Output {
-    numpy::Kind kind;
-    size_t size;
+    numpy::Kind kind;  // at full capacity
+    Length size;
   };
 
-  nb::object allocate(const Output& output) const {
-    if (output.size < kRecycledOutput) return output.kind.make();
-    auto* memory = new Memory(take_recycled(output.size));
+  nb::object allocate(const Output& output, size_t count) const {
+    const size_t capacity = capacities_[output.size.extent];
+    if (count == capacity) return allocate(output.kind, output.size.each * count);
+    numpy::Kind kind = output.kind;
+    auto& length =
+        *std::find_if(kind.shape.begin(), kind.shape.end(), [](auto n) { return n > 1; });
+    length = length / capacity * count;
+    return allocate(kind, output.size.each * count);
+  }
+
+  static nb::object allocate(const numpy::Kind& kind, size_t size) {
+    if (size < kRecycledOutput) return kind.make();
+    auto* memory = new Memory(take_recycled(size));
     const nb::capsule owner(memory, [](void* dead) noexcept {
       recycle(std::move(*std::unique_ptr<Memory>(static_cast<Memory*>(dead))));
     });
-    return output.kind.make(memory->data(), owner);
+    return kind.make(memory->data(), owner);
   }
 
   Program program_;
   const Isa& isa_;
-  nb::object held_;  // all that the steps point into
-  std::vector<size_t> input_sizes_;
+  nb::object held_;                 // all that the steps point into
+  std::vector<size_t> capacities_;  // of each extent
+  std::vector<Length> input_sizes_;
   std::vector<Output> outputs_;
 };
 
-nb::bytes floats_as_text(nb::ndarray<const float, nb::c_contig, nb::device::cpu> array,
-                         const std::string& isa) {
-  WriteFloats* write = find_isa(isa).layer.write_floats;
-  if (array.size() == 0) throw std::invalid_argument("the array is empty");
-  if (array.ndim() > kTextOverrun) throw std::invalid_argument("the array has too many axes");
-  const std::vector<size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  Brackets brackets(shape);
-  const Scratch scratch(nested_text_bound(shape));
-  char *text = scratch.data<char>(), *end;
-  {
-    const nb::gil_scoped_release released;
-    end = write(array.data(), array.size(), brackets, text);
-  }
-  return nb::bytes(text, end - text);
-}
-
-void translate_not_finite(const std::exception_ptr& exception, void*) {
+void translate(const std::exception_ptr& exception, void*) {
+  const auto raise = [](const char* type, const char* message) {
+    PyErr_SetString(nb::module_::import_("gemmserve.kernels.backend").attr(type).ptr(), message);
+  };
   try {
     std::rethrow_exception(exception);
   } catch (const NotFinite& failure) {
-    const nb::object type =
-        nb::module_::import_("gemmserve.kernels.backend").attr("NotFiniteError");
-    PyErr_SetString(type.ptr(), failure.label.c_str());
+    raise("NotFiniteError", failure.label.c_str());
+  } catch (const Stopped&) {
+    raise("StoppedError", "the run was stopped");
   }
 }
 
@@ -230,15 +250,13 @@ NB_MODULE(_native, module) {
   using namespace gemmserve;
   nb::set_leak_warnings(false);  // a daemon thread may well hold an executable at exit
   numpy::import();
-  nb::register_exception_translator(translate_not_finite);
+  nb::register_exception_translator(translate);
 
   module.def("available_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : available_isas()) names.emplace_back(isa.name);
     return names;
   });
-  module.def("floats_as_text", &floats_as_text, nb::arg("array"),
-             nb::arg("isa") = std::string(available_isas().front().name));
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
@@ -253,10 +271,10 @@ NB_MODULE(_native, module) {
       .def("match", &Signature::match);
 
   nb::class_<Executable>(module, "Executable")
-      .def(nb::init<std::shared_ptr<Pool>, const std::string&, size_t, nb::iterable, nb::iterable,
-                    nb::object>())
+      .def(nb::init<std::shared_ptr<Pool>, const std::string&, nb::handle>())
       .def("add_step", &Executable::add_step)
       .def("run",
-           [](const Executable& self, nb::handle inputs) { return self.run(inputs, nullptr); })
-      .def("run_profiled", &Executable::run_profiled);
+           [](const Executable& self, nb::handle inputs) { return self.run(inputs, {}, nullptr); })
+      .def("run_profiled", &Executable::run_profiled, nb::arg("inputs"),
+           nb::arg("stop_byte").none());
 }

@@ -36,8 +36,9 @@ inline constexpr DepthRun kWholeDepth{0, 0};
 //
 //   panel[k / group][column][k % group]
 //
-// Sums are float32 or int32. Integer sums wrap and never saturate. A float sum takes its terms one
-// by one in the order of k, so its bits do not depend on how a product is cut into blocks.
+// Sums are float32 or int32. Integer sums wrap and never saturate. A float sum takes one fma for
+// each term in the order of k, so its bits do not depend on how a product is cut into blocks. It is
+// stored as `finished_sum` of simd/vector.h has it.
 struct Block {
   const uint8_t* a;
   const uint8_t* b;
@@ -133,7 +134,6 @@ struct MatrixKernels {
   const SplitKernel* split = nullptr;  // for constant weights, in place of `bytes`
 };
 
-class Brackets;
 class Fields;
 class Step;
 struct Isa;
@@ -141,20 +141,10 @@ struct Isa;
 // Returns a new step of the kind that the Python class `kind` describes, or null.
 using MakeStep = Step*(const char* kind, const Fields& fields, const Isa& isa);
 
-// Writes nested lists, as in [[0.1,2.0],[1e-9,"NaN"]], and returns their end. Each number reads
-// back as the same float32, also by way of a float64. Every layer writes the same text.
-using WriteFloats = char*(const float* values, size_t count, Brackets& brackets, char* out);
-
-// What is written once, and compiled for each SIMD layer.
-struct Layer {
-  MakeStep* make_step;
-  WriteFloats* write_floats;
-};
-
 struct Isa {
   const char* name;
   const MatrixKernels& kernels;
-  const Layer& layer;
+  MakeStep* make_step;  // of its SIMD layer
 };
 
 // Those that were built and that this CPU runs, best first.

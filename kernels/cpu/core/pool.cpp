@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/float_mode.h"
 #include "core/memory.h"
 
 namespace gemmserve {
@@ -62,7 +63,7 @@ struct alignas(kCacheLine) Worker {
   std::condition_variable wake;
   std::thread thread;
 
-  void rouse() {
+  void wake_up() {
     if (!asleep) return;
     // Once the mutex has been free, the worker is either waiting or has yet to look at its mailbox.
     mutex.lock();
@@ -76,6 +77,7 @@ struct alignas(kCacheLine) Worker {
 struct Job {
   Pool::State& pool;
   Callback<void(Tasks&)> work;
+  StopFlag stop;
   Member* members;
   size_t size;
   alignas(kCacheLine) std::atomic<size_t> unfinished;  // invited workers
@@ -84,7 +86,7 @@ struct Job {
 
   void take_part(size_t member) noexcept {
     try {
-      Tasks tasks(this, member, 0);
+      Tasks tasks(this, member, 0, stop);
       work(tasks);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
@@ -93,17 +95,17 @@ struct Job {
 };
 
 struct Pool::State {
-  explicit State(size_t threads) : workers(threads - 1), free_seats(threads) {}
+  explicit State(size_t threads) : workers(threads - 1), free_slots(threads) {}
 
   // Takes as many as are free, up to `wanted`.
-  size_t take_seats(ptrdiff_t wanted) {
-    ptrdiff_t free = free_seats;
-    while (free > 0 && !free_seats.compare_exchange_weak(free, free - std::min(free, wanted))) {
+  size_t take_slots(ptrdiff_t wanted) {
+    ptrdiff_t free = free_slots;
+    while (free > 0 && !free_slots.compare_exchange_weak(free, free - std::min(free, wanted))) {
     }
     return std::clamp<ptrdiff_t>(free, 0, wanted);
   }
 
-  // With a seat in hand for it, an idle worker exists: workers are idle before they leave theirs.
+  // With a slot in hand for it, an idle worker exists: workers are idle before they leave theirs.
   void invite(Member& member, size_t& cursor) {
     for (;; ++cursor) {
       Worker& worker = workers[cursor % workers.size()];
@@ -111,17 +113,18 @@ struct Pool::State {
       if (worker.mailbox.compare_exchange_strong(empty, &member)) {
         member.worker = &worker;
         ++cursor;
-        return worker.rouse();
+        return worker.wake_up();
       }
     }
   }
 
   void serve(Worker& worker) {
+    const DefaultFloatMode mode;  // a thread starts with its creator's
     const auto called = [&] { return worker.mailbox != nullptr || closed; };
     while (!closed) {
-      // With every seat taken, spinning would take a core from someone who computes.
-      size_t crowded = 0;
-      spin_until([&] { return called() || (++crowded % 256 == 0 && callers > workers.size()); });
+      // With every slot taken, spinning would take a core from someone who computes.
+      size_t turns = 0;
+      spin_until([&] { return called() || (++turns % 256 == 0 && callers > workers.size()); });
       if (!called()) {
         std::unique_lock lock(worker.mutex);
         worker.asleep = true;
@@ -133,7 +136,7 @@ struct Pool::State {
       Job& job = *member->job;
       job.take_part(member - job.members);
       worker.mailbox = nullptr;
-      ++free_seats;
+      ++free_slots;
       --job.unfinished;
     }
   }
@@ -142,11 +145,11 @@ struct Pool::State {
   const pid_t process = getpid();
   std::atomic<bool> closed{false};
   alignas(kCacheLine) std::atomic<size_t> callers{0};
-  alignas(kCacheLine) std::atomic<ptrdiff_t> free_seats;
+  alignas(kCacheLine) std::atomic<ptrdiff_t> free_slots;
 };
 
 bool Tasks::claim(size_t& task, bool backwards) {
-  if (member_ > 0 && job_->pool.free_seats.load(std::memory_order_relaxed) < 0) return false;
+  if (member_ > 0 && job_->pool.free_slots.load(std::memory_order_relaxed) < 0) return false;
   for (; progress_ < job_->size; ++progress_) {
     Member& owner = job_->members[(member_ + progress_) % job_->size];
     if (owner.next.load(std::memory_order_relaxed) >= owner.end) continue;
@@ -178,45 +181,44 @@ Pool::~Pool() {
 
 void Pool::close() {
   if (state_->closed.exchange(true) || state_->process != getpid()) return;
-  for (Worker& worker : state_->workers) worker.rouse();
+  for (Worker& worker : state_->workers) worker.wake_up();
   for (Worker& worker : state_->workers) {
     if (worker.thread.joinable()) worker.thread.join();
   }
 }
 
-Pool::Seat::Seat(Pool& pool) : pool_(pool) {
-  ++pool.state_->callers;
-  --pool.state_->free_seats;
+Threads::Threads(Pool& pool, StopFlag stop) : pool_(*pool.state_), stop_(stop) {
+  ++pool_.callers;
+  --pool_.free_slots;
 }
 
-Pool::Seat::~Seat() {
-  --pool_.state_->callers;
-  ++pool_.state_->free_seats;
+Threads::~Threads() {
+  --pool_.callers;
+  ++pool_.free_slots;
 }
 
-size_t Pool::threads_for(size_t cycles) const {
-  if (cycles < 2 * kCyclesPerThread || state_->closed) return 1;
-  const size_t fair = divide_up(state_->workers.size() + 1, std::max<size_t>(state_->callers, 1));
+size_t Threads::count_for(size_t cycles) const {
+  if (cycles < 2 * kCyclesPerThread || pool_.closed) return 1;
+  const size_t fair = divide_up(pool_.workers.size() + 1, std::max<size_t>(pool_.callers, 1));
   return std::min(cycles / kCyclesPerThread, fair);
 }
 
-void Pool::share(size_t threads, size_t count, Callback<void(Tasks&)> work) {
-  State& state = *state_;
+void Threads::share(size_t threads, size_t count, Callback<void(Tasks&)> work) const {
   threads = std::min(threads, count);
   const Scratch storage(threads > 1 ? threads * sizeof(Member) : 0);
-  const size_t helpers = threads > 1 ? state.take_seats(threads - 1) : 0;
+  const size_t helpers = threads > 1 ? pool_.take_slots(threads - 1) : 0;
   if (helpers == 0) {
-    Tasks tasks(nullptr, 0, count);
+    Tasks tasks(nullptr, 0, count, stop_);
     return work(tasks);
   }
 
-  Job job{state, work, storage.data<Member>(), helpers + 1, {helpers}};
+  Job job{pool_, work, stop_, storage.data<Member>(), helpers + 1, {helpers}};
   for (size_t i = 0; i < job.size; ++i) {
     const size_t begin = count * i / job.size;
     new (job.members + i) Member{{begin}, begin, count * (i + 1) / job.size, &job, nullptr};
   }
   size_t cursor = 0;
-  for (size_t i = 1; i < job.size; ++i) state.invite(job.members[i], cursor);
+  for (size_t i = 1; i < job.size; ++i) pool_.invite(job.members[i], cursor);
   job.take_part(0);
 
   // No task is left, so there is no point in waiting for workers that have yet to wake.
@@ -224,7 +226,7 @@ void Pool::share(size_t threads, size_t count, Callback<void(Tasks&)> work) {
     Member* invitation = job.members + i;
     std::atomic<Member*>& mailbox = invitation->worker->mailbox;
     if (mailbox == invitation && mailbox.compare_exchange_strong(invitation, nullptr)) {
-      ++state.free_seats;
+      ++pool_.free_slots;
       --job.unfinished;
     }
   }

@@ -1,6 +1,9 @@
 #include "core/program.h"
 
 #include <chrono>
+#include <numeric>
+
+#include "core/float_mode.h"
 
 namespace gemmserve {
 
@@ -19,14 +22,23 @@ void Program::add(std::unique_ptr<Step> step) {
   steps_.push_back({std::move(step), {}});
 }
 
-void Program::run(uintptr_t* bases, double* seconds) const {
+void Program::run(std::vector<uintptr_t>& bases, const size_t* counts, StopFlag stop,
+                  double* seconds) const {
   using Clock = std::chrono::steady_clock;
-  const Pool::Seat seat(*pool_);
-  const Scratch arena(arena_size_);
-  bases[kArenaBase] = reinterpret_cast<uintptr_t>(arena.data());
-  Run run{*pool_, bases, weight_bytes_ - most_weight_bytes_ > second_level_cache()};
+  const DefaultFloatMode mode;
+  const Threads threads(*pool_, stop);
+  const Scratch arenas(
+      std::inner_product(arena_sizes_.begin(), arena_sizes_.end(), counts, size_t{0}));
+  auto arena = reinterpret_cast<uintptr_t>(arenas.data());
+  for (size_t extent = 0; extent < arena_sizes_.size(); ++extent) {
+    bases.push_back(arena);
+    arena += arena_sizes_[extent] * counts[extent];
+  }
+  Run run{threads, stop, bases.data(), counts,
+          weight_bytes_ - most_weight_bytes_ > second_level_cache()};
   for (const auto& [step, afterwards] : steps_) {
-    if (run.crowded) run.afterwards = afterwards;
+    stop.check();
+    if (run.exceeds_cache) run.afterwards = afterwards;
     const auto start = seconds ? Clock::now() : Clock::time_point{};
     step->run(run);
     if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - start).count();

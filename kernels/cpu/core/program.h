@@ -10,18 +10,17 @@ namespace gemmserve {
 
 class Program {
  public:
-  static constexpr size_t kArenaBase = 1;
-  static constexpr size_t kFirstArgumentBase = 2;
-
-  Program(std::shared_ptr<Pool> pool, size_t arena_size)
-      : pool_(std::move(pool)), arena_size_(arena_size) {}
+  // Each extent has an arena for its intermediates, which shrinks with it.
+  Program(std::shared_ptr<Pool> pool, std::vector<size_t> arena_sizes)
+      : pool_(std::move(pool)), arena_sizes_(std::move(arena_sizes)) {}
 
   void add(std::unique_ptr<Step> step);
   size_t size() const { return steps_.size(); }
 
-  // `bases` holds the addresses of the inputs and outputs, and gains the arena's. Unless it is
-  // null, `seconds` gets the time of each step.
-  void run(uintptr_t* bases, double* seconds) const;
+  // `bases` holds 0 and the addresses of the inputs and outputs, and gains those of the arenas.
+  // `counts` has each extent's. Unless it is null, `seconds` gets the time of each step.
+  void run(std::vector<uintptr_t>& bases, const size_t* counts, StopFlag stop,
+           double* seconds) const;
 
  private:
   struct Entry {
@@ -30,7 +29,7 @@ class Program {
   };
 
   std::shared_ptr<Pool> pool_;
-  size_t arena_size_;
+  std::vector<size_t> arena_sizes_;  // for a count of 1
   std::vector<Entry> steps_;
   size_t weight_bytes_ = 0, most_weight_bytes_ = 0;  // of all steps, and of one
 };

@@ -1,5 +1,6 @@
 // What a step's C++ class sees: the fields of its Python record when it is compiled, and the
-// addresses of its buffers when it runs. kernels/steps.py defines what each step computes.
+// addresses and live sizes of its buffers when it runs. kernels/steps.py defines what each step
+// computes.
 #pragma once
 
 #include <cstdint>
@@ -20,10 +21,17 @@ constexpr size_t size_of(Type type) {
 
 using Shape = std::vector<size_t>;
 
+// A number that may follow the live count of an `Extent` of kernels/program.py. A step takes these
+// from `Fields` for whatever may shrink, and asks `Run::live` for their values.
+struct Length {
+  size_t each = 0;    // for a count of 1
+  size_t extent = 0;  // 0 for none, whose count is always 1
+};
+
 // Where a buffer is during a run. The default is an absent one, whose address is null.
 struct Operand {
-  size_t base = 0;  // 0: no base, as for constants; 1: the arena; then the inputs and outputs
-  uintptr_t offset = 0;
+  size_t base = 0;  // 0: no base, as for constants; then the inputs, the outputs and the arenas
+  Length offset;
 };
 
 // Reads a step's record. A path names a field, as in "stage.rescale.rule" or "window.size.0".
@@ -39,10 +47,14 @@ class Fields {
   virtual std::string text(Path path) const = 0;
   virtual size_t length(Path path) const = 0;  // of a tuple
 
-  // These take a buffer or a NumPy array.
+  // These take a buffer or a NumPy array. Shapes and sizes are those at full capacity.
   virtual Type type(Path path) const = 0;
   virtual Shape shape(Path path) const = 0;
   size_t size(Path path) const { return integer(path + ".size"); }
+
+  // A buffer's number of elements, and the length of one of its axes.
+  virtual Length live_size(Path path) const = 0;
+  virtual Length live_length(Path path, size_t axis) const = 0;
 
   // A buffer, which may be a constant or absent.
   virtual Operand operand(Path path) const = 0;
@@ -70,15 +82,19 @@ class Fields {
 
 // One run of a program.
 struct Run {
-  Pool& pool;
+  const Threads& threads;
+  StopFlag stop;
   const uintptr_t* bases;
+  const size_t* counts;  // of each extent
   // Its weights are too many to last in the cache from run to run, and belong to several steps.
-  bool crowded = false;
+  bool exceeds_cache = false;
   Ahead afterwards{};  // then these are the first that the next such step reads
+
+  size_t live(Length length) const { return length.each * counts[length.extent]; }
 
   template <class T = uint8_t>
   T* at(Operand operand) const {
-    return reinterpret_cast<T*>(bases[operand.base] + operand.offset);
+    return reinterpret_cast<T*>(bases[operand.base] + live(operand.offset));
   }
 };
 

@@ -6,14 +6,15 @@ constexpr unsigned kVectorBytes = 16;
 }
 
 #include "simd/vector.h"
-// After vector.h, which it builds on.
+// After vector.h, which they build on.
+#include "portable/fma.h"
 #include "simd/partial.h"
 
 namespace gemmserve::portable {
 
 // The vector whose lane i is `lane(i)`.
-template <class V, class Function>
-GEMMSERVE_INLINE V generate(const Function& lane) {
+template <class V, class Callable>
+GEMMSERVE_INLINE V generate(const Callable& lane) {
   V result{};
   GEMMSERVE_UNROLL
   for (size_t i = 0; i < sizeof(V) / sizeof(Lane<V>); ++i) result[i] = lane(i);
@@ -22,11 +23,15 @@ GEMMSERVE_INLINE V generate(const Function& lane) {
 
 // a·b + c, rounded once.
 GEMMSERVE_INLINE F32 fma(F32 a, F32 b, F32 c) {
+#ifdef __FP_FAST_FMAF
   return generate<F32>([&](size_t i) { return __builtin_fmaf(a[i], b[i], c[i]); });
+#else
+  return fma_by_doubles(a, b, c);
+#endif
 }
 
-// sum + a·b, fused where that is quick: only for sums whose bits may differ between CPUs.
-GEMMSERVE_INLINE F32 dot(F32 sum, F32 a, F32 b) { return sum + a * b; }
+// sum + a·b, rounded once.
+GEMMSERVE_INLINE F32 dot(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 
 // sum + a[2i]·b[2i] + a[2i + 1]·b[2i + 1], wrapping.
 GEMMSERVE_INLINE I32 dot(I32 sum, I16 a, I16 b) {

@@ -68,16 +68,17 @@ class Bordered final : public Step {
     const Stage stage = stage_.bind(run);
     const size_t columns = packing.shape.columns, strips = divide_up(columns, kStripColumns);
     const size_t strip_size = kStripColumns / kLanes * packing.panel_stride;
+    const Geometry g = g_.live(run);
     const size_t cycles =
-        g_.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
-    const size_t count = g_.images * strips * lines_.size();
-    const size_t threads = run.pool.threads_for(cycles);
+        g.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
+    const size_t count = g.images * strips * lines_.size();
+    const size_t threads = run.threads.count_for(cycles);
     const Ahead afterwards = threads == 1 ? run.afterwards : Ahead{};
-    run.pool.share(threads, count, [&](Tasks& tasks) {
+    run.threads.share(threads, count, [&](Tasks& tasks) {
       const Scratch sums(kLongestLine * kStripColumns * 4);
       for (size_t task; tasks.next(task);) {
-        const size_t index = task % lines_.size(), image = task / lines_.size() % g_.images;
-        const size_t strip = task / lines_.size() / g_.images, column = strip * kStripColumns;
+        const size_t index = task % lines_.size(), image = task / lines_.size() % g.images;
+        const size_t strip = task / lines_.size() / g.images, column = strip * kStripColumns;
         const size_t width = min(kStripColumns, columns - column);
         const Line& line = lines_[index];
         const Zone& zone = zones_[line.zone];
@@ -168,7 +169,7 @@ class Bordered final : public Step {
   Operand input_;
   int32_t zero_point_;
   Weights weights_;
-  StagePlan stage_;
+  UnboundStage stage_;
   std::vector<Zone> zones_;
   std::vector<Line> lines_;
   size_t work_ = 0;  // of all lines, in taps

@@ -12,7 +12,7 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-// Of one task. engine/functions/conv.py bounds the ring's memory by these.
+// Of one task. engine/ops/conv.py bounds the ring's memory by these.
 constexpr size_t kSliceChannels = 4 * kLanes, kWidestSpan = 128;
 constexpr size_t kRingBytes = 20 << 10;
 constexpr size_t kBandBytes = 256 << 10;  // of input, which all slices read in turn
@@ -54,7 +54,8 @@ class Depthwise final : public Step {
     }
     weights_ = fields.prepared("weights", name, [&](const void* weights) {
       Memory packed(packed_size());
-      pack(weights, packed.data());
+      std::memset(packed.data(), 0, packed.size());
+      pack(weights, packed.data(), 0, channels_);
       return packed;
     });
   }
@@ -63,13 +64,20 @@ class Depthwise final : public Step {
 
   void run(const Run& run) const override {
     const Scratch packed(weights_ ? 0 : packed_size());
-    if (!weights_) pack(run.at(variable_weights_), packed.data());
+    if (!weights_) {
+      std::memset(packed.data(), 0, packed_size());
+      run.threads.for_ranges(channels_, kSliceChannels, 4 * channels_ * g_.taps(),
+                             [&](size_t begin, size_t end) {
+                               pack(run.at(variable_weights_), packed.data(), begin, end);
+                             });
+    }
     const uint8_t* weights = weights_ ? weights_ : packed.data();
     const Stage stage = stage_.bind(run);
-    const size_t cycles = g_.output_pixels() * channels_ * (cells() + 8) / (2 * kLanes);
-    const size_t threads = run.pool.threads_for(cycles);
+    const Geometry live = g_.live(run);
+    const size_t cycles = live.output_pixels() * channels_ * (cells() + 8) / (2 * kLanes);
+    const size_t threads = run.threads.count_for(cycles);
     const size_t slices = divide_up(channels_, kSliceChannels);
-    const size_t spans = divide_up(g_.output[1], span_), columns = g_.images * spans * slices;
+    const size_t spans = divide_up(g_.output[1], span_), columns = live.images * spans * slices;
     const size_t line_size = g_.strides[0] * g_.input[1] * g_.channels * sizeof(Input);
     const size_t height =
         min(divide_up(g_.output[0], threads == 1 ? 1 : divide_up(4 * threads, columns)),
@@ -78,13 +86,13 @@ class Depthwise final : public Step {
     constexpr decltype(&Depthwise::convolve<1>) by_vectors[] = {
         &Depthwise::convolve<1>, &Depthwise::convolve<2>, &Depthwise::convolve<3>,
         &Depthwise::convolve<4>};
-    run.pool.share(threads, columns * bands, [&](Tasks& tasks) {
+    run.threads.share(threads, columns * bands, [&](Tasks& tasks) {
       for (size_t task; tasks.next(task);) {
         const size_t channel = task % slices * kSliceChannels, x = task / slices % spans * span_;
         const size_t y = task / slices / spans % bands * height;
         const size_t channels = min(kSliceChannels, channels_ - channel);
         (this->*by_vectors[(channels - 1) / kLanes])(
-            run.at(input_), weights, stage,
+            run, weights, stage,
             {task / slices / spans / bands, y, min(height, g_.output[0] - y), x,
              min(span_, g_.output[1] - x), channel, channels});
       }
@@ -102,10 +110,10 @@ class Depthwise final : public Step {
   size_t packed_size() const { return cells_size() + (kFloat ? 0 : channels_ * 4); }
 
   // As [slice][cell][channel], less the zero points; then for integers each filter's sum.
-  void pack(const void* weights, uint8_t* packed) const {
-    std::memset(packed, 0, packed_size());
+  // Writes channels [begin, end) over zeros.
+  void pack(const void* weights, uint8_t* packed, size_t begin, size_t end) const {
     auto* const to = reinterpret_cast<typename Kind::Weight*>(packed);
-    for (size_t c = 0, at = 0; c < channels_; ++c) {
+    for (size_t c = begin, at = begin * g_.taps(); c < end; ++c) {
       for (ptrdiff_t i = 0; i < g_.window[0]; ++i) {
         for (ptrdiff_t j = 0; j < g_.window[1]; ++j, ++at) {
           const size_t cell = c / kSliceChannels * cells() + i / kTaps * g_.window[1] + j;
@@ -125,10 +133,12 @@ class Depthwise final : public Step {
 
   // Writes `count` positions of cells, from input line `top` down, as [position][vector].
   template <size_t Vectors>
-  __attribute__((noinline)) void make_cells(const uint8_t* input, const Region& region,
-                                            ptrdiff_t top, ptrdiff_t count, Cells* to) const {
+  __attribute__((noinline)) void make_cells(const Run& run, const Region& region, ptrdiff_t top,
+                                            ptrdiff_t count, Cells* to) const {
     constexpr ptrdiff_t kRead = round_up(Vectors, 2) * kLanes * sizeof(Input);
     const ptrdiff_t pixel = g_.channels * sizeof(Input), line = g_.input[1] * pixel;
+    const uint8_t* const input = run.at(input_);
+    const ptrdiff_t size = run.live(g_.live_images) * g_.input[0] * line;
     const ptrdiff_t left = region.x * g_.strides[1] - g_.padding[1];
     const ptrdiff_t begin = clamp<ptrdiff_t>(-left, 0, count);
     const ptrdiff_t end = clamp(g_.input[1] - left, begin, count);
@@ -157,7 +167,7 @@ class Depthwise final : public Step {
       const ptrdiff_t y = top + i * g_.dilations[0];
       if (y < 0 || y >= g_.input[0]) continue;
       const ptrdiff_t start = (region.image * g_.input[0] + y) * line + left * pixel + channel;
-      const ptrdiff_t room = g_.images * g_.input[0] * line - start - kRead;
+      const ptrdiff_t room = size - start - kRead;
       while (plain_end > begin && (plain_end - 1) * pixel > room) --plain_end;
       from[i] = input + (start + begin * pixel);
       steps[i] = pixel;
@@ -228,7 +238,7 @@ class Depthwise final : public Step {
         GEMMSERVE_UNROLL
         for (size_t i = 0; i < kSums; ++i) {
           store(to + i / Vectors * stride + i % Vectors * sizeof(Sum),
-                sums[i / Vectors][i % Vectors]);
+                finished_sum(sums[i / Vectors][i % Vectors]));
         }
       }
     };
@@ -237,7 +247,7 @@ class Depthwise final : public Step {
   }
 
   template <size_t Vectors>
-  void convolve(const uint8_t* input, const uint8_t* weights, const Stage& stage,
+  void convolve(const Run& run, const uint8_t* weights, const Stage& stage,
                 const Region& region) const {
     const size_t positions =
         (region.width - 1) * g_.strides[1] + (g_.window[1] - 1) * g_.dilations[1] + 1;
@@ -264,11 +274,12 @@ class Depthwise final : public Step {
     Requantizer requantizer;
     const bool fused = stage.prepare(sums, 0, requantizer);
     for (size_t y = region.y; y < region.y + region.height; ++y, sums.row += g_.output[1]) {
+      run.stop.check();
       size_t slot = slots_ == 1 ? 0 : y * g_.strides[0] / g_.dilations[0] % slots_;
       for (size_t i = 0, tap = 0; i < cells_down_; ++i) {
         const ptrdiff_t line = y * g_.strides[0] + i * kTaps * g_.dilations[0] - g_.padding[0];
         Cells* const start = ring + slot * positions * Vectors;
-        if (held[slot] != line) make_cells<Vectors>(input, region, line, positions, start);
+        if (held[slot] != line) make_cells<Vectors>(run, region, line, positions, start);
         held[slot] = line;
         if ((slot += kTaps) >= slots_) slot -= slots_;
         for (ptrdiff_t j = 0; j < g_.window[1]; ++j)
@@ -297,7 +308,7 @@ class Depthwise final : public Step {
   Type weight_type_;
   const int32_t* weight_zero_points_;
   const uint8_t* weights_ = nullptr;
-  StagePlan stage_;
+  UnboundStage stage_;
 };
 
 }  // namespace

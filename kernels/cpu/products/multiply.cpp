@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "products/backlog.h"
-#include "products/feed.h"
+#include "products/row_loader.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
@@ -16,25 +16,26 @@ constexpr size_t kWarmOutputBytes = 32 << 10;  // fit the first-level cache
 // One thread's part.
 class Multiplier {
  public:
-  Multiplier(const Plan& plan, const Rows& rows, const Weights::Packed& weights,
-             const int32_t* weight_zero_points, const Stage& stage, Span depth)
-      : plan_(plan),
+  Multiplier(const Blocking& blocking, const Rows& rows, const Weights::Packed& weights,
+             const int32_t* weight_zero_points, const Stage& stage, Span depth, StopFlag stop)
+      : blocking_(blocking),
         rows_(rows),
-        packing_(plan.packing),
-        kernel_(plan.kernel),
+        packing_(blocking.packing),
+        kernel_(blocking.kernel),
         weights_(weights),
         weight_zero_points_(weight_zero_points),
         shift_(shift_for(kernel_, rows.type)),
         stage_(stage),
         depth_(depth),
-        feed_(plan, rows, depth, block_),
-        sums_(2 * plan.slab_rows * plan.piece_columns * 4),
+        stop_(stop),
+        loader_(blocking, rows, depth, block_),
+        sums_(2 * blocking.slab_rows * blocking.piece_columns * 4),
         fuses_(may_fuse()),
-        requantizers_(fuses_ ? plan.strip_columns / Requantizer::kColumns * sizeof(Requantizer)
+        requantizers_(fuses_ ? blocking.strip_columns / Requantizer::kColumns * sizeof(Requantizer)
                              : 0),
         backlog_(stage) {
     block_.panel_stride = packing_.panel_stride;
-    block_.sole = plan.slab_rows == plan.block_rows;
+    block_.sole = blocking.slab_rows == blocking.block_rows;
     block_.resume = depth.first > 0;
     if (kernel_.enter) kernel_.enter();
   }
@@ -44,39 +45,41 @@ class Multiplier {
   }
 
   // Fetches `ahead` meanwhile.
-  void run(const Plan::Task& task, Ahead ahead) {
+  void run(const Blocking::Task& task, Ahead ahead) {
     const auto [matrix, block, strip] = task;
-    const size_t top = block * plan_.block_rows, bottom = min(top + plan_.block_rows, plan_.rows);
-    const size_t left = strip * plan_.strip_columns;
-    const size_t right = min(left + plan_.strip_columns, packing_.shape.columns);
+    const size_t top = block * blocking_.block_rows,
+                 bottom = min(top + blocking_.block_rows, blocking_.rows);
+    const size_t left = strip * blocking_.strip_columns;
+    const size_t right = min(left + blocking_.strip_columns, packing_.shape.columns);
     matrix_ = matrix;
     index_ = matrix % packing_.shape.matrices;
     column_sums_ = packing_.column_sums(weights_.data + index_ * packing_.matrix_stride);
-    if (const size_t key = matrix * plan_.strips + strip; key != prepared_ && fuses_) {
+    if (const size_t key = matrix * blocking_.strips + strip; key != prepared_ && fuses_) {
       prepare(place(top, left, right - left));
       prepared_ = key;
     }
 
-    const size_t piece_size = plan_.piece_columns / kLanes * packing_.panel_stride;
+    const size_t piece_size = blocking_.piece_columns / kLanes * packing_.panel_stride;
     const uint8_t* const panels =
-        plan_.strip_of(weights_.data, matrix, strip).next + depth_.first * kLanes * 4;
-    size_t slabs = divide_up(bottom - top, plan_.slab_rows);
-    const size_t calls = slabs * divide_up(right - left, plan_.piece_columns);
+        blocking_.strip_of(weights_.data, matrix, strip).next + depth_.first * kLanes * 4;
+    size_t slabs = divide_up(bottom - top, blocking_.slab_rows);
+    const size_t calls = slabs * divide_up(right - left, blocking_.piece_columns);
     for (size_t row = top, call = 0; row < bottom; row += block_.rows, --slabs) {
+      stop_.check();
       // The last two share their rows, or the very last might have too few to run well.
       block_.rows = slabs == 2 ? round_up(divide_up(bottom - row, 2), kernel_.row_step)
-                               : min(plan_.slab_rows, bottom - row);
-      if (!feed_.holds(matrix, {row, block_.rows})) {
-        feed_.load(matrix, {row, min(plan_.fed_rows, bottom - row)});
+                               : min(blocking_.slab_rows, bottom - row);
+      if (!loader_.holds(matrix, {row, block_.rows})) {
+        loader_.load(matrix, {row, min(blocking_.loaded_rows, bottom - row)});
       }
-      feed_.point(block_, row);
+      loader_.point(block_, row);
       block_.b = panels;
       const Requantizer* requantizer = requantizers_.data<Requantizer>();
-      for (size_t column = left; column < right; column += plan_.piece_columns) {
-        const Sums sums = place(row, column, min(plan_.piece_columns, right - column));
+      for (size_t column = left; column < right; column += blocking_.piece_columns) {
+        const Sums sums = place(row, column, min(blocking_.piece_columns, right - column));
         block_.panels = divide_up(sums.columns, kLanes);
         block_.ahead = ahead.share(call++, 1, calls);
-        if (!plan_.canvas) stage_.prefetch(sums);
+        if (!blocking_.padded) stage_.prefetch(sums);
         if (!fused_) {
           multiply_plainly(sums, row, column);
         } else if (kernel_.fusion == Fusion::kRequantizer) {
@@ -94,12 +97,13 @@ class Multiplier {
 
  private:
   bool may_fuse() const {
-    if (plan_.asymmetric || rows_.zero_points) return false;
-    if (plan_.block_rows <= kernel_.tile_rows) return false;
+    if (blocking_.asymmetric || rows_.zero_points) return false;
+    if (blocking_.block_rows <= kernel_.tile_rows) return false;
     if (kernel_.fusion != Fusion::kBacklog) return kernel_.fusion == Fusion::kRequantizer;
     // The last call's sums have nothing to hide behind.
-    const size_t pieces = divide_up(packing_.shape.columns, plan_.piece_columns);
-    return plan_.slab_rows <= Backlog::kMostRows && plan_.rows * pieces > 2 * plan_.slab_rows;
+    const size_t pieces = divide_up(packing_.shape.columns, blocking_.piece_columns);
+    return blocking_.slab_rows <= Backlog::kMostRows &&
+           blocking_.rows * pieces > 2 * blocking_.slab_rows;
   }
 
   void prepare(const Sums& strip) {
@@ -113,10 +117,10 @@ class Multiplier {
 
   // The stage takes the usual term, za·Σb, at no cost.
   Sums place(size_t row, size_t column, size_t columns) const {
-    Sums sums{sums_.data(), plan_.piece_columns * 4, row, block_.rows, column, columns};
+    Sums sums{sums_.data(), blocking_.piece_columns * 4, row, block_.rows, column, columns};
     if (!rows_.geometry) {
       sums.row += matrix_ * rows_.count;
-    } else if (!plan_.canvas) {
+    } else if (!blocking_.padded) {
       sums.column += matrix_ * packing_.shape.columns;
     }
     if (rows_.type != Type::kFloat32) {
@@ -129,15 +133,15 @@ class Multiplier {
   // Calls `work` on the parts of `sums` that are rows of the output.
   template <class Work>
   void for_each_run(Sums sums, const Work& work) const {
-    if (!plan_.canvas) return work(sums);
+    if (!blocking_.padded) return work(sums);
     uint8_t* const data = sums.data;
-    plan_.canvas->for_each_run(matrix_, sums.row, sums.rows,
-                               [&](size_t skip, size_t pixel, size_t count) {
-                                 sums.data = data + skip * sums.stride;
-                                 sums.row = pixel;
-                                 sums.rows = count;
-                                 work(sums);
-                               });
+    blocking_.padded->for_each_run(matrix_, sums.row, sums.rows,
+                                   [&](size_t skip, size_t pixel, size_t count) {
+                                     sums.data = data + skip * sums.stride;
+                                     sums.row = pixel;
+                                     sums.rows = count;
+                                     work(sums);
+                                   });
   }
 
   // The kernel requantizes the sums in its registers.
@@ -153,7 +157,7 @@ class Multiplier {
 
   // The kernel's next call requantizes the sums, and leaves its own in the other half of `sums_`.
   void multiply_deferred(Sums sums, const Requantizer& requantizer) {
-    if ((second_half_ = !second_half_)) sums.data += plan_.slab_rows * sums.stride;
+    if ((second_half_ = !second_half_)) sums.data += blocking_.slab_rows * sums.stride;
     block_.sums = sums.data;
     block_.sums_stride = sums.stride;
     block_.backlog = backlog_.rows() ? &backlog_ : nullptr;
@@ -166,24 +170,24 @@ class Multiplier {
   void multiply_plainly(Sums sums, size_t row, size_t column) {
     // The misses of writing a large output are hidden among the multiplications, if the kernel is
     // the one that writes it. Sums also wait there between depth_parts.
-    if (size_of(stage_.output_type) == 4 && plan_.sums_fit_output(sums.columns)) {
+    if (size_of(stage_.output_type) == 4 && blocking_.sums_fit_output(sums.columns)) {
       sums.stride = stage_.columns * 4;
       sums.data = static_cast<uint8_t*>(stage_.output) + sums.row * sums.stride + sums.column * 4;
-      block_.cold_sums = plan_.rows * sums.stride > kWarmOutputBytes;
+      block_.cold_sums = blocking_.rows * sums.stride > kWarmOutputBytes;
     }
     block_.sums = sums.data;
     block_.sums_stride = sums.stride;
-    if (plan_.split) {
+    if (blocking_.split) {
       const Weights& all = weights_.weights;
       const size_t first = index_ * packing_.panels * kLanes + column;
-      plan_.split->multiply(block_, feed_.transposed(), all.outliers_of_twos(first),
-                            plan_.by_fours ? all.outliers_of_fours(first) : Outliers{});
+      blocking_.split->multiply(block_, loader_.transposed(), all.outliers_of_twos(first),
+                                blocking_.by_fours ? all.outliers_of_fours(first) : Outliers{});
     } else {
       kernel_.multiply(block_);
     }
 
     if (depth_.first + depth_.count < packing_.shape.depth) return;
-    if (rows_.zero_points || plan_.asymmetric) correct(sums, row);
+    if (rows_.zero_points || blocking_.asymmetric) correct(sums, row);
     for_each_run(sums, [&](const Sums& run) { stage_.finish(run); });
   }
 
@@ -201,13 +205,13 @@ class Multiplier {
       for (size_t r = 0; r < sums.rows; ++r, at += sums.stride) {
         const int32_t za =
             (rows_.zero_points ? rows_.zero_points[sums.row + r] : rows_.zero_point) + shift;
-        const int32_t centred = plan_.asymmetric ? feed_.sum_of_row(row + r) - depth * za : 0;
+        const int32_t centred = blocking_.asymmetric ? loader_.sum_of_row(row + r) - depth * za : 0;
         store(at, load<I32>(at) - za * column_sum - zb * centred);
       }
     }
   }
 
-  const Plan& plan_;
+  const Blocking& blocking_;
   const Rows& rows_;
   const Packing& packing_;
   const MatrixKernel& kernel_;
@@ -216,8 +220,9 @@ class Multiplier {
   const int32_t shift_;
   const Stage& stage_;
   const Span depth_;
+  const StopFlag stop_;
   Block block_{};
-  Feed feed_;
+  RowLoader loader_;
   const Scratch sums_;
   const bool fuses_;            // the kernel may run the output stage
   const Scratch requantizers_;  // one for each piece of the strip
@@ -233,20 +238,22 @@ class Multiplier {
 
 void multiply(const Run& run, const Rows& rows, const Weights::Packed& weights,
               const int32_t* weight_zero_points, const Stage& stage) {
-  const Plan plan(run.pool, rows, weights.weights, weight_zero_points != nullptr);
-  const bool backwards = plan.blocks == 1 && !run.crowded && turns_back(plan.packing.size());
+  const Blocking blocking(run.threads, rows, weights.weights, weight_zero_points != nullptr);
+  const bool backwards =
+      blocking.blocks == 1 && !run.exceeds_cache && turns_back(blocking.packing.size());
   // A single tile of rows has no time to spare for fetching.
-  const bool fetches = plan.block_rows > plan.kernel.tile_rows && plan.depth_parts == 1;
-  const auto after = [&](size_t number, const Plan::Task& task) {
+  const bool fetches = blocking.block_rows > blocking.kernel.tile_rows && blocking.depth_parts == 1;
+  const auto after = [&](size_t number, const Blocking::Task& task) {
     const size_t strip = backwards ? task.strip - 1 : task.strip + 1;  // may wrap
-    if (strip < plan.strips) return plan.strip_of(weights.data, task.matrix, strip);
-    return plan.threads == 1 && number + 1 == plan.tasks() ? run.afterwards : Ahead{};
+    if (strip < blocking.strips) return blocking.strip_of(weights.data, task.matrix, strip);
+    return blocking.threads == 1 && number + 1 == blocking.tasks() ? run.afterwards : Ahead{};
   };
-  for (size_t part = 0; part < plan.depth_parts; ++part) {
-    run.pool.share(plan.threads, plan.tasks(), [&](Tasks& tasks) {
-      Multiplier multiplier(plan, rows, weights, weight_zero_points, stage, plan.part(part));
+  for (size_t part = 0; part < blocking.depth_parts; ++part) {
+    run.threads.share(blocking.threads, blocking.tasks(), [&](Tasks& tasks) {
+      Multiplier multiplier(blocking, rows, weights, weight_zero_points, stage, blocking.part(part),
+                            run.stop);
       for (size_t number; tasks.next(number, backwards);) {
-        const Plan::Task task = plan.task(number);
+        const Blocking::Task task = blocking.task(number);
         multiplier.run(task, fetches ? after(number, task) : Ahead{});
       }
       multiplier.flush();

@@ -26,7 +26,7 @@ GEMMSERVE_INLINE I32 rescale(Rule rule, I32 x, I32 multiplier, I32 exponent) {
 }
 
 // The quick forms below need multipliers under 1, and all but kFloat need |x| under this.
-constexpr int32_t kTameSum = 1 << 29;
+constexpr int32_t kSmallSum = 1 << 29;
 
 // The forms that are not signed round every x as they would a positive one. Under kDouble, their
 // negative results may be one too high, but never rise above 0.

@@ -1,5 +1,7 @@
 #include "products/rows.h"
 
+#include <stdexcept>
+
 #include "simd.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
@@ -155,6 +157,10 @@ void gather_as(const Rows& rows, int32_t shift, size_t depth, Span part, size_t 
 Geometry::Geometry(const Fields& fields) {
   const Shape in = fields.shape("input"), out = fields.shape("output");
   images = in[0];
+  live_images = fields.live_length("input", 0);
+  if (live_images.extent != fields.live_size("input").extent) {
+    throw std::invalid_argument("under a window, only the number of images can have an extent");
+  }
   channels = in[3];
   for (int axis : {0, 1}) {
     const std::string index = std::to_string(axis);

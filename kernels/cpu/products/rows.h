@@ -11,9 +11,17 @@ struct Geometry {
   // From a step's "input", "output" and "window".
   explicit Geometry(const Fields& fields);
 
+  // With this run's number of images.
+  Geometry live(const Run& run) const {
+    Geometry g = *this;
+    g.images = run.live(live_images);
+    return g;
+  }
+
   size_t taps() const { return window[0] * window[1]; }
   size_t output_pixels() const { return images * output[0] * output[1]; }
 
+  Length live_images;
   ptrdiff_t images, channels;
   ptrdiff_t input[2], output[2], window[2], strides[2], dilations[2], padding[2];
 };

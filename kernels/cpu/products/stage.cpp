@@ -67,16 +67,16 @@ template <Form F>
 void fill(Requantizer& __restrict requantizer, const Strip& strip) {
   constexpr bool kFused = F == Form::kFused || F == Form::kSignedFused;
   const Stage& stage = strip.stage;
-  I32 wild{};
+  I32 large{};
   for (size_t v = 0; v * kLanes < strip.width; ++v) {
     const I32 bias = strip.channels<I32>(stage.sum_bias, v);
     const I32 multiplier = strip.channels<I32>(stage.multiplier, v);
-    wild |= (bias >= stage.tame_bias) | (bias <= -stage.tame_bias);
+    large |= (bias >= stage.bias_limit) | (bias <= -stage.bias_limit);
     QuickRescaler& rescaler = requantizer.rescalers[v];
     if (F == Form::kFloat) {
       rescaler.multiplier = multiplier;
-      requantizer.least[v] = U32((bias < -kTameSum) & INT32_MIN);
-      requantizer.most[v] = U32(~((bias > kTameSum) & INT32_MIN));
+      requantizer.least[v] = U32((bias < -kSmallSum) & INT32_MIN);
+      requantizer.most[v] = U32(~((bias > kSmallSum) & INT32_MIN));
     } else if (kFused) {
       rescaler.set_fused(stage.rule, multiplier, strip.channels<I32>(stage.exponent, v));
     } else {
@@ -89,7 +89,7 @@ void fill(Requantizer& __restrict requantizer, const Strip& strip) {
   requantizer.width = strip.width;
   requantizer.form = F;
   requantizer.write_rows = writer_of_rows<F>(strip.width);
-  requantizer.may_wrap = any(wild);
+  requantizer.may_wrap = any(large);
 }
 
 // Any integer output, for vector `v` of a strip.
@@ -150,7 +150,7 @@ void write_floats(const Strip& strip) {
       if (!Plain && stage.addend) {
         x += stage.beta * load_first<F32>(stage.addend + at + v * kLanes, size);
       }
-      store_first(output + at + v * kLanes, clamp(x + biases[v], low, high), size);
+      store_first(output + at + v * kLanes, canonical(clamp(x + biases[v], low, high)), size);
     }
   }
 }
@@ -182,7 +182,7 @@ int64_t reach(Type type, int32_t zero_point) {
   return max(above_least, 255 - above_least);
 }
 
-int32_t tame_bias(const Fields& fields, const Stage& stage, size_t depth) {
+int32_t bias_limit(const Fields& fields, const Stage& stage, size_t depth) {
   if (size_of(stage.output_type) > 1) return 0;
   const Type weights = fields.type("weights");
   const int32_t* zero_points = fields.array<int32_t>("weight_zero_point");
@@ -196,7 +196,7 @@ int32_t tame_bias(const Fields& fields, const Stage& stage, size_t depth) {
   const int64_t input_reach = fields.has("row_zero_point")
                                   ? 255
                                   : reach(fields.type("input"), fields.integer("input_zero_point"));
-  return max<int64_t>(kTameSum - depth * input_reach * weight_reach, 0);
+  return max<int64_t>(kSmallSum - depth * input_reach * weight_reach, 0);
 }
 
 Form form_for(const Stage& stage) {
@@ -224,7 +224,7 @@ void Stage::finish(const Sums& sums) const {
 }
 
 bool Stage::prepare(const Sums& sums, size_t first, Requantizer& requantizer) const {
-  if (tame_bias <= 0) return false;
+  if (bias_limit <= 0) return false;
   const Strip strip{*this, sums, first, min(sums.columns - first, Requantizer::kColumns)};
   with_form(form, [&](auto known) { fill<known()>(requantizer, strip); });
   return !requantizer.may_wrap || rule == Rule::kFloat;
@@ -237,7 +237,7 @@ void Stage::apply_table(const Sums& sums) const {
   for (size_t r = 0; r < rows; ++r) look_up(table, values + r * stride, values + r * stride, count);
 }
 
-StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operand("output")) {
+UnboundStage::UnboundStage(const Fields& fields, size_t depth) : output_(fields.operand("output")) {
   Stage& stage = stage_;
   stage.columns = fields.shape("output").back();
   stage.output_type = fields.type("output");
@@ -262,7 +262,7 @@ StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operan
     stage.rule = Rule(fields.integer("stage.rescale.rule"));
     stage.multiplier = fields.array<int32_t>("stage.rescale.multiplier");
     stage.exponent = fields.array<int32_t>("stage.rescale.exponent");
-    stage.tame_bias = tame_bias(fields, stage, depth);
+    stage.bias_limit = bias_limit(fields, stage, depth);
     stage.form = form_for(stage);
   }
   if (fields.has("stage.residual")) {
@@ -275,7 +275,7 @@ StagePlan::StagePlan(const Fields& fields, size_t depth) : output_(fields.operan
   }
 }
 
-Stage StagePlan::bind(const Run& run) const {
+Stage UnboundStage::bind(const Run& run) const {
   Stage stage = stage_;
   stage.output = run.at(output_);
   stage.sum_bias = run.at<int32_t>(sum_bias_);

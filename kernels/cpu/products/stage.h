@@ -55,7 +55,7 @@ struct Stage {
   const int32_t* exponent = nullptr;
   int32_t zero_point = 0, low = INT32_MIN, high = INT32_MAX;
   // Positive if the sums suit the quick forms of rescale.h: they do up to a bias of this size.
-  int32_t tame_bias = 0;
+  int32_t bias_limit = 0;
   Form form = Form::kFloat;
   uint8_t* residual = nullptr;
   QuantizedSum residual_sum{};
@@ -83,10 +83,10 @@ struct Stage {
 };
 
 // The stage of a `Product` step, before its buffers have addresses.
-class StagePlan {
+class UnboundStage {
  public:
   // `depth` is the number of terms in a sum.
-  StagePlan(const Fields& fields, size_t depth);
+  UnboundStage(const Fields& fields, size_t depth);
   Stage bind(const Run& run) const;
 
  private:

@@ -164,7 +164,7 @@ Memory pack_split(const SplitKernel& kernel, const WeightShape& shape, const voi
       kernel.take_outliers(copy.data(), packing.padded_depth, 4, fours);
     }
     kernel.take_outliers(panel, packing.padded_depth, 2, twos);
-    const size_t judged = min(i + 16, packing.all_panels());  // a few wild panels may come first
+    const size_t judged = min(i + 16, packing.all_panels());  // a few large panels may come first
     if (twos.pairs.size() * kWeightsPerPair > judged * panel_weights) return {};
   }
   const size_t room = packing.all_panels() * panel_weights * 13 / 10;
@@ -240,9 +240,10 @@ Weights::Packed::Packed(const Weights& weights, const Run& run)
   if (data) return;
   const Packing& packing = weights.packing_;
   data = scratch_.data();
-  run.pool.for_ranges(packing.all_panels(), 4, packing.size() / 4, [&](size_t begin, size_t end) {
-    packing.pack(run.at(weights.variable_), scratch_.data(), begin, end);
-  });
+  run.threads.for_ranges(packing.all_panels(), 4, packing.size() / 4,
+                         [&](size_t begin, size_t end) {
+                           packing.pack(run.at(weights.variable_), scratch_.data(), begin, end);
+                         });
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -1,4 +1,4 @@
-// 3×3 convolution by winograd_transforms.h. A block of tiles goes through three phases:
+// Integer 3×3 convolution by winograd_transforms.h. A block of tiles goes through three phases:
 //
 //   input    [position][tile][channel] = Bᵀ·x·B
 //   multiply [position][tile][column]  = one matrix product for each position
@@ -37,14 +37,13 @@ class Filters {
     return zero_points_ ? std::string(reinterpret_cast<const char*>(zero_points_), count_ * 4) : "";
   }
 
-  std::vector<float> taps(const void* weights, size_t filter) const {
+  std::vector<int32_t> taps(const void* weights, size_t filter) const {
     const auto copy = [&](const auto* all) {
-      return std::vector<float>(all + filter * size_, all + (filter + 1) * size_);
+      return std::vector<int32_t>(all + filter * size_, all + (filter + 1) * size_);
     };
-    if (type_ == Type::kFloat32) return copy(static_cast<const float*>(weights));
-    std::vector<float> taps = type_ == Type::kInt8 ? copy(static_cast<const int8_t*>(weights))
-                                                   : copy(static_cast<const uint8_t*>(weights));
-    for (float& tap : taps) tap -= zero_points_ ? zero_points_[filter] : 0;
+    std::vector<int32_t> taps = type_ == Type::kInt8 ? copy(static_cast<const int8_t*>(weights))
+                                                     : copy(static_cast<const uint8_t*>(weights));
+    for (int32_t& tap : taps) tap -= zero_points_ ? zero_points_[filter] : 0;
     return taps;
   }
 
@@ -83,14 +82,13 @@ size_t strip_columns_for(size_t columns) {
   return (kLanes == 16 ? divide_up(panels, divide_up(panels, 4)) : 4) * kLanes;
 }
 
-// The sizes of one method on one layer. Weights are [strip][position][panel], and then for integers
-// the sum of each filter.
+// The sizes of one method on one layer. Weights are [strip][position][panel], and then the sum of
+// each filter.
 struct Layout {
   Layout(const Fields& fields, const Isa& isa, size_t tile)
       : g(fields),
-        is_float(fields.type("input") == Type::kFloat32),
-        cold(!is_float && fields.other_constants() > kColdBytes),
-        kernel(is_float ? isa.kernels.floats : isa.kernels.words),
+        cold(fields.other_constants() > kColdBytes),
+        kernel(isa.kernels.words),
         columns(fields.shape("output")[3]),
         positions((tile + 2) * (tile + 2)),
         tiles_down(divide_up(g.output[0], tile)),
@@ -103,7 +101,7 @@ struct Layout {
         packing(std::string(isa.name) + " winograd " + std::to_string(tile) + " " +
                 Filters(fields).key()) {}
 
-  size_t packed_size() const { return panels_size + (is_float ? 0 : columns * 4); }
+  size_t packed_size() const { return panels_size + columns * 4; }
 
   size_t strip_width(size_t strip) const {
     return min(strip_columns, columns - strip * strip_columns);
@@ -114,7 +112,7 @@ struct Layout {
     return (strip * strip_columns * positions + position * width) * row_size;
   }
 
-  // For one image, so that a batch never changes the method.
+  // For one image.
   size_t cycles() const {
     const size_t tiles = tiles_down * tiles_across;
     const size_t products = tiles * positions * depth * columns / kernel.macs_per_cycle;
@@ -125,22 +123,17 @@ struct Layout {
   size_t reading_cycles(size_t size) const { return cold ? size / 3 : streaming_cycles(size); }
 
   Geometry g;
-  bool is_float;
-  // Other layers push the weights out of the caches. Floats ignore that: their bits show the
-  // method.
-  bool cold;
+  bool cold;  // other layers push the weights out of the caches
   const MatrixKernel& kernel;
   size_t columns, positions, tiles_down, tiles_across;
   size_t depth, row_size, panel_size, strip_columns, panels_size;
   std::string packing;
 };
 
-template <size_t M, bool Float>
+template <size_t M>
 class Winograd final : public Step, Layout {
   static constexpr size_t kSide = M + 2;
-  using Math = Transforms<M, Float>;
-  using Operands = std::conditional_t<Float, F32, I16>;
-  using Sum = std::conditional_t<Float, F32, I32>;
+  using Math = Transforms<M>;
 
  public:
   Winograd(const Fields& fields, const Layout& layout)
@@ -148,7 +141,7 @@ class Winograd final : public Step, Layout {
         input_(fields.operand("input")),
         flip_(sign_flip(fields.type("input"))),
         zero_point_(fields.integer("input_zero_point")),
-        padding_(g.channels * (Float ? 4 : 1), uint8_t(zero_point_)),
+        padding_(g.channels, uint8_t(zero_point_)),
         stage_(fields, 9 * g.channels) {
     const Filters filters(fields);
     weights_ = fields.prepared("weights", packing,
@@ -163,14 +156,14 @@ class Winograd final : public Step, Layout {
 
   void run(const Run& run) const override {
     const Stage stage = stage_.bind(run);
-    const size_t tiles = g.images * tiles_down * tiles_across;
-    const size_t threads = run.pool.threads_for(g.images * cycles());
+    const size_t images = run.live(g.live_images), tiles = images * tiles_down * tiles_across;
+    const size_t threads = run.threads.count_for(images * cycles());
     const size_t most = clamp(kBlockBytes / (positions * row_size), kFewestTiles, kMostTiles);
     if (threads > 1 && tiles < threads * kFewestTiles / 2) {
       return convolve(run, stage, 0, tiles, threads, true);
     }
     const size_t blocks = round_up(divide_up(tiles, most), threads);
-    run.pool.share(threads, blocks, [&](Tasks& tasks) {
+    run.threads.share(threads, blocks, [&](Tasks& tasks) {
       bool fetches = true;  // after one block, small weights are in this core's cache
       for (size_t i; tasks.next(i); fetches = panels_size > second_level_cache() / 2) {
         convolve(run, stage, tiles * i / blocks, tiles * (i + 1) / blocks, 1, fetches);
@@ -180,32 +173,28 @@ class Winograd final : public Step, Layout {
 
  private:
   Memory pack(const Filters& filters, const void* weights) const {
-    using Element = Lane<Operands>;
     const size_t width = kLanes, channels = g.channels;
-    constexpr size_t kGroup = 4 / sizeof(Element);
+    constexpr size_t kGroup = 2;
     Memory packed(packed_size());
     std::memset(packed.data(), 0, packed.size());
-    std::vector<double> sums(channels);
+    std::vector<int32_t> sums(channels);
     for (size_t n = 0; n < columns; ++n) {
-      const std::vector<float> taps = filters.taps(weights, n);
+      const std::vector<int32_t> taps = filters.taps(weights, n);
       for (size_t position = 0; position < positions; ++position) {
         std::fill(sums.begin(), sums.end(), 0);
         for (size_t tap = 0; tap < 9; ++tap) {
-          double factor = Math::kG[position / kSide][tap / 3] * Math::kG[position % kSide][tap % 3];
-          if (!Float) factor = std::round(factor * Math::kScale * Math::kScale);
+          const int32_t factor =
+              Math::kG[position / kSide][tap / 3] * Math::kG[position % kSide][tap % 3];
           if (factor == 0) continue;
           for (size_t c = 0; c < channels; ++c) sums[c] += factor * taps[tap * channels + c];
         }
         const size_t panel =
             panels_at(n / strip_columns, position) + n % strip_columns / width * panel_size;
-        Element* to = reinterpret_cast<Element*>(packed.data() + panel) + n % width * kGroup;
+        int16_t* to = reinterpret_cast<int16_t*>(packed.data() + panel) + n % width * kGroup;
         for (size_t c = 0; c < channels; ++c)
           to[c / kGroup * width * kGroup + c % kGroup] = sums[c];
       }
-      if (!Float) {
-        store<int32_t>(packed.data() + panels_size + n * 4,
-                       std::accumulate(taps.begin(), taps.end(), 0.0));
-      }
+      store(packed.data() + panels_size + n * 4, std::accumulate(taps.begin(), taps.end(), 0));
     }
     return packed;
   }
@@ -224,7 +213,7 @@ class Winograd final : public Step, Layout {
     uint8_t* const inputs = scratch.data();
     uint8_t* const sums = inputs + positions * input_stride;
     const auto each = [&](size_t count, const auto& work) {
-      run.pool.share(threads, count, [&](Tasks& tasks) {
+      run.threads.share(threads, count, [&](Tasks& tasks) {
         for (size_t i; tasks.next(i);) work(i);
       });
     };
@@ -234,8 +223,9 @@ class Winograd final : public Step, Layout {
       transform_input(run.at(input_), begin + i, inputs + order.row_of(begin + i) * row_stride,
                       input_stride);
     });
-    const bool backwards = batch == 1 && !run.crowded &&
-                           tiles == g.images * tiles_down * tiles_across && turns_back(panels_size);
+    const bool backwards = batch == 1 && !run.exceeds_cache &&
+                           tiles == run.live(g.live_images) * tiles_down * tiles_across &&
+                           turns_back(panels_size);
     for (size_t done = 0; done < strips; done += batch) {
       const size_t first = backwards ? strips - 1 - done : done;
       each(batch * positions, [&](size_t i) {
@@ -270,8 +260,7 @@ class Winograd final : public Step, Layout {
   }
 
   void transform_input(const uint8_t* input, size_t tile, uint8_t* to, size_t stride) const {
-    constexpr size_t kElement = Float ? 4 : 1,
-                     kChannels = sizeof(Operands) / sizeof(Lane<Operands>);
+    constexpr size_t kChannels = 2 * kLanes;
     const size_t channels = g.channels, tile_row = tile / tiles_across;
     const ptrdiff_t top = tile_row % tiles_down * M - g.padding[0];
     const ptrdiff_t left = tile % tiles_across * M - g.padding[1];
@@ -281,28 +270,22 @@ class Winograd final : public Step, Layout {
       for (size_t j = 0; j < kSide; ++j) {
         const size_t y = top + i, x = left + j;
         const bool inside = y < size_t(g.input[0]) && x < size_t(g.input[1]);
-        pixels[i][j] = inside ? input + ((first_line + y) * g.input[1] + x) * channels * kElement
-                              : padding_.data();
+        pixels[i][j] =
+            inside ? input + ((first_line + y) * g.input[1] + x) * channels : padding_.data();
       }
     }
     const I16 flip = splat<I16>(flip_);
     const size_t lines[] = {wanted(0, tile_row % tiles_down), wanted(1, tile % tiles_across)};
     for (size_t next = 0; next < channels; next += kChannels) {
       const size_t c = min(next, channels - kChannels);  // the last vector overlaps
-      uint8_t* at = to + c * sizeof(Lane<Operands>);
-      transform_tile<Operands, kSide, kSide>(
-          [&](size_t i, size_t j) {
-            if constexpr (Float) {
-              return load<F32>(pixels[i][j] + c * 4);
-            } else {
-              return widen_to_words(pixels[i][j] + c) ^ flip;
-            }
-          },
+      uint8_t* at = to + c * sizeof(int16_t);
+      transform_tile<I16, kSide, kSide>(
+          [&](size_t i, size_t j) { return widen_to_words(pixels[i][j] + c) ^ flip; },
           [&](auto& x, auto& y, int axis)
               __attribute__((always_inline)) { Math::input(x, y, lines[axis]); },
-          [&](size_t i, size_t j, Operands x) {
-            // Centres integer inputs on 128, which halves the largest result.
-            if (!Float && i == 1 && j == 1) x -= splat<Operands>(128 * Math::kOnes);
+          [&](size_t i, size_t j, I16 x) {
+            // Centres the inputs on 128, which halves the largest result.
+            if (i == 1 && j == 1) x -= splat<I16>(128 * Math::kOnes);
             store(at, x);
             at += stride;
           });
@@ -322,12 +305,11 @@ class Winograd final : public Step, Layout {
         for (size_t c = 0; c < width; c += kLanes) {
           const uint8_t* const from = row + c * 4;
           uint8_t* const to = pixels.data() + tile * M * pixel_size + c * 4;
-          transform_tile<Sum, kSide, M>(
-              [&](size_t i, size_t j) { return load<Sum>(from + (i * kSide + j) * stride); },
+          transform_tile<I32, kSide, M>(
+              [&](size_t i, size_t j) { return load<I32>(from + (i * kSide + j) * stride); },
               [](auto& x, auto& y, int) __attribute__((always_inline)) { Math::output(x, y); },
-              [&](size_t i, size_t j, Sum x) {
-                if constexpr (!Float) x = Math::unscale(x);
-                store(to + i * line_size + j * pixel_size, x);
+              [&](size_t i, size_t j, I32 x) {
+                store(to + i * line_size + j * pixel_size, Math::unscale(x));
               });
         }
       }
@@ -338,7 +320,7 @@ class Winograd final : public Step, Layout {
                 min(count * M, g.output[1] - x),
                 column,
                 width,
-                Float ? nullptr : reinterpret_cast<const int32_t*>(weights_ + panels_size) + column,
+                reinterpret_cast<const int32_t*>(weights_ + panels_size) + column,
                 zero_point_ + flip_ - 128};
       for (size_t i = 0; i < min(M, g.output[0] - y); ++i) {
         stage.finish(line);
@@ -353,41 +335,37 @@ class Winograd final : public Step, Layout {
   uint8_t flip_;
   int32_t zero_point_;
   std::vector<uint8_t> padding_;  // one pixel
-  StagePlan stage_;
+  UnboundStage stage_;
   const uint8_t* weights_;
 };
 
 template <size_t M>
 Step* make_if_possible(const Fields& fields, const Layout& layout) {
-  using Math = Transforms<M, false>;
+  using Math = Transforms<M>;
   if (!fields.has_room("weights", layout.packing, layout.packed_size())) return nullptr;
-  if (layout.is_float) return new Winograd<M, true>(fields, layout);
   const Filters::Magnitudes largest = Filters(fields).magnitudes(fields);
   const bool exact =
       largest.tap <= Math::kLargestWeight && largest.filter * 128 << Math::kShift <= INT32_MAX;
-  return exact ? new Winograd<M, false>(fields, layout) : nullptr;
+  return exact ? new Winograd<M>(fields, layout) : nullptr;
 }
 
 }  // namespace
 
 Step* make_winograd(const Fields& fields, const Isa& isa) {
   const Geometry g(fields);
-  const Type type = fields.type("input");
   const auto fits = [&](int axis) {
     return g.window[axis] == 3 && g.strides[axis] == 1 && g.dilations[axis] == 1;
   };
-  const size_t fewest_channels = type == Type::kFloat32 ? kLanes : 2 * kLanes;
-  if (!fits(0) || !fits(1) || size_t(g.channels) < fewest_channels ||
-      !fields.is_constant("weights")) {
+  if (fields.type("input") == Type::kFloat32 || !fits(0) || !fits(1) ||
+      size_t(g.channels) < 2 * kLanes || !fields.is_constant("weights")) {
     return nullptr;
   }
-  const MatrixKernel& direct = type == Type::kFloat32 ? isa.kernels.floats : isa.kernels.bytes;
+  const MatrixKernel& direct = isa.kernels.bytes;
   const size_t weights = fields.size("weights");
   const Layout large(fields, isa, 4), small(fields, isa, 2);
   // The direct methods skip padding or split their weights, and so save a tenth.
   const size_t products = g.output[0] * g.output[1] * weights / direct.macs_per_cycle;
-  const size_t direct_cycles = max(type == Type::kFloat32 ? products : products * 9 / 10,
-                                   large.reading_cycles(weights * size_of(type)));
+  const size_t direct_cycles = max(products * 9 / 10, large.reading_cycles(weights));
   Step* step = nullptr;
   if (large.cycles() < min(small.cycles(), direct_cycles))
     step = make_if_possible<4>(fields, large);

@@ -4,7 +4,7 @@
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-// For a Conv of one group. Null unless Winograd's method applies, is quicker, and has room.
+// For a Conv of one group. Null unless Winograd's method is exact, is quicker, and has room.
 Step* make_winograd(const Fields& fields, const Isa& isa);
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -117,7 +117,8 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
   GEMMSERVE_UNROLL
   for (size_t r = 0; r < Rows; ++r) {
     GEMMSERVE_UNROLL
-    for (size_t p = 0; p < Panels; ++p) store(out + r * stride + p * sizeof(Sum), sums[r][p]);
+    for (size_t p = 0; p < Panels; ++p)
+      store(out + r * stride + p * sizeof(Sum), finished_sum(sums[r][p]));
   }
 }
 

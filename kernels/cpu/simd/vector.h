@@ -31,7 +31,7 @@ constexpr size_t kLanes = kVectorBytes / 4;  // of F32 and I32
 #if defined(__FMA__) || defined(__aarch64__)
 constexpr bool kQuickFma = true;
 #else
-constexpr bool kQuickFma = false;  // each lane is a call into the C library
+constexpr bool kQuickFma = false;  // it is made from doubles
 #endif
 
 // No alignment is needed. `V` may be a scalar too. With std::memcpy under _FORTIFY_SOURCE, which is
@@ -72,6 +72,13 @@ template <class V>
 GEMMSERVE_INLINE V clamp(V x, V low, V high) {
   return min(high, max(low, x));
 }
+
+// Every NaN becomes 7FC00000. Processors differ in the sign and payload of those that they make.
+GEMMSERVE_INLINE F32 canonical(F32 x) { return x == x ? x : splat<F32>(__builtin_nanf("")); }
+
+// A sum of products as the contract gives it: a float one has no -0, and only one NaN.
+GEMMSERVE_INLINE F32 finished_sum(F32 sum) { return canonical(sum + 0.0f); }
+GEMMSERVE_INLINE I32 finished_sum(I32 sum) { return sum; }
 
 GEMMSERVE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 

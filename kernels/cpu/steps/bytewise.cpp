@@ -13,28 +13,29 @@ class Concat final : public Step {
 
  public:
   explicit Concat(const Fields& fields)
-      : output_(fields.operand("output")), rows_(fields.shape("output")[0]) {
-    const size_t element = size_of(fields.type("output"));
+      : output_(fields.operand("output")),
+        rows_(fields.live_length("output", 0)),
+        width_(row_bytes(fields, "output")) {
     for (size_t i = 0, count = fields.length("inputs"); i < count; ++i) {
       const std::string index = std::to_string(i);
       parts_.push_back({fields.operand("inputs." + index), fields.array<uint8_t>("tables." + index),
-                        width_, fields.shape("inputs." + index)[1] * element});
-      width_ += parts_.back().width;
+                        row_bytes(fields, "inputs." + index)});
     }
   }
 
   std::string kernel() const override { return "concat"; }
 
   void run(const Run& run) const override {
-    const size_t height = tile_height(), wide = divide_up(width_, kTileBytes);
-    const size_t tiles = divide_up(rows_, height) * wide;
-    const size_t cycles = rows_ * (width_ / 8 + 2 * parts_.size());
-    run.pool.for_ranges(tiles, 1, cycles, [&](size_t begin, size_t end) {
+    const size_t rows = run.live(rows_), width = run.live(width_);
+    const size_t height = tile_height(rows, width), wide = divide_up(width, kTileBytes);
+    const size_t tiles = divide_up(rows, height) * wide;
+    const size_t cycles = rows * (width / 8 + 2 * parts_.size());
+    run.threads.for_ranges(tiles, 1, cycles, [&](size_t begin, size_t end) {
       const Scratch mapped(kTileBytes);
       size_t row = begin / wide * height, left = begin % wide * kTileBytes;
       for (size_t tile = begin; tile < end; ++tile) {
-        write_tile(run, row, min(height, rows_ - row), left, left + kTileBytes, mapped.data());
-        left = left + kTileBytes < width_ ? left + kTileBytes : 0;
+        write_tile(run, row, min(height, rows - row), left, left + kTileBytes, mapped.data());
+        left = left + kTileBytes < width ? left + kTileBytes : 0;
         if (left == 0) row += height;
       }
     });
@@ -44,31 +45,40 @@ class Concat final : public Step {
   struct Part {
     Operand input;
     const uint8_t* table;
-    size_t left, width;  // in bytes
+    Length width;  // in bytes
   };
+
+  static Length row_bytes(const Fields& fields, Fields::Path path) {
+    const auto [each, extent] = fields.live_length(path, 1);
+    return {each * size_of(fields.type(path)), extent};
+  }
 
   // Short turns keep all inputs and the output streaming at once, which is up to twice as quick
   // from memory. Within the caches they only add work.
-  size_t tile_height() const {
-    const bool streams = rows_ * width_ >= kUncachedBytes;
+  size_t tile_height(size_t rows, size_t width) const {
+    const bool streams = rows * width >= kUncachedBytes;
     const size_t bytes = streams ? min(kShortTurnBytes * parts_.size(), kTileBytes) : kTileBytes;
-    return max<size_t>(bytes / width_, 1);
+    return max<size_t>(bytes / width, 1);
   }
 
   void write_tile(const Run& run, size_t row, size_t rows, size_t left, size_t right,
                   uint8_t* mapped) const {
+    const size_t stride = run.live(width_);
+    size_t part_right = 0;
     for (const Part& part : parts_) {
-      const size_t begin = max(left, part.left), end = min(right, part.left + part.width);
+      const size_t width = run.live(part.width), part_left = part_right;
+      part_right += width;
+      const size_t begin = max(left, part_left), end = min(right, part_right);
       if (begin >= end) continue;
-      const uint8_t* from = run.at(part.input) + row * part.width + (begin - part.left);
-      uint8_t* to = run.at(output_) + row * width_ + begin;
+      const uint8_t* from = run.at(part.input) + row * width + (begin - part_left);
+      uint8_t* to = run.at(output_) + row * stride + begin;
       if (!part.table) {
-        spread(from, to, rows, end - begin, width_);
+        spread(from, to, rows, end - begin, stride);
       } else if (rows == 1) {
         look_up(part.table, from, to, end - begin);
       } else {
-        look_up(part.table, from, mapped, rows * part.width);
-        spread(mapped, to, rows, part.width, width_);
+        look_up(part.table, from, mapped, rows * width);
+        spread(mapped, to, rows, width, stride);
       }
     }
   }
@@ -104,7 +114,7 @@ class Concat final : public Step {
   }
 
   Operand output_;
-  size_t rows_, width_ = 0;
+  Length rows_, width_;
   std::vector<Part> parts_;
 };
 
@@ -113,14 +123,15 @@ class Lookup final : public Step {
   explicit Lookup(const Fields& fields)
       : input_(fields.operand("input")),
         output_(fields.operand("output")),
-        size_(fields.size("input")),
+        size_(fields.live_size("input")),
         words_(fields.type("input") == Type::kInt16),
         table_(fields.array<uint8_t>("table")) {}
 
   std::string kernel() const override { return "lookup"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(size_, kCacheLine, size_ / 2, [&](size_t begin, size_t end) {
+    const size_t size = run.live(size_);
+    run.threads.for_ranges(size, kCacheLine, size / 2, [&](size_t begin, size_t end) {
       if (!words_) {
         return look_up(table_, run.at(input_) + begin, run.at(output_) + begin, end - begin);
       }
@@ -133,7 +144,7 @@ class Lookup final : public Step {
 
  private:
   Operand input_, output_;
-  size_t size_;
+  Length size_;
   bool words_;
   const uint8_t* table_;
 };
@@ -144,13 +155,14 @@ class Add final : public Step {
       : a_(fields.operand("a")),
         b_(fields.operand("b")),
         output_(fields.operand("output")),
-        size_(fields.size("output")),
+        size_(fields.live_size("output")),
         sum_(fields, "sum", fields.type("a"), fields.type("b"), fields.type("output")) {}
 
   std::string kernel() const override { return "add"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(size_, kCacheLine, size_ / 2, [&](size_t begin, size_t end) {
+    const size_t size = run.live(size_);
+    run.threads.for_ranges(size, kCacheLine, size / 2, [&](size_t begin, size_t end) {
       sum_.apply({run.at(a_) + begin}, {run.at(b_) + begin}, {run.at(output_) + begin},
                  end - begin);
     });
@@ -158,7 +170,7 @@ class Add final : public Step {
 
  private:
   Operand a_, b_, output_;
-  size_t size_;
+  Length size_;
   QuantizedSum sum_;
 };
 

@@ -11,7 +11,7 @@ Cycle channel_cycle(const Fields& fields, Fields::Path path) {
 
 CycleReader::CycleReader(const Cycle& cycle) : cycle_(cycle) {
   const size_t period = cycle.count * cycle.run;
-  if (cycle.values && period <= kChunk) spell(0, period + kChunk);
+  if (cycle.values && period <= kChunk) expand(0, period + kChunk);
 }
 
 const int32_t* CycleReader::at(size_t first) {
@@ -24,12 +24,12 @@ const int32_t* CycleReader::at(size_t first) {
     return static_cast<const int32_t*>(cycle_.values) + first;
   }
   const size_t channel = first % cycle_.run + kChunk <= cycle_.run ? first / cycle_.run : SIZE_MAX;
-  if (channel == SIZE_MAX || channel != channel_) spell(first, kChunk);
+  if (channel == SIZE_MAX || channel != channel_) expand(first, kChunk);
   channel_ = channel;
   return buffer_;
 }
 
-void CycleReader::spell(size_t first, size_t length) {
+void CycleReader::expand(size_t first, size_t length) {
   const auto* values = static_cast<const int32_t*>(cycle_.values);
   const size_t run = cycle_.count == 1 ? length : cycle_.run;
   size_t channel = first / run, skipped = first % run;

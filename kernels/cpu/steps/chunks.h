@@ -19,7 +19,7 @@ struct Cycle {
 // A step's array of one value a channel, for an input of [outer, channels, inner]. May be absent.
 Cycle channel_cycle(const Fields& fields, Fields::Path path);
 
-// Spells out a cycle for one thread, and keeps whatever the next chunk can use again.
+// Expands a cycle for one thread, and keeps whatever the next chunk can use again.
 class CycleReader {
  public:
   explicit CycleReader(const Cycle& cycle);
@@ -28,7 +28,7 @@ class CycleReader {
   const int32_t* at(size_t first);
 
  private:
-  void spell(size_t first, size_t length);
+  void expand(size_t first, size_t length);
 
   const Cycle cycle_;
   size_t channel_ = SIZE_MAX;  // that fills the buffer, if just one does
@@ -40,7 +40,7 @@ struct Chunk {
 };
 
 // Stands in for a tensor's last chunk, if that is short.
-class Spare {
+class TailBuffer {
  public:
   const uint8_t* read(const uint8_t* tensor, size_t element, Chunk chunk) {
     const uint8_t* from = tensor + chunk.first * element;

@@ -32,7 +32,7 @@ class Quantize final : public Step {
   explicit Quantize(const Fields& fields)
       : input_(fields.operand("input")),
         output_(fields.operand("output")),
-        size_(fields.size("input")),
+        size_(fields.live_size("input")),
         scale_(channel_cycle(fields, "scale")),
         levels_(fields),
         ties_away_(fields.integer("ties_away")),
@@ -41,12 +41,13 @@ class Quantize final : public Step {
   std::string kernel() const override { return "quantize"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(size_, kChunk, size_ / 2, [&](size_t begin, size_t end) {
+    const size_t size = run.live(size_);
+    run.threads.for_ranges(size, kChunk, size / 2, [&](size_t begin, size_t end) {
       CycleReader scales(scale_);
       LevelWriter writer(levels_, run.at(output_), run.at(input_), Type::kFloat32);
-      Spare spare;
+      TailBuffer tail;
       for_chunks(begin, end, [&](Chunk chunk) {
-        const uint8_t* x = spare.read(run.at(input_), sizeof(float), chunk);
+        const uint8_t* x = tail.read(run.at(input_), sizeof(float), chunk);
         const bool numbers = quantize(x, scales.at(chunk.first), writer, chunk);
         if (!numbers && !label_.empty()) throw NotFinite{label_};
       });
@@ -77,7 +78,7 @@ class Quantize final : public Step {
   }
 
   Operand input_, output_;
-  size_t size_;
+  Length size_;
   Cycle scale_;
   Levels levels_;
   bool ties_away_;
@@ -90,18 +91,19 @@ class QuantizeRows final : public Step {
       : input_(fields.operand("input")),
         output_(fields.operand("output")),
         scale_(fields.operand("scale")),
-        rows_(fields.shape("input")[0]),
-        length_(fields.shape("input")[1]),
+        rows_(fields.live_length("input", 0)),
+        length_(fields.live_length("input", 1)),
         label_(fields.text("label")) {}
 
   std::string kernel() const override { return "quantize_rows"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(rows_, 1, rows_ * (length_ / 2 + 30), [&](size_t begin, size_t end) {
+    const size_t rows = run.live(rows_), length = run.live(length_);
+    run.threads.for_ranges(rows, 1, rows * (length / 2 + 30), [&](size_t begin, size_t end) {
       for (size_t row = begin; row < end; ++row) {
-        const float* x = run.at<float>(input_) + row * length_;
-        const float scale = run.at<float>(scale_)[row] = scale_of(x, length_);
-        quantize(x, scale, run.at(output_) + row * length_, length_);
+        const float* x = run.at<float>(input_) + row * length;
+        const float scale = run.at<float>(scale_)[row] = scale_of(x, length);
+        quantize(x, scale, run.at(output_) + row * length, length);
       }
     });
   }
@@ -132,7 +134,7 @@ class QuantizeRows final : public Step {
   }
 
   Operand input_, output_, scale_;
-  size_t rows_, length_;
+  Length rows_, length_;
   std::string label_;
 };
 
@@ -140,13 +142,13 @@ class QuantizeRows final : public Step {
 struct Integers {
   explicit Integers(const Fields& fields)
       : type(fields.type("input")),
-        size(fields.size("input")),
+        size(fields.live_size("input")),
         zero_point(channel_cycle(fields, "input_zero_point")),
         bias(fields.operand("bias")),
         bias_count(fields.has("bias") ? fields.size("bias") : 0) {}
 
   Type type;
-  size_t size;
+  Length size;
   Cycle zero_point;
   Operand bias;
   size_t bias_count;
@@ -154,7 +156,7 @@ struct Integers {
 
 struct Centred {
   const int32_t* values;
-  bool tame;  // all are within ±kTameSum
+  bool small;  // all are within ±kSmallSum
 };
 
 class IntegerReader {
@@ -169,7 +171,7 @@ class IntegerReader {
 
   // sat32(q - zero point + bias)
   Centred read(Chunk chunk) {
-    const uint8_t* q = spare_.read(input_, size_of(type_), chunk);
+    const uint8_t* q = tail_.read(input_, size_of(type_), chunk);
     const int32_t *zero_point = zero_point_.at(chunk.first), *bias = bias_.at(chunk.first);
     return with_integer_type(type_, [&](auto zero) {
       return centre(reinterpret_cast<const decltype(zero)*>(q), zero_point, bias);
@@ -183,7 +185,7 @@ class IntegerReader {
     if (type_ == Type::kInt32 || biased_) {
       return work([x = read(chunk).values](size_t i) { return load<I32>(x + i); });
     }
-    const uint8_t* bytes = spare_.read(input_, size_of(type_), chunk);
+    const uint8_t* bytes = tail_.read(input_, size_of(type_), chunk);
     const int32_t* zero_point = zero_point_.at(chunk.first);
     with_integer_type(type_, [&](auto zero) {
       work([q = reinterpret_cast<const decltype(zero)*>(bytes), zero_point](size_t i) {
@@ -193,12 +195,12 @@ class IntegerReader {
     });
   }
 
-  // Likewise for int32 with a bias, in the hope that all values are tame. If this returns false,
+  // Likewise for int32 with a bias, in the hope that all values are small. If this returns false,
   // they were not, or the input is of another kind, and `work` has yet to be done.
   template <class Work>
-  bool read_if_tame(Chunk chunk, const Work& work) {
+  bool read_if_small(Chunk chunk, const Work& work) {
     if (type_ != Type::kInt32 || !centred_ || !biased_) return false;
-    const uint8_t* q = spare_.read(input_, sizeof(int32_t), chunk);
+    const uint8_t* q = tail_.read(input_, sizeof(int32_t), chunk);
     const int32_t* bias = bias_.at(chunk.first);
     U32 terms{};
     work([=, &terms](size_t i) __attribute__((always_inline)) {
@@ -210,7 +212,7 @@ class IntegerReader {
   }
 
  private:
-  static constexpr uint32_t kLarge = kTameSum / 4;
+  static constexpr uint32_t kLarge = kSmallSum / 4;
 
   // Given all bits of each term + kLarge.
   static bool are_small(U32 terms) { return !any(I32(terms >= 2 * kLarge)); }
@@ -232,20 +234,20 @@ class IntegerReader {
       }
       store(values_ + i, x);
     }
-    const bool tame = (centred_ || !kWide) && are_small(terms);
-    if (in_place) return {reinterpret_cast<const int32_t*>(q), tame};
-    for (size_t i = 0; !tame && i < kChunk; ++i) {
+    const bool small = (centred_ || !kWide) && are_small(terms);
+    if (in_place) return {reinterpret_cast<const int32_t*>(q), small};
+    for (size_t i = 0; !small && i < kChunk; ++i) {
       const int64_t x = int64_t{q[i]} - zero_point[i] + (bias ? bias[i] : 0);
       values_[i] = clamp<int64_t>(x, INT32_MIN, INT32_MAX);
     }
-    return {values_, tame};
+    return {values_, small};
   }
 
   Type type_;
   bool centred_, biased_;
   const uint8_t* input_;
   CycleReader zero_point_, bias_;
-  Spare spare_;
+  TailBuffer tail_;
   alignas(kCacheLine) int32_t values_[kChunk];
 };
 
@@ -260,14 +262,15 @@ class Dequantize final : public Step {
   std::string kernel() const override { return "dequantize"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(integers_.size, kChunk, integers_.size / 2, [&](size_t begin, size_t end) {
+    const size_t size = run.live(integers_.size);
+    run.threads.for_ranges(size, kChunk, size / 2, [&](size_t begin, size_t end) {
       IntegerReader reader(integers_, run.at(input_), run.at<int32_t>(integers_.bias));
       CycleReader scales(scale_);
-      Spare spare;
+      TailBuffer tail;
       for_chunks(begin, end, [&](Chunk chunk) {
         const int32_t* scale = scales.at(chunk.first);
         reader.read_lazily(chunk, [&](auto value) {
-          spare.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
+          tail.write(run.at(output_), sizeof(float), chunk, [=](uint8_t* to) {
             for (size_t i = 0; i < chunk.count; i += kLanes) {
               fetch_ahead(to + 4 * i);
               store(to + 4 * i, to_float(value(i)) * load<F32>(scale + i));
@@ -322,7 +325,8 @@ class Requantize final : public Step {
   void run(const Run& run) const override {
     const uint8_t* input = run.at(input_);
     uint8_t* output = run.at(output_);
-    run.pool.for_ranges(integers_.size, kChunk, integers_.size / 2, [&](size_t begin, size_t end) {
+    const size_t size = run.live(integers_.size);
+    run.threads.for_ranges(size, kChunk, size / 2, [&](size_t begin, size_t end) {
       if (tabulated_) return look_up(table_, input + begin, output + begin, end - begin);
       convert(input, run.at<int32_t>(integers_.bias), output, begin, end);
     });
@@ -337,9 +341,9 @@ class Requantize final : public Step {
     for_chunks(begin, end, [&](Chunk chunk) {
       const int32_t *m = multipliers.at(chunk.first), *e = exponents.at(chunk.first);
       const auto quickly = [&](auto value) { write_quickly(value, m, e, writer, chunk); };
-      if (quick_ && reader.read_if_tame(chunk, quickly)) return;
-      const auto [x, tame] = reader.read(chunk);
-      if (quick_ && tame) return quickly([x = x](size_t i) { return load<I32>(x + i); });
+      if (quick_ && reader.read_if_small(chunk, quickly)) return;
+      const auto [x, small] = reader.read(chunk);
+      if (quick_ && small) return quickly([x = x](size_t i) { return load<I32>(x + i); });
       write(x, m, e, writer, chunk);
     });
   }
@@ -358,7 +362,7 @@ class Requantize final : public Step {
     });
   }
 
-  // For tame values.
+  // For small values.
   template <class Value>
   void write_quickly(Value value, const int32_t* m, const int32_t* e, LevelWriter& writer,
                      Chunk chunk) const {

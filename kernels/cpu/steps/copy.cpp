@@ -7,7 +7,8 @@ namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
 struct Axis {
-  size_t length, from_stride, to_stride;
+  Length length;
+  size_t from_stride, to_stride;
 };
 
 template <class T>
@@ -18,41 +19,47 @@ class Copy final : public Step {
 
  public:
   explicit Copy(const Fields& fields)
-      : input_(fields.operand("input")), output_(fields.operand("output")) {
-    input_.offset += fields.integer("start") * sizeof(T);
+      : input_(fields.operand("input")),
+        output_(fields.operand("output")),
+        start_(fields.integer("start")),
+        size_(fields.live_size("output")) {
     const Shape shape = fields.shape("output");
-    for (size_t axis = shape.size(); axis-- > 0; size_ *= shape[axis]) {
-      const Axis next{shape[axis], size_t(fields.integer("strides." + std::to_string(axis))),
-                      size_};
+    for (size_t axis = shape.size(), stride = 1; axis-- > 0; stride *= shape[axis]) {
+      const Axis next{fields.live_length("output", axis),
+                      size_t(fields.integer("strides." + std::to_string(axis))), stride};
       if (axis + 1 == shape.size()) {
         across_ = next;
-      } else if (next.from_stride == 1 && across_.from_stride > 1 && down_.length == 1) {
+      } else if (next.from_stride == 1 && across_.from_stride > 1 && !transposes_) {
         down_ = next;
+        transposes_ = shape[axis] > 1;
       } else {
         outer_.push_back(next);
       }
     }
   }
 
-  std::string kernel() const override { return down_.length > 1 ? "transpose" : "copy"; }
+  std::string kernel() const override { return transposes_ ? "transpose" : "copy"; }
 
   void run(const Run& run) const override {
-    const size_t width = down_.length > 1 ? kTile : 64 * kTile;
-    const size_t height = across_.length < kSide ? 16 * kTile : kTile;
-    const size_t wide = divide_up(across_.length, width), tall = divide_up(down_.length, height);
-    const size_t tiles = size_ / across_.length / down_.length * wide * tall;
-    run.pool.for_ranges(tiles, 1, size_ * sizeof(T) / 4, [&](size_t begin, size_t end) {
+    const size_t size = run.live(size_), across = run.live(across_.length),
+                 down = run.live(down_.length);
+    const size_t width = transposes_ ? kTile : 64 * kTile;
+    const size_t height = across < kSide ? 16 * kTile : kTile;
+    const size_t wide = divide_up(across, width), tall = divide_up(down, height);
+    const size_t tiles = size / across / down * wide * tall;
+    run.threads.for_ranges(tiles, 1, size * sizeof(T) / 4, [&](size_t begin, size_t end) {
       for (size_t tile = begin; tile < end; ++tile) {
         const size_t x = tile % wide * width, y = tile / wide % tall * height;
-        const T* from = run.at<T>(input_) + x * across_.from_stride + y;
+        const T* from = run.at<T>(input_) + start_ + x * across_.from_stride + y;
         T* to = run.at<T>(output_) + x + y * down_.to_stride;
         size_t rest = tile / wide / tall;
         for (const Axis& axis : outer_) {
-          from += rest % axis.length * axis.from_stride;
-          to += rest % axis.length * axis.to_stride;
-          rest /= axis.length;
+          const size_t length = run.live(axis.length);
+          from += rest % length * axis.from_stride;
+          to += rest % length * axis.to_stride;
+          rest /= length;
         }
-        copy_tile(from, to, min(height, down_.length - y), min(width, across_.length - x));
+        copy_tile(from, to, min(height, down - y), min(width, across - x));
       }
     });
   }
@@ -117,8 +124,10 @@ class Copy final : public Step {
   }
 
   Operand input_, output_;
-  size_t size_ = 1;
-  Axis across_{}, down_{1, 1, 0};
+  size_t start_;
+  Length size_;
+  Axis across_{}, down_{{1}, 1, 0};
+  bool transposes_ = false;
   std::vector<Axis> outer_;  // innermost first
 };
 

@@ -58,7 +58,7 @@ class Pointwise final : public Step {
         scale_(fields.operand("scale")),
         addend_(fields.operand("addend")),
         bias_(fields.operand("bias")),
-        size_(fields.size("input")),
+        size_(fields.live_size("input")),
         channels_(fields.shape("input").back()),
         low_(fields.real("low")),
         high_(fields.real("high")),
@@ -68,9 +68,10 @@ class Pointwise final : public Step {
   std::string kernel() const override { return "pointwise"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(size_, kChunk, size_, [&](size_t begin, size_t end) {
+    const size_t size = run.live(size_);
+    run.threads.for_ranges(size, kChunk, size, [&](size_t begin, size_t end) {
       CycleReader scales({run.at(scale_), channels_}), biases({run.at(bias_), channels_});
-      Spare input, addend, output;
+      TailBuffer input, addend, output;
       for_chunks(begin, end, [&](Chunk chunk) {
         const Terms terms{input.read(run.at(input_), 4, chunk),
                           run.at(addend_) ? addend.read(run.at(addend_), 4, chunk) : nullptr,
@@ -102,20 +103,21 @@ class Pointwise final : public Step {
     }
   }
 
-  template <class Function>
-  void write(Terms terms, uint8_t* to, Function curve) const {
+  template <class Callable>
+  void write(Terms terms, uint8_t* to, Callable curve) const {
     const F32 low = splat<F32>(low_), high = splat<F32>(high_);
     for (size_t i = 0; i < terms.count; i += kLanes) {
       F32 x = load<F32>(terms.x + 4 * i);
       if (terms.scale) x *= load<F32>(terms.scale + i);
       if (terms.addend) x += load<F32>(terms.addend + 4 * i);
       if (terms.bias) x += load<F32>(terms.bias + i);
-      store(to + 4 * i, curve(clamp(x, low, high)));
+      store(to + 4 * i, canonical(curve(clamp(x, low, high))));
     }
   }
 
   Operand input_, output_, scale_, addend_, bias_;
-  size_t size_, channels_;
+  Length size_;
+  size_t channels_;
   float low_, high_;
   Curve curve_;
   float slope_;
@@ -146,21 +148,22 @@ class Softmax final : public Step {
   explicit Softmax(const Fields& fields)
       : input_(fields.operand("input")),
         output_(fields.operand("output")),
-        rows_(fields.shape("input")[0]),
-        length_(fields.shape("input")[1]) {}
+        rows_(fields.live_length("input", 0)),
+        length_(fields.live_length("input", 1)) {}
 
   std::string kernel() const override { return "softmax"; }
 
   void run(const Run& run) const override {
-    run.pool.for_ranges(rows_, 1, rows_ * (2 * length_ + 100), [&](size_t begin, size_t end) {
-      for (size_t at = begin * length_; at < end * length_; at += length_) {
-        softmax(run.at<float>(input_) + at, run.at<float>(output_) + at, length_);
+    const size_t rows = run.live(rows_), length = run.live(length_);
+    run.threads.for_ranges(rows, 1, rows * (2 * length + 100), [&](size_t begin, size_t end) {
+      for (size_t at = begin * length; at < end * length; at += length) {
+        softmax(run.at<float>(input_) + at, run.at<float>(output_) + at, length, run.stop);
       }
     });
   }
 
  private:
-  static void softmax(const float* input, float* output, size_t length) {
+  static void softmax(const float* input, float* output, size_t length, StopFlag stop) {
     const auto read = [=](size_t i) __attribute__((always_inline)) {
       const F32 x = load_first<F32>(input + i, (length - i) * 4);
       return lane_numbers() < int32_t(length - i) ? x : splat<F32>(-INFINITY);
@@ -178,6 +181,7 @@ class Softmax final : public Step {
     const float unit = int64_t{1} << (__builtin_clzll(length) - 2), coarse_unit = unit * 0x1p-31f;
     FixedPointSum sum;
     for (size_t i = 0; i < length; i += kLanes) {
+      stop.check();
       const F32 e = exp(read(i) - largest, -64);
       store_first(output + i, e, (length - i) * 4);
       sum.add(e * coarse_unit);
@@ -190,7 +194,7 @@ class Softmax final : public Step {
   }
 
   Operand input_, output_;
-  size_t rows_, length_;
+  Length rows_, length_;
 };
 
 }  // namespace

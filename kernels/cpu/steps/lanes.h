@@ -50,8 +50,8 @@ GEMMSERVE_INLINE Lane<V> largest_lane(V x) {
 }
 
 // Calls `function` with a zero of the C++ type that holds a `type`, which is an integer type.
-template <class Function>
-auto with_integer_type(Type type, const Function& function) {
+template <class Callable>
+auto with_integer_type(Type type, const Callable& function) {
   if (type == Type::kUint8) return function(uint8_t{});
   if (type == Type::kInt8) return function(int8_t{});
   return type == Type::kInt16 ? function(int16_t{}) : function(int32_t{});

@@ -49,7 +49,7 @@ class LevelWriter {
     const int32_t least = -sign_flip(type_);
     const ByteNarrower narrow = late ? ByteNarrower(type_, *zero_point, *low, *high)
                                      : ByteNarrower(type_, 0, least, least + 255);
-    spare_.write(output_, size_of(type_), chunk, [=](uint8_t* to) __attribute__((always_inline)) {
+    tail_.write(output_, size_of(type_), chunk, [=](uint8_t* to) __attribute__((always_inline)) {
       for (size_t i = 0; i < chunk.count; i += 4 * kLanes) {
         GEMMSERVE_UNROLL
         for (size_t line = 0; line < 4 * kVectorBytes; line += kCacheLine) {
@@ -93,7 +93,7 @@ class LevelWriter {
   size_t input_element_;
   uint8_t* output_;
   CycleReader zero_point_, low_, high_;
-  Spare spare_;
+  TailBuffer tail_;
 };
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -197,8 +197,9 @@ class Lstm final : public Step {
  public:
   Lstm(const Fields& fields, const Isa& isa)
       : cells_(fields),
-        steps_(fields.shape("output")[0]),
-        batch_(fields.shape("output")[1]),
+        steps_(fields.live_length("output", 0)),
+        batch_(fields.live_length("output", 1)),
+        most_rows_(fields.shape("output")[1]),
         outputs_(fields.shape("output")[2]),
         columns_(cells_.gates * cells_.count),
         zero_point_(fields.integer("output_zero_point")),
@@ -213,47 +214,50 @@ class Lstm final : public Step {
   }
 
   std::string kernel() const override {
-    return std::string("lstm_") + weights_.kernel(batch_).name;
+    return std::string("lstm_") + weights_.kernel(most_rows_).name;
   }
 
   void run(const Run& run) const override {
+    const size_t steps = run.live(steps_), batch = run.live(batch_);
     const size_t count = cells_.count, padded = cells_.padded;
     const Weights::Packed recurrent(weights_, run);
     std::optional<Weights::Packed> projecting;
     if (projection_) projecting.emplace(projection_->weights, run);
-    const Scratch sums(batch_ * columns_ * 4), hidden(batch_ * count), cell(batch_ * padded * 2);
-    std::fill_n(cell.data<int16_t>(), batch_ * padded, 0);
-    copy_cells(run.at<int16_t>(cell_in_), count, cell.data<int16_t>(), padded);
+    const Scratch sums(batch * columns_ * 4), hidden(batch * count), cell(batch * padded * 2);
+    std::fill_n(cell.data<int16_t>(), batch * padded, 0);
+    copy_cells(batch, run.at<int16_t>(cell_in_), count, cell.data<int16_t>(), padded);
 
     Stage raw;
     raw.output = sums.data();
     raw.columns = columns_;
     const uint8_t* state = run.at(state_in_);
-    for (size_t step = 0; step < steps_; ++step) {
-      uint8_t* next = run.at(output_) + step * batch_ * outputs_;
-      multiply(run, {state, Type::kInt8, batch_, 1, zero_point_}, recurrent, nullptr, raw);
-      advance(run, {run.at<int16_t>(gate_inputs_) + step * batch_ * columns_, sums.data<int32_t>(),
-                    cell.data<int16_t>(), projection_ ? hidden.data() : next});
+    for (size_t step = 0; step < steps; ++step) {
+      uint8_t* next = run.at(output_) + step * batch * outputs_;
+      multiply(run, {state, Type::kInt8, batch, 1, zero_point_}, recurrent, nullptr, raw);
+      advance(run, batch,
+              {run.at<int16_t>(gate_inputs_) + step * batch * columns_, sums.data<int32_t>(),
+               cell.data<int16_t>(), projection_ ? hidden.data() : next});
       if (projection_) {
-        multiply(run, {hidden.data(), Type::kInt8, batch_, 1, cells_.hidden_zero_point},
-                 *projecting, nullptr, projection_->stage(run, next));
+        multiply(run, {hidden.data(), Type::kInt8, batch, 1, cells_.hidden_zero_point}, *projecting,
+                 nullptr, projection_->stage(run, next));
       }
       state = next;
     }
-    std::memcpy(run.at(state_out_), state, batch_ * outputs_);
-    copy_cells(cell.data<int16_t>(), padded, run.at<int16_t>(cell_out_), count);
+    std::memcpy(run.at(state_out_), state, batch * outputs_);
+    copy_cells(batch, cell.data<int16_t>(), padded, run.at<int16_t>(cell_out_), count);
   }
 
  private:
-  void copy_cells(const int16_t* from, size_t from_stride, int16_t* to, size_t to_stride) const {
-    for (size_t r = 0; r < batch_; ++r) {
+  void copy_cells(size_t batch, const int16_t* from, size_t from_stride, int16_t* to,
+                  size_t to_stride) const {
+    for (size_t r = 0; r < batch; ++r) {
       std::copy_n(from + r * from_stride, cells_.count, to + r * to_stride);
     }
   }
 
-  void advance(const Run& run, const Cells::Row& top) const {
-    const size_t cycles = batch_ * cells_.padded * kCyclesPerCell;
-    run.pool.for_ranges(batch_, 1, cycles, [&](size_t begin, size_t end) {
+  void advance(const Run& run, size_t batch, const Cells::Row& top) const {
+    const size_t cycles = batch * cells_.padded * kCyclesPerCell;
+    run.threads.for_ranges(batch, 1, cycles, [&](size_t begin, size_t end) {
       const Scratch values(kGates * cells_.padded * 2);
       std::fill_n(values.data<int16_t>(), kGates * cells_.padded, 0);
       for (size_t r = begin; r < end; ++r) {
@@ -265,7 +269,8 @@ class Lstm final : public Step {
   }
 
   Cells cells_;
-  size_t steps_, batch_, outputs_, columns_;
+  Length steps_, batch_;
+  size_t most_rows_, outputs_, columns_;
   int32_t zero_point_;
   Weights weights_;
   std::optional<Projection> projection_;

@@ -66,7 +66,7 @@ struct FloatAverage {
   GEMMSERVE_INLINE F32 operator()(const Taps<float>& taps, size_t count, size_t pixel) const {
     F32 sum{};
     taps.for_each([&](const float* x) { sum += load_first<F32>(x, count * 4); });
-    return sum * factors[pixel];
+    return canonical(sum * factors[pixel]);
   }
 
   const float* factors;
@@ -118,24 +118,25 @@ class WindowPool final : public Step {
   std::string kernel() const override { return Combine::kName; }
 
   void run(const Run& run) const override {
-    const Geometry& g = geometry_;
+    const Geometry g = geometry_.live(run);
     const size_t cycles = g.output_pixels() * g.taps() * divide_up(g.channels, kChannels) * 2;
-    run.pool.for_ranges(g.images * g.output[0], 1, cycles, [&](size_t begin, size_t end) {
+    run.threads.for_ranges(g.images * g.output[0], 1, cycles, [&](size_t begin, size_t end) {
       for (size_t row = begin; row < end; ++row) {
         const size_t image = row / g.output[0];
         pool_row(run.at<T>(input_) + image * g.input[0] * g.input[1] * g.channels,
-                 row % g.output[0], run.at<T>(output_) + row * g.output[1] * g.channels);
+                 row % g.output[0], run.at<T>(output_) + row * g.output[1] * g.channels, run.stop);
       }
     });
   }
 
  private:
-  void pool_row(const T* image, size_t y, T* to) const {
+  void pool_row(const T* image, size_t y, T* to, StopFlag stop) const {
     const Geometry g = geometry_;
     const Combine combine = combine_;
     const size_t channels = g.channels, pitch = g.input[1] * channels;
     const Span down(g, 0, y);
     for (ptrdiff_t x = 0; x < g.output[1]; ++x, to += channels) {
+      stop.check();
       const Span across(g, 1, x);
       const T* corner = image + down.start * pitch + across.start * channels;
       for (size_t c = 0; c < channels; c += kChannels) {

@@ -11,9 +11,9 @@ namespace {
 
 class Product final : public Step {
  public:
-  // Without a geometry, the input is `matrices` matrices.
+  // `matrices` are those of the input, or with a geometry its groups.
   Product(const Fields& fields, const Isa& isa, const char* name, const WeightShape& shape,
-          size_t matrices, std::optional<Geometry> geometry)
+          Length matrices, std::optional<Geometry> geometry)
       : name_(name),
         geometry_(geometry),
         input_(fields.operand("input")),
@@ -21,21 +21,26 @@ class Product final : public Step {
         weights_(fields, "weights", isa, shape),
         weight_zero_points_(fields.array<int32_t>("weight_zero_point")),
         stage_(fields, shape.depth),
-        rows_{nullptr, fields.type("input"), fields.size("output") / shape.columns / matrices,
-              matrices, int32_t(fields.integer("input_zero_point"))} {
-    if (geometry_) rows_.geometry = &*geometry_;
-  }
+        input_type_(fields.type("input")),
+        input_zero_point_(fields.integer("input_zero_point")),
+        matrices_(matrices),
+        outputs_(fields.live_size("output")),
+        most_rows_(fields.size("output") / shape.columns /
+                   (matrices.extent ? fields.shape("input")[0] : matrices.each)) {}
 
   void run(const Run& run) const override {
-    Rows rows = rows_;
-    rows.data = run.at(input_);
+    const size_t matrices = run.live(matrices_), columns = weights_.packing().shape.columns;
+    Rows rows{run.at(input_), input_type_, run.live(outputs_) / (columns * matrices), matrices,
+              input_zero_point_};
+    std::optional<Geometry> geometry;
+    if (geometry_) rows.geometry = &geometry.emplace(geometry_->live(run));
     rows.zero_points = run.at<int32_t>(row_zero_points_);
     multiply(run, rows, {weights_, run}, weight_zero_points_, stage_.bind(run));
   }
 
   Ahead constants() const override { return weights_.constant_panels(); }
 
-  std::string kernel() const override { return name_ + "_" + weights_.kernel(rows_.count).name; }
+  std::string kernel() const override { return name_ + "_" + weights_.kernel(most_rows_).name; }
 
  private:
   std::string name_;
@@ -43,8 +48,11 @@ class Product final : public Step {
   Operand input_, row_zero_points_;
   Weights weights_;
   const int32_t* weight_zero_points_;
-  StagePlan stage_;
-  Rows rows_;
+  UnboundStage stage_;
+  Type input_type_;
+  int32_t input_zero_point_;
+  Length matrices_, outputs_;
+  size_t most_rows_;  // of a matrix
 };
 
 // Whether each patch is just the input's pixel in the same place.
@@ -57,7 +65,7 @@ bool is_pointwise(const Geometry& g) {
 }
 
 // Patches are gathered along the width, so an image of one column is better seen as one line.
-Geometry lying_down(Geometry g) {
+Geometry as_one_line(Geometry g) {
   if (g.input[1] > 1 || g.output[1] > 1 || g.window[1] > 1 || g.padding[1] > 0) return g;
   for (ptrdiff_t* axes : {g.input, g.output, g.window, g.strides, g.dilations, g.padding}) {
     std::swap(axes[0], axes[1]);
@@ -71,7 +79,9 @@ Step* make_gemm(const Fields& fields, const Isa& isa) {
   const Shape input = fields.shape("input");
   const WeightShape shape{fields.type("weights"), fields.shape("weights")[0], input[2],
                           fields.shape("output")[2], fields.integer("transposed") != 0};
-  return new Product(fields, isa, "gemm", shape, shape.matrices == 1 ? 1 : input[0], std::nullopt);
+  // Matrices that all meet the same weights are one tall matrix.
+  const Length matrices = shape.matrices == 1 ? Length{1} : fields.live_length("input", 0);
+  return new Product(fields, isa, "gemm", shape, matrices, std::nullopt);
 }
 
 Step* make_conv(const Fields& fields, const Isa& isa) {
@@ -84,8 +94,8 @@ Step* make_conv(const Fields& fields, const Isa& isa) {
   const WeightShape shape{fields.type("weights"), groups, geometry.taps() * weights[3],
                           weights[0] / groups, true};
   const bool plain = groups == 1 && is_pointwise(geometry);
-  return new Product(fields, isa, "conv", shape, groups,
-                     plain ? std::nullopt : std::optional(lying_down(geometry)));
+  return new Product(fields, isa, "conv", shape, {groups},
+                     plain ? std::nullopt : std::optional(as_one_line(geometry)));
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

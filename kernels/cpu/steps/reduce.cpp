@@ -64,8 +64,8 @@ class Reduce final : public Step {
   explicit Reduce(const Fields& fields)
       : input_(fields.operand("input")),
         output_(fields.operand("output")),
-        outer_(fields.shape("input")[0]),
-        length_(fields.shape("input")[1]),
+        outer_(fields.live_length("input", 0)),
+        length_(fields.live_length("input", 1)),
         inner_(fields.shape("input")[2]),
         flip_(sign_flip(fields.type("input"))),
         multiplier_(fields.integer("multiplier")) {}
@@ -73,23 +73,25 @@ class Reduce final : public Step {
   std::string kernel() const override { return inner_ == 1 ? "reduce_rows" : "reduce_columns"; }
 
   void run(const Run& run) const override {
-    const size_t cycles = outer_ * inner_ * (length_ / 16 + 4);
-    const size_t threads = run.pool.threads_for(cycles), strips = divide_up(inner_, kStrip);
-    const size_t wanted = threads == 1 ? 1 : divide_up(4 * threads, outer_ * strips);
-    const size_t slice_rows = divide_up(length_, wanted), slices = divide_up(length_, slice_rows);
+    const size_t outer = run.live(outer_), length = run.live(length_);
+    const size_t cycles = outer * inner_ * (length / 16 + 4);
+    const size_t threads = run.threads.count_for(cycles), strips = divide_up(inner_, kStrip);
+    const size_t tasks = max(threads == 1 ? 1 : 4 * threads, cycles / Threads::kLongestTask);
+    const size_t wanted = divide_up(tasks, outer * strips);
+    const size_t slice_rows = divide_up(length, wanted), slices = divide_up(length, slice_rows);
     int32_t* const output = run.at<int32_t>(output_);
-    if (slices > 1) std::fill_n(output, outer_ * inner_, 0);
+    if (slices > 1) std::fill_n(output, outer * inner_, 0);
 
-    run.pool.for_ranges(outer_ * strips * slices, 1, cycles, [&](size_t begin, size_t end) {
+    run.threads.for_ranges(outer * strips * slices, 1, cycles, [&](size_t begin, size_t end) {
       const Scratch sums(kStrip * sizeof(int32_t));
       size_t matrix = begin / slices / strips, left = begin / slices % strips * kStrip;
       size_t top = begin % slices * slice_rows;
       for (size_t task = begin; task < end; ++task) {
         const Target target{output + matrix * inner_ + left, slices > 1};
-        reduce(run.at(input_) + (matrix * length_ + top) * inner_ + left,
-               min(slice_rows, length_ - top), min(kStrip, inner_ - left), sums.data<int32_t>(),
+        reduce(run.at(input_) + (matrix * length + top) * inner_ + left,
+               min(slice_rows, length - top), min(kStrip, inner_ - left), sums.data<int32_t>(),
                target);
-        if ((top += slice_rows) >= length_) top = 0, left += kStrip;
+        if ((top += slice_rows) >= length) top = 0, left += kStrip;
         if (left >= inner_) left = 0, ++matrix;
       }
     });
@@ -128,7 +130,8 @@ class Reduce final : public Step {
   }
 
   Operand input_, output_;
-  size_t outer_, length_, inner_;
+  Length outer_, length_;
+  size_t inner_;
   uint8_t flip_;
   int32_t multiplier_;
 };

@@ -1,5 +1,4 @@
-// Every class of kernels/steps.py, and the function that compiles it; and this layer's entry
-// points.
+// Every class of kernels/steps.py, and the function that compiles it.
 #include <string_view>
 
 #include "core/step.h"
@@ -12,7 +11,7 @@ Maker make_add, make_average_pool, make_concat, make_conv, make_copy, make_dequa
     make_lookup, make_lstm, make_max_pool, make_pointwise, make_quantize, make_quantize_rows,
     make_reduce, make_requantize, make_softmax, make_top_k;
 
-static Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
+Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
   static constexpr std::pair<std::string_view, Maker*> kMakers[] = {
       {"Add", make_add},
       {"AveragePool", make_average_pool},
@@ -37,9 +36,5 @@ static Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
   }
   return nullptr;
 }
-
-WriteFloats write_floats;
-
-extern const Layer layer{make_step, write_floats};
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

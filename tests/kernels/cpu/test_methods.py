@@ -64,7 +64,7 @@ def test_three_by_three_on_ragged_tiles(isa, threads, shape, rng):
     weights = gaussian_bytes(rng, (shape[4], 3, 3, shape[3]))
     backend = CpuBackend(threads, isa)
     checked_kernel(backend, conv(x, weights, input_zero_point=7))
-    assert "winograd" in checked_kernel(backend, conv(np.float32(x), np.float32(weights)))
+    checked_kernel(backend, conv(np.float32(x), np.float32(weights)))
 
 
 @each_isa

@@ -9,24 +9,24 @@
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-class Canvas {
+class PaddedImage {
  public:
   // Whether it can serve such a kernel, and wastes few rows.
   static bool suits(const Geometry& g, const MatrixKernel& kernel);
 
-  explicit Canvas(const Geometry& g);
+  explicit PaddedImage(const Geometry& g);
 
   size_t rows() const { return (g_.output[0] - 1) * width_ + g_.output[1]; }  // of an image
   size_t row_stride() const { return spread(g_.channels); }
   size_t planes() const { return g_.strides[0] * g_.strides[1]; }
-  // The bytes that `paint` writes for this many rows.
+  // The bytes that `fill` writes for this many rows.
   size_t size(size_t rows) const { return planes() * (rows + halo_) * row_stride(); }
 
-  // Writes a Block's runs, one for each tap, for a painting of this many rows.
+  // Writes a Block's runs, one for each tap, for a copy that serves this many rows.
   void locate_taps(size_t rows, DepthRun* runs) const;
   // Writes all that rows [first, first + count) of an image read, in the room of `capacity` rows.
-  void paint(const Rows& input, size_t image, size_t first, size_t count, size_t capacity,
-             uint8_t* to) const;
+  void fill(const Rows& input, size_t image, size_t first, size_t count, size_t capacity,
+            uint8_t* to) const;
 
   // Calls `work(rows to skip, output pixel, pixels)` for each run of rows that is not waste.
   template <class Work>

@@ -16,13 +16,14 @@
 
 #include <optional>
 
-#include "products/canvas.h"
+#include "products/padded_image.h"
 #include "products/weights.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-struct Plan {
-  Plan(Pool& pool, const Rows& rows, const Weights& weights, bool weight_zero_points);
+struct Blocking {
+  Blocking(const Threads& available, const Rows& rows, const Weights& weights,
+           bool weight_zero_points);
 
   struct Task {
     size_t matrix, block, strip;
@@ -41,14 +42,14 @@ struct Plan {
   const SplitKernel* split;
   bool by_fours;
   bool asymmetric;  // the packed weights have a zero point, and need the sum of each row
-  std::optional<Canvas> canvas;  // with this, each image is a matrix
-  size_t matrices, rows;         // the rows of one matrix
-  bool in_place;                 // the kernel can read whole row_steps where they are
-  size_t row_stride;             // of gathered rows
+  std::optional<PaddedImage> padded;  // with this, each image is a matrix
+  size_t matrices, rows;              // the rows of one matrix
+  bool in_place;                      // the kernel can read whole row_steps where they are
+  size_t row_stride;                  // of gathered rows
   size_t threads;
   size_t depth_parts, part_depth;
   size_t blocks, block_rows, slab_rows;
-  size_t fed_rows;  // gathered at once: a block, or less if its rows meet one strip only
+  size_t loaded_rows;  // gathered at once: a block, or less if its rows meet one strip only
   size_t strips, strip_columns, piece_columns;
   size_t band_strips;  // tasks are numbered band by band of this many strips
 

@@ -1,17 +1,17 @@
-// One thread's rows, in the form that the kernel of a plan reads: where they are, gathered, or
-// painted on a canvas.
+// One thread's rows, in the form that the kernel reads: where they are, gathered, or in a padded
+// copy of the image.
 #pragma once
 
-#include "products/plan.h"
+#include "products/blocking.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 
-class Feed {
+class RowLoader {
  public:
   // Sets how `block` walks this part of the depth.
-  Feed(const Plan& plan, const Rows& rows, Span depth, Block& block);
+  RowLoader(const Blocking& blocking, const Rows& rows, Span depth, Block& block);
 
-  // Brings in up to the plan's `fed_rows`, in place of those that it held.
+  // Brings in up to the blocking's `loaded_rows`, in place of those that it held.
   void load(size_t matrix, Span rows);
   bool holds(size_t matrix, Span rows) const {
     return matrix == matrix_ && rows.first >= first_ && rows.first + rows.count <= end_;
@@ -28,12 +28,13 @@ class Feed {
   uint8_t* transposed() const { return transposed_.data(); }
 
  private:
-  const Plan& plan_;
+  const Blocking& blocking_;
   const Rows& rows_;
   const Span depth_;
   const size_t capacity_;  // in rows
   const Scratch gathered_;
-  const Scratch runs_, row_sums_, transposed_;  // for a canvas, asymmetric weights and a split
+  const Scratch runs_, row_sums_,
+      transposed_;  // for a padded image, asymmetric weights and a split
   const uint8_t* loaded_ = nullptr;
   size_t matrix_ = 0, first_ = 0, end_ = 0, stride_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "products/plan.h"
+#include "products/blocking.h"
 
 #include <cmath>
 
@@ -13,7 +13,7 @@ constexpr size_t kMostRows = 192;
 constexpr size_t kStripBytes = 128 << 10;  // of weights
 constexpr size_t kResidentRows = 512;      // repay waiting for weights that then stay in the cache
 constexpr size_t kSlabRows = 24;
-constexpr size_t kFedBytes = 16 << 10;  // of rows that go straight on from the first-level cache
+constexpr size_t kLoadedBytes = 16 << 10;  // of rows that go straight on from the first-level cache
 constexpr size_t kPartDepth = 768;
 constexpr size_t kTasksPerThread = 3;
 constexpr size_t kPieceColumns = 64;
@@ -21,7 +21,8 @@ constexpr size_t kPieceSums = 1024;  // a single tile of rows takes wider pieces
 
 }  // namespace
 
-Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_zero_points)
+Blocking::Blocking(const Threads& available, const Rows& input, const Weights& weights,
+                   bool weight_zero_points)
     : packing(weights.packing()),
       kernel(weights.kernel(input.count)),
       split(weights.split()),
@@ -36,12 +37,13 @@ Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_ze
   depth_parts = divide_up(depth, part_depth);
   size_t row_size = round_up(part_depth, kernel.depth_step) * size_of(kernel.a);
   row_stride = spread(input.geometry ? max(row_size, room_for_patch(input, kernel)) : row_size);
-  if (input.geometry && matrices == 1 && !asymmetric && Canvas::suits(*input.geometry, kernel)) {
-    canvas.emplace(*input.geometry);
+  if (input.geometry && matrices == 1 && !asymmetric &&
+      PaddedImage::suits(*input.geometry, kernel)) {
+    padded.emplace(*input.geometry);
     matrices = input.geometry->images;
-    rows = canvas->rows();
-    row_stride = canvas->row_stride();
-    row_size = canvas->planes() * row_stride;
+    rows = padded->rows();
+    row_stride = padded->row_stride();
+    row_size = padded->planes() * row_stride;
   }
   in_place = !input.geometry && size_of(kernel.a) == size_of(input.type) &&
              shift_for(kernel, input.type) == 0 && depth == packing.padded_depth;
@@ -58,12 +60,12 @@ Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_ze
   const size_t outputs = rows * columns;
   const size_t cycles = outputs * depth / kernel.macs_per_cycle + outputs / 4 +
                         streaming_cycles(packing.matrix_stride);
-  threads = pool.threads_for(matrices * cycles);
+  threads = available.count_for(matrices * cycles);
   const size_t wanted_tasks = threads == 1 ? 1 : divide_up(kTasksPerThread * threads, matrices);
   cut_rows(row_size, wanted_tasks);
   cut_columns(wanted_tasks);
-  const size_t fed_slabs = max<size_t>(kFedBytes / (slab_rows * row_stride), 1);
-  fed_rows = strips == 1 && !canvas ? min(fed_slabs * slab_rows, block_rows) : block_rows;
+  const size_t loaded_slabs = max<size_t>(kLoadedBytes / (slab_rows * row_stride), 1);
+  loaded_rows = strips == 1 && !padded ? min(loaded_slabs * slab_rows, block_rows) : block_rows;
 
   // Neighbouring tasks go to one thread. Bands of strips make its share of the output about as
   // square, in bytes read, as it can be.
@@ -74,33 +76,33 @@ Plan::Plan(Pool& pool, const Rows& input, const Weights& weights, bool weight_ze
   band_strips = divide_up(strips, clamp(bands, size_t{1}, threads));
 }
 
-Plan::Task Plan::task(size_t number) const {
+Blocking::Task Blocking::task(size_t number) const {
   const size_t in_matrix = number % (blocks * strips), in_band = in_matrix % (blocks * band_strips);
   const size_t first_strip = in_matrix / (blocks * band_strips) * band_strips;
   const size_t width = min(band_strips, strips - first_strip);
   return {number / (blocks * strips), in_band / width, first_strip + in_band % width};
 }
 
-Span Plan::part(size_t number) const {
+Span Blocking::part(size_t number) const {
   return {number * part_depth, min(part_depth, packing.shape.depth - number * part_depth)};
 }
 
-bool Plan::sums_fit_output(size_t columns) const {
+bool Blocking::sums_fit_output(size_t columns) const {
   return kernel.row_step == 1 && columns % kLanes == 0;  // it writes whole steps and vectors
 }
 
-Ahead Plan::strip_of(const uint8_t* weights, size_t matrix, size_t strip) const {
+Ahead Blocking::strip_of(const uint8_t* weights, size_t matrix, size_t strip) const {
   const size_t panels = strip_columns / kLanes, first = strip * panels;
   const uint8_t* const start = weights + matrix % packing.shape.matrices * packing.matrix_stride;
   return {start + first * packing.panel_stride,
           start + min(first + panels, packing.panels) * packing.panel_stride};
 }
 
-void Plan::cut_rows(size_t row_size, size_t wanted_tasks) {
+void Blocking::cut_rows(size_t row_size, size_t wanted_tasks) {
   const size_t block_bytes = second_level_cache() * 3 / 8;
-  // A split's block is also its slab, so it is small unless the weights are dear to meet again.
-  const bool dear = by_fours || packing.matrix_stride > second_level_cache() / 2;
-  const size_t most_rows = !split ? 4 * kMostRows : dear ? kMostRows : SplitKernel::kBandRows;
+  // A split's block is also its slab, so it is small unless the weights are costly to meet again.
+  const bool costly = by_fours || packing.matrix_stride > second_level_cache() / 2;
+  const size_t most_rows = !split ? 4 * kMostRows : costly ? kMostRows : SplitKernel::kBandRows;
   size_t most = clamp(block_bytes / row_size, kFewestRows, most_rows);
   most = clamp(kLargestBlockBytes / row_size, size_t{1}, most);
   // Weights that make one strip are cheaper for every thread to read than rows are to gather twice.
@@ -115,7 +117,7 @@ void Plan::cut_rows(size_t row_size, size_t wanted_tasks) {
   slab_rows = split ? block_rows : min(block_rows, round_up(kSlabRows, kernel.tile_rows));
 }
 
-void Plan::cut_columns(size_t wanted_tasks) {
+void Blocking::cut_columns(size_t wanted_tasks) {
   const size_t columns = packing.shape.columns, pieces = divide_up(columns, kPieceColumns);
   size_t strip_pieces = 1;
   const bool one_tile = block_rows <= kernel.tile_rows;

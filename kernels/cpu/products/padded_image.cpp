@@ -1,11 +1,11 @@
-#include "products/canvas.h"
+#include "products/padded_image.h"
 
 #include "products/bytes.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-constexpr size_t kLargestHalo = 4096;  // in pixels; every block paints it anew
+constexpr size_t kLargestHalo = 4096;  // in pixels; every block copies it anew
 
 // How many pixels of a plane the last tap lies beyond the first.
 ptrdiff_t reach(const Geometry& g, int axis) {
@@ -21,7 +21,7 @@ size_t plane_width(const Geometry& g) {
 
 }  // namespace
 
-bool Canvas::suits(const Geometry& g, const MatrixKernel& kernel) {
+bool PaddedImage::suits(const Geometry& g, const MatrixKernel& kernel) {
   const auto overlaps = [&](int axis) {
     return g.window[axis] > g.strides[axis] && reach(g, axis) <= g.output[axis];
   };
@@ -30,10 +30,10 @@ bool Canvas::suits(const Geometry& g, const MatrixKernel& kernel) {
          g.output[0] * g.output[1] >= 128 && 8 * plane_width(g) <= 9 * size_t(g.output[1]);
 }
 
-Canvas::Canvas(const Geometry& g)
+PaddedImage::PaddedImage(const Geometry& g)
     : g_(g), width_(plane_width(g)), halo_(reach(g, 0) * width_ + reach(g, 1)) {}
 
-void Canvas::locate_taps(size_t rows, DepthRun* runs) const {
+void PaddedImage::locate_taps(size_t rows, DepthRun* runs) const {
   for (ptrdiff_t i = 0; i < g_.window[0]; ++i) {
     for (ptrdiff_t j = 0; j < g_.window[1]; ++j) {
       const size_t y = i * g_.dilations[0], x = j * g_.dilations[1];
@@ -44,8 +44,8 @@ void Canvas::locate_taps(size_t rows, DepthRun* runs) const {
   }
 }
 
-void Canvas::paint(const Rows& input, size_t image, size_t first, size_t count, size_t capacity,
-                   uint8_t* to) const {
+void PaddedImage::fill(const Rows& input, size_t image, size_t first, size_t count, size_t capacity,
+                       uint8_t* to) const {
   const Geometry g = g_;
   const size_t channels = g.channels, stride = row_stride(), width = width_;
   const U8 flip = splat<U8>(sign_flip(input.type)), padding = splat<U8>(input.zero_point) ^ flip;
