@@ -1,6 +1,6 @@
 """The CPU backend: C++ kernels, picked at run time for the processor. See docs/cpu.md."""
 
-from gemmserve.kernels.cpu._native import Signature, available_isas
+from gemmserve.kernels.cpu._native import Signature, available_isas, default_float_mode
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.cpu.host import default_threads, memory_limit, processor_name
 
@@ -9,6 +9,7 @@ __all__ = [
     "CpuExecutable",
     "Signature",
     "available_isas",
+    "default_float_mode",
     "default_threads",
     "memory_limit",
     "processor_name",

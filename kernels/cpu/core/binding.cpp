@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
 #include <stdexcept>
 
 #include "core/float_mode.h"
@@ -230,6 +231,11 @@ class Executable {
   std::vector<Output> outputs_;
 };
 
+// A context manager. Its scope is one `with` statement.
+struct FloatModeScope {
+  std::optional<DefaultFloatMode> mode;
+};
+
 void translate(const std::exception_ptr& exception, void*) {
   const auto raise = [](const char* type, const char* message) {
     PyErr_SetString(nb::module_::import_("gemmserve.kernels.backend").attr(type).ptr(), message);
@@ -258,6 +264,11 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("address_of", [](nb::handle array) { return address_of(array); });
+
+  nb::class_<FloatModeScope>(module, "default_float_mode")
+      .def(nb::init<>())
+      .def("__enter__", [](FloatModeScope& scope) { scope.mode.emplace(); })
+      .def("__exit__", [](FloatModeScope& scope, nb::args) { scope.mode.reset(); });
 
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
       .def_prop_ro("nbytes", &Memory::size);
