@@ -31,8 +31,10 @@ class FakeS3(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.uploads, self.calls = {}, {}, []
-        self.before = lambda method, key: None  # may wait, or return a status to fail with
+        self.before = lambda method, key: None  # may wait, or give a status or (status, code)
         self.after = lambda method, key: None  # may hold an answer back
+        self.honours_conditions = True
+        self.lock = threading.Lock()
         self.cut = None  # the key whose answers lack their last byte
 
     def handle_error(self, request, address):
@@ -70,11 +72,14 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.calls.append((self.command, key))
         status, data, headers = server.before(self.command, key), b"", {}
+        if isinstance(status, tuple):
+            status, data = status[0], _xml("Error", Code=status[1])
         if not status and bucket != "bucket":
             status = 404
         if not status:
             query = dict(parse_qsl(url.query, keep_blank_values=True))
-            status, data, headers = self.act(key, query, body)
+            with server.lock:
+                status, data, headers = self.act(key, query, body)
         server.after(self.command, key)
         data = data.encode() if isinstance(data, str) else data
         self.send_response(status)
@@ -89,9 +94,11 @@ class _Handler(BaseHTTPRequestHandler):
     def act(self, key, query, body):
         objects = self.server.objects
         if "list-type" in query:
-            return 200, self.listing(query["prefix"], query.get("continuation-token", "")), {}
+            return 200, self.listing(query), {}
         if query:
             return self.multipart(key, query, body)
+        if self.server.honours_conditions and (status := self.unmet_condition(objects.get(key))):
+            return status, b"", {}
         if self.command == "PUT":
             objects[key] = body
             return 200, b"", {"ETag": f'"{_etag(body)}"'}
@@ -107,11 +114,26 @@ class _Handler(BaseHTTPRequestHandler):
             return 206, data[first : last + 1], headers
         return 200, data, headers
 
-    def listing(self, prefix, after):
-        objects, day = dict(self.server.objects), "1970-01-01T00:00:00Z"
-        keys = sorted(key for key in objects if key.startswith(prefix) and key > after)
+    def unmet_condition(self, data):
+        if etag := self.headers.get("If-Match"):
+            return 404 if data is None else etag != f'"{_etag(data)}"' and 412
+        return "If-None-Match" in self.headers and data is not None and 412
+
+    def listing(self, query):
+        objects, prefix, day = self.server.objects, query["prefix"], "1970-01-01T00:00:00Z"
+        after = query.get("continuation-token") or query.get("start-after", "")
+        keys = {key for key in list(objects) if key.startswith(prefix)}
+        folders = set()
+        if "delimiter" in query:
+            nested = {key for key in keys if "/" in key[len(prefix) :]}
+            keys, folders = keys - nested, {k[: k.index("/", len(prefix)) + 1] for k in nested}
+        keys = sorted(key for key in keys | folders if key > after)
         entries = [
-            _xml("Contents", Key=k, Size=len(objects[k]), ETag=_etag(objects[k]), LastModified=day)
+            _xml("CommonPrefixes", Prefix=k)
+            if k in folders
+            else _xml(
+                "Contents", Key=k, Size=len(objects[k]), ETag=_etag(objects[k]), LastModified=day
+            )
             for k in keys[:_PAGE]
         ]
         more = {"NextContinuationToken": keys[_PAGE - 1]} if keys[_PAGE:] else {}

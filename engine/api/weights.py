@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.store.catalog import Catalog, check_name
+from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import ALONE, Member, select
 from gemmserve.engine.tensors.operands import TENSOR_FIELDS, TensorLike, read_tensor
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole
@@ -38,13 +39,18 @@ class Weights:
         *,
         quantize: str | None = None,
         axis: int | None = None,
+        if_match: str | None = None,
+        if_none_match: str | None = None,
     ) -> str:
         """Stores a tensor, or a dict of them as a group, and returns the digest.
 
         `quantize="int8"` makes floats symmetric int8, with a scale for each index of `axis`, or
         one for all without it. In a group, vectors such as biases stay as they are.
+
+        `if_match=digest` replaces only those contents, and `if_none_match="*"` only creates.
         """
-        return store_weights(self._catalog, name, weights, quantize, axis).digest
+        condition = read_condition(if_match, if_none_match)
+        return store_weights(self._catalog, name, weights, quantize, axis, condition).digest
 
     def get(self, name: str) -> Tensor | dict[str, Tensor]:
         """A tensor, a whole group, or the member `group/key`."""
@@ -63,12 +69,17 @@ class Weights:
     def list(self) -> list[str]:
         return self._catalog.names()
 
-    def delete(self, name: str) -> None:
-        self._catalog.delete(name)
+    def delete(self, name: str, *, if_match: str | None = None) -> None:
+        self._catalog.delete(name, read_condition(if_match))
 
 
 def store_weights(
-    catalog: Catalog, name: str, weights: Any, quantize: str | None, axis: int | None
+    catalog: Catalog,
+    name: str,
+    weights: Any,
+    quantize: str | None,
+    axis: int | None,
+    condition: Condition | None = None,
 ) -> WeightsInfo:
     check_name(name)
     tensors = read_weights(weights)
@@ -77,7 +88,7 @@ def store_weights(
     elif axis is not None:
         raise invalid("axis", "goes with quantize, or with a tensor's list of scales")
     infos = {key: tensor.info for key, tensor in tensors.items()}
-    return WeightsInfo(name, catalog.put(name, tensors), infos.get(ALONE, infos))
+    return WeightsInfo(name, catalog.put(name, tensors, condition), infos.get(ALONE, infos))
 
 
 def read_weights(weights: Any) -> dict[str, Tensor]:

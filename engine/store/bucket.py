@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-import logging
-import os
-import re
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from typing import IO, TYPE_CHECKING
-from urllib.parse import urlsplit
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import IO, TYPE_CHECKING, NamedTuple
 
-from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
-from obstore.store import S3Store
+from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError, PreconditionError
 
 from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.store import s3
+from gemmserve.engine.store.condition import Condition
 from gemmserve.engine.store.copies import Copies, Copy
-from gemmserve.engine.store.file import (
+from gemmserve.engine.store.file import FileRecord
+from gemmserve.engine.store.format import (
+    FILE_NAME,
     MARKER,
     MARKER_TEXT,
-    SUFFIX,
-    FileRecord,
+    PREFIX_SIZE,
     check_format,
     encode,
     file_name,
+    identify,
 )
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.shelf import Commit
+from gemmserve.engine.store.storage import Commit
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
 
@@ -37,10 +37,16 @@ if TYPE_CHECKING:
 READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write includes sending it
 PART = 8 << 20  # of a large upload
 _PARTS_AT_ONCE, _NAMES_AT_ONCE = 4, 16
-_NAME, _NAME_WITHIN = re.compile(rb'"name":"([\w.-]+)"'), 256
-_CHECKED = re.compile(r"AWS_(ENDPOINT|(DEFAULT_)?REGION|(SECRET_)?ACCESS_KEY|SESSION_TOKEN).*")
+_ATTEMPTS = 5  # at a conditional change of a name that others are changing too
+_NO_SUCH_ETAG = '"00000000000000000000000000000000"'
 
-log = logging.getLogger("gemmserve")
+
+class Identity(NamedTuple):
+    """What an object states, and its ETag at that moment."""
+
+    name: str
+    digest: str
+    etag: str
 
 
 class Bucket:
@@ -48,33 +54,84 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         """The endpoint, region and credentials come from the usual AWS_ variables."""
-        _check_variables()
+        s3.check_variables()
         self.copies = Copies(self._download)
+        self._url = url
+        self._honoured: set[str] = set()  # "put" and "delete", once seen to honour conditions
         try:
-            self.reader, self.writer = _client(url, READ_STALL), _client(url, WRITE_STALL)
+            self.reader, self.writer = s3.connect(url, READ_STALL), s3.connect(url, WRITE_STALL)
         except (BaseError, ValueError) as error:
-            raise invalid("store", f"or an AWS_ variable is wrong: {_first_line(error)}") from None
+            complaint = f"or an AWS_ variable is wrong: {s3.first_line(error)}"
+            raise invalid("store", complaint) from None
         try:
-            with _bucket_errors():
+            with s3.calling("get and put"):
                 try:
                     check_format(bytes(self.reader.get(MARKER).bytes()), url)
                 except FileNotFoundError:
                     self.writer.put(MARKER, MARKER_TEXT)
         except GemmserveError as error:
-            if error.__cause__ is None:
+            if (cause := error.__cause__) is None:
                 raise
             # Whoever starts a server may see its addresses, which its clients may not.
-            raise GemmserveError(f"{error} ({_first_line(error.__cause__)})", error.code) from None
+            raise GemmserveError(f"{error} ({s3.first_line(cause)})", error.code) from None
 
-    def shelf(self, kind: str) -> BucketShelf:
-        return BucketShelf(self, kind)
+    def storage(self, kind: str) -> BucketStorage:
+        return BucketStorage(self, kind)
 
     def check(self) -> None:
-        with _bucket_errors():
-            self.reader.head(MARKER)
+        with s3.calling("get"):
+            self.reader.get(MARKER).bytes()  # the answer to a HEAD would not say why it failed
+
+    def check_writable(self) -> None:
+        """S3 checks the right to write before it finds that the marker exists."""
+        with s3.calling("put"), suppress(AlreadyExistsError, PreconditionError):
+            try:
+                self.reader.put(MARKER, MARKER_TEXT, mode="create")
+            except BaseError as error:
+                if s3.status_of(error) != 501:  # it has no conditional writes, so we cannot tell
+                    raise
+
+    def put_if(self, key: str, pieces: Sequence[Bytes], etag: str | None) -> bool:
+        """Whether the key still had that ETag, or with None no object, and so was written."""
+        with suppress(AlreadyExistsError, PreconditionError):
+            # obstore has no conditional upload in parts, so this is one request.
+            self.writer.put(key, iter(pieces), mode={"e_tag": etag} if etag else "create")
+            return True
+        return False
+
+    def delete_if(self, key: str, etag: str) -> bool:
+        """Likewise. obstore's delete takes no condition, so a client of its own sends that."""
+        with suppress(AlreadyExistsError, PreconditionError, FileNotFoundError):
+            s3.connect(self._url, READ_STALL, {"If-Match": etag}).delete(key)
+            return True
+        return False
+
+    def require_conditions(self, change: str) -> None:
+        """Some servers ignore S3's conditions, and would lose another replica's change."""
+        if change in self._honoured:
+            return
+        key = f"incoming/{uuid.uuid4().hex}"
+        self.reader.put(key, b"\0")
+        try:
+            if change == "put":
+                ignored = any(self.put_if(key, [b"\0"], tag) for tag in (None, _NO_SUCH_ETAG))
+            else:
+                ignored = self.delete_if(key, _NO_SUCH_ETAG)
+        except BaseError as error:
+            if s3.status_of(error) != 501:
+                raise
+            ignored = True
+        finally:
+            with suppress(BaseError, FileNotFoundError):
+                self.reader.delete(key)
+        if ignored:
+            cure = "upgrade its server, or drop the condition"
+            message = f"the store's bucket has no conditional {change}; {cure}"
+            raise GemmserveError(message, "unsupported")
+        self._honoured.add(change)
 
     def _download(self, key: str, file: IO[bytes]) -> str | None:
-        with _bucket_errors():
+        with s3.calling("get"):
             try:
                 answer = self.reader.get(key)
             except FileNotFoundError:
@@ -85,7 +142,7 @@ class Bucket:
         return version
 
 
-class BucketShelf:
+class BucketStorage:
     def __init__(self, bucket: Bucket, kind: str) -> None:
         self._bucket = bucket
         self._reader = bucket.reader
@@ -93,8 +150,9 @@ class BucketShelf:
         self._names: dict[str, str] = {}  # by key, which is a hash of the name
 
     def names(self) -> list[str]:
-        with _bucket_errors(), ThreadPoolExecutor(_NAMES_AT_ONCE) as threads:
-            objects = [one for one in self._list() if one["path"].endswith(SUFFIX)]
+        with s3.calling("list"):
+            objects = self._list()
+        with s3.calling("get"), ThreadPoolExecutor(_NAMES_AT_ONCE) as threads:
             found = zip(objects, threads.map(self._name_of, objects), strict=True)
             self._names = names = {one["path"]: name for one, name in found if name}
         self._bucket.check()
@@ -107,92 +165,109 @@ class BucketShelf:
         return None
 
     def changed(self, records: Sequence[Record]) -> list[Record]:
-        with _bucket_errors():
-            if len(records) > 1:  # one request covers a thousand names
+        if len(records) > 1:  # one request covers a thousand names
+            with s3.calling("list"), suppress(InvalidPathError):
                 listed = {one["path"]: _version(one) for one in self._list()}
                 records = [r for r in records if listed.get(self._key(r.name)) != r.version]
-            return [r for r in records if self._version_of(r.name) != r.version]
+        with s3.calling("get"):
+            found = ((record, self._head(record.name)) for record in records)
+            return [record for record, now in found if not now or _version(now) != record.version]
 
-    def write(self, name: str, tensors: Mapping[str, Tensor], commit: Commit) -> str:
+    def write(
+        self, name: str, tensors: Mapping[str, Tensor], commit: Commit, condition: Condition | None
+    ) -> str:
         pieces, digest = encode(name, tensors)
         self._bucket.check()  # which gives up on a silent bucket far sooner than a write may
-        # An iterator is always sent in parts, which takes at least three requests.
-        body = b"".join(pieces) if sum(map(len, pieces)) <= PART else _in_parts(pieces)
-        with _bucket_errors(logged=True):
-            self._bucket.writer.put(
-                self._key(name), body, chunk_size=PART, max_concurrency=_PARTS_AT_ONCE
-            )
+        with s3.calling("put", logged=True):
+            if condition:
+                self._write_if(name, pieces, condition)
+            else:
+                # An iterator is always sent in parts, which takes at least three requests.
+                body = b"".join(pieces) if sum(map(len, pieces)) <= PART else _in_parts(pieces)
+                self._bucket.writer.put(
+                    self._key(name), body, chunk_size=PART, max_concurrency=_PARTS_AT_ONCE
+                )
         with commit:
             return digest
 
-    def remove(self, name: str, commit: Commit) -> bool:
-        with _bucket_errors(logged=True):
-            if self._version_of(name) is None:
+    def remove(self, name: str, commit: Commit, condition: Condition | None) -> bool:
+        with s3.calling("delete", logged=True):
+            if not self._head(name):
                 return False
-            with suppress(FileNotFoundError):
-                self._reader.delete(self._key(name))
+            if not condition:
+                with suppress(FileNotFoundError):
+                    self._reader.delete(self._key(name))
+            elif not self._remove_if(name, condition):
+                return False
         with commit:
             return True
+
+    # A condition names digests, but S3's names an ETag. So we check the digest of the object that
+    # is there, and have S3 make the change only if that object is still there.
+
+    def _write_if(self, name: str, pieces: Sequence[Bytes], condition: Condition) -> None:
+        self._bucket.require_conditions("put")
+        for _ in range(_ATTEMPTS):
+            old = self._identify(self._head(name))
+            condition.check(name, old.digest if old else None)
+            if self._bucket.put_if(self._key(name), pieces, old.etag if old else None):
+                return
+        raise _contended(name)
+
+    def _remove_if(self, name: str, condition: Condition) -> bool:
+        self._bucket.require_conditions("delete")
+        for _ in range(_ATTEMPTS):
+            if not (old := self._identify(self._head(name))):
+                return False
+            condition.check(name, old.digest)
+            if self._bucket.delete_if(self._key(name), old.etag):
+                return True
+        raise _contended(name)
 
     def _key(self, name: str) -> str:
         return f"{self._kind}/{file_name(name)}"
 
-    def _list(self) -> Sequence[ObjectMeta]:
-        return self._reader.list(self._kind).collect()
-
-    def _version_of(self, name: str) -> str | None:
+    def _list(self) -> list[ObjectMeta]:
+        """obstore gives up a whole listing for one key with `//` or `..`, so we pass those by."""
         try:
-            return _version(self._reader.head(self._key(name)))
+            objects = self._reader.list_with_delimiter(self._kind)["objects"]  # skips folders
+        except InvalidPathError:  # `/` and `.` sort before the digits, where our keys start
+            objects = self._reader.list(self._kind, offset=f"{self._kind}/0").collect()
+        return [one for one in objects if FILE_NAME.fullmatch(one["path"].partition("/")[2])]
+
+    def _head(self, name: str) -> ObjectMeta | None:
+        try:
+            return self._reader.head(self._key(name))
         except FileNotFoundError:
             self._bucket.check()
             return None
+        except BaseError as error:
+            if s3.status_of(error) in (400, 403):
+                self._bucket.check()  # whose answer has a body that names the cause
+            raise
+
+    def _identify(self, meta: ObjectMeta | None) -> Identity | None:
+        """None if the object is not there, or has gone since."""
+        if meta is None:
+            return None
+        prefix = b""
+        if meta["size"]:  # a range of an empty object is an error
+            try:
+                answer = self._reader.get(meta["path"], options={"range": (0, PREFIX_SIZE)})
+            except FileNotFoundError:
+                return None
+            meta, prefix = answer.meta, bytes(answer.bytes())
+        return Identity(*identify(PurePosixPath(meta["path"]), prefix), f'"{_version(meta)}"')
 
     def _name_of(self, listed: ObjectMeta) -> str | None:
-        key, start = listed["path"], b""
-        if known := self._names.get(key):  # at one look, since another listing may replace them
+        if known := self._names.get(listed["path"]):  # read once: another listing may replace them
             return known
-        try:
-            if listed["size"]:
-                start = bytes(self._reader.get_range(key, start=0, end=_NAME_WITHIN))
-        except FileNotFoundError:
-            return None
-        if (found := _NAME.search(start)) and self._key(name := found[1].decode()) == key:
-            return name
-        log.error("a stored file is corrupt", extra={"file": key})
-        return None
+        found = self._identify(listed)
+        return found.name if found else None
 
 
-def _check_variables() -> None:
-    """obstore panics on these mistakes, or takes them for a wrong key."""
-    for name, text in os.environ.items():
-        if not _CHECKED.fullmatch(name):
-            continue
-        if not re.fullmatch(r"[!-~]*", text):
-            raise GemmserveError(f"{name} holds a line break, a space or an odd character")
-        if "ENDPOINT" in name and not _is_url(text):
-            raise GemmserveError(f"{name} must be like https://HOST:PORT, or not be set")
-
-
-def _is_url(text: str) -> bool:
-    with suppress(ValueError):
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    return False
-
-
-def _client(url: str, stall: float) -> S3Store:
-    bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    return S3Store(
-        bucket,
-        prefix=prefix or None,
-        disable_bulk_delete=True,  # which not every server has
-        client_options={
-            "allow_http": True,  # it takes an endpoint that says http:// to use this
-            "read_timeout": timedelta(seconds=stall),
-            "timeout": timedelta(days=1),  # a download takes as long as it takes
-        },
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=stall)},
-    )
+def _contended(name: str) -> GemmserveError:
+    return GemmserveError(f"{name} is being changed by others; try again", "replaced")
 
 
 def _version(meta: ObjectMeta) -> str:
@@ -204,24 +279,3 @@ def _in_parts(pieces: Sequence[Bytes]) -> Iterator[Bytes]:
     for piece in pieces:
         for start in range(0, len(piece), PART):
             yield memoryview(piece)[start : start + PART]
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]
-
-
-@contextmanager
-def _bucket_errors(logged: bool = False) -> Iterator[None]:
-    """The watch logs why reading fails, but cannot know why writing does."""
-    try:
-        yield
-    except (BaseError, FileNotFoundError) as error:
-        if logged:
-            log.error("the bucket could not be changed", extra={"problem": _first_line(error)})
-        if isinstance(error, PermissionDeniedError | UnauthenticatedError):
-            reason = "refuses this server's credentials; check its AWS_ variables and rights"
-        elif isinstance(error, FileNotFoundError):
-            reason = f"or its {MARKER} does not exist; create the bucket, or check --store"
-        else:
-            reason = "cannot be reached; retry later, or check AWS_ENDPOINT_URL"
-        raise GemmserveError(f"the store's bucket {reason}", "store_down") from error

@@ -6,13 +6,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.store.condition import Condition
+from gemmserve.engine.store.monitor import Monitor
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.shelf import Shelf
-from gemmserve.engine.store.watch import Watch
+from gemmserve.engine.store.storage import Storage
 from gemmserve.engine.tensors.tensor import Tensor
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
@@ -44,30 +45,30 @@ def check_reference(reference: object, field: str = "name") -> str:
 
 
 class Catalog:
-    """Remembers the records that it has opened, so that serving them makes no call to the shelf.
+    """Remembers the records that it has opened, so that serving them makes no call to the storage.
 
     It does not remember that a name was missing, so one that another process adds is found at once.
     """
 
     def __init__(
-        self, kind: str, shelf: Shelf, watch: Watch, on_retire: Callable[[Record], None]
+        self, kind: str, storage: Storage, monitor: Monitor, on_retire: Callable[[Record], None]
     ) -> None:
         self.kind = kind
-        self._shelf = shelf
-        self._watch = watch
+        self._storage = storage
+        self._monitor = monitor
         self._on_retire = on_retire
         self._open: dict[str, Record] = {}
-        self._lock = threading.Lock()  # never held during a call to the shelf
+        self._lock = threading.Lock()  # never held during a call to the storage
         self._name_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def names(self) -> list[str]:
-        with self._watch.reading():
-            return sorted(self._shelf.names())
+        with self._monitor.reading():
+            return sorted(self._storage.names())
 
     def get(self, name: str, field: str = "name") -> Record:
         if (record := self._open.get(check_name(name, field))) is not None:
             return record
-        with self._watch.reading(), self._lock_of(name):
+        with self._monitor.reading(), self._lock_of(name):
             record = self._open.get(name) or self._read(name)
             if record is None:
                 raise self._not_found(name, field)
@@ -83,23 +84,20 @@ class Catalog:
         if at and not _DIGEST.fullmatch(digest := digest.lower()):
             raise invalid(field, _BAD_PIN)
         record = self.get(name, field)
-        if at and record.digest != digest:  # the caller may know of a change before we do
-            with self._watch.reading():
-                self._forget_changed([record])
-            if (record := self.get(name, field)).digest != digest:
-                cure = "pin that, or upload it again"
-                message = f"{name} now has the digest {record.digest}; {cure}"
-                raise GemmserveError(message, "digest_mismatch", field)
+        if at and record.digest != digest:
+            record = self._pinned(record, digest, field)
         return record, key if member else None
 
-    def put(self, name: str, tensors: Mapping[str, Tensor]) -> str:
-        return self._shelf.write(check_name(name), tensors, self._switching(name))
+    def put(
+        self, name: str, tensors: Mapping[str, Tensor], condition: Condition | None = None
+    ) -> str:
+        with self._changing(check_name(name)):
+            return self._storage.write(name, tensors, self._switching(name), condition)
 
-    def delete(self, name: str) -> None:
-        if not self._shelf.remove(check_name(name), self._switching(name)):
-            if (record := self._open.get(name)) is not None:
-                self.forget(record)  # another process was first
-            raise self._not_found(name, "name")
+    def delete(self, name: str, condition: Condition | None = None) -> None:
+        with self._changing(check_name(name)):
+            if not self._storage.remove(name, self._switching(name), condition):
+                raise self._not_found(name, "name")
 
     def refresh(self) -> None:
         """Drops the records that other processes have replaced or deleted."""
@@ -117,16 +115,31 @@ class Catalog:
             del self._open[record.name]
         self._on_retire(record)
 
+    def _pinned(self, record: Record, pin: str, field: str) -> Record:
+        with suppress(GemmserveError):  # its file may be gone, if it has been replaced
+            if self._matches(record, pin):
+                return record
+        with self._monitor.reading():  # the caller may know of a change before we do
+            self._forget_changed([record])
+        if not self._matches(record := self.get(record.name, field), pin):
+            cure = "pin that, or upload it again"
+            message = f"{record.name} now has the digest {record.digest}; {cure}"
+            raise GemmserveError(message, "digest_mismatch", field)
+        return record
+
+    def _matches(self, record: Record, pin: str) -> bool:
+        return pin == record.digest or (self.kind == "models" and pin == record.file_digest)
+
     def _forget_changed(self, records: Sequence[Record]) -> None:
-        for record in self._shelf.changed(records):
+        for record in self._storage.changed(records):
             self.forget(record)
 
     def _read(self, name: str) -> Record | None:
         for _ in range(_READS):
-            start, record = time.monotonic(), self._shelf.read(name)
-            # The watch has not seen to it during a long download.
-            quick = time.monotonic() - start < self._watch.period
-            if record is None or quick or not self._shelf.changed([record]):
+            start, record = time.monotonic(), self._storage.read(name)
+            # The monitor does not check it during a long download.
+            quick = time.monotonic() - start < self._monitor.period
+            if record is None or quick or not self._storage.changed([record]):
                 return record
         raise GemmserveError(f"{name} is replaced faster than it can be read; retry", "replaced")
 
@@ -134,6 +147,17 @@ class Catalog:
         """Held while a name is opened or switched, so that no old record is kept as current."""
         with self._lock:
             return self._name_locks.setdefault(name, threading.Lock())
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        """Whoever is told that another process was first must then be able to read what it left."""
+        try:
+            with self._monitor.writing():
+                yield
+        except GemmserveError as error:
+            if error.code in ("not_found", "precondition_failed") and (old := self._open.get(name)):
+                self._forget_changed([old])
+            raise
 
     @contextmanager
     def _switching(self, name: str) -> Iterator[None]:

@@ -1,21 +1,15 @@
-"""The store's format, in a folder and in a bucket alike. docs/operations.md describes it.
-
-Each name is one safetensors file, so one rename or one upload replaces it whole and frees the old
-contents: there is no index to keep in step and no garbage to collect.
-"""
+"""A name's file while it is in use: kept open, read or mapped, and checked by digest."""
 
 from __future__ import annotations
 
 import _thread
 import errno
-import hashlib
 import logging
 import os
 import resource
 import threading
-import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePath
@@ -25,63 +19,21 @@ import numpy as np
 import orjson
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.store.format import DAMAGE
+from gemmserve.engine.store.mapping import FileMap, can_map
 from gemmserve.engine.store.record import (
     Member,
     Record,
     descriptions_digest,
-    record_digest,
     tensor_digest,
 )
 from gemmserve.engine.tensors import safetensors
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, quantization_of
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import Array
 
-FORMAT = 1
-MARKER, MARKER_TEXT = "format.json", orjson.dumps({"format": FORMAT})
-SUFFIX = ".safetensors"
-DAMAGE = (GemmserveError, KeyError, TypeError, ValueError, AttributeError)
 _QUICKLY_FREED = 16 << 20
 
 log = logging.getLogger("gemmserve")
-
-
-def file_name(name: str) -> str:
-    """Users' text never becomes a path, and names that differ only in case stay apart."""
-    return hashlib.sha256(name.encode()).hexdigest() + SUFFIX
-
-
-def check_format(marker: bytes, store: object) -> None:
-    try:
-        version = orjson.loads(marker)["format"]
-    except DAMAGE:
-        message = f"{store}/{MARKER} does not mark a gemmserve store"
-        raise GemmserveError(message, "corrupt") from None
-    if version != FORMAT:
-        raise GemmserveError(
-            f"the store {store} has format {version}, but this release reads format "
-            f"{FORMAT}; upgrade gemmserve",
-            "store_format",
-        )
-
-
-def encode(name: str, tensors: Mapping[str, Tensor]) -> tuple[list[safetensors.Bytes], str]:
-    """The pieces of a name's file, and its digest."""
-    arrays: dict[str, Array] = {}
-    members: dict[str, Any] = {}
-    for key, tensor in tensors.items():
-        arrays[f"data:{key}"] = tensor.data
-        for part, values in quantization_of(tensor.info).items():
-            arrays[f"{part}:{key}"] = np.asarray(values, "<f4" if part == "scale" else "<i4")
-        members[key] = tensor_digest(tensor.data, tensor.info)
-    metadata = {
-        "name": name,  # first, so that a bucket's listing can find it
-        "digest": record_digest(members),
-        "members": orjson.dumps(members).decode(),
-        "descriptions": descriptions_digest({key: one.info for key, one in tensors.items()}),
-    }
-    pieces = safetensors.write(arrays, metadata)
-    safetensors.check_header_size(pieces[0])  # never store what could not be read back
-    return pieces, metadata["digest"]
 
 
 class File:
@@ -95,6 +47,7 @@ class File:
         self._lock = threading.Lock()
         self._descriptor: int | None = None
         self._close: Callable[[], object] = lambda: None
+        self._mapped: Callable[[], FileMap | None] = lambda: None  # a weak reference
 
     def hold(self) -> None:
         with self._lock:
@@ -134,8 +87,18 @@ class File:
                 raise ValueError(digest)
         raise GemmserveError(f"{self.name} was changed by another process; try again", "replaced")
 
+    def map(self, key: str, entry: safetensors.Entry, info: TensorInfo, digest: str) -> Array:
+        if (mapped := self._mapped()) is None:
+            with store_errors(), suppress(FileNotFoundError), self.open() as descriptor:
+                if can_map(descriptor):
+                    self._mapped = weakref.ref(mapped := FileMap.of(descriptor))
+        if mapped is None or (data := mapped.view(entry, info, digest)) is None:
+            data = self.load(key, entry, info, digest)  # which also tells what is wrong
+            data.flags.writeable = False
+        return data
+
     def version(self, descriptor: int) -> Hashable:
-        """By which its shelf tells that what is open has been replaced."""
+        """By which its storage tells that what is open has been replaced."""
         return stamp(os.fstat(descriptor))
 
     def _open(self) -> int:
@@ -152,18 +115,14 @@ class File:
 class FileRecord(Record):
     def __init__(self, file: File) -> None:
         self._file = file
-        self._file_name = file.path.name
-        self.seen_in: Hashable = None  # the epoch of its folder in which it was last found there
-        self.seen_at = time.monotonic()
         with file.open() as descriptor:
-            # While a file is held, no other can be given its number.
-            self._inode = os.fstat(descriptor).st_ino if file in File.held else None
             header = read_header(descriptor)
             members = {}
             for key, digest in orjson.loads(header.metadata["members"]).items():
                 info = _read_info(descriptor, header, key)
-                load = partial(file.load, key, header.entries[f"data:{key}"], info, digest)
-                members[key] = Member(info, digest, load)
+                stored = key, header.entries[f"data:{key}"], info, digest
+                load, map_ = partial(file.load, *stored), partial(file.map, *stored)
+                members[key] = Member(info, digest, load, map_)
             super().__init__(file.name, members, file.version(descriptor))
             described = descriptions_digest({key: one.info for key, one in members.items()})
             stated = [header.metadata[part] for part in ("name", "digest", "descriptions")]
@@ -173,19 +132,6 @@ class FileRecord(Record):
     def hold(self) -> None:
         with suppress(OSError):
             self._file.hold()
-
-    def is_in(self, folder: int, epoch: Hashable) -> bool:
-        try:
-            found = stamp(os.stat(self._file_name, dir_fd=folder)) == self.version
-        except FileNotFoundError:
-            return False
-        if found:
-            self.seen_in, self.seen_at = epoch, time.monotonic()
-        return found
-
-    def is_among(self, inodes: Mapping[str, int]) -> bool:
-        """Whether a listing proves that it has not been replaced. It may have been overwritten."""
-        return inodes.get(self._file_name, -1) == self._inode
 
 
 def _close_aside(descriptor: int) -> None:
@@ -250,5 +196,8 @@ def store_errors() -> Iterator[None]:
         if error.errno == errno.ESTALE:  # NFS does not keep a file for those who hold it open
             message = "a stored file was changed by another machine; try again"
             raise GemmserveError(message, "replaced") from error
+        if error.errno == errno.EROFS:
+            message = "the store is read-only; send changes to a server that can write to it"
+            raise GemmserveError(message, "store_down") from error
         message = f"the store cannot be used: {error.strerror}; check --store"
         raise GemmserveError(message, "store_down") from error

@@ -7,36 +7,30 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import cast
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.store.file import (
-    DAMAGE,
+from gemmserve.engine.store.condition import Condition
+from gemmserve.engine.store.file import File, FileRecord, most_held, stamp, store_errors
+from gemmserve.engine.store.format import (
+    FILE_NAME,
     MARKER,
     MARKER_TEXT,
-    SUFFIX,
-    File,
-    FileRecord,
+    PREFIX_SIZE,
     check_format,
     encode,
     file_name,
-    most_held,
-    read_header,
-    stamp,
-    store_errors,
+    identify,
 )
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.shelf import Commit
+from gemmserve.engine.store.storage import Commit
 from gemmserve.engine.tensors import safetensors
 from gemmserve.engine.tensors.tensor import Tensor
 
 _PARTIAL = ".partial"  # ends the name of a file that is still being written
-_COARSEST_CLOCK = 2.0  # seconds within which two changes may leave a folder with the same time
-_TRUSTED = 30.0  # seconds; a folder's time does not show a file that was overwritten by hand
-_MANY = 64  # names in use
+_LOCK = "lock"
 
 log = logging.getLogger("gemmserve")
 
@@ -46,6 +40,7 @@ class Folder:
         self.root = root
         self.incoming = root / "incoming"
         self._durable: set[Path] = set()  # the folders that would survive a crash
+        self._kinds: list[Path] = []  # the folder of each kind of record
         self._marker = marker = root / MARKER
         with store_errors():
             if marker.exists():
@@ -58,8 +53,9 @@ class Folder:
                 self.write(marker, [MARKER_TEXT], nullcontext())
                 sync_folder(root.parent)
 
-    def shelf(self, kind: str) -> FolderShelf:
-        return FolderShelf(self, kind)
+    def storage(self, kind: str) -> FolderStorage:
+        self._kinds.append(self.root / kind)
+        return FolderStorage(self, kind)
 
     def check(self) -> None:
         with store_errors():
@@ -67,12 +63,30 @@ class Folder:
                 message = f"the store has lost its {MARKER}; mount its folder again"
                 raise GemmserveError(message, "store_down")
 
-    def write(
-        self,
-        path: Path,
-        pieces: Iterable[safetensors.Bytes],
-        commit: Commit,
-    ) -> None:
+    def check_writable(self) -> None:
+        with store_errors():
+            self.incoming.mkdir(exist_ok=True)
+            for folder in (self.incoming, *filter(Path.exists, self._kinds)):
+                with tempfile.TemporaryFile(buffering=0, dir=folder) as file:
+                    file.write(b"\0")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Every process holds this while it replaces or removes a name."""
+        # NFS locks only a file that is open for writing.
+        descriptor = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT)
+        try:
+            with suppress(PermissionError):  # another user made it
+                os.fchmod(descriptor, self._file_mode())
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
+        finally:
+            os.close(descriptor)
+
+    def write(self, path: Path, pieces: Iterable[safetensors.Bytes], commit: Commit) -> None:
         """When this returns, the file survives a crash; until then, its old contents do."""
         if path.parent not in self._durable:
             path.parent.mkdir(exist_ok=True)
@@ -82,7 +96,7 @@ class Folder:
         try:
             with open(descriptor, "wb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)  # tells _sweep that the writer is alive
-                os.fchmod(descriptor, self.root.stat().st_mode & 0o666)
+                os.fchmod(descriptor, self._file_mode())
                 file.writelines(pieces)
                 file.flush()
                 os.fsync(descriptor)
@@ -92,6 +106,10 @@ class Folder:
         except BaseException:
             Path(temporary).unlink(missing_ok=True)
             raise
+
+    def _file_mode(self) -> int:
+        """Whoever may use the folder may use its files."""
+        return self.root.stat().st_mode & 0o666
 
     def _sweep(self) -> None:
         """Removes what writers left when they were killed."""
@@ -104,29 +122,24 @@ class Folder:
                     path.unlink()
 
 
-class FolderShelf:
+class FolderStorage:
     def __init__(self, folder: Folder, kind: str) -> None:
         self._folder = folder
         self._root = folder.root / kind
-        self._last_change: tuple[Hashable, float] = None, 0.0  # its stamp, and when we first saw it
-        self._size = 0  # files, at the last listing
 
     def names(self) -> list[str]:
         names = []
         with store_errors():
-            for path in self._root.glob(f"*{SUFFIX}"):
+            for path in self._root.glob("*"):
                 try:
-                    with path.open("rb", buffering=0) as file:
-                        name = read_header(file.fileno()).metadata["name"]
-                    if path.name != file_name(name):
-                        raise ValueError(name)
-                    names.append(name)
+                    if FILE_NAME.fullmatch(path.name) and path.is_file():
+                        names.append(_identify(path)[0])
                 except FileNotFoundError:
                     continue
-                except (*DAMAGE, IsADirectoryError, PermissionError):
-                    log.error("a stored file is corrupt", extra={"file": str(path)})
+                except PermissionError:
+                    log.error("a stored file cannot be read", extra={"file": str(path)})
         self._folder.check()
-        return names
+        return [name for name in names if name]
 
     def read(self, name: str) -> Record | None:
         file = File(name, self._root / file_name(name))
@@ -144,52 +157,62 @@ class FolderShelf:
             # Opening the folder makes NFS check what it has cached of it.
             folder = os.open(self._root, os.O_RDONLY)
             try:
-                epoch, files = self._epoch(folder), cast(Sequence[FileRecord], records)
-                if epoch is None:
-                    epoch, files = object(), self._not_listed(folder, files)
-                changed = [
-                    one for one in files if one.seen_in != epoch and not one.is_in(folder, epoch)
-                ]
+                changed = [record for record in records if not _is_in(folder, record)]
             finally:
                 os.close(folder)
         if changed:
             self._folder.check()
         return changed
 
-    def write(self, name: str, tensors: Mapping[str, Tensor], commit: Commit) -> str:
-        pieces, digest = encode(name, tensors)
+    def write(
+        self, name: str, tensors: Mapping[str, Tensor], commit: Commit, condition: Condition | None
+    ) -> str:
+        path = self._root / file_name(name)
+
+        def check_condition() -> None:
+            if condition:
+                condition.check(name, _identify(path)[1] if path.exists() else None)
+
+        @contextmanager
+        def switching() -> Iterator[None]:
+            with self._folder.locked():
+                check_condition()
+                with commit:
+                    yield
+
         self._folder.check()
         with store_errors():
-            self._folder.write(self._root / file_name(name), pieces, commit)
+            with suppress(FileNotFoundError):
+                check_condition()  # so as not to write a large file in vain
+            pieces, digest = encode(name, tensors)
+            self._folder.write(path, pieces, switching())
         return digest
 
-    def remove(self, name: str, commit: Commit) -> bool:
-        with store_errors(), suppress(FileNotFoundError):
-            with commit:
-                (self._root / file_name(name)).unlink()
-            sync_folder(self._root)
-            return True
+    def remove(self, name: str, commit: Commit, condition: Condition | None) -> bool:
+        path = self._root / file_name(name)
         self._folder.check()
+        with store_errors():
+            with self._folder.locked():
+                if not path.exists():
+                    return False
+                if condition:
+                    condition.check(name, _identify(path)[1])
+                with commit:
+                    path.unlink()
+            sync_folder(self._root)
+        return True
+
+
+def _identify(path: Path) -> tuple[str, str]:
+    with path.open("rb", buffering=0) as file:
+        return identify(path, file.read(PREFIX_SIZE))
+
+
+def _is_in(folder: int, record: Record) -> bool:
+    try:
+        return stamp(os.stat(file_name(record.name), dir_fd=folder)) == record.version
+    except FileNotFoundError:
         return False
-
-    def _epoch(self, folder: int) -> Hashable:
-        """Stays the same while no file is renamed or removed, so none need be looked at again.
-
-        None while the folder is changing.
-        """
-        current, (last, since), now = stamp(os.fstat(folder)), self._last_change, time.monotonic()
-        if current != last:
-            self._last_change = _, since = current, now
-        return (since, (now - since) // _TRUSTED) if now - since > _COARSEST_CLOCK else None
-
-    def _not_listed(self, folder: int, files: Sequence[FileRecord]) -> Sequence[FileRecord]:
-        """Those that need a look of their own, which costs far more than a line of a listing."""
-        if len(files) < max(_MANY, self._size // 4):
-            return files
-        with os.scandir(folder) as entries:
-            inodes = {entry.name: entry.inode() for entry in entries}
-        self._size, stale = len(inodes), time.monotonic() - _TRUSTED
-        return [one for one in files if one.seen_at < stale or not one.is_among(inodes)]
 
 
 def sync_folder(path: Path) -> None:

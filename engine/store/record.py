@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,12 @@ ALONE = ""  # the key of a tensor that is not part of a group
 
 @dataclass(frozen=True)
 class Member:
+    """Both ways to its data check the bytes against the digest."""
+
     info: TensorInfo
     digest: str
-    load: Callable[[], Array]  # never returns bytes that do not match the digest
+    load: Callable[[], Array]  # reads all of it into memory
+    map: Callable[[], Array]  # read-only, and resident only where it is read
 
     def tensor(self) -> Tensor:
         return tensor_of(self.load(), self.info)
@@ -34,7 +38,7 @@ class Record:
     def __init__(self, name: str, members: Mapping[str, Member], version: Hashable = None) -> None:
         self.name = name
         self.members = members
-        self.version = version  # by which its shelf tells that it has been replaced
+        self.version = version  # by which its storage tells that it has been replaced
         self.digest = record_digest({key: member.digest for key, member in members.items()})
         self.current = True  # until the name is replaced or deleted
         self.derived: Any = None  # what its owner worked out from the contents, such as a graph
@@ -46,6 +50,13 @@ class Record:
     @property
     def nbytes(self) -> int:
         return sum(member.info.nbytes for member in self.members.values())
+
+    @cached_property
+    def file_digest(self) -> str | None:
+        """What `sha256sum` gives for the bytes of a lone tensor, such as an ONNX file."""
+        if self.is_group:
+            return None
+        return f"sha256:{hashlib.sha256(raw_bytes(self.members[ALONE].map())).hexdigest()}"
 
     def hold(self) -> None:
         """Keeps the contents within reach. Called just before their name loses them."""

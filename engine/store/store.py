@@ -4,38 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gemmserve.engine.store.catalog import Catalog
 from gemmserve.engine.store.folder import Folder
+from gemmserve.engine.store.monitor import Monitor
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.shelf import MemoryShelf, Shelf
-from gemmserve.engine.store.watch import Watch
+from gemmserve.engine.store.storage import MemoryStorage, Storage
 
 
-class Place(Protocol):
+class Location(Protocol):
     """A folder or a bucket."""
 
     @property
     def incoming(self) -> Path | None:
         """Where large uploads wait to be stored. None is the system's temporary folder."""
 
-    def shelf(self, kind: str) -> Shelf: ...
+    def storage(self, kind: str) -> Storage: ...
 
     def check(self) -> None:
         """Raises `store_down` unless the store is there."""
+
+    def check_writable(self) -> None:
+        """Raises what an upload would, and stores nothing."""
 
 
 class Store:
     def __init__(
         self, location: Path | str | None, refresh: float, on_retire: Callable[[Record], None]
     ) -> None:
-        self._place = place = _open(location) if location else None
-        self._watch = Watch(refresh, self._look)
-        self.incoming = place.incoming if place else None
+        self._location = opened = _open(location) if location else None
+        self._monitor = Monitor(refresh, self._poll, self._check_writable)
+        self.incoming = opened.incoming if opened else None
         self.catalogs = {
             kind: Catalog(
-                kind, place.shelf(kind) if place else MemoryShelf(), self._watch, on_retire
+                kind, opened.storage(kind) if opened else MemoryStorage(), self._monitor, on_retire
             )
             for kind in ("weights", "models")
         }
@@ -43,23 +46,36 @@ class Store:
     @property
     def problem(self) -> str | None:
         """Why it is down, if it is."""
-        return self._watch.problem
+        return self._monitor.problem
+
+    @property
+    def state(self) -> Literal["up", "read_only", "full", "down"]:
+        """In all but `down`, it serves everything that it holds."""
+        if self.problem:
+            return "down"
+        if error := self._monitor.write_problem:
+            return "full" if error.code == "store_full" else "read_only"
+        return "up"
 
     def start(self) -> None:
-        if self._place:
-            self._watch.start()
+        if self._location:
+            self._monitor.start()
 
     def close(self) -> None:
-        self._watch.close()
+        self._monitor.close()
 
-    def _look(self) -> None:
-        assert self._place
+    def _poll(self) -> None:
+        assert self._location
         for catalog in self.catalogs.values():
             catalog.refresh()
-        self._place.check()
+        self._location.check()
+
+    def _check_writable(self) -> None:
+        assert self._location
+        self._location.check_writable()
 
 
-def _open(location: Path | str) -> Place:
+def _open(location: Path | str) -> Location:
     if isinstance(location, Path):
         return Folder(location.expanduser())
     from gemmserve.engine.store.bucket import Bucket  # only those who use obstore pay to load it

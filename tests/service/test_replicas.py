@@ -9,11 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, GemmserveError, Tensor
-from tests.engine.test_store import code_of
+from tests.engine.store.common import NEVER, SOON, code_of, value
 from tests.serving import serving, wait_until
 from tests.sharing import scaling_model
-
-NEVER, SOON = 3600, 0.05
 
 
 @pytest.fixture
@@ -24,14 +22,6 @@ def replica(shared):
 
     with ExitStack() as stack:
         yield start
-
-
-def value(api, name):
-    """What a 1 × 1 matrix holds, or the code of the error."""
-    try:
-        return api.gemm([[1]], name).data.item()
-    except GemmserveError as error:
-        return error.code
 
 
 def factor(api, name):

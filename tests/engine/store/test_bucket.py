@@ -1,33 +1,28 @@
 """What is particular to a bucket. tests/service/test_replicas.py has the rest."""
 
 import errno
-import os
-import resource
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from gemmserve import Engine, GemmserveError
+from gemmserve import GemmserveError
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store import bucket, copies, folder
-from gemmserve.engine.store.file import File, FileRecord, file_name
-from tests.engine.test_store import GROUP, W, assert_same, code_of
-from tests.service.test_replicas import NEVER, SOON, value
+from gemmserve.engine.store import bucket, copies
+from gemmserve.engine.store.file import File
+from gemmserve.engine.store.format import file_name
+from tests.engine.store.common import GROUP, SOON, W, assert_same, code_of, open_store, value
 from tests.serving import wait_until
 
 KEY = f"weights/{file_name('w')}"
-
-
-def open_store(store="s3://bucket", refresh=NEVER):
-    return Engine(store=store, store_refresh=refresh, devices="cpu", threads=1)
 
 
 @pytest.fixture
@@ -53,7 +48,7 @@ def test_a_bucket_holds_the_same_files_as_a_folder(s3, tmp_path):
         with open_store(store) as engine:
             engine.weights.put("g", GROUP)
             engine.weights.put("w", W)
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.name != "lock"]
     assert s3.objects == {str(path.relative_to(tmp_path)): path.read_bytes() for path in files}
 
 
@@ -126,7 +121,7 @@ def test_a_name_whose_copy_was_dropped(s3, stored, monkeypatch):
         other.weights.put("x", [[5]])
         other.weights.delete("y")
     assert [code_of(stored.weights.get, name) for name in "xy"] == ["replaced"] * 2
-    stored._core.store._look()
+    stored._core.store._monitor._poll()
     assert [value(stored, name) for name in "xy"] == [5, "not_found"]
 
 
@@ -139,19 +134,19 @@ def test_the_hot_path_makes_no_call(s3, stored):
     assert s3.calls == []
 
 
-def test_watching_takes_no_call_for_each_name(s3, stored):
+def test_polling_takes_no_call_for_each_name(s3, stored):
     for name in "xy":
         stored.weights.put(name, [[1]])
     assert [value(stored, name) for name in "wxy"] == [2, 1, 1]
     s3.calls.clear()
-    stored._core.store._look()
-    assert s3.calls == [("GET", ""), ("HEAD", "format.json")]
+    stored._core.store._monitor._poll()
+    assert s3.calls == [("GET", ""), ("GET", "format.json")]
 
 
 def test_a_bucket_that_vanished_is_down_not_empty(s3, stored):
     assert value(stored, "w") == 2
     s3.objects.clear()
-    assert code_of(stored._core.store._look) == value(stored, "other") == "store_down"
+    assert code_of(stored._core.store._monitor._poll) == value(stored, "other") == "store_down"
     assert value(stored, "w") == 2
 
 
@@ -229,57 +224,93 @@ def test_damage_is_neither_served_nor_listed(s3, stored):
     assert_same(stored.weights.get("sound"), W)
 
 
-def test_the_files_of_a_folder_at_rest_are_not_looked_at(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_COARSEST_CLOCK", -1)
-    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
-        for name in "abc":
-            other.weights.put(name, [[1]])
-            engine.weights.describe(name)
-        os.utime(tmp_path / "weights", (0, 0))
-        catalog = engine._core.catalogs["weights"]
-        catalog.refresh()
-        with monkeypatch.context() as patch:
-            patch.setattr(FileRecord, "is_in", Mock(side_effect=AssertionError))
-            catalog.refresh()
-        other.weights.put("a", [[2]])
-        other.weights.delete("b")
-        catalog.refresh()
-        assert [value(engine, name) for name in "abc"] == [2, "not_found", 1]
+@pytest.mark.parametrize(
+    ("answer", "code", "word"),
+    [
+        ((507, "XMinioStorageFull"), "store_full", "space"),
+        ((403, "QuotaExceeded"), "store_full", "space"),
+        ((400, "ExpiredToken"), "store_down", "AWS_SESSION_TOKEN"),
+        ((403, "RequestTimeTooSkewed"), "store_down", "clock"),
+        ((400, "AuthorizationHeaderMalformed"), "store_down", "AWS_REGION"),
+        ((301, "PermanentRedirect"), "store_down", "AWS_REGION"),
+        ((403, "AccessDenied"), "store_down", "right to put"),
+        ((405, "MethodNotAllowed"), "store_down", "405 MethodNotAllowed"),
+    ],
+)
+def test_the_cause_of_a_failed_upload_is_named(s3, stored, answer, code, word):
+    s3.before = lambda method, key: method == "PUT" and answer
+    with pytest.raises(GemmserveError, match=word) as refusal:
+        stored.weights.put("w", [[3]])
+    assert (refusal.value.code, value(stored, "w")) == (code, 2)
 
 
-def test_a_changing_folder_is_listed_and_only_its_new_files_are_looked_at(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_MANY", 4)
-    monkeypatch.setattr(folder, "_COARSEST_CLOCK", 1000)
-    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
-        for name in "abcde":
-            other.weights.put(name, [[1]])
-            engine.weights.describe(name)
-        for number in (2, 3):  # the second file could be given the number of the first
-            other.weights.put("a", [[number]])
-        other.weights.delete("b")
-        catalog, is_in, asked = engine._core.catalogs["weights"], FileRecord.is_in, []
-        monkeypatch.setattr(FileRecord, "is_in", lambda r, *a: asked.append(r.name) or is_in(r, *a))
-        catalog.refresh()
-        assert (asked, [value(engine, name) for name in "abc"]) == (["a", "b"], [3, "not_found", 1])
-        monkeypatch.setattr(folder, "_TRUSTED", -1)
-        catalog.refresh()
-        assert sorted(asked[2:]) == [*"acde"]
-
-
-def test_a_folder_leaves_most_descriptors_to_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(File, "held", type(File.held)())
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (8, 8))
-    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
-        for name in "abcd":
-            engine.weights.put(name, [[1]])
-            engine.weights.describe(name)
-        assert len(File.held) == 2
-        other.weights.put("d", [[5]])
-        assert [value(engine, "d"), value(engine, "d")] == ["replaced", 5]
-
-
-def test_a_folder_does_not_load_obstore(tmp_path):
-    code = "import sys, gemmserve; gemmserve.Engine(store=sys.argv[1], devices='cpu').close()"
-    subprocess.run(
-        [sys.executable, "-c", f"{code}; assert 'obstore' not in sys.modules", tmp_path], check=True
+def test_an_expired_token_is_named_whatever_the_call(s3, stored):
+    assert value(stored, "w") == 2
+    s3.before = lambda method, key: (400, "ExpiredToken")
+    calls = (
+        stored.weights.list,
+        partial(stored.weights.delete, "w"),
+        partial(stored.weights.get, "x"),
     )
+    for call in (*calls, stored._core.store._monitor._poll):
+        with pytest.raises(GemmserveError, match="AWS_SESSION_TOKEN"):
+            call()
+
+
+def test_a_refused_listing_names_the_missing_right(s3, stored):
+    s3.before = lambda method, key: not key and (403, "AccessDenied")
+    with pytest.raises(GemmserveError, match="right to list"):
+        stored.weights.list()
+
+
+@pytest.mark.parametrize("prefix", ["", "under/here/"])
+@pytest.mark.parametrize(
+    "stray", ["/x", "a//x", "../x", "b/./x", "..", "z//", f"{file_name('w')}/"]
+)
+def test_a_stray_key_hides_nothing(s3, prefix, stray):
+    s3.objects[f"{prefix}weights/{stray}"] = b""
+    with open_store(f"s3://bucket/{prefix}") as engine:
+        for name in "uvwxyz":
+            engine.weights.put(name, [[1]])
+        assert engine.weights.list() == [*"uvwxyz"]
+
+
+def test_a_key_that_no_listing_can_pass_is_named_and_stops_nothing_else(s3, stored):
+    stored.weights.put("x", [[1]])
+    s3.objects["weights/a\tb"] = b""
+    with open_store() as other:
+        assert [value(other, name) for name in "wx"] == [2, 1]
+        stored.weights.put("w", [[3]])
+        other._core.store._monitor._poll()
+        assert [value(other, name) for name in "wx"] == [3, 1]
+        with pytest.raises(GemmserveError, match=r"weights/a\?b; remove"):
+            other.weights.list()
+
+
+def test_a_bucket_that_cannot_be_written_says_so_and_serves(s3, stored):
+    objects = dict(s3.objects)
+    assert stored._core.store.state == "up"
+    s3.before = lambda method, key: method == "PUT" and 403
+    with open_store(refresh=SOON) as engine:
+        store = engine._core.store
+        assert (store.state, store.problem, value(engine, "w")) == ("read_only", None, 2)
+        s3.before = lambda method, key: None
+        wait_until(lambda: store.state == "up")
+    assert s3.objects == objects
+
+
+def test_a_fork_fails_at_once_with_the_cure(s3):
+    code = """if True:
+        import os, signal, gemmserve
+        start = lambda: gemmserve.Engine(store="s3://bucket", devices="cpu", threads=1).close()
+        start()
+        if not os.fork():
+            signal.alarm(20)
+            try:
+                start()
+            except gemmserve.GemmserveError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert "spawn" in subprocess.check_output([sys.executable, "-c", code], text=True)

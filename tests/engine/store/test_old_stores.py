@@ -1,5 +1,6 @@
 """Every release must open the stores of those before it. Never rewrite what is in stores/."""
 
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import Engine, Tensor
+from gemmserve.engine.store import record
+from tests.engine.store.common import code_of
 
 DIGESTS = {
     "floats": "sha256:307f4f7f6f91dffd3f28b32095652f40875a1d5a1f1f0bb7dc2b622cf08116b2",
@@ -48,3 +51,11 @@ def test_its_model_runs(engine):
 def test_the_same_contents_still_get_the_same_digest(engine):
     for name, digest in DIGESTS.items():
         assert engine.weights.put(name, engine.weights.get(name)) == digest
+
+
+def test_its_model_is_pinned_by_the_checksum_of_its_file_too(engine, monkeypatch):
+    pinned = f"tiny@sha256:{hashlib.sha256(engine.models.get('tiny')).hexdigest()}"
+    assert engine.models.describe(pinned).digest == MODEL_DIGEST
+    monkeypatch.setattr(record, "hashlib", None)  # the file is hashed only once
+    assert engine.infer(pinned, {"x": [[1, 1]]})["y"].data.tolist() == [[4, 0]]
+    assert code_of(engine.models.describe, f"tiny@sha256:{'0' * 64}") == "digest_mismatch"

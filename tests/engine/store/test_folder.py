@@ -1,5 +1,10 @@
+"""A store in a folder: restarts, damage, a full disk and other processes."""
+
 import errno
 import os
+import resource
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -7,106 +12,16 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import safetensors.numpy
-from numpy.testing import assert_array_equal
 
-from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
+from gemmserve import GemmserveError, Tensor
 from gemmserve.engine.compile.form import split
 from gemmserve.engine.ops.gemm import Gemm
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.store import file
-
-W = Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1)
-GROUP = {"layer/1.weight": W, "bias": Tensor(np.int32([5, 6])), "data": Tensor(np.float32(7))}
-
-
-def open_store(folder):
-    return Engine(store=folder, devices="cpu", threads=2)
-
-
-def assert_same(got, expected):
-    assert got.info == expected.info
-    assert_array_equal(got.data, expected.data, strict=True)
-
-
-def code_of(call, *arguments, **keywords):
-    with pytest.raises(GemmserveError) as caught:
-        call(*arguments, **keywords)
-    return caught.value.code
-
-
-def test_the_life_of_a_name(api):
-    digest = api.weights.put("life", W)
-    assert "life" in api.weights.list()
-    assert_same(api.weights.get("life"), W)
-    described = api.weights.describe("life")
-    assert (described.name, described.digest, described.contents) == ("life", digest, W.info)
-    a = np.uint8([[1, 1]])
-    assert api.gemm(a, f"life@{digest}").data.tolist() == [[4, 4]]
-    assert api.weights.put("life", Tensor(W.data)) != digest
-    assert api.gemm(a, "life").data.tolist() == [[4, 6]]
-    assert code_of(api.gemm, a, f"life@{digest}") == "digest_mismatch"
-    api.weights.delete("life")
-    assert code_of(api.gemm, a, "life") == code_of(api.weights.delete, "life") == "not_found"
-
-
-def test_groups(api):
-    digest = api.weights.put("group", GROUP)
-    for key, tensor in api.weights.get("group").items():
-        assert_same(tensor, GROUP[key])
-    assert api.weights.describe("group").contents.keys() == GROUP.keys()
-    assert_same(api.weights.get("group/layer/1.weight"), W)
-    got = api.gemm(
-        np.uint8([[1, 1]]), f"group/layer/1.weight@{digest}", bias=f"group@{digest}/bias"
-    )
-    assert got.data.tolist() == [[9, 10]]
-    with pytest.raises(GemmserveError, match="did you mean bias"):
-        api.gemm([[1]], "group/bais")
-    with pytest.raises(GemmserveError, match="names a group"):
-        api.gemm([[1]], "group")
-
-
-def test_quantizing_a_group_leaves_vectors_alone(api):
-    api.weights.put("mixed", {"w": [[1, -2], [0, 0]], "b": [0.5, 1]}, quantize="INT8", axis=0)
-    stored = api.weights.get("mixed")
-    assert_same(
-        stored["w"], Tensor(np.int8([[64, -127], [0, 0]]), [np.float32(2) / 127, 1], axis=0)
-    )
-    assert stored["b"].dtype == np.float32
-
-
-def test_very_many_scales(api):
-    rows = Tensor(np.ones((5000, 2), np.int8), np.linspace(1, 2, 5000), axis=0)
-    api.weights.put("rows", rows)
-    assert_same(api.weights.get("rows"), rows)
-
-
-def test_a_digest_covers_everything_but_the_name(engine):
-    variants = [
-        W,
-        Tensor(W.data.view(np.uint8), W.scale, W.zero_point, 1),
-        Tensor(W.data, W.scale, W.zero_point, 0),
-        Tensor(W.data, W.scale, 0, 1),
-        Tensor(W.data, 0.5, W.zero_point, 1),
-        Tensor(W.data.T, W.scale, W.zero_point, 1),
-        Tensor(W.data[None], W.scale, W.zero_point, 2),
-        {"w": W},
-        {"v": W},
-    ]
-    digests = [engine.weights.put("digest", variant) for variant in variants]
-    assert len(set(digests)) == len(variants)
-    assert engine.weights.put("another", W) == digests[0]
-
-
-def test_memory_keeps_a_copy(engine):
-    array = np.float32([[1]])
-    engine.weights.put("copied", array)
-    array[0] = 2
-    assert engine.gemm([[1]], "copied").data == 1
-
-
-@pytest.mark.parametrize("name", ["", "../up", "a/b", ".hidden", "é", "x" * 129, "a\n", "a b"])
-def test_bad_names(api, name):
-    assert code_of(api.weights.put, name, W) == "invalid"
+from gemmserve.engine.store.file import File
+from gemmserve.engine.store.format import file_name
+from tests.engine.store.common import GROUP, SOON, W, assert_same, code_of, open_store, value
+from tests.serving import wait_until
 
 
 def test_a_restart_keeps_everything(tmp_path):
@@ -177,7 +92,9 @@ def test_a_listing_leaves_out_what_is_damaged(tmp_path, caplog):
         engine.weights.put("first", W)
         [path] = tmp_path.glob("weights/*")
         path.write_bytes(path.read_bytes().replace(b"first", b"fyrst"))
-        (path.parent / "folder.safetensors").mkdir()
+        (path.parent / file_name("folder")).mkdir()
+        os.mkfifo(path.parent / file_name("pipe"))
+        (path.parent / file_name("loop")).symlink_to(file_name("loop"))
         engine.weights.put("sound", W)
         assert engine.weights.list() == ["sound"]
     assert str(path) in [record.file for record in caplog.records]
@@ -238,6 +155,62 @@ def test_a_group_is_replaced_whole_under_load(tmp_path):
         assert {answer % 1001 for asker in askers for answer in asker.result()} == {0}
 
 
-def test_descriptions_compare_by_value():
-    assert TensorInfo([2], "QASYMM8", 0.1, 3) == TensorInfo((2,), np.uint8, [0.1], [3], axis=0)
-    assert TensorInfo([2], "u8", 0.1) != TensorInfo([2], "u8", 0.2)
+def test_a_folder_leaves_most_descriptors_to_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(File, "held", type(File.held)())
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (8, 8))
+    with open_store(tmp_path) as engine, open_store(tmp_path) as other:
+        for name in "abcd":
+            engine.weights.put(name, [[1]])
+            engine.weights.describe(name)
+        assert len(File.held) == 2
+        other.weights.put("d", [[5]])
+        assert [value(engine, "d"), value(engine, "d")] == ["replaced", 5]
+
+
+def test_a_folder_does_not_load_obstore(tmp_path):
+    code = "import sys, gemmserve; gemmserve.Engine(store=sys.argv[1], devices='cpu').close()"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert 'obstore' not in sys.modules", tmp_path], check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("number", "state", "code", "word"),
+    [
+        (errno.EROFS, "read_only", "store_down", "read-only"),
+        (errno.ENOSPC, "full", "store_full", "space"),
+    ],
+)
+def test_a_folder_that_cannot_be_written_says_so_and_serves(
+    tmp_path, monkeypatch, number, state, code, word
+):
+    def refusing(path, flags, *rest, open=os.open, **keywords):
+        if flags & (os.O_WRONLY | os.O_RDWR) and str(path).startswith(str(tmp_path)):
+            raise OSError(number, os.strerror(number))
+        return open(path, flags, *rest, **keywords)
+
+    with open_store(tmp_path) as engine:
+        engine.weights.put("w", [[2]])
+        assert engine._core.store.state == "up"
+    monkeypatch.setattr(os, "open", refusing)
+    with open_store(tmp_path, SOON) as engine:
+        store = engine._core.store
+        assert (store.state, store.problem, value(engine, "w")) == (state, None, 2)
+        with pytest.raises(GemmserveError, match=word) as refusal:
+            engine.weights.put("w", [[3]])
+        assert refusal.value.code == code
+        monkeypatch.undo()
+        engine.weights.put("w", [[3]])
+        wait_until(lambda: store.state == "up")
+
+
+def test_a_file_overwritten_by_hand_is_seen_at_the_next_poll(tmp_path):
+    path = f"weights/{file_name('w')}"
+    with open_store(tmp_path / "a") as engine, open_store(tmp_path / "b") as other:
+        engine.weights.put("w", [[2]])
+        other.weights.put("w", [[3]])
+        assert value(engine, "w") == 2
+        (tmp_path / "a" / path).write_bytes((tmp_path / "b" / path).read_bytes())
+        os.utime(tmp_path / "a" / path, (1, 1))  # a coarse clock might not have moved
+        engine._core.catalogs["weights"].refresh()
+        assert value(engine, "w") == 3
