@@ -5,20 +5,19 @@ from __future__ import annotations
 import logging
 import sys
 
-import pyopencl as cl
-
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import DeviceFaultError, WeightCache
 from gemmserve.kernels.buffers import FLOAT32
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.planning.limits import excess
-from gemmserve.kernels.opencl.runtime.compiler import divides_exactly
+from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError, divides_exactly
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
 from gemmserve.kernels.opencl.runtime.errors import translated_errors
 from gemmserve.kernels.opencl.source.paths import TENSOR_PATHS, paths_offered
 from gemmserve.kernels.opencl.source.tiles import Tuning
-from gemmserve.kernels.opencl.tuning.choices import default_tuning, ignore_saved, tuning_for
+from gemmserve.kernels.opencl.tuning.choices import default_tunings, ignore_saved, with_saved_tiles
+from gemmserve.kernels.opencl.tuning.float_test import float_defect
 from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
 
@@ -38,21 +37,16 @@ class OpenClBackend:
     ) -> None:
         self.info, self._scratch_limit = info, scratch_limit
         with translated_errors():
-            self._has_denormals = bool(info.handle.single_fp_config & cl.device_fp_config.DENORM)
             self._divides_exactly = divides_exactly(info.handle)
             offered = paths_offered(info.handle)
         if path is not None and path not in offered:
             raise DeviceFaultError(
                 f"{info.name} has no path {path!r}; choose one of {', '.join(offered)}"
             )
-        *faster, last = [path] if path else offered
-        for candidate in faster:
-            try:
-                self.context = _open(info, candidate)
-                return
-            except DeviceFaultError as error:
-                _log.warning("%s cannot use %s: %s", info.name, candidate, error)
-        self.context = _open(info, last)
+        self.context = _open_fastest(info, [path] if path else offered)
+        self._float_defect = float_defect(self.context)
+        if self._float_defect:
+            _log.warning("%s %s, and leaves float32 to others", info.name, self._float_defect)
 
     @property
     def path(self) -> str:
@@ -64,8 +58,8 @@ class OpenClBackend:
             name = type(step).__name__
             if not self._divides_exactly and _divides(step):
                 return f"{self.info.name} cannot round the float32 division of {name} exactly"
-            if not self._has_denormals and _rounds_floats(step):
-                return f"{self.info.name} lacks the subnormal floats that {name} needs to be exact"
+            if self._float_defect and _rounds_floats(step):
+                return f"{name} needs exact float32, and {self.info.name} {self._float_defect}"
         if (nbytes := _largest_block(program)) > (limit := self.context.max_bytes):
             return f"{self.info.name} allocates at most {limit} bytes at once; this needs {nbytes}"
         return excess(self.context, program, min(self._scratch_limit, limit))
@@ -78,13 +72,34 @@ class OpenClBackend:
         self.context.streams.close()
 
 
+def _open_fastest(info: DeviceInfo, paths: list[str]) -> Context:
+    *faster, last = paths
+    for path in faster:
+        try:
+            return _open(info, path)
+        except DeviceFaultError as error:
+            _log.warning("%s cannot use %s: %s", info.name, path, error)
+    return _open(info, last)
+
+
 def _open(info: DeviceInfo, path: str) -> Context:
-    default, saved = default_tuning(info, path), tuning_for(info, path)
-    if saved != default:
+    *larger, smallest = default_tunings(info, path)
+    for default in larger:
+        try:
+            return _open_tuned(info, default)
+        except GroupTooLargeError as error:
+            _log.info("%s takes smaller work-groups: %s", info.name, error)
+    return _open_tuned(info, smallest)
+
+
+def _open_tuned(info: DeviceInfo, default: Tuning) -> Context:
+    if (saved := with_saved_tiles(info, default)) != default:
         try:
             return _open_with(info, saved)
         except DeviceFaultError as error:  # another driver may not take what was tuned on one
-            ignore_saved(info, path, error)
+            context = _open_with(info, default)  # if this fails too, the tiles are not to blame
+            ignore_saved(info, default.path, error)
+            return context
     return _open_with(info, default)
 
 
@@ -101,11 +116,9 @@ def _divides(step: steps.Step) -> bool:
 
 
 def _rounds_floats(step: steps.Step) -> bool:
-    """Whether the step has an exact float32 result that a flushed subnormal could change."""
+    """Whether it computes with float32, and does not merely move it."""
     if isinstance(step, steps.Copy | steps.Concat | steps.TopK):
         return False
-    if isinstance(step, steps.Product):
-        return step.input.dtype != FLOAT32 and step.output.dtype == FLOAT32
     return any(buffer.dtype == FLOAT32 for buffer in step.reads + step.writes)
 
 

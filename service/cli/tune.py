@@ -46,7 +46,7 @@ def _tune_one(info: opencl.DeviceInfo, path: str | None) -> None:
         backend.close()
         outcome = search.tune(
             info,
-            backend.path,
+            backend.context.tuning,
             lambda doing, done, total: bar.update(
                 task, description=doing, completed=done, total=total
             ),

@@ -2,8 +2,8 @@
 // docs/arithmetic.md.
 //
 // A kernel takes its buffers, of which optional ones may be null, and then one record of scalars.
-// records.py reads the layout of records from their typedefs. Given a record of zeros, a kernel
-// touches nothing: that is how it is warmed.
+// records.py reads the layout of records from their typedefs. Each starts with a `Span`. Given a
+// record of zeros, a kernel touches nothing: that is how it is warmed.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -24,6 +24,15 @@
 
 enum { UINT8, INT8, INT16, INT32, FLOAT32 };
 enum { RULE_DOUBLE, RULE_SINGLE, RULE_FLOAT, RULE_NONE };
+
+// The tasks that one launch does, such as elements, rows or tiles. The host ends it at the live
+// count, and cuts a long step into several so that a run can stop between them.
+typedef struct {
+  uint first, end;
+} Span;
+
+// Where each work-item has a task. Spare ones get one past the end.
+INLINE uint own_task(Span span) { return span.first + (uint)get_global_id(0); }
 
 // Divides numbers under 2^31 by multiplying.
 typedef struct {
@@ -176,6 +185,9 @@ INLINE int round_into(float x, int zero_point, int low, int high) {
   int origin = as_int(ROUNDER) - zero_point;
   return min(max(as_int(x + ROUNDER), origin + low) - origin, high);
 }
+
+// Devices differ in the NaN that they make, so every computed float leaves through this.
+INLINE float canonical(float x) { return isnan(x) ? as_float(0x7fc00000) : x; }
 
 INLINE float bound(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 

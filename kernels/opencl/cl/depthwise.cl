@@ -2,7 +2,7 @@
 // of 4 pixels. The weights are [taps][output channels], and keep their type.
 
 typedef struct {
-  uint blocks;
+  Span span;
   int pixels, channels;  // of the output
   Divisor blocks_across, multiplier;
   Window window;
@@ -30,8 +30,8 @@ INLINE int operand_type(int type) { return FLOAT_SUMS ? FLOAT32 : type == INT8 ?
 
 KERNEL(THREADS)
 depthwise(global const void* input, global const void* weights, STAGE_ARGUMENTS, Depthwise p) {
-  uint index = get_global_id(0);
-  if (index >= p.blocks) return;
+  uint index = own_task(p.span);
+  if (index >= p.span.end) return;
   int channel = 4 * split_off(&index, p.blocks_across), count = p.channels - channel;
   Rows rows = {4 * index, 0, p.pixels - 4 * index};
   Corner corners[4];

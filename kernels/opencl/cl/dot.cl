@@ -4,12 +4,10 @@
 
 typedef float Sum;
 INLINE Sum dot_add(uint a, uint b, Sum sum) { return fma(as_float(a), as_float(b), sum); }
-#define AS_SUMS4 as_float4
 
 #else
 
 typedef uint Sum;  // partial sums may wrap
-#define AS_SUMS4 as_uint4
 
 #if ARM
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable

@@ -1,24 +1,25 @@
 // Steps in which a work-item makes one element: movement, conversion and pointwise arithmetic.
 
 typedef struct {
-  uint count, start;
+  Span span;
+  uint start;
   int type, rank;
   Divisor lengths[8];  // the innermost axis first
   uint strides[8];
 } Copy;
 
 KERNEL(THREADS) copy(global const void* input, global void* output, Copy p) {
-  uint rest = get_global_id(0), from = p.start;
-  if (rest >= p.count) return;
+  uint rest = own_task(p.span), from = p.start;
+  if (rest >= p.span.end) return;
   UNROLL for (int axis = 0; axis < 8; axis++) {
     if (axis < p.rank) from += split_off(&rest, p.lengths[axis]) * p.strides[axis];
   }
-  store(output, get_global_id(0), p.type, load(input, from, p.type));
+  store(output, own_task(p.span), p.type, load(input, from, p.type));
 }
 
 // Puts the rows of the input into wider rows of the output, through a table if there is one.
 typedef struct {
-  uint count;
+  Span span;
   int type;
   Divisor width;
   uint start, pitch;
@@ -26,8 +27,8 @@ typedef struct {
 
 KERNEL(THREADS)
 place(global const void* input, global const void* table, global void* output, Place p) {
-  uint row = get_global_id(0);
-  if (row >= p.count) return;
+  uint row = own_task(p.span);
+  if (row >= p.span.end) return;
   int value = load(input, row, p.type);
   if (table) value = load(table, value & (p.type == INT16 ? 65535 : 255), p.type);
   uint column = split_off(&row, p.width);
@@ -38,7 +39,7 @@ place(global const void* input, global const void* table, global void* output, P
 INLINE void report(global uint* failure, uint number) { atomic_min(failure, number); }
 
 typedef struct {
-  uint count;
+  Span span;
   int input_type, output_type, rule, ties_away;
   Divisor inner, channels, bias_length;
   uint number;
@@ -52,8 +53,8 @@ typedef struct {
 KERNEL(THREADS)
 convert(global const void* input, global const Channel* channels, global const int* bias,
         global void* output, global uint* failure, Convert p) {
-  uint i = get_global_id(0);
-  if (i >= p.count) return;
+  uint i = own_task(p.span);
+  if (i >= p.span.end) return;
   Channel channel = channels[modulo(quotient(i, p.inner), p.channels)];
   int raw = load(input, i, p.input_type);
   long level;
@@ -66,7 +67,7 @@ convert(global const void* input, global const Channel* channels, global const i
     int addend = bias ? bias[modulo(i, p.bias_length)] : 0;
     int x = sat32((long)raw - channel.input_zero_point + addend);
     if (p.output_type == FLOAT32) {
-      ((global float*)output)[i] = (float)x * as_float(channel.multiplier);
+      ((global float*)output)[i] = canonical((float)x * as_float(channel.multiplier));
       return;
     }
     level = rescale(x, p.rule, channel.multiplier, channel.exponent);
@@ -76,7 +77,7 @@ convert(global const void* input, global const Channel* channels, global const i
 }
 
 typedef struct {
-  uint count;
+  Span span;
   Divisor channels;
   float low, high;
   int curve;
@@ -86,23 +87,23 @@ typedef struct {
 KERNEL(THREADS)
 pointwise(global const float* input, global const float* scale, global const float* addend,
           global const float* bias, global float* output, Pointwise p) {
-  uint i = get_global_id(0);
-  if (i >= p.count) return;
+  uint i = own_task(p.span);
+  if (i >= p.span.end) return;
   uint channel = modulo(i, p.channels);
   float x = input[i];
   if (scale) x *= scale[channel];
   if (addend) x += addend[i];
   if (bias) x += bias[channel];
-  output[i] = apply_curve(bound(x, p.low, p.high), p.curve, p.slope);
+  output[i] = canonical(apply_curve(bound(x, p.low, p.high), p.curve, p.slope));
 }
 
 typedef struct {
-  uint count;
+  Span span;
   int a_type, b_type;
   QuantizedSum sum;
 } Add;
 
 KERNEL(THREADS) add(global const void* a, global const void* b, global uchar* output, Add p) {
-  uint i = get_global_id(0);
-  if (i < p.count) output[i] = quantized_sum(load(a, i, p.a_type), load(b, i, p.b_type), p.sum);
+  uint i = own_task(p.span);
+  if (i < p.span.end) output[i] = quantized_sum(load(a, i, p.a_type), load(b, i, p.b_type), p.sum);
 }

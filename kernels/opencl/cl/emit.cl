@@ -161,7 +161,8 @@ INLINE void finish_floats(Block* x, StageBuffers b, Stage s, Rows rows, Columns 
   int4 row_scale = as_int(1.0f);
   if (b.row_scales) row_scale = load_up_to4(b.row_scales, rows.index, rows.count, FLOAT32);
   EACH_OF_BLOCK(r, c) {
-    float sum = FLOAT_SUMS ? as_float(x->at[r][c]) : (float)x->at[r][c];
+    // Adding +0 turns -0 into +0.
+    float sum = FLOAT_SUMS ? as_float(x->at[r][c]) + 0.0f : (float)x->at[r][c];
     y[r][c] = sum * (as_float(element(row_scale, r)) * as_float(columns.at[c].multiplier));
   }
   if (b.addend) {
@@ -169,7 +170,7 @@ INLINE void finish_floats(Block* x, StageBuffers b, Stage s, Rows rows, Columns 
     EACH_OF_BLOCK(r, c) y[r][c] += s.beta * as_float(other.at[r][c]);
   }
   if (b.bias) EACH_OF_BLOCK(r, c) y[r][c] += as_float(columns.at[c].exponent);
-  EACH_OF_BLOCK(r, c) x->at[r][c] = as_int(bound(y[r][c], s.floor, s.ceiling));
+  EACH_OF_BLOCK(r, c) x->at[r][c] = as_int(canonical(bound(y[r][c], s.floor, s.ceiling)));
 }
 
 // Takes a block of sums through the stage and into the output.

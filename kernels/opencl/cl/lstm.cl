@@ -61,7 +61,8 @@ typedef struct {
 } Gate;
 
 typedef struct {
-  int steps, batch, gates, cells, outputs;
+  Span span;  // of the steps of time
+  int batch, gates, cells, outputs;
   int output_zero_point, hidden_zero_point;
   int cell_exponent, cell_low, cell_high, output_low, output_high;
   Scale hidden, projection;
@@ -130,13 +131,15 @@ lstm(global const short* gate_inputs, global const uint4* weights, global const 
   global char* hidden = state + 16 * chunks_of(p.outputs);
   global short* z = (global short*)(hidden + 16 * chunks_of(p.cells));
   global short* cell = last_cell + row * p.cells;
-  EACH_OWN(i, 16 * chunks_of(p.outputs)) {
-    state[i] = i < p.outputs ? first_state[row * p.outputs + i] : 0;
+  if (p.span.first == 0) {  // a later span finds the states where the one before left them
+    EACH_OWN(i, 16 * chunks_of(p.outputs)) {
+      state[i] = i < p.outputs ? first_state[row * p.outputs + i] : 0;
+    }
+    EACH_OWN(i, 16 * chunks_of(p.cells)) hidden[i] = 0;
+    EACH_OWN(i, p.cells) cell[i] = first_cell[row * p.cells + i];
   }
-  EACH_OWN(i, 16 * chunks_of(p.cells)) hidden[i] = 0;
-  EACH_OWN(i, p.cells) cell[i] = first_cell[row * p.cells + i];
 
-  for (int step = 0; step < p.steps; step++) {
+  for (uint step = p.span.first; step < p.span.end; step++) {
     uint moment = step * p.batch + row;
     barrier(CLK_GLOBAL_MEM_FENCE);
     // The output gate comes last, because its peephole reads the new cell.

@@ -13,8 +13,8 @@
 
 // What one GEMM needs for its first loads comes first, and shares a line of the constant cache.
 typedef struct {
+  Span span;                 // of the tiles of all matrices
   int rows, columns, depth;  // of each matrix; the depth in chunks
-  uint tiles;                // in all matrices
   Divisor tiles_per_band;
   Divisor last_band;  // its height in tiles
   uint whole_bands;

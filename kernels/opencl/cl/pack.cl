@@ -1,7 +1,7 @@
 // Lays out the operands of a product as operands.cl describes. A work-item writes one chunk.
 
 typedef struct {
-  uint chunks;
+  Span span;
   Divisor columns, depth, chunks_per_tap;  // the depth in chunks, with its padding
   uint taps, length;                       // a tap has that many elements
   int type;                                // uint8 becomes int8
@@ -18,8 +18,8 @@ INLINE uint4 push(uint4 chunk, int type, uint value) {
 INLINE int chunk_length(int type) { return type == FLOAT32 ? 4 : 16; }
 
 KERNEL(THREADS) pack_weights(global const void* source, global uint4* packed, PackWeights p) {
-  uint matrix = get_global_id(0), column, k;
-  if (matrix >= p.chunks) return;
+  uint matrix = own_task(p.span), column, k;
+  if (matrix >= p.span.end) return;
   // Neighbouring work-items read neighbouring memory.
   if (p.depth_stride == 1) {
     k = split_off(&matrix, p.depth);
@@ -45,15 +45,15 @@ KERNEL(THREADS) pack_weights(global const void* source, global uint4* packed, Pa
 // Pads each group's channels to whole chunks. Where channels are few, that would be mostly padding,
 // so a whole row of the window is folded into each pixel first.
 typedef struct {
-  uint chunks;
+  Span span;
   Divisor chunks_per_tap, groups, channels;  // channels of one group
   Window fold;                               // of one row
   int type, zero_point;
 } PackInput;
 
 KERNEL(THREADS) pack_input(global const void* source, global uint4* packed, PackInput p) {
-  uint pixel = get_global_id(0);
-  if (pixel >= p.chunks) return;
+  uint pixel = own_task(p.span);
+  if (pixel >= p.span.end) return;
   uint length = chunk_length(p.type);
   uint x = split_off(&pixel, p.chunks_per_tap) * length;
   uint group = split_off(&pixel, p.groups), channel = split_off(&x, p.channels);
@@ -69,5 +69,5 @@ KERNEL(THREADS) pack_input(global const void* source, global uint4* packed, Pack
     chunk = push(chunk, p.type, value);
     if (++channel == p.channels.value) channel = 0, x++;
   }
-  packed[get_global_id(0)] = chunk;
+  packed[own_task(p.span)] = chunk;
 }

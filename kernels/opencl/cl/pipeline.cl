@@ -20,16 +20,16 @@ INLINE uint uniform(uint value) {
 }
 
 // get_group_id and get_num_groups would each wait for a constant of the driver's.
-INLINE uint first_tile(void) {
+INLINE uint first_tile(Product p) {
   uint group;
   __asm__("mov.u32 %0, %%ctaid.x;" : "=r"(group));
-  return group;
+  return p.span.first + group;
 }
 
 INLINE bool next_tile(uint* index, Product p) {
   uint groups;
   __asm__("mov.u32 %0, %%nctaid.x;" : "=r"(groups));
-  return (*index += groups) < p.tiles;
+  return (*index += groups) < p.span.end;
 }
 
 // ----------------------------------------------------------------------------------- the product
@@ -61,12 +61,12 @@ INLINE void fetch_tile(Ring* ring, const Feed* feed, Tile tile, Product p) {
 
 INLINE void fetch_tiles(Ring ring, global const uint4* input, global const uint4* weights,
                         global const uint4* padding, StageBuffers b, Product p) {
-  uint index = first_tile();
+  uint index = first_tile(p);
 #pragma nounroll
   do {
     Tile tile = locate_tile(index, TILE_M, TILE_N, p);
     Feed feed = open_feed(input, weights, padding, tile, p);
-    if (index == first_tile()) await_opening();
+    if (index == first_tile(p)) await_opening();
     fetch_tile(&ring, &feed, tile, p);
     fetch_residual_early(b, tile, p);
   } while (next_tile(&index, p));
@@ -268,7 +268,7 @@ INLINE void work_as_multiplier(Ring ring, uint warp, StageBuffers b, Product p) 
   if (warp == 0 && lane() == 0) open_ring(ring);
   await_opening();
   SET_REGISTERS("inc", MULTIPLIER_REGISTERS);
-  uint index = first_tile();
+  uint index = first_tile(p);
 #pragma nounroll
   do {
     make_tile(&ring, b, locate_tile(index, TILE_M, TILE_N, p), warp, p);
@@ -278,7 +278,7 @@ INLINE void work_as_multiplier(Ring ring, uint warp, StageBuffers b, Product p) 
 INLINE void work(int form, local uint4* memory, global const uint4* input,
                  global const uint4* weights, global const uint4* padding, StageBuffers b,
                  Product p) {
-  if (p.tiles == 0) return;
+  if (p.span.end == 0) return;
   assume_form(form, &b, &p.stage);
   Ring ring = {uniform(address_of(align_memory(memory))), 0, 0};
   uint warp = uniform(get_local_id(0) / 32);

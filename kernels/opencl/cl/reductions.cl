@@ -23,9 +23,9 @@ INLINE long combine(long value, bool takes_max, int team, local long* shares) {
   return value;
 }
 
-// Each row has a team of 2^team_bits work-items.
+// A task is a row, which has a team of 2^team_bits work-items.
 typedef struct {
-  uint rows;
+  Span span;
   int length, team_bits;
 } Teams;
 
@@ -36,9 +36,10 @@ typedef struct {
 } Member;
 
 INLINE Member join(Teams teams) {
-  uint row = get_global_id(0) >> teams.team_bits;
+  uint row = teams.span.first + (uint)(get_global_id(0) >> teams.team_bits);
   int team = 1 << teams.team_bits;
-  Member member = {row, get_local_id(0) & (team - 1), team, row < teams.rows ? teams.length : 0};
+  Member member = {row, get_local_id(0) & (team - 1), team,
+                   row < teams.span.end ? teams.length : 0};
   return member;
 }
 
@@ -107,7 +108,7 @@ KERNEL(THREADS) softmax(global const float* input, global float* output, Softmax
   float sum = convert_float_rte(combine(total, false, m.team, shares)) / p.unit;
   EACH_OF_ROW(i, m) {
     float share = exp_or_zero(input[start + i] - largest, -64.0f) / sum;
-    output[start + i] = isfinite(largest) ? share : as_float(0x7fc00000);
+    output[start + i] = canonical(isfinite(largest) ? share : NAN);
   }
 }
 
@@ -117,10 +118,10 @@ KERNEL(THREADS) softmax(global const float* input, global float* output, Softmax
 #define FAN_IN 16
 
 typedef struct {
-  uint count;
+  Span span;
   int type;
   uint length, k;
-  uint span;          // how many elements of the row stand behind each run
+  uint covered;       // how many elements of the row stand behind each run
   Divisor run, runs;  // the room that a run has; how many a row has
   uint merged_run, merged_runs;
 } TopK;
@@ -137,13 +138,13 @@ INLINE ulong key_at(global const void* input, global const ulong* keys, uint row
   return upsample((uint)order ^ 0x80000000u, ~place);
 }
 
-INLINE uint run_length(uint run, TopK p) { return min(p.run.value, p.length - run * p.span); }
+INLINE uint run_length(uint run, TopK p) { return min(p.run.value, p.length - run * p.covered); }
 
 KERNEL(THREADS)
 top_k(global const void* input, global const ulong* keys, global ulong* merged, global void* output,
       global int* indices, TopK p) {
-  uint row = get_global_id(0);
-  if (row >= p.count) return;
+  uint row = own_task(p.span);
+  if (row >= p.span.end) return;
   uint rank = split_off(&row, p.run), own = split_off(&row, p.runs);
   if (rank >= run_length(own, p)) return;
   ulong key = key_at(input, keys, row, own * p.run.value + rank, p);
@@ -170,7 +171,7 @@ top_k(global const void* input, global const ulong* keys, global ulong* merged, 
 
 // A work-item makes 4 channels of one pixel. Without factors it takes the maximum.
 typedef struct {
-  uint count;
+  Span span;
   int type, channels;
   Divisor quads, plane;  // in a pixel; pixels in an image of the output
   Window window;
@@ -215,8 +216,8 @@ INLINE int4 scan_window(global const void* input, Corner corner, int channel, bo
 
 KERNEL(THREADS)
 pool(global const void* input, global const float* factors, global void* output, Pool p) {
-  uint pixel = get_global_id(0);
-  if (pixel >= p.count) return;
+  uint pixel = own_task(p.span);
+  if (pixel >= p.span.end) return;
   int channel = 4 * split_off(&pixel, p.quads), count = p.channels - channel;
   Corner corner = corner_of(pixel, p.window);
   // The types of quantized models each get a copy in which the compiler knows them.
@@ -231,13 +232,11 @@ pool(global const void* input, global const float* factors, global void* output,
   }
   if (factors) {
     float factor = factors[modulo(pixel, p.plane)];
-    if (p.type == FLOAT32) {
-      result = as_int4(as_float4(result) * factor);
-    } else {
-      UNROLL for (int c = 0; c < 4; c++) {
-        int level = round_into((float)result.x * factor, p.output_zero_point, p.low, p.high);
-        result = (int4)(result.yzw, level);
-      }
+    UNROLL for (int c = 0; c < 4; c++) {
+      int mean = p.type == FLOAT32
+                     ? as_int(canonical(as_float(result.x) * factor))
+                     : round_into((float)result.x * factor, p.output_zero_point, p.low, p.high);
+      result = (int4)(result.yzw, mean);
     }
   }
   store_up_to4(output, pixel * p.channels + channel, count, p.type, result);

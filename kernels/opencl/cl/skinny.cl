@@ -1,4 +1,4 @@
-// Products with few rows or few columns, whose cost is reading the other operand once.
+// 8-bit products with few rows or few columns, whose cost is reading the other operand once.
 //
 // A team of 2^team_bits work-items makes one block of 4 × 4. Its members read neighbouring chunks
 // of depth straight from global memory, and add up their shares at the end.
@@ -6,10 +6,10 @@
 KERNEL(THREADS)
 skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, Product p) {
   local int4 shares[4][THREADS];
-  if (p.tiles == 0) return;
+  if (p.span.end == 0) return;
   int item = get_local_id(0), team = 1 << p.team_bits, member = item & (team - 1);
-  uint index = get_global_id(0) >> p.team_bits;
-  Tile tile = locate_tile(min(index, p.tiles - 1), 4, 4, p);
+  uint index = p.span.first + (uint)(get_global_id(0) >> p.team_bits);
+  Tile tile = locate_tile(min(index, p.span.end - 1), 4, 4, p);
   int height = p.rows - tile.row;
 
   InputRow rows[4];
@@ -49,11 +49,11 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
     if (member < distance) {
       UNROLL for (int r = 0; r < 4; r++) {
         int4 own = row_of(&block, r), other = shares[r][item + distance];
-        set_row(&block, r, as_int4(AS_SUMS4(own) + AS_SUMS4(other)));
+        set_row(&block, r, as_int4(as_uint4(own) + as_uint4(other)));
       }
     }
   }
-  if (member == 0 && index < p.tiles) {
+  if (member == 0 && index < p.span.end) {
     StageBuffers buffers = STAGE_BUFFERS;
     emit_alone(block, buffers, p.stage, rows_at(tile, 0, p), columns_at(tile, 0, p));
   }

@@ -29,9 +29,9 @@ tiled(global const uint4* input, global const uint4* weights, global const uint4
       STAGE_ARGUMENTS, Product p) {
   local uint4 memory[LOCAL_CHUNKS];
   local Column column_table[TILE_N];
-  if (get_group_id(0) >= p.tiles) return;
+  if (p.span.end == 0) return;
   StageBuffers buffers = STAGE_BUFFERS;
-  Tile tile = locate_tile(get_group_id(0), TILE_M, TILE_N, p);
+  Tile tile = locate_tile(p.span.first + (uint)get_group_id(0), TILE_M, TILE_N, p);
   Feed feed = open_feed(input, weights, padding, tile, p);
   begin(&feed, memory, p);
   // What the stage will need is read while the first operands are on their way.

@@ -9,8 +9,15 @@ from typing import Any, cast, overload
 from gemmserve.kernels.backend import DeviceMemoryError, Prepared, WeightCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
 from gemmserve.kernels.opencl.runtime.context import Context
-from gemmserve.kernels.opencl.runtime.launch import Launch, Memory, Region, Resident, Schedule
-from gemmserve.kernels.opencl.source.modules import steps_module
+from gemmserve.kernels.opencl.runtime.launch import (
+    Launch,
+    LiveLaunch,
+    Memory,
+    Region,
+    Resident,
+    Schedule,
+    fixed,
+)
 from gemmserve.kernels.program import Program
 
 # What even a weak device exceeds, in operations and in bytes a second.
@@ -61,8 +68,7 @@ class ScheduleBuilder:
         self.own_bytes = 0
         self.cached: list[object] = []  # a cache counts an entry as in use while it is referred to
         self._context, self._program, self._cache = context, program, cache
-        self._steps_module = steps_module(context.tuning)
-        self._launches: list[Launch] = []
+        self._launches: list[LiveLaunch] = []
 
         self._step = 0
         self._last_uses = {
@@ -118,7 +124,8 @@ class ScheduleBuilder:
         """
         if not isinstance(buffer, Constant):
             regions = [self.scratch(size) for size in sizes]
-            self.add(*pack(self._region(buffer), *regions))
+            for launch in pack(self._region(buffer), *regions):
+                self.add(fixed(launch))
             return regions
 
         def prepare() -> list[Resident]:
@@ -133,20 +140,15 @@ class ScheduleBuilder:
         self.labels.append(label)
         return self._failure, len(self.labels) - 1
 
-    def launch(
-        self, kernel: str, items: int, buffers: Sequence[Memory | None], /, **fields: object
-    ) -> Launch:
-        """Describes a launch of any kernel but those of products."""
-        return Launch.of(self._steps_module, kernel, items, buffers, **fields)
-
-    def add(self, *launches: Launch) -> None:
-        self._launches += launches
+    def add(self, launch: LiveLaunch) -> None:
+        self._launches.append(launch)
 
     def finish(self) -> Schedule:
         if (largest := max(self._sizes)) > self._context.max_bytes:
             raise DeviceMemoryError(f"{largest} bytes are more than the device's largest block")
         seconds = self._program.operations / _LEAST_OPERATIONS + sum(self._sizes) / _LEAST_BYTES
         return Schedule(
+            tuning=self.tuning,
             blocks=dict(sorted(enumerate(self._sizes), key=lambda item: -item[1])),
             inputs=self._inputs,
             launches=tuple(self._launches),

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import NotFiniteError, Timing, WeightCache
+from gemmserve.kernels.backend import NotFiniteError, StopFlag, StoppedError, Timing, WeightCache
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.steps import plan_step
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.errors import translated_errors
+from gemmserve.kernels.opencl.runtime.launch import Live
 from gemmserve.kernels.opencl.runtime.streams import NO_FAILURE, Events, seconds_between
 from gemmserve.kernels.program import Program
 
@@ -24,24 +26,32 @@ class OpenClExecutable:
             self.schedule = builder.finish()
         self.nbytes = builder.own_bytes
         self._streams, self._labels, self._cached = context.streams, builder.labels, builder.cached
-        self._outputs = [(buffer.shape, buffer.dtype) for buffer in program.outputs]
+        self._program = replace(program, steps=())  # the steps may hold weights
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(inputs)[0]
+        return self._run(inputs, None)[0]
 
-    def run_timed(self, inputs: Sequence[Array]) -> tuple[list[Array], Timing]:
-        outputs, events = self._run(inputs)
+    def run_timed(
+        self, inputs: Sequence[Array], stop: StopFlag | None = None
+    ) -> tuple[list[Array], Timing]:
+        outputs, events = self._run(inputs, stop)
         with translated_errors():
             transfer = sum(seconds_between(event, event) for event in events.transfers)
         return outputs, Timing(transfer, events.kernel_seconds)
 
-    def _run(self, inputs: Sequence[Array]) -> tuple[list[Array], Events]:
+    def _run(self, inputs: Sequence[Array], stop: StopFlag | None) -> tuple[list[Array], Events]:
+        if stop is not None and stop.is_set():
+            raise StoppedError
         if not self.schedule.launches:
             return [], Events([], 0.0)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        program = self._program
+        live = Live(program.extents, program.live_counts(inputs))
+        outputs = [np.empty(program.live_shape(b, live.counts), b.dtype) for b in program.outputs]
         failure = [np.empty_like(NO_FAILURE)] if self._labels else []
         with self._streams.borrow() as stream:
-            events = stream.run(self.schedule, inputs, outputs + failure)
+            events = stream.run(self.schedule, live, inputs, outputs + failure, stop)
+        if events is None:
+            raise StoppedError
         if failure and (number := failure[0][0]) != NO_FAILURE[0]:
             raise NotFiniteError(self._labels[number])
         return outputs, events

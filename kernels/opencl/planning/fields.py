@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
 from gemmserve.kernels.buffers import UINT8, DType
-from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.runtime.launch import Launch, Memory
-from gemmserve.kernels.opencl.source.records import CHUNK, TYPE_CODES, ceil_div, divisor, record
+from gemmserve.kernels.opencl.source.modules import steps_module
+from gemmserve.kernels.opencl.source.records import (
+    CHUNK,
+    TYPE_CODES,
+    argument_record,
+    ceil_div,
+    divisor,
+    record,
+)
 from gemmserve.kernels.opencl.source.tiles import Tuning
 from gemmserve.kernels.stage import QuantizedSum
 from gemmserve.kernels.steps import Window
@@ -53,13 +61,32 @@ def team_bits(tuning: Tuning, tasks: int, length: int, coalescing: int) -> int:
     return max(min(wanted, length // 2, tuning.group), 1).bit_length() - 1
 
 
-def teams_record(tuning: Tuning, rows: int, length: int, dense: bool) -> ctypes.Structure:
-    bits = team_bits(tuning, rows, length, coalescing=32 if dense else 1)
-    return record("Teams", rows=rows, length=length, team_bits=bits)
+def one_item_each(
+    tuning: Tuning, kernel: str, tasks: int, buffers: Sequence[Memory | None], /, **fields: object
+) -> Launch:
+    """Of a kernel that is no product, in which a work-item does one task."""
+    return Launch(steps_module(tuning), kernel, tasks, buffers, argument_record(kernel, **fields))
+
+
+def one_team_each(
+    tuning: Tuning,
+    kernel: str,
+    shape: tuple[int, int],
+    buffers: Sequence[Memory | None],
+    /,
+    is_dense: bool = True,
+    **fields: object,
+) -> Launch:
+    """The same where a team shares each row of `shape`. The fewer the rows, the larger a team."""
+    rows, length = shape
+    bits = team_bits(tuning, rows, length, coalescing=32 if is_dense else 1)
+    teams = record("Teams", length=length, team_bits=bits)
+    launch = one_item_each(tuning, kernel, rows, buffers, teams=teams, **fields)
+    return launch._replace(work=launch.work * length, items_each=1 << bits)
 
 
 def sum_along(
-    builder: ScheduleBuilder,
+    tuning: Tuning,
     source: Memory,
     target: Memory,
     dtype: DType,
@@ -69,12 +96,12 @@ def sum_along(
 ) -> Launch:
     """8-bit [outer, length, inner] → int32 [outer, inner]."""
     outer, length, inner = shape
-    teams = teams_record(builder.tuning, outer * inner, length, dense=inner == 1)
-    return builder.launch(
+    return one_team_each(
+        tuning,
         "reduce",
-        teams.rows << teams.team_bits,
+        (outer * inner, length),
         [source, target],
-        teams=teams,
+        is_dense=inner == 1,
         inner=divisor(inner),
         type=TYPE_CODES[dtype],
         multiplier=multiplier,
@@ -83,7 +110,7 @@ def sum_along(
 
 
 def strided_copy(
-    builder: ScheduleBuilder,
+    tuning: Tuning,
     source: Memory,
     target: Memory,
     dtype: DType,
@@ -91,12 +118,11 @@ def strided_copy(
     strides: Sequence[int],
     start: int = 0,
 ) -> Launch:
-    count = target.nbytes // dtype.itemsize
-    return builder.launch(
+    return one_item_each(
+        tuning,
         "copy",
-        count,
+        math.prod(shape),
         [source, target],
-        count=count,
         start=start,
         type=TYPE_CODES[dtype],
         rank=len(shape),
@@ -129,15 +155,12 @@ class WeightLayout(NamedTuple):
         return self.matrices * self.columns * self.depth * CHUNK
 
 
-def pack_weights(
-    builder: ScheduleBuilder, source: Memory, target: Memory, layout: WeightLayout
-) -> Launch:
-    chunks = layout.nbytes // CHUNK
-    return builder.launch(
+def pack_weights(tuning: Tuning, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
+    return one_item_each(
+        tuning,
         "pack_weights",
-        chunks,
+        layout.nbytes // CHUNK,
         [source, target],
-        chunks=chunks,
         columns=divisor(layout.columns),
         depth=divisor(layout.depth),
         chunks_per_tap=divisor(layout.chunks_per_tap),
@@ -150,12 +173,10 @@ def pack_weights(
     )
 
 
-def sum_columns(
-    builder: ScheduleBuilder, source: Memory, target: Memory, layout: WeightLayout
-) -> Launch:
+def sum_columns(tuning: Tuning, source: Memory, target: Memory, layout: WeightLayout) -> Launch:
     """Of 8-bit weights, as int8."""
     shape = (layout.matrices * layout.columns, layout.taps * layout.length, 1)
     if layout.depth_outermost:
         shape = (layout.matrices, layout.length, layout.columns)
     offset = -128 * shape[1] * (layout.dtype == UINT8)
-    return sum_along(builder, source, target, layout.dtype, shape, offset=offset)
+    return sum_along(tuning, source, target, layout.dtype, shape, offset=offset)

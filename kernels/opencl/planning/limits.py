@@ -12,7 +12,7 @@ from gemmserve.kernels.buffers import Array, Constant
 from gemmserve.kernels.opencl.planning.builder import KeepingCache, ScheduleBuilder
 from gemmserve.kernels.opencl.planning.steps import plan_step
 from gemmserve.kernels.opencl.runtime.context import Context
-from gemmserve.kernels.opencl.runtime.launch import Launch, Region, Resident
+from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, LiveLaunch, Region, Resident
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.steps import Step
 
@@ -33,8 +33,9 @@ class _DryRun(ScheduleBuilder):
         self.demand = Demand(self.demand.scratch_bytes + nbytes, self.demand.items)
         return super().scratch(nbytes)
 
-    def add(self, *launches: Launch) -> None:
-        items = max(self.demand.items, *(launch.items for launch in launches))
+    def add(self, launch: LiveLaunch) -> None:
+        whole = launch(ALL_LIVE)
+        items = max(self.demand.items, whole.items(whole.tasks))
         self.demand = Demand(self.demand.scratch_bytes, items)
 
     def parameter(self, array: Array | None) -> Resident | None:

@@ -1,4 +1,4 @@
-"""Lstm as one launch."""
+"""Lstm as one kernel."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ import numpy as np
 from gemmserve.kernels.buffers import INT8, INT32, Buffer
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.fields import WeightLayout, pack_weights
-from gemmserve.kernels.opencl.runtime.launch import Memory
-from gemmserve.kernels.opencl.source.records import CHUNK, ceil_div, record
+from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory
+from gemmserve.kernels.opencl.source.modules import steps_module
+from gemmserve.kernels.opencl.source.records import CHUNK, argument_record, ceil_div, record
 from gemmserve.kernels.stage import Rescale
 from gemmserve.kernels.steps import Lstm
+
+_CELL_WORK = 1024  # of its activations in one step
 
 
 def plan_lstm(builder: ScheduleBuilder, step: Lstm) -> None:
@@ -35,26 +38,34 @@ def plan_lstm(builder: ScheduleBuilder, step: Lstm) -> None:
         builder.scratch(batch * scratch_pitch * CHUNK),
         *(builder.memory(buffer) for buffer in step.writes),
     ]
-    launch = builder.launch(
-        "lstm",
-        batch * builder.tuning.group,
-        buffers,
-        steps=steps,
-        batch=batch,
-        gates=gates,
-        cells=cells,
-        outputs=outputs,
-        output_zero_point=step.output_zero_point,
-        hidden_zero_point=step.hidden_zero_point,
-        cell_exponent=step.cell_exponent,
-        cell_low=step.cell_low,
-        cell_high=step.cell_high,
-        output_low=projection.low if projection else 0,
-        output_high=projection.high if projection else 0,
-        hidden=_scale(step.hidden_rescale),
-        projection=_scale(projection.rescale) if projection else record("Scale"),
-        scratch_pitch=scratch_pitch,
-    )
+    constants = {
+        "gates": gates,
+        "cells": cells,
+        "outputs": outputs,
+        "output_zero_point": step.output_zero_point,
+        "hidden_zero_point": step.hidden_zero_point,
+        "cell_exponent": step.cell_exponent,
+        "cell_low": step.cell_low,
+        "cell_high": step.cell_high,
+        "output_low": projection.low if projection else 0,
+        "output_high": projection.high if projection else 0,
+        "hidden": _scale(step.hidden_rescale),
+        "projection": _scale(projection.rescale) if projection else record("Scale"),
+        "scratch_pitch": scratch_pitch,
+    }
+    tuning, output = builder.tuning, step.output
+    row_work = step.operations // (steps * batch) + _CELL_WORK * max(cells, tuning.group)
+
+    def launch(live: Live) -> Launch:
+        """A task is a step of time, in which every row's work-group takes part."""
+        length = live.part(output, steps) if steps > 1 else 1
+        rows = batch if steps > 1 else live.part(output, batch)
+        items, work = rows * tuning.group, row_work * max(rows, tuning.compute_units)
+        fields = argument_record("lstm", batch=rows, **constants)
+        return Launch(
+            steps_module(tuning), "lstm", length, buffers, fields, work, items, most_items=items
+        )
+
     builder.add(launch)
 
 
@@ -80,5 +91,5 @@ def _packed(builder: ScheduleBuilder, weights: Buffer) -> Memory:
         weights,
         layout,
         [layout.nbytes],
-        lambda source, target: [pack_weights(builder, source, target, layout)],
+        lambda source, target: [pack_weights(builder.tuning, source, target, layout)],
     )[0]

@@ -1,8 +1,13 @@
-"""Each step as launches."""
+"""Each step as launches.
+
+A step takes its memory once, for the capacity. It adds each launch as a function of the live
+counts, which is called whenever those change. `scaled` makes that function for most kernels.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +18,7 @@ from gemmserve.kernels.opencl.planning import fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.lstm import plan_lstm
 from gemmserve.kernels.opencl.planning.products import plan_conv, plan_gemm
-from gemmserve.kernels.opencl.runtime.launch import Memory
+from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
 from gemmserve.kernels.opencl.source.records import RULE_NONE, TYPE_CODES, ceil_div, divisor
 from gemmserve.kernels.stage import type_range
 
@@ -31,28 +36,42 @@ def plan_step(builder: ScheduleBuilder, step: steps.Step) -> str:
 def _one_item_each(
     builder: ScheduleBuilder,
     kernel: str,
-    count: int,
-    *buffers: Buffer | Memory | None,
+    tasks: int,
+    output: Buffer,
+    buffers: Sequence[Buffer | Memory | None],
+    /,
+    reads: int = 1,
     **record: object,
 ) -> None:
+    """The tasks shrink with `output`. Each makes about that many reads."""
     memories = [builder.memory(b) if isinstance(b, Buffer) else b for b in buffers]
-    builder.add(builder.launch(kernel, count, memories, count=count, **record))
+    launch = fields.one_item_each(builder.tuning, kernel, tasks, memories, **record)
+    builder.add(scaled(launch._replace(work=launch.work * reads), output))
 
 
 def _copy(builder: ScheduleBuilder, step: steps.Copy) -> None:
     source, target = builder.memory(step.input), builder.memory(step.output)
     dtype, shape = step.output.dtype, step.output.shape
-    builder.add(
-        fields.strided_copy(builder, source, target, dtype, shape, step.strides, step.start)
+    launch = fields.strided_copy(
+        builder.tuning, source, target, dtype, shape, step.strides, step.start
     )
+    builder.add(scaled(launch, step.output))
 
 
 def _place(
     builder: ScheduleBuilder, part: Buffer, table: Array | None, whole: Buffer, start: int
 ) -> None:
-    buffers = part, builder.parameter(table), whole
-    layout = {"width": divisor(part.shape[1]), "start": start, "pitch": whole.shape[1]}
-    _one_item_each(builder, "place", part.size, *buffers, type=TYPE_CODES[whole.dtype], **layout)
+    _one_item_each(
+        builder,
+        "place",
+        part.size,
+        whole,
+        [part, builder.parameter(table), whole],
+        type=TYPE_CODES[whole.dtype],
+        width=divisor(part.shape[1]),
+        start=start,
+        pitch=whole.shape[1],
+    )
 
 
 def _concat(builder: ScheduleBuilder, step: steps.Concat) -> None:
@@ -71,7 +90,7 @@ def _convert(
     step: steps.Quantize | steps.FromIntegers,
     by_channel: dict[str, Array],
     failure: Memory | None = None,
-    **record: object,
+    **record: Any,
 ) -> None:
     _, channels, inner = step.input.shape
     bias = None
@@ -84,7 +103,8 @@ def _convert(
         builder,
         "convert",
         step.input.size,
-        *(step.input, builder.parameter(table), bias, step.output, failure),
+        step.output,
+        [step.input, builder.parameter(table), bias, step.output, failure],
         input_type=TYPE_CODES[step.input.dtype],
         output_type=TYPE_CODES[step.output.dtype],
         inner=divisor(inner),
@@ -115,7 +135,8 @@ def _pointwise(builder: ScheduleBuilder, step: steps.Pointwise) -> None:
         builder,
         "pointwise",
         step.input.size,
-        *(step.input, step.scale, step.addend, step.bias, step.output),
+        step.output,
+        [step.input, step.scale, step.addend, step.bias, step.output],
         channels=divisor(step.input.shape[-1]),
         low=step.low,
         high=step.high,
@@ -129,7 +150,8 @@ def _add(builder: ScheduleBuilder, step: steps.Add) -> None:
         builder,
         "add",
         step.output.size,
-        *(step.a, step.b, step.output),
+        step.output,
+        [step.a, step.b, step.output],
         a_type=TYPE_CODES[step.a.dtype],
         b_type=TYPE_CODES[step.b.dtype],
         sum=fields.sum_record(step.sum),
@@ -137,18 +159,27 @@ def _add(builder: ScheduleBuilder, step: steps.Add) -> None:
 
 
 def _reduce(builder: ScheduleBuilder, step: steps.Reduce) -> None:
-    source, target = builder.memory(step.input), builder.memory(step.output)
-    dtype, shape = step.input.dtype, step.input.shape
-    builder.add(fields.sum_along(builder, source, target, dtype, shape, step.multiplier))
+    tuning, source, target = builder.tuning, builder.memory(step.input), builder.memory(step.output)
+    outer, length, inner = step.input.shape
+
+    def launch(live: Live) -> Launch:
+        shape = live.part(step.output, outer), length, inner
+        return fields.sum_along(tuning, source, target, step.input.dtype, shape, step.multiplier)
+
+    builder.add(launch)
 
 
 def _team_each_row(
-    builder: ScheduleBuilder, kernel: str, step: steps.Step, *more: Memory, **record: object
+    builder: ScheduleBuilder, kernel: str, step: steps.Step, *more: Memory, **record: Any
 ) -> None:
-    rows, length = step.output.shape
-    teams = fields.teams_record(builder.tuning, rows, length, dense=True)
+    tuning, (rows, length) = builder.tuning, step.output.shape
     buffers = [*(builder.memory(buffer) for buffer in step.reads + step.writes), *more]
-    builder.add(builder.launch(kernel, rows << teams.team_bits, buffers, teams=teams, **record))
+
+    def launch(live: Live) -> Launch:
+        shape = live.part(step.output, rows), length
+        return fields.one_team_each(tuning, kernel, shape, buffers, **record)
+
+    builder.add(launch)
 
 
 def _quantize_rows(builder: ScheduleBuilder, step: steps.QuantizeRows) -> None:
@@ -172,11 +203,13 @@ def _top_k(builder: ScheduleBuilder, step: steps.TopK) -> None:
             builder,
             "top_k",
             rows * runs * run,
-            *(step.input, keys, merged, step.output, step.indices),
+            step.output,
+            [step.input, keys, merged, step.output, step.indices],
+            reads=_FAN_IN * run.bit_length(),
             type=TYPE_CODES[step.input.dtype],
             length=length,
             k=k,
-            span=span,
+            covered=span,
             run=divisor(run),
             runs=divisor(runs),
             merged_run=merged_run,
@@ -197,7 +230,9 @@ def _pool(
         builder,
         "pool",
         images * height * width * quads,
-        *(step.input, builder.parameter(factors), step.output),
+        step.output,
+        [step.input, builder.parameter(factors), step.output],
+        reads=math.prod(step.window.size),
         type=TYPE_CODES[step.output.dtype],
         channels=channels,
         quads=divisor(quads),

@@ -3,68 +3,126 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+import math
+import struct
+from collections.abc import Iterator, Mapping
 from ctypes import c_size_t, c_void_p
 
 import pyopencl as cl
 from pyopencl import _cl
 
 from gemmserve.kernels.opencl.runtime.errors import error_for
-from gemmserve.kernels.opencl.runtime.launch import Region, Schedule
+from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Region, Schedule
 from gemmserve.kernels.opencl.source.modules import Module
 
 # pyopencl asks for an event with every launch, which is most of what a launch costs on NVIDIA.
 # This is the same function, from the loader that pyopencl is linked to.
 _enqueue = ctypes.PyDLL(_cl.__file__).clEnqueueNDRangeKernel
+_SPAN = struct.Struct("II")  # as in cl/common.cl
+
+
+class _Call:
+    """One kernel with its own arguments."""
+
+    def __init__(self, program: cl.Program, launch: Launch, queue: cl.CommandQueue) -> None:
+        self.launch = launch
+        self._queue, self._kernel = queue, cl.Kernel(program, launch.kernel)
+        self._items, self._threads = (c_size_t * 1)(), (c_size_t * 1)(launch.module.threads)
+        handles = c_void_p(queue.int_ptr), c_void_p(self._kernel.int_ptr)
+        self._arguments = (*handles, 1, None, self._items, self._threads, 0, None, None)
+
+    def attach(self, blocks: Mapping[int, cl.Buffer]) -> None:
+        for index, memory in enumerate(self.launch.buffers):
+            if isinstance(memory, Region):
+                self._kernel.set_arg(index, blocks[memory.block])
+            else:
+                self._kernel.set_arg(index, memory.buffer if memory else None)
+
+    def cover(self, first: int, end: int) -> None:
+        """Makes it do these tasks of its launch."""
+        launch = self.launch
+        record = _SPAN.pack(first, end) + launch.record[_SPAN.size :]
+        self._kernel.set_arg(len(launch.buffers), record)
+        self._items[0] = launch.items(end - first)
+
+    def enqueue(self) -> None:
+        if status := _enqueue(*self._arguments):
+            raise error_for(status, f"clEnqueueNDRangeKernel failed with status {status}")
+
+    def enqueue_with_event(self) -> cl.Event:
+        sizes = tuple(self._items), tuple(self._threads)
+        return cl.enqueue_nd_range_kernel(self._queue, self._kernel, *sizes)
 
 
 class Binding:
+    """It is attached to memory, and then sized for live counts. Either lasts until it changes."""
+
     def __init__(
         self, schedule: Schedule, programs: Mapping[Module, cl.Program], queue: cl.CommandQueue
     ) -> None:
-        self._queue, self._launches = queue, schedule.launches
-        self._kernels = [
-            cl.Kernel(programs[each.module], each.kernel) for each in schedule.launches
-        ]
-        self._calls = [
-            (
-                *(c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr), 1, None),
-                *((c_size_t * 1)(size) for size in (launch.items, launch.module.threads)),
-                *(0, None, None),
-            )
-            for kernel, launch in zip(self._kernels, schedule.launches, strict=True)
-        ]
+        self._programs, self._queue = programs, queue
+        self._launches, self._tuning = schedule.launches, schedule.tuning
+        # By place in the schedule and kernel: the live counts decide a product's tile.
+        self._known: dict[tuple[int, Module, str], _Call] = {}
+        self._calls: list[_Call] = []
+        self._live: Live | None = None
         self.blocks: dict[int, cl.Buffer] = {}
         self.is_attached = False
+        self.is_long = False  # it has more work than one piece
         self.nbytes = sum(schedule.blocks.values())
-        self.seconds: float | None = None  # that its kernels took last time
+        self.seconds: float | None = None  # that its kernels took last time, at this size
 
     def attach(self, blocks: dict[int, cl.Buffer]) -> None:
-        for kernel, launch in zip(self._kernels, self._launches, strict=True):
-            for index, memory in enumerate(launch.buffers):
-                if isinstance(memory, Region):
-                    kernel.set_arg(index, blocks[memory.block])
-                else:
-                    kernel.set_arg(index, memory.buffer if memory else None)
-            kernel.set_arg(len(launch.buffers), launch.record)
+        for call in self._known.values():
+            call.attach(blocks)
         self.blocks, self.is_attached = blocks, True
 
     def detach(self) -> None:
         self.blocks, self.is_attached = {}, False
 
-    def enqueue(self) -> tuple[cl.Event, cl.Event]:
-        """The events of the first and the last kernel."""
-        first = self._enqueue_with_event(0)
-        self.enqueue_unwatched(slice(1, -1))
-        return first, self._enqueue_with_event(-1) if len(self._kernels) > 1 else first
+    def resize(self, live: Live) -> None:
+        if self._live is not None and live.counts == self._live.counts:
+            return
+        self._calls = [self._call(place, sized(live)) for place, sized in enumerate(self._launches)]
+        work = sum(call.launch.tasks * call.launch.work for call in self._calls)
+        self._live, self.is_long, self.seconds = live, work > self._tuning.piece_work, None
 
-    def enqueue_unwatched(self, which: slice = slice(None)) -> None:
+    def enqueue(self) -> Iterator[cl.Event]:
+        """Pauses with an event after the first kernel, each piece's worth of work, and the last."""
+        for call, is_watched in self._pieces():
+            if is_watched:
+                yield call.enqueue_with_event()
+            else:
+                call.enqueue()
+
+    def enqueue_unwatched(self) -> None:
         """Without events, each of which holds up the device too."""
-        for call in self._calls[which]:
-            if status := _enqueue(*call):
-                raise error_for(status, f"clEnqueueNDRangeKernel failed with status {status}")
+        for call, _ in self._pieces():
+            call.enqueue()
 
-    def _enqueue_with_event(self, index: int) -> cl.Event:
-        launch = self._launches[index]
-        sizes = (launch.items,), (launch.module.threads,)
-        return cl.enqueue_nd_range_kernel(self._queue, self._kernels[index], *sizes)
+    def _call(self, place: int, launch: Launch) -> _Call:
+        key = place, launch.module, launch.kernel
+        if (call := self._known.get(key)) is None:
+            call = _Call(self._programs[launch.module], launch, self._queue)
+            call.attach(self.blocks)
+            self._known[key] = call
+        call.launch = launch
+        call.cover(0, launch.tasks)
+        return call
+
+    def _pieces(self) -> Iterator[tuple[_Call, bool]]:
+        """Each call, once for each piece of a long one, and whether it should have an event."""
+        unwatched, limit, last = math.inf, self._tuning.piece_work, self._calls[-1]
+        for call in self._calls:
+            tasks = call.launch.tasks
+            if (work := tasks * call.launch.work) > limit:
+                size = call.launch.tasks_per_piece(self._tuning)
+                for first in range(0, tasks, size):
+                    call.cover(first, min(first + size, tasks))
+                    yield call, True
+                unwatched = 0.0
+            elif (unwatched := unwatched + work) > limit or call is last:
+                yield call, True
+                unwatched = 0.0
+            else:
+                yield call, False

@@ -10,10 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyopencl as cl
 
+from gemmserve.kernels.backend import DeviceFaultError
 from gemmserve.kernels.opencl.source.modules import Module
 from gemmserve.kernels.opencl.source.paths import compute_capability
 
 _HIDDEN = "//sm_90a "
+
+
+class GroupTooLargeError(DeviceFaultError):
+    pass
 
 
 def build_each(context: cl.Context, modules: Iterable[Module]) -> Iterator[Future[cl.Program]]:
@@ -51,4 +56,17 @@ def _build(context: cl.Context, module: Module) -> cl.Program:
         ptx = edit_ptx(bytes(program.binaries[0]).decode(), module)  # NVIDIA's binary is text
         program = cl.Program(context, context.devices, [ptx.encode()])
         program.build(options)
+    _check_group_size(program, context.devices[0], module)
     return program
+
+
+def _check_group_size(program: cl.Program, device: cl.Device, module: Module) -> None:
+    """A kernel that needs many registers may take fewer work-items than its device's limit."""
+    if compute_capability(device) > (0, 0):
+        return  # NVIDIA's compiler fits the registers to the group, and its driver always says 256
+    for kernel in program.all_kernels():
+        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        if most < module.threads:
+            raise GroupTooLargeError(
+                f"{kernel.function_name} takes work-groups of at most {most}, not {module.threads}"
+            )

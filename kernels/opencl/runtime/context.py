@@ -8,11 +8,12 @@ import numpy as np
 import pyopencl as cl
 
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.opencl.runtime.compiler import build_each
-from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
-from gemmserve.kernels.opencl.runtime.launch import Launch, Resident, Schedule
+from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError, build_each
+from gemmserve.kernels.opencl.runtime.discovery import POCL, DeviceInfo
+from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, Launch, Resident, Schedule, fixed
 from gemmserve.kernels.opencl.runtime.streams import StreamPool
 from gemmserve.kernels.opencl.source.modules import Module, all_modules
+from gemmserve.kernels.opencl.source.records import argument_record
 from gemmserve.kernels.opencl.source.tiles import Tuning
 
 # PoCL finishes compiling a kernel at its first launch, and does it again for the first grid of
@@ -32,19 +33,19 @@ class Context:
         self._programs = {module: build.result() for module, build in builds}
         self.streams = StreamPool(self.handle, self._programs)
 
-        items = _POCL_LARGE_GRID if info.platform == "Portable Computing Language" else 1
+        items = _POCL_LARGE_GRID if info.platform == POCL else 1
         self.run_now(
             [
-                Launch.of(module, name, items, [None] * (cl.Kernel(program, name).num_args - 1))
+                _idle_launch(module, kernel, items)
                 for module, program in self._programs.items()
-                for name in module.kernels
+                for kernel in program.all_kernels()
             ]
         )
 
     def try_building(self, modules: Sequence[Module]) -> Iterator[None]:
-        """Adds those that compile. Yields once for each."""
+        """Adds those that the device can run. Yields once for each."""
         for module, build in zip(modules, build_each(self.handle, modules), strict=True):
-            if not isinstance(build.exception(), cl.Error):
+            if not isinstance(build.exception(), cl.Error | GroupTooLargeError):
                 self._programs[module] = build.result()
             yield
 
@@ -61,5 +62,14 @@ class Context:
 
     def run_now(self, launches: Sequence[Launch]) -> None:
         """Runs launches that touch only resident memory, and waits for them."""
+        schedule = Schedule(
+            self.tuning, {}, (), tuple(map(fixed, launches)), (), _PREPARING_SECONDS
+        )
         with self.streams.borrow() as stream:
-            stream.run(Schedule({}, (), tuple(launches), (), _PREPARING_SECONDS), (), ())
+            stream.run(schedule, ALL_LIVE, (), ())
+
+
+def _idle_launch(module: Module, kernel: cl.Kernel, items: int) -> Launch:
+    """That many work-items, which touch nothing."""
+    name, buffers = kernel.function_name, [None] * (kernel.num_args - 1)
+    return Launch(module, name, 0, buffers, argument_record(name), least_items=items)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pyopencl as cl
+
+POCL = "Portable Computing Language"  # the name of its platform
 
 _DEVICE_FOLDER = Path("/dev")
 # What the kernel drivers of GPUs put there: NVIDIA, AMD and Intel, Arm, Qualcomm, WSL and others.
@@ -57,9 +58,16 @@ def discover(*, gpus_only: bool = False) -> Discovery:
     problem = _NO_DRIVER if sees_gpu else _NO_GPU
     if (gpus_only and not sees_gpu) or _drivers_are_hidden():
         return Discovery((), problem)
-    found = [info for info in _distinct_devices() if info.is_gpu or not gpus_only]
+    listed, complaints = _list_devices()
+    found = [info for info in listed if info.is_gpu or not gpus_only]
     found.sort(key=lambda info: not info.is_gpu)
-    return Discovery(tuple(found), None if found and found[0].is_gpu else problem)
+    if found and found[0].is_gpu:
+        return Discovery(tuple(found), None)
+    if gpus_only:
+        complaints.pop(POCL, None)
+    elif POCL in complaints and not found:  # it needs no GPU, so the lack of one is no cause
+        problem = ""
+    return Discovery(tuple(found), " ".join([*complaints.values(), problem]).strip())
 
 
 def _drivers_are_hidden() -> bool:
@@ -68,27 +76,43 @@ def _drivers_are_hidden() -> bool:
     return bool(folder and Path(folder).is_dir() and not any(Path(folder).glob("*.icd")))
 
 
-def _distinct_devices() -> Iterator[DeviceInfo]:
-    """A loader may list a platform twice, or two versions of it. Twin cards in one both count."""
+def _list_devices() -> tuple[list[DeviceInfo], dict[str, str]]:
+    """With what went wrong, by the name of each platform that offers nothing.
+
+    A loader may list a platform twice, or two versions of it. Twin cards in one both count.
+    """
     import pyopencl as cl
 
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # how a loader says that it has no driver
-        return
-    seen: set[tuple[str, str, int]] = set()
+        return [], {}
+    distinct: dict[tuple[str, str, int], DeviceInfo] = {}
+    complaints = {}
     for platform in platforms:
+        name, cause = platform.name.strip(), ""
         try:
             devices = [_describe(d) for d in platform.get_devices() if d.available]
-        except cl.Error:  # one broken driver must not hide the others
-            continue
+        except cl.Error as error:  # one broken driver must not hide the others
+            devices, cause = [], f" ({error})"
+        if not devices:
+            cure = _pocl_cure() if name == POCL else ""
+            complaints[name] = f"The OpenCL driver {name} offers no device{cause}.{cure}"
         twins: Counter[str] = Counter()
         for info in devices:
             model = info.name if info.is_gpu else "the CPU, whose name varies with the version"
             twins[model] += 1
-            if (identity := (info.platform, model, twins[model])) not in seen:
-                seen.add(identity)
-                yield info
+            distinct.setdefault((name, model, twins[model]), info)
+    return list(distinct.values()), complaints
+
+
+def _pocl_cure() -> str:
+    """PoCL hides its devices, without a word, if it cannot make the folder of its cache."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("POCL_CACHE_DIR") or Path(base, "pocl", "kcache"))
+    if os.path.isdir(folder) and os.access(folder, os.W_OK):
+        return ""
+    return f" It cannot write its cache in {folder}; set POCL_CACHE_DIR to a folder that it can."
 
 
 def _describe(device: cl.Device) -> DeviceInfo:

@@ -9,7 +9,6 @@ import pyopencl as cl
 
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 
-# OUT_OF_RESOURCES is not among them: it is how NVIDIA reports a kernel that crashed.
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -17,7 +16,13 @@ _NO_ROOM = (
 )
 
 
+class OutOfResourcesError(DeviceFaultError):
+    """Drivers say this both for a lack of memory and after a kernel has crashed."""
+
+
 def error_for(status: int, message: str) -> Exception:
+    if status == cl.status_code.OUT_OF_RESOURCES:
+        return OutOfResourcesError(message)
     return DeviceMemoryError(message) if status in _NO_ROOM else DeviceFaultError(message)
 
 

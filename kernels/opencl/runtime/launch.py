@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyopencl as cl
 
+from gemmserve.kernels.buffers import Buffer
 from gemmserve.kernels.opencl.source.modules import Module
-from gemmserve.kernels.opencl.source.records import argument_record, ceil_div
+from gemmserve.kernels.opencl.source.records import ceil_div
+from gemmserve.kernels.opencl.source.tiles import Tuning
+from gemmserve.kernels.program import Extent
 
 
 class Region(NamedTuple):
@@ -29,36 +33,71 @@ class Resident:
 
 Memory = Region | Resident
 
+_BRIEF_WORK = 32  # of a task that reads and writes a few elements
 
-@dataclass(frozen=True, eq=False)
-class Launch:
+
+class Launch(NamedTuple):
+    """A kernel's tasks: its elements, rows, tiles or steps of time.
+
+    The record's `Span` is filled in later, so any range of the tasks can be enqueued by itself.
+    """
+
     module: Module
     kernel: str
-    items: int  # a whole number of work-groups
-    buffers: tuple[Memory | None, ...]
+    tasks: int
+    buffers: Sequence[Memory | None]
     record: bytes
+    work: float = _BRIEF_WORK  # of each task, in the units of `Tuning.piece_work`
+    items_each: int = 1
+    least_items: int = 0
+    most_items: int = sys.maxsize  # for a kernel whose work-groups take many tasks in turn
 
-    @classmethod
-    def of(
-        cls,
-        module: Module,
-        kernel: str,
-        items: int,
-        buffers: Sequence[Memory | None],
-        /,
-        **fields: object,
-    ) -> Launch:
-        items = ceil_div(items, module.threads) * module.threads
-        return cls(module, kernel, items, tuple(buffers), argument_record(kernel, **fields))
+    def items(self, tasks: int) -> int:
+        """The work-items for that many of its tasks, in whole work-groups."""
+        items = min(max(tasks * self.items_each, self.least_items), self.most_items)
+        return ceil_div(items, self.module.threads) * self.module.threads
+
+    def tasks_per_piece(self, tuning: Tuning) -> int:
+        """A multiple of what the device does at once, so that cutting leaves no unit idle."""
+        filling = tuning.compute_units * self.module.residents * self.module.threads
+        at_once = ceil_div(min(filling, self.most_items), self.items_each)
+        return max(int(tuning.piece_work / self.work) // at_once, 1) * at_once
+
+
+class Live(NamedTuple):
+    """The live counts of one run."""
+
+    extents: Mapping[object, Extent]  # by Buffer.memory
+    counts: Mapping[Extent, int]
+
+    def part(self, buffer: Buffer, number: int) -> int:
+        """Of a number that is in proportion to the buffer's size, such as its rows."""
+        extent = self.extents.get(buffer.memory)
+        return number // extent.capacity * self.counts[extent] if extent else number
+
+
+ALL_LIVE = Live({}, {})
+# Live counts may change all of a launch but its buffers, unless they change its kernel too.
+LiveLaunch = Callable[[Live], Launch]
+
+
+def fixed(launch: Launch) -> LiveLaunch:
+    return lambda live: launch
+
+
+def scaled(launch: Launch, buffer: Buffer) -> LiveLaunch:
+    """For a launch whose tasks go through `buffer` from its start."""
+    return lambda live: launch._replace(tasks=live.part(buffer, launch.tasks))
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """All that a stream needs to run a program."""
 
+    tuning: Tuning
     blocks: dict[int, int]  # the size of each, largest first
     inputs: tuple[Region | None, ...]  # None for one that nothing reads
-    launches: tuple[Launch, ...]
+    launches: tuple[LiveLaunch, ...]
     outputs: tuple[Region, ...]
     most_seconds: float  # that it could take if nothing is wrong
     failure: Region | None = None  # where steps report floats that they cannot quantize

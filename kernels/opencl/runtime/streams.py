@@ -1,4 +1,4 @@
-"""StreamPool: a queue, staging memory and an arena, used by one run at a time.
+"""A stream is a queue, staging memory and an arena, used by one run at a time.
 
 Runs on different streams overlap, so one's transfers hide behind another's kernels.
 """
@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pyopencl as cl
 
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, StopFlag
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.opencl.runtime.arena import Arena
 from gemmserve.kernels.opencl.runtime.binding import Binding
-from gemmserve.kernels.opencl.runtime.errors import translated_errors
-from gemmserve.kernels.opencl.runtime.launch import Schedule
+from gemmserve.kernels.opencl.runtime.errors import OutOfResourcesError, translated_errors
+from gemmserve.kernels.opencl.runtime.launch import Live, Schedule
 from gemmserve.kernels.opencl.runtime.staging import Staging, downloads_without_waiting
 from gemmserve.kernels.opencl.runtime.watchdog import HangError, Watchdog
 from gemmserve.kernels.opencl.source.modules import Module
@@ -54,9 +54,19 @@ class Stream:
         self._staging = Staging(self._queue)
         self._bindings: WeakKeyDictionary[Schedule, Binding] = WeakKeyDictionary()
 
-    def run(self, schedule: Schedule, inputs: Sequence[Array], outputs: Sequence[Array]) -> Events:
-        """Fills `outputs`, the last of which receives the schedule's failure if it has one."""
-        binding, staging = self.bind(schedule), self._staging
+    def run(
+        self,
+        schedule: Schedule,
+        live: Live,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        stop: StopFlag | None = None,
+    ) -> Events | None:
+        """Fills `outputs`, the last of which receives the schedule's failure if it has one.
+
+        Returns None if it was stopped.
+        """
+        binding, staging = self.bind(schedule, live), self._staging
         blocks, results = binding.blocks, schedule.outputs
         for region, array in zip(schedule.inputs, inputs, strict=True):
             if region is not None:
@@ -64,7 +74,16 @@ class Stream:
         if schedule.failure is not None:
             staging.upload(blocks[schedule.failure.block], NO_FAILURE)
             results += (schedule.failure,)
-        first, last = binding.enqueue()
+        events = binding.enqueue()
+        first = last = next(events)
+        for event in events:
+            previous, last = last, event
+            if binding.is_long:  # the host stays one piece ahead of the device
+                self._await(previous, schedule, binding.seconds)
+                if stop is not None and stop.is_set():
+                    self._await(last, schedule, binding.seconds)
+                    staging.finish()
+                    return None
         if not (is_early := downloads_without_waiting(outputs)):
             self._await(last, schedule, binding.seconds)
         for region, array in zip(results, outputs, strict=True):
@@ -80,7 +99,7 @@ class Stream:
         self.arena.clear()
         self._detach_all()
 
-    def bind(self, schedule: Schedule) -> Binding:
+    def bind(self, schedule: Schedule, live: Live) -> Binding:
         if (binding := self._bindings.get(schedule)) is None:
             binding = self._bindings[schedule] = Binding(schedule, self._programs, self._queue)
         if not binding.is_attached:
@@ -88,6 +107,7 @@ class Stream:
             if has_grown:
                 self._detach_all()
             binding.attach(blocks)
+        binding.resize(live)
         return binding
 
     def _detach_all(self) -> None:
@@ -144,9 +164,12 @@ class StreamPool:
             with translated_errors():
                 yield
         except DeviceMemoryError:
-            with self._lock:
-                for stream in self._idle:
-                    stream.drop_arena()
+            self._drop_idle_arenas()
+            raise
+        except OutOfResourcesError as error:
+            self._drop_idle_arenas()
+            if self._still_works():
+                raise DeviceMemoryError(str(error)) from error
             raise
 
     def close(self) -> None:
@@ -155,6 +178,23 @@ class StreamPool:
             self._idle.clear()
             if self._trimmer is not None:
                 self._trimmer.cancel()
+
+    def _drop_idle_arenas(self) -> None:
+        with self._lock:
+            for stream in self._idle:
+                stream.drop_arena()
+
+    def _still_works(self) -> bool:
+        """After a kernel has crashed, its context fails even to fill four bytes."""
+        try:
+            queue = cl.CommandQueue(self._context)
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, NO_FAILURE.nbytes)
+            filled = cl.enqueue_fill_buffer(queue, buffer, NO_FAILURE, 0, NO_FAILURE.nbytes)
+            queue.flush()
+            self._watchdog.wait(filled, None, 0.0)
+        except (cl.Error, DeviceFaultError, DeviceMemoryError):
+            return False
+        return True
 
     def _watch(self, stream: Stream) -> None:
         if stream.arena.nbytes > KEPT_ARENA_BYTES and self._trimmer is None:

@@ -35,7 +35,7 @@ class Watchdog:
         """For the end of a flushed run, which took `usual` seconds last time if there was one."""
         self._allowances.append(seconds := at_most if usual is None else _TIMES_AS_LONG * usual)
         try:
-            self._poll(event, self._spins and usual is not None and usual < _SPIN_SECONDS)
+            self._poll(event, self._spins and (usual is None or usual < _SPIN_SECONDS))
         finally:
             self._allowances.remove(seconds)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, DType
 from gemmserve.kernels.opencl.source.paths import NVIDIA_PATHS, TENSOR_PATHS
@@ -14,6 +15,7 @@ _TILED_FILES = {
     "mma": "tensor_cores multiply_mma slab tiled",
     "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
+_FLOAT_THREADS = 64
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 
 
@@ -52,14 +54,20 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
     return Module(("common", "dot", *files.split()), shared + macros, threads)
 
 
+@cache
 def steps_module(tuning: Tuning) -> Module:
     return _module(tuning, False, tuning.group, "curves elementwise reductions lstm pack")
 
 
+@cache
 def untiled_module(tuning: Tuning, floats: bool) -> Module:
-    return _module(tuning, floats, tuning.group, "stage emit operands skinny depthwise")
+    if floats:  # smaller groups spread a skinny product over more units, in less local memory
+        threads = min(tuning.group, _FLOAT_THREADS)
+        return _module(tuning, True, threads, "stage emit operands skinny_float depthwise")
+    return _module(tuning, False, tuning.group, "stage emit operands skinny depthwise")
 
 
+@cache
 def tiled_module(tuning: Tuning, dtype: DType, tile: Tile) -> Module:
     sizes = {"TILE_M": tile.rows, "TILE_N": tile.columns, "TILE_K": tile.depth}
     sizes |= {"PART_M": tile.part[0], "PART_N": tile.part[1], "STAGES": tile.stages}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,17 @@ def record(name: str, /, **fields: object) -> ctypes.Structure:
     return _record_type(name)(**fields)
 
 
+def record_from(name: str, data: bytes) -> ctypes.Structure:
+    """A copy whose fields can be changed."""
+    return _record_type(name).from_buffer_copy(data)
+
+
 def argument_record(kernel: str, /, **fields: object) -> bytes:
     """The struct that is a kernel's last argument."""
     return bytes(record(_declarations(KERNEL)[kernel], **fields))
 
 
+@lru_cache(maxsize=1024)
 def divisor(value: int) -> ctypes.Structure:
     shift = (value - 1).bit_length()
     multiplier = (1 << 32 + shift) // value + 1 - (1 << 32)

@@ -10,6 +10,11 @@ from gemmserve.kernels.opencl.source.paths import TENSOR_PATHS
 
 WARPGROUP = 128  # the work-items that share a wgmma
 
+# Work is counted in the operations of a plain kernel. These are cautious guesses of how many one
+# compute unit does in a second. They decide only how a long run is cut into pieces.
+_GPU_RATE, _CPU_RATE = 5e9, 1e9
+_PIECE_SECONDS = 0.03
+
 
 class ProductShape(NamedTuple):
     """Of a product: that many matrices, with the depth in chunks."""
@@ -53,10 +58,6 @@ class Tile:
     def count(self, shape: ProductShape) -> int:
         return shape.matrices * -(-shape.rows // self.rows) * -(-shape.columns // self.columns)
 
-    def groups(self, tiles: int, units: int) -> int:
-        """Only wgmma's work-groups take more than one tile."""
-        return min(tiles, units * self.residents) if self.multiply == "wgmma" else tiles
-
     def workload(self, shape: ProductShape, units: int) -> list[int]:
         """The launch; the tiles of the busiest unit, their steps, and those again if they gather;
         and the steps of one tile, which nothing can overlap."""
@@ -76,6 +77,15 @@ class Tuning:
     path: str = "portable"
     is_gpu: bool = True
     compute_units: int = 1
+
+    def __hash__(self) -> int:
+        """Without the tiles, since runs look things up by it."""
+        return hash((self.group, self.path, self.compute_units))
+
+    @property
+    def piece_work(self) -> float:
+        """How much work is enqueued between two looks at a run's `StopFlag`."""
+        return _PIECE_SECONDS * self.compute_units * (_GPU_RATE if self.is_gpu else _CPU_RATE)
 
     def tiles(self, dtype: DType) -> tuple[Tile, ...]:
         return self.float_tiles if dtype == FLOAT32 else self.integer_tiles

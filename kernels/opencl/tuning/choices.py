@@ -25,11 +25,14 @@ _log = logging.getLogger(__name__)
 Choice = dict[str, dict[str, list[float]]]  # by type and then by tile
 
 _SMALL, _MEDIUM = Tile(32, 32, 2, (4, 4)), Tile(64, 64, 2, (8, 4))
-SMALL_GROUPS = Tuning(64, (_SMALL,), (_SMALL,))
+_NARROW = Tile(32, 32, 2, (8, 4))
 ANY_GPU = Tuning(128, (_MEDIUM,), (_MEDIUM,))
+# Each has smaller work-groups than the one before.
+_PORTABLE = (ANY_GPU, Tuning(64, (_SMALL,), (_SMALL,)), Tuning(32, (_NARROW,), (_NARROW,)))
 
 # Within the 32 KiB of local memory that every device has.
 _ANY = (
+    _NARROW,
     _SMALL,
     _MEDIUM,
     Tile(64, 64, 4, (4, 4)),
@@ -73,11 +76,15 @@ def candidates(path: str, dtype: DType) -> tuple[Tile, ...]:
     return _NVIDIA if dtype == FLOAT32 else {"wgmma": _WGMMA, "mma": _MMA, "dp4a": _NVIDIA}[path]
 
 
-def default_tuning(info: DeviceInfo, path: str) -> Tuning:
-    is_wide = info.is_gpu and info.handle.max_work_group_size >= ANY_GPU.group
-    tuning = nvidia_tuning(path) if path in NVIDIA_PATHS else ANY_GPU if is_wide else SMALL_GROUPS
+def default_tunings(info: DeviceInfo, path: str) -> list[Tuning]:
+    """The best first. The rest are for a device whose kernels cannot take its work-groups."""
+    if path in NVIDIA_PATHS:
+        tunings = [nvidia_tuning(path)]
+    else:
+        most = min(info.handle.max_work_group_size, 128 if info.is_gpu else 64)
+        tunings = [tuning for tuning in _PORTABLE[:-1] if tuning.group <= most] + [_PORTABLE[-1]]
     units = info.handle.max_compute_units
-    return replace(tuning, path=path, is_gpu=info.is_gpu, compute_units=units)
+    return [replace(each, path=path, is_gpu=info.is_gpu, compute_units=units) for each in tunings]
 
 
 def nvidia_tuning(path: str) -> Tuning:
@@ -85,8 +92,8 @@ def nvidia_tuning(path: str) -> Tuning:
     return with_choice(Tuning(256, (), (), path), choices[path])
 
 
-def tuning_for(info: DeviceInfo, path: str) -> Tuning:
-    tuning = default_tuning(info, path)
+def with_saved_tiles(info: DeviceInfo, tuning: Tuning) -> Tuning:
+    path = tuning.path
     try:
         return with_choice(tuning, json.loads(saved_file(info, path).read_bytes()))
     except FileNotFoundError:

@@ -19,7 +19,7 @@ from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
 from gemmserve.kernels.opencl.source.modules import tiled_module
 from gemmserve.kernels.opencl.source.records import CHUNK
-from gemmserve.kernels.opencl.source.tiles import ProductShape, Tile
+from gemmserve.kernels.opencl.source.tiles import ProductShape, Tile, Tuning
 from gemmserve.kernels.opencl.tuning import choices
 from gemmserve.kernels.opencl.tuning.selftest import check_tile, open_tested, with_one_tile
 from gemmserve.kernels.opencl.tuning.stopwatch import Stopwatch, zeros
@@ -85,8 +85,11 @@ class Outcome(NamedTuple):
     speedups: dict[str, float]  # by type: over the default tiles, as a geometric mean of shapes
 
 
-def tune(info: DeviceInfo, path: str, progress: Progress) -> Outcome:
-    context = open_tested(info, choices.default_tuning(info, path))
+def tune(info: DeviceInfo, working: Tuning, progress: Progress) -> Outcome:
+    """`working` is what the device has been opened with. Its path and work-groups are kept."""
+    path = working.path
+    default = next(t for t in choices.default_tunings(info, path) if t.group == working.group)
+    context = open_tested(info, default)
     pairs = [(dtype, tile) for dtype in (INT8, FLOAT32) for tile in choices.candidates(path, dtype)]
     done, total = itertools.count(), 2 * len(pairs)
     modules = [tiled_module(context.tuning, dtype, tile) for dtype, tile in pairs]
@@ -156,7 +159,7 @@ def _fit(tile: Tile, shapes: Sequence[ProductShape], units: int, times: Array) -
 def _works(context: Context, dtype: DType, tile: Tile) -> bool:
     try:
         if not context.has(tiled_module(context.tuning, dtype, tile)):
-            raise DeviceFaultError("it does not compile")
+            raise DeviceFaultError("the device cannot run it")
         check_tile(context, dtype, tile)
     except DeviceFaultError as error:
         _log.warning("The %s tile %s is left out: %s", dtype, tile.name, error)

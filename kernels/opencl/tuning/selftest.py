@@ -90,7 +90,8 @@ def check_tile(context: Context, dtype: DType, tile: Tile) -> None:
 def _check(context: Context, dtype: DType, rows: int, columns: int, depth: int) -> None:
     """A padded convolution with three taps of about `depth` chunks, through each form of the stage.
 
-    The floats are small whole numbers, so their sums are exact in any order.
+    The floats are small whole numbers, so their sums are exact in any order; float_test.py has the
+    hard cases.
     """
     rng, channels = np.random.default_rng(0), (16 * depth - 3) // dtype.itemsize
     x = rng.integers(0, 256, (1, rows, 1, channels)).astype(dtype)
@@ -120,12 +121,13 @@ def _stages(
 ) -> Iterator[tuple[OutputStage, Array]]:
     """With what they make of the sums."""
     columns = sums.shape[-1]
+    if dtype == FLOAT32:
+        yield FloatStage(), sums.astype(FLOAT32)
+        return
     # These show whether the compiler fuses what must be rounded twice.
     scale, bias = rng.random((2, columns), FLOAT32)
     floats = sums.astype(FLOAT32) * scale
     yield FloatStage(scale=scale, bias=Constant.of(bias * 2**15)), floats + bias * 2**15
-    if dtype == FLOAT32:
-        return
     yield IntegerStage(low=-(2**31), high=2**31 - 1), sums.astype(INT32)
 
     by_shifting = Rescale(Rule.SINGLE, np.full(columns, 2**30, INT32), np.full(columns, -11, INT32))

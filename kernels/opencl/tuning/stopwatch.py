@@ -12,6 +12,7 @@ from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant, DType
 from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Copy, Gemm, Step
@@ -47,18 +48,16 @@ class Stopwatch:
 
     def seconds(self, executable: OpenClExecutable, rounds: int, rest: float = 0.0) -> float:
         """The median of that many runs after a first, idle between for `rest` times as long."""
-        schedules, times = (
-            (self._head_start.schedule, executable.schedule, self._end_mark.schedule),
-            [],
-        )
+        schedules = self._head_start.schedule, executable.schedule, self._end_mark.schedule
+        times = []
         with self._context.streams.borrow() as stream:
-            for schedule in schedules:  # the arena grows now, and not between them
-                stream.bind(schedule)
-            head_start, timed, end_mark = map(stream.bind, schedules)
+            for schedule in schedules:  # the arena grows here, and not between them
+                stream.bind(schedule, ALL_LIVE)
+            head_start, timed, end_mark = (stream.bind(each, ALL_LIVE) for each in schedules)
             for _ in range(rounds + 1):
-                _, before = head_start.enqueue()
+                *_, before = head_start.enqueue()
                 timed.enqueue_unwatched()
-                after, _ = end_mark.enqueue()
+                (after,) = end_mark.enqueue()
                 after.wait()
                 times.append((after.profile.start - before.profile.end) * 1e-9)
                 time.sleep(rest * times[-1])

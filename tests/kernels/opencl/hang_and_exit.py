@@ -7,6 +7,7 @@ import pyopencl as cl
 from gemmserve.kernels.opencl import discover
 from gemmserve.kernels.opencl.runtime import streams, watchdog
 from gemmserve.kernels.opencl.runtime.launch import Schedule
+from gemmserve.kernels.opencl.tuning.choices import ANY_GPU
 
 if __name__ == "__main__":
     watchdog.GRACE_SECONDS = 0.0
@@ -17,6 +18,6 @@ if __name__ == "__main__":
     barrier = cl.enqueue_barrier(stream._queue, [gate])
     stream._staging.upload(cl.Buffer(context, cl.mem_flags.READ_WRITE, 4), streams.NO_FAILURE)
     try:
-        stream._await(barrier, Schedule({}, (), (), (), 0.0), None)
+        stream._await(barrier, Schedule(ANY_GPU, {}, (), (), (), 0.0), None)
     except watchdog.HangError as error:
         print(error)

@@ -20,9 +20,9 @@ from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
 from gemmserve.kernels.opencl import Discovery, OpenClBackend, backend
 from gemmserve.kernels.opencl.planning import builder, limits
-from gemmserve.kernels.opencl.runtime import binding, streams, watchdog
-from gemmserve.kernels.opencl.source import records
-from gemmserve.kernels.opencl.tuning import selftest
+from gemmserve.kernels.opencl.runtime import binding, compiler, streams, watchdog
+from gemmserve.kernels.opencl.source import modules, records
+from gemmserve.kernels.opencl.tuning import float_test, selftest
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import IntegerStage
 from gemmserve.kernels.steps import Conv, Copy, Gemm, TopK, Window
@@ -142,23 +142,31 @@ def test_a_new_shape_builds_nothing(opencl, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("status", "expected"),
+    ("status", "context_works", "expected"),
     [
-        (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, DeviceMemoryError),
-        (cl.status_code.OUT_OF_RESOURCES, DeviceFaultError),
+        (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, True, DeviceMemoryError),
+        (cl.status_code.OUT_OF_RESOURCES, True, DeviceMemoryError),
+        (cl.status_code.OUT_OF_RESOURCES, False, DeviceFaultError),
+        (cl.status_code.INVALID_COMMAND_QUEUE, True, DeviceFaultError),
     ],
 )
 @pytest.mark.parametrize("call", ["Buffer", "enqueue_copy", "enqueue_nd_range_kernel", "direct"])
 def test_a_driver_error_is_translated_and_the_next_run_works(
-    opencl, call, status, expected, monkeypatch
+    opencl, call, status, context_works, expected, monkeypatch
 ):
     program, x = copies(1000, 3)
-    executable = opencl.compile(program, Cache())
+    executable, allocate = opencl.compile(program, Cache()), cl.Buffer
+
+    def allocate_little(context, flags, size):
+        return allocate(context, flags, size) if size < 100 else cl_error(status)()
+
     with monkeypatch.context() as patch:
         if call == "direct":
             patch.setattr(binding, "_enqueue", lambda *arguments: status)
         else:
-            patch.setattr(cl, call, cl_error(status))
+            patch.setattr(cl, call, allocate_little if call == "Buffer" else cl_error(status))
+        if not context_works:
+            patch.setattr(cl, "enqueue_fill_buffer", cl_error(status))
         with pytest.raises(expected):
             executable.run([x])
     assert np.array_equal(executable.run([x])[0], x)
@@ -182,15 +190,48 @@ def test_a_closed_backend_runs_nothing(opencl):
         executable.run([x])
 
 
-@pytest.mark.parametrize(
-    ("lacking", "family", "words"),
-    [("_divides_exactly", "quantize", "division"), ("_has_denormals", "dequantize", "subnormal")],
-)
-def test_floats_that_cannot_be_exact_are_refused(opencl, lacking, family, words):
-    setattr(opencl, lacking, False)
-    assert words in opencl.refusal(FAMILIES[family].case(0).program)
+def test_a_division_that_cannot_be_exact_is_refused(opencl):
+    opencl._divides_exactly = False
+    assert "division" in opencl.refusal(FAMILIES["quantize"].case(0).program)
     for harmless in ("gemm_float", "copy", "add", "lstm"):
         assert opencl.refusal(FAMILIES[harmless].case(0).program) is None
+
+
+def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, caplog):
+    monkeypatch.setattr(backend, "_open", lambda info, path: opencl.context)
+    monkeypatch.setitem(float_test._NEEDED, 1 << 20, "a flag that no device has")
+    inexact = OpenClBackend(first_device())
+    assert "leaves float32 to others" in caplog.text
+    for family in ("gemm_float", "conv_float", "dequantize", "pointwise"):
+        assert "lacks a flag" in inexact.refusal(FAMILIES[family].case(0).program)
+    for harmless in ("copy", "add", "lstm"):
+        assert inexact.refusal(FAMILIES[harmless].case(0).program) is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("fma(as_float(a), as_float(b), sum)", "as_float(a) * as_float(b) + sum"),
+        (
+            "[own_row][i], panels->weights[member % 4][i]",
+            "[own_row][i ^ 1], panels->weights[member % 4][i ^ 1]",
+        ),
+        (
+            "isnan(x) ? as_float(0x7fc00000) : x",
+            "fabs(x) < FLT_MIN ? 0.0f : isnan(x) ? as_float(0x7fc00000) : x",
+        ),
+        ("isnan(x) ? as_float(0x7fc00000) : x", "isnan(x) ? as_float(0x7fffffff) : x"),
+    ],
+    ids=["unfused", "another order", "no subnormals", "another NaN"],
+)
+def test_the_float_test_notices_other_arithmetic(opencl, right, wrong):
+    context = opencl.context
+    assert float_test.float_defect(context) is None
+    module = modules.untiled_module(context.tuning, True)
+    assert right in module.source
+    spoiled = cl.Program(context.handle, module.source.replace(right, wrong)).build(["-w"])
+    context.streams = streams.StreamPool(context.handle, context._programs | {module: spoiled})
+    assert "other float32 bytes" in float_test.float_defect(context)
 
 
 def test_a_buffer_past_the_allocation_limit_is_refused(opencl):
@@ -348,6 +389,25 @@ def test_the_test_in_a_subprocess_passes_sound_kernels_and_misses_a_lost_device(
     monkeypatch.setattr(selftest, "discover", lambda gpus_only: Discovery((), "it is gone"))
     with pytest.raises(DeviceFaultError, match="no longer lists it"):
         selftest.test_in_subprocess(info, tuning)
+
+
+def test_a_kernel_that_takes_only_smaller_groups_is_found_out(opencl, monkeypatch):
+    if first_device().is_gpu:
+        pytest.skip("NVIDIA's driver is not asked")
+    module = modules.steps_module(opencl.context.tuning)
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *arguments: module.threads - 1)
+    (build,) = compiler.build_each(opencl.context.handle, [module])
+    assert isinstance(build.exception(), compiler.GroupTooLargeError)
+
+
+def test_groups_shrink_until_the_kernels_take_them(opencl, monkeypatch):
+    def open_tested(info, tuning):
+        if max(module.threads for module in modules.all_modules(tuning)) > 32:
+            raise compiler.GroupTooLargeError
+        return opencl.context
+
+    monkeypatch.setattr(backend, "open_tested", open_tested)
+    assert OpenClBackend(first_device(), "portable").context is opencl.context
 
 
 def test_a_path_that_the_device_lacks_is_refused():

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ import pytest
 
 from gemmserve.kernels.opencl import discover
 from gemmserve.kernels.opencl.runtime import discovery
+from tests.kernels.opencl.devices import first_device
 
 GPU, CPU = cl.device_type.GPU, cl.device_type.CPU
 
@@ -33,7 +35,7 @@ def raise_error():
 
 def test_each_device_is_listed_once_and_twin_cards_both(monkeypatch, gpu_is_visible):
     cards = platform("cards", ("card", GPU), ("card", GPU))
-    broken = SimpleNamespace(get_devices=raise_error)
+    broken = SimpleNamespace(name="broken", get_devices=raise_error)
     versions = platform("host", ("cpu 3.0", CPU)), platform("host", ("cpu 3.1", CPU))
     monkeypatch.setattr(cl, "get_platforms", lambda: [*versions, broken, cards, cards])
     found = discover()
@@ -47,6 +49,24 @@ def test_a_gpu_without_a_driver_is_explained(monkeypatch, gpu_is_visible):
     found = discover()
     assert not found.devices
     assert "nvidia.icd" in found.problem
+
+
+def test_a_driver_that_fails_is_named(monkeypatch, gpu_is_visible):
+    broken = SimpleNamespace(name="Brand X", get_devices=raise_error)
+    monkeypatch.setattr(cl, "get_platforms", lambda: [broken])
+    assert "Brand X offers no device" in discover(gpus_only=True).problem
+
+
+def test_pocl_without_a_cache_folder_is_explained(tmp_path):
+    if first_device().platform != discovery.POCL:
+        pytest.skip("the first device is not PoCL's")
+    (tmp_path / "file").touch()
+    folder = str(tmp_path / "file" / "cache")
+    script = "from gemmserve.kernels.opencl import discover; print(discover().problem)"
+    env = os.environ | {"POCL_CACHE_DIR": folder}
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, env=env)
+    assert folder in said and "POCL_CACHE_DIR" in said
+    assert "GPU" not in said
 
 
 def test_an_empty_vendors_folder_hides_every_driver(monkeypatch, tmp_path):

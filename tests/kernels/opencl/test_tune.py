@@ -23,6 +23,14 @@ def own_configuration(monkeypatch, tmp_path):
     monkeypatch.setattr(choices, "user_config_path", lambda name: tmp_path)
 
 
+def default(info):
+    return choices.default_tunings(info, "portable")[0]
+
+
+def saved(info):
+    return choices.with_saved_tiles(info, default(info))
+
+
 def run(monkeypatch, *flags):
     monkeypatch.setattr(sys, "argv", ["gemmserve", "tune", *flags])
     with pytest.raises(SystemExit) as stop:
@@ -32,7 +40,7 @@ def run(monkeypatch, *flags):
 
 def test_the_command_saves_tiles_that_the_device_then_uses(monkeypatch, capsys, caplog):
     info = first_device()
-    (working,) = choices.default_tuning(info, "portable").integer_tiles
+    (working,) = default(info).integer_tiles
     broken = Tile(24, 32, 2, (4, 4))  # not a whole number of passes
     monkeypatch.setattr(choices, "candidates", lambda path, dtype: (broken, working))
     monkeypatch.setattr(search, "SHAPES", search.SHAPES[:2])
@@ -40,7 +48,7 @@ def test_the_command_saves_tiles_that_the_device_then_uses(monkeypatch, capsys, 
     assert not run(monkeypatch, "--devices=cpu,opencl", "--opencl-path=portable")
     assert str(choices.saved_file(info, "portable")) in capsys.readouterr().out
     assert f"{broken.name} is left out" in caplog.text
-    (tile,) = choices.tuning_for(info, "portable").integer_tiles
+    (tile,) = saved(info).integer_tiles
     assert tile.name == working.name
     assert tile.costs != working.costs
 
@@ -87,9 +95,9 @@ GOOD = {"float32": {LARGE.name: [1, 2, 3, 0, 0]}, "int8": {SMALL.name: [4, 5, 6,
 def test_a_spoiled_choice_is_named_and_the_defaults_serve(spoiled, caplog):
     info = first_device()
     file = search.save(info, "portable", GOOD)
-    assert choices.tuning_for(info, "portable").float_tiles[0].costs == (1, 2, 3, 0, 0)
+    assert saved(info).float_tiles[0].costs == (1, 2, 3, 0, 0)
     file.write_text(spoiled if isinstance(spoiled, str) else json.dumps(GOOD | spoiled))
-    assert choices.tuning_for(info, "portable") == choices.default_tuning(info, "portable")
+    assert saved(info) == default(info)
     assert str(file) in caplog.text
 
 
@@ -97,9 +105,9 @@ def test_saved_tiles_that_the_driver_refuses_cost_neither_device_nor_path(monkey
     info, broken = first_device(), Tile(24, 32, 2, (4, 4))
     monkeypatch.setattr(choices, "candidates", lambda path, dtype: (broken,))
     file = search.save(info, "portable", {dtype: {broken.name: [1] * 5} for dtype in GOOD})
-    assert broken.name == choices.tuning_for(info, "portable").integer_tiles[0].name
+    assert broken.name == saved(info).integer_tiles[0].name
     backend = opencl.OpenClBackend(info, "portable")
-    assert backend.context.tuning == choices.default_tuning(info, "portable")
+    assert backend.context.tuning == default(info)
     assert str(file) in caplog.text
 
 

@@ -1,0 +1,69 @@
+"""A long step is cut into several launches, which must give what one would."""
+
+import numpy as np
+import pytest
+
+from gemmserve.kernels.backend import StopFlag, StoppedError
+from gemmserve.kernels.opencl.runtime import binding
+from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, Launch, Live
+from gemmserve.kernels.opencl.source.tiles import Tuning
+from tests.kernels.cases import FAMILIES
+from tests.kernels.harness import Cache, Expectation
+from tests.kernels.opencl.devices import OPENCL_BACKENDS
+from tests.kernels.test_extents import expectations
+
+SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
+
+
+@pytest.fixture(params=OPENCL_BACKENDS)
+def opencl(request):
+    return OPENCL_BACKENDS[request.param]()
+
+
+@pytest.fixture
+def in_thirds(opencl, monkeypatch):
+    monkeypatch.setattr(Tuning, "piece_work", 0.0)
+    monkeypatch.setattr(Launch, "tasks_per_piece", lambda launch, tuning: launch.tasks // 3 + 1)
+
+
+@pytest.mark.parametrize("family", SMALL_FAMILIES)
+def test_pieces_give_the_same_bytes(family, opencl, in_thirds):
+    for case in map(FAMILIES[family].case, range(4)):
+        executable = opencl.compile(case.program, Cache())
+        Expectation(case).check(executable.run(case.inputs), executable.kernels)
+
+
+def test_a_run_that_stops_half_way_keeps_its_stream(opencl, in_thirds, monkeypatch):
+    case, stop = FAMILIES["network_classifier"].case(0), StopFlag()
+    executable = opencl.compile(case.program, Cache())
+    enqueue, launches = binding._Call.enqueue_with_event, []
+
+    def stop_at_the_third(call):
+        launches.append(call)
+        if len(launches) == 3:
+            stop.set()
+        return enqueue(call)
+
+    monkeypatch.setattr(binding._Call, "enqueue_with_event", stop_at_the_third)
+    idle = list(opencl.context.streams._idle)
+    with pytest.raises(StoppedError):
+        executable.run_timed([np.flip(array).copy() for array in case.inputs], stop)
+    assert (len(launches), opencl.context.streams._idle) == (3, idle)
+    Expectation(case).check(executable.run(case.inputs), executable.kernels)
+
+
+def test_a_short_run_is_enqueued_without_waiting(opencl):
+    executable = opencl.compile(FAMILIES["network_classifier"].case(0).program, Cache())
+    with opencl.context.streams.borrow() as stream:
+        assert not stream.bind(executable.schedule, ALL_LIVE).is_long
+
+
+def test_launches_shrink_with_the_live_count(opencl):
+    program = expectations("network_classifier")[0][0].case.program
+    schedule = opencl.compile(program, Cache()).schedule
+    (extent,) = set(program.extents.values())
+    one_row = Live(program.extents, {extent: 1})
+    alone = opencl.compile(program.resized(one_row.counts), Cache()).schedule
+    assert [launch(one_row).tasks for launch in schedule.launches] == [
+        launch(ALL_LIVE).tasks for launch in alone.launches
+    ]
