@@ -66,6 +66,7 @@ class Folder:
     def check_writable(self) -> None:
         with store_errors():
             self.incoming.mkdir(exist_ok=True)
+            os.close(self._open_lock())  # which also makes it before a full disk can prevent that
             for folder in (self.incoming, *filter(Path.exists, self._kinds)):
                 with tempfile.TemporaryFile(buffering=0, dir=folder) as file:
                     file.write(b"\0")
@@ -73,17 +74,12 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Every process holds this while it replaces or removes a name."""
-        # NFS locks only a file that is open for writing.
-        descriptor = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT)
+        descriptor = self._open_lock()
         try:
-            with suppress(PermissionError):  # another user made it
-                os.fchmod(descriptor, self._file_mode())
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
+            yield
         finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
             os.close(descriptor)
 
     def write(self, path: Path, pieces: Iterable[safetensors.Bytes], commit: Commit) -> None:
@@ -106,6 +102,13 @@ class Folder:
         except BaseException:
             Path(temporary).unlink(missing_ok=True)
             raise
+
+    def _open_lock(self) -> int:
+        # NFS locks only a file that is open for writing.
+        descriptor = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT)
+        with suppress(OSError):  # another user made it
+            os.fchmod(descriptor, self._file_mode())
+        return descriptor
 
     def _file_mode(self) -> int:
         """Whoever may use the folder may use its files."""

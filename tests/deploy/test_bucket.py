@@ -8,8 +8,15 @@ import pytest
 from gemmserve import Engine, GemmserveError
 from gemmserve.engine.store import bucket
 from tests.deploy.seaweed import BUCKET, VARIABLES
+from tests.engine.store.common import value
+from tests.engine.store.test_conditions import (  # noqa: F401
+    test_a_condition_is_judged_by_the_store_and_not_by_what_a_replica_remembers,
+    test_a_large_upload_keeps_its_condition,
+    test_conditions_in_a_shared_store,
+    test_one_of_many_creates_a_name_and_one_deletes_it,
+    test_processes_that_count_together_lose_no_step,
+)
 from tests.service.test_replicas import *  # noqa: F403
-from tests.service.test_replicas import value
 from tests.serving import wait_until
 from tests.sharing import Shared
 
