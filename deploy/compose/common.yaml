@@ -19,6 +19,8 @@ services:
     environment:
       GEMMSERVE_STORE: ${GEMMSERVE_STORE:-/data/store}
       # These are passed on if they are set, in the shell or in .env.
+      GEMMSERVE_API_KEY:
+      GEMMSERVE_ALLOWED_HOSTS:
       GEMMSERVE_PRELOAD:
       GEMMSERVE_THREADS:
       GEMMSERVE_MEMORY_BUDGET:

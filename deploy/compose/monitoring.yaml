@@ -4,7 +4,18 @@ services:
     profiles: [monitoring]
     image: docker.io/prom/prometheus:v3.5.0
     volumes: ["../prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    tmpfs: ["/tmp:mode=1777"]
     ports: ["127.0.0.1:9090:9090"]
+    environment:
+      GEMMSERVE_API_KEY:
+    entrypoint: # Prometheus takes a key from a file, and not from a variable
+      - sh
+      - -c
+      - >-
+        printf %s "$${GEMMSERVE_API_KEY:-none}" > /tmp/gemmserve-key &&
+        exec prometheus "$$@"
+      - prometheus
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
 
   grafana:
     extends: { file: common.yaml, service: hardened }

@@ -39,7 +39,7 @@ def test_every_variable_is_a_setting():
         given = {
             name.removeprefix("GEMMSERVE_").lower(): text
             for name, text in service.get("environment", {}).items()
-            if name.startswith("GEMMSERVE_")
+            if name.startswith("GEMMSERVE_") and name != "GEMMSERVE_API_KEY"
         }
         assert given.keys() <= ServerSettings.model_fields.keys()
         ServerSettings(**{name: text for name, text in given.items() if text is not None})
@@ -49,6 +49,7 @@ def test_variables_are_passed_on_from_the_env_file(tmp_path):
     shutil.copy(ROOT / "compose.yaml", tmp_path)
     shutil.copytree(DEPLOY, tmp_path / "deploy")
     given = {"GEMMSERVE_STORE": "s3://b", "GEMMSERVE_PRELOAD": "w", "AWS_REGION": "here"}
+    given |= {"GEMMSERVE_API_KEY": "not-a-secret", "GEMMSERVE_ALLOWED_HOSTS": "example.com"}
     (tmp_path / ".env").write_text("".join(f"{name}={text}\n" for name, text in given.items()))
     command = ["docker-compose", "--profile=replicas", "config", "--format=json"]
     services = json.loads(output_of(*command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}))

@@ -74,6 +74,28 @@ def test_the_manifests_are_accepted_and_agree(kubectl, name):
     assert ("nvidia.com/gpu" in limits) == ("opencl" in settings.devices) == (name == "gpu")
 
 
+@pytest.mark.parametrize("name", ["base", "gpu"])
+def test_a_pod_needs_a_key_but_its_probes_do_not(kubectl, rig, name):
+    pod = dry_run(kubectl, name)["Deployment"]["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    [volume] = [one for one in pod["volumes"] if "secret" in one]
+    [mount] = [one for one in container["volumeMounts"] if one["name"] == volume["name"]]
+    [item], [variable] = volume["secret"]["items"], container["env"]
+    assert not volume["secret"].get("optional")
+    assert variable["value"] == f"{mount['mountPath']}/{item['path']}"
+    command = f"secret generic {volume['secret']['secretName']} --from-file={item['key']}"
+    assert command in (ROOT / "docs/deployment.md").read_text()
+
+    (keys := rig.folder / "keys").write_text(f"{TOKEN} run\n")
+    rig.serve("pod", "192.0.2.20", {variable["name"]: str(keys)})
+    url = "http://192.0.2.20:8000"
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert answers(url + container[probe]["httpGet"]["path"])
+    headers = {"Host": "gemmserve.strict.svc:8000"}
+    assert not answers(f"{url}/metrics", headers=headers)
+    assert answers(f"{url}/metrics", headers=headers | {"Authorization": f"Bearer {TOKEN}"})
+
+
 def test_the_documented_overlay_is_accepted(kubectl, tmp_path):
     shutil.copytree(DEPLOY / "kubernetes/base", tmp_path / "base")
     (overlay := tmp_path / "mine").mkdir()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import yaml
@@ -9,7 +10,7 @@ import yaml
 from tests.deploy.rig import DEPLOY, Rig, answers, http
 from tests.sharing import shared_folder
 
-PROMETHEUS, ADDRESS = "http://127.0.0.1:9090", "192.0.2.10"
+PROMETHEUS, ADDRESS, KEY = "http://127.0.0.1:9090", "192.0.2.10", "not-a-secret"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/gemmserve.json").read_text())
 PANELS = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 [GROUP] = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
@@ -29,19 +30,35 @@ def rules():
     return {rule["name"]: rule for group in ask("rules")["groups"] for rule in group["rules"]}
 
 
-@pytest.fixture(scope="module")
-def scraped(tmp_path_factory):
+def start_prometheus(rig, env):
+    """As its container would, with that container's folders in the rig's."""
+    service = yaml.safe_load((DEPLOY / "compose/monitoring.yaml").read_text())["services"]
+    service = service["prometheus"]
+    assert env.keys() <= service["environment"].keys()
+
+    def moved(text):
+        return re.sub(r"(?<=[ =])/(tmp|etc|prometheus)", rf"{rig.folder}\g<0>", text)
+
+    (rig.folder / "tmp").mkdir()
+    settings = shutil.copytree(DEPLOY / "prometheus", rig.folder / "etc/prometheus")
+    (settings / "prometheus.yml").write_text(moved((settings / "prometheus.yml").read_text()))
+    words = [moved(word).replace("$$", "$") for word in service["entrypoint"] + service["command"]]
+    rig.start("prometheus", *words, "--web.listen-address=127.0.0.1:9090", env=env)
+
+
+@pytest.fixture(scope="module", params=[{}, {"GEMMSERVE_API_KEY": KEY}], ids=["open", "keyed"])
+def scraped(tmp_path_factory, request):
     with Rig(folder := tmp_path_factory.mktemp("monitoring")) as rig:
         rig.resolve({"gemmserve-all": [ADDRESS]})
-        configuration = f"--config.file={DEPLOY}/prometheus/prometheus.yml"
-        listen = "--web.listen-address=127.0.0.1:9090"
-        rig.start("prometheus", "prometheus", configuration, listen, cwd=folder)
-        rig.serve("server", ADDRESS, {"GEMMSERVE_STORE": str(folder / "store")})
+        start_prometheus(rig, request.param)
+        rig.serve("server", ADDRESS, {"GEMMSERVE_STORE": str(folder / "store"), **request.param})
         rig.wait(lambda: answers(f"{PROMETHEUS}/-/ready"))
+
+        key = {"Authorization": f"Bearer {KEY}"}
 
         def has_rates():
             for b in ([[2]], "missing"):
-                http.post(f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b})
+                http.post(f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b}, headers=key)
             return query("rate(gemmserve_requests_total[1m]) > 0")
 
         rig.wait(has_rates)

@@ -6,10 +6,6 @@ spec: # the autoscaler sets the number of replicas
   strategy:
     rollingUpdate: { maxUnavailable: 0, maxSurge: 25% }
   template:
-    metadata:
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8000"
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # or the Service would set GEMMSERVE_PORT to a URL
@@ -31,6 +27,8 @@ spec: # the autoscaler sets the number of replicas
           image: localhost/gemmserve # name your own build in an overlay
           ports:
             - { name: http, containerPort: 8000 }
+          env:
+            - { name: GEMMSERVE_API_KEY_FILE, value: /etc/gemmserve/keys }
           envFrom:
             - configMapRef: { name: gemmserve }
             - secretRef: { name: gemmserve-store } # the bucket's AWS_ variables
@@ -41,7 +39,7 @@ spec: # the autoscaler sets the number of replicas
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
-          startupProbe:
+          startupProbe: # probes need no key
             httpGet: { path: /health/live, port: http }
             periodSeconds: 1
             failureThreshold: 300 # a GPU compiles its kernels first
@@ -55,6 +53,11 @@ spec: # the autoscaler sets the number of replicas
             timeoutSeconds: 5
           volumeMounts:
             - { name: data, mountPath: /data }
+            - { name: keys, mountPath: /etc/gemmserve, readOnly: true }
       volumes:
         - name: data # copies from the bucket, uploads in progress, and drivers' caches
           emptyDir: {}
+        - name: keys # without this Secret no pod starts, so none is ever open to the cluster
+          secret:
+            secretName: gemmserve-keys
+            items: [{ key: keys, path: keys }]
