@@ -19,6 +19,7 @@ from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.store.condition import read_condition
 from gemmserve.engine.tensors.operands import TensorLike, lower_keys
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
@@ -75,12 +76,21 @@ def validate(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, TensorI
 
 
 def put_weights(
-    name: str, weights: TensorLike, *, quantize: str | None = None, axis: int | None = None
+    name: str,
+    weights: TensorLike,
+    *,
+    quantize: str | None = None,
+    axis: int | None = None,
+    if_match: str | None = None,
+    if_none_match: str | None = None,
 ) -> Call[str]:
-    """Stores a tensor, or a dict of them as a group, and returns the digest."""
+    """Stores a tensor, or a dict of them as a group, and returns the digest.
+
+    `if_match=digest` replaces only those contents, and `if_none_match="*"` only creates.
+    """
+    headers = _SENDS_TENSORS | _conditions(if_match, if_none_match)
     body = safetensors.encode_weights(read_weights(weights))
-    call = put_file("weights", name, body, quantize=quantize, axis=axis)
-    return call._replace(headers=_SENDS_TENSORS)
+    return put_file("weights", name, body, quantize=quantize, axis=axis)._replace(headers=headers)
 
 
 def get_weights(name: str) -> Call[Tensor | dict[str, Tensor]]:
@@ -97,13 +107,16 @@ def list_weights() -> Call[list[str]]:
     return _list("weights")
 
 
-def delete_weights(name: str) -> Call[None]:
-    return _delete("weights", name)
+def delete_weights(name: str, *, if_match: str | None = None) -> Call[None]:
+    return _delete("weights", name, if_match)
 
 
-def put_model(name: str, model: ModelSource) -> Call[str]:
+def put_model(
+    name: str, model: ModelSource, *, if_match: str | None = None, if_none_match: str | None = None
+) -> Call[str]:
     """Stores an ONNX file, given its path or its bytes, and returns the digest."""
-    return put_file("models", name, model_pieces(model))
+    headers = _conditions(if_match, if_none_match)
+    return put_file("models", name, model_pieces(model))._replace(headers=headers)
 
 
 def get_model(name: str) -> Call[bytes]:
@@ -120,8 +133,8 @@ def list_models() -> Call[list[str]]:
     return _list("models")
 
 
-def delete_model(name: str) -> Call[None]:
-    return _delete("models", name)
+def delete_model(name: str, *, if_match: str | None = None) -> Call[None]:
+    return _delete("models", name, if_match)
 
 
 def put_file(kind: str, name: str, body: Sequence[Bytes], **options: object) -> Call[str]:
@@ -135,8 +148,15 @@ def _list(kind: str) -> Call[list[str]]:
     return Call("GET", f"/{kind}", lambda text: [one["name"] for one in orjson.loads(text)[kind]])
 
 
-def _delete(kind: str, name: str) -> Call[None]:
-    return Call("DELETE", f"/{kind}/{check_name(name)}", lambda answer: None)
+def _delete(kind: str, name: str, if_match: str | None) -> Call[None]:
+    path = f"/{kind}/{check_name(name)}"
+    return Call("DELETE", path, lambda answer: None, headers=_conditions(if_match))
+
+
+def _conditions(if_match: str | None, if_none_match: str | None = None) -> dict[str, str]:
+    read_condition(if_match, if_none_match)  # refuses what an engine would
+    given = {"If-Match": if_match, "If-None-Match": if_none_match}
+    return {name: " ".join(text.split()) for name, text in given.items() if text is not None}
 
 
 def _compute(

@@ -38,6 +38,10 @@ class Attempts:
         return answer.status == 200
 
     def after_refusal(self, answer: Answer) -> float:
+        if answer.status == 412 and self._maybe_done:
+            message = "an answer was lost, so this change may have been made; read the name again"
+            raise GemmserveError(message, "unavailable")
+        self._maybe_done |= answer.status in (502, 504)  # a proxy has lost the answer
         # Up to twice as long as asked, so that clients refused together do not return together.
         return self._pause(self._error(answer)) + _retry_after(answer) * random.uniform(1, 2)
 
@@ -72,10 +76,8 @@ class Attempts:
     def _error(self, answer: Answer) -> GemmserveError:
         with suppress(orjson.JSONDecodeError, KeyError, TypeError):
             fields = orjson.loads(answer.body)
-            note = "; set GEMMSERVE_API_KEY, or pass api_key" * (answer.status == 401)
-            if answer.status == 412 and self._maybe_done:
-                note = "; an earlier try, whose answer was lost, may have made that change"
-            return GemmserveError(fields["error"] + note, fields["code"], fields["field"])
+            cure = "; set GEMMSERVE_API_KEY, or pass api_key" * (answer.status == 401)
+            return GemmserveError(fields["error"] + cure, fields["code"], fields["field"])
         # Not ours: a proxy's, or another server's.
         text = shorten(str(answer.body[:100], errors="replace"))
         if location := answer.headers.get("location"):

@@ -191,6 +191,16 @@ def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(connect):
             client.weights.delete("w")
 
 
+def test_a_condition_is_not_said_to_fail_when_an_earlier_try_may_have_met_it(connect):
+    failed = refusal(412, "precondition_failed")
+    with scripted([failed, None], [failed], heard=(heard := [])) as url:
+        delete = connect(url).weights.delete
+        assert failure(lambda: delete("w", if_match="*")).code == "precondition_failed"
+        assert failure(lambda: delete("w", if_match="*")).code == "unavailable"
+        assert failure(lambda: delete("w", if_match="*\r\nX: y")).field == "if_match"
+    assert b"If-Match: *\r\n" in heard[0]
+
+
 def test_a_missing_key_is_named_as_a_client_gives_it(connect):
     with scripted([refusal(401, "unauthorized")]) as url:
         assert "GEMMSERVE_API_KEY" in str(failure(connect(url).devices))
