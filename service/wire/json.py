@@ -356,4 +356,9 @@ def _number(item: Any, field: str) -> float:
         return float(item)
     if isinstance(item, str) and item.lower() in _NON_FINITE:
         return _NON_FINITE[item.lower()]
-    raise invalid(field, 'must hold numbers only, or the strings "NaN", "Infinity" and "-Infinity"')
+    if item is None:
+        raise invalid(field, 'holds null, but must hold numbers only; write "NaN" if you mean that')
+    if isinstance(item, str):
+        cure = 'only "NaN", "Infinity" and "-Infinity" go in quotes'
+        raise invalid(field, f"holds a string, but must hold numbers only; {cure}")
+    raise invalid(field, "must hold numbers only")
