@@ -8,11 +8,10 @@ from typing import Any
 from gemmserve.engine.compile.form import Input, Place, places
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.compile.plan import Plan
-from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
+from gemmserve.engine.errors import invalid, unknown_field
 from gemmserve.engine.runtime.manager import DeviceManager
-from gemmserve.engine.tensors.arrays import as_array
-from gemmserve.engine.tensors.dtypes import convert
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, quantization_of, tensor_of
+from gemmserve.engine.tensors.operands import read_data
+from gemmserve.engine.tensors.tensor import Tensor, tensor_of
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import Signature
 
@@ -70,20 +69,7 @@ class Function:
             assert isinstance(source, Input)
             if place not in given:
                 raise invalid(str(place), "is missing", "missing_field")
-            arrays.append(_conform_one(given.pop(place), source.info, place))
+            arrays.append(read_data(given.pop(place), source.info, str(place)))
         if given:
             raise invalid(str(next(iter(given))), "was not configured as an input")
         return arrays
-
-
-def _conform_one(value: Any, info: TensorInfo, place: Place) -> Array:
-    field = str(place)
-    array = as_array(value, field)
-    if array.shape != info.shape:
-        complaint = f"has shape {list(array.shape)}, but was configured as {list(info.shape)}"
-        raise invalid(field, complaint)
-    if isinstance(value, Tensor) and quantization_of(value.info) and value.info != info:
-        raise GemmserveError(
-            f"{field} was configured with another type or quantization", field=field
-        )
-    return convert(array, info.dtype, field)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.tensors.arrays import as_array
-from gemmserve.engine.tensors.tensor import Tensor
+from gemmserve.engine.tensors.dtypes import DTYPES
+from gemmserve.engine.tensors.tensor import Tensor, quantized
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, Array
 
 _GATES = ("input", "forget", "cell", "output")  # PyTorch's order
@@ -19,16 +21,18 @@ _CELL_HEADROOM = 2  # cells can go on growing after the calibration ends, and ha
 
 
 def convert_lstm(
-    weights: Mapping[str, ArrayLike], calibration: Iterable[ArrayLike]
+    weights: Mapping[str, ArrayLike], calibration: ArrayLike | Iterable[ArrayLike]
 ) -> dict[str, Tensor]:
     """Quantizes one layer of a `torch.nn.LSTM`, or an `LSTMCell`, for `weights.put`.
 
     `weights` is a state dict; keys that belong to other modules are ignored. `calibration` is
     typical input: [steps, batch, features], or a list of sequences that may lack the batch axis.
+    Quantized tensors count by their real values, so it may be the `output` of the layer below.
     """
     model = _read_model(weights)
     inputs, hiddens, states, cells = _Range(), _Range(), _Range(), _Range()
-    for sequence in _read_sequences(calibration, model.from_input.shape[1]):
+    sequences = _sequences_in(calibration)
+    for sequence in _read_sequences(sequences, model.from_input.shape[1]):
         inputs.include(sequence)
         state = np.zeros((sequence.shape[1], model.from_state.shape[1]))
         cell = np.zeros((sequence.shape[1], len(model.bias) // 4))
@@ -40,13 +44,13 @@ def convert_lstm(
 
     reach = max(-cells.low, cells.high, 1 / _CELL_HEADROOM) * _CELL_HEADROOM
     cell_scale = 2.0 ** (min(math.ceil(math.log2(reach)), 6) - 15)
+    input_scale, input_zero = _shared_quantization(sequences) or inputs.quantization()
     state_scale, state_zero = states.quantization()
     group = {
-        **inputs.as_members("input"),
+        **_members("input", input_scale, input_zero),
         "output_state_in": Tensor(np.array(state_zero, INT8), state_scale, state_zero),
         "cell_state_in": Tensor(np.array(0, INT16), cell_scale),
     }
-    input_scale = inputs.quantization()[0]
     by_gate = (np.split(part, 4) for part in (model.from_input, model.from_state, model.bias))
     for gate, from_input, from_state, bias in zip(_GATES, *by_gate, strict=True):
         # Coarse enough for the bias to fit int32.
@@ -57,7 +61,7 @@ def convert_lstm(
         group[f"{gate}_gate_bias"] = Tensor(np.rint(bias / unit).astype(INT32), unit)
     if model.projection is not None:
         group["projection_weights"] = _symmetric(model.projection)
-        group |= hiddens.as_members("hidden_state")
+        group |= _members("hidden_state", *hiddens.quantization())
     return group
 
 
@@ -91,12 +95,22 @@ class _Range:
         scale = float(np.float32(max(self.high - self.low, 1e-6) / 255))
         return scale, round(-128 - self.low / scale)
 
-    def as_members(self, prefix: str) -> dict[str, Tensor]:
-        scale, zero_point = self.quantization()
-        return {
-            f"{prefix}_scale": Tensor(np.array(scale, FLOAT32)),
-            f"{prefix}_zero_point": Tensor(np.array(zero_point, INT32)),
-        }
+
+def _members(prefix: str, scale: float, zero_point: int) -> dict[str, Tensor]:
+    return {
+        f"{prefix}_scale": Tensor(np.array(scale, FLOAT32)),
+        f"{prefix}_zero_point": Tensor(np.array(zero_point, INT32)),
+    }
+
+
+def _shared_quantization(sequences: list[ArrayLike]) -> tuple[float, int] | None:
+    """That of another layer's outputs, so that this layer takes them as they are."""
+    found = set()
+    for tensor in map(quantized, sequences):
+        if tensor is None or tensor.dtype != INT8 or tensor.axis is not None:
+            return None
+        found.add((float(np.asarray(tensor.scale)), int(tensor.zero_point)))
+    return found.pop() if len(found) == 1 else None
 
 
 def _sigmoid(x: Array) -> Array:
@@ -109,8 +123,14 @@ def _symmetric(matrix: Array, least_scale: float = 0.0) -> Tensor:
     return Tensor(np.rint(matrix / scale).astype(INT8), scale)
 
 
-def _finite(values: ArrayLike, field: str) -> Array:
-    array = as_array(values, field).astype(np.float64)
+def _real_values(values: ArrayLike, field: str) -> Array:
+    if tensor := quantized(values):
+        values = tensor.data if tensor.scale is None else tensor.dequantize()
+    array = as_array(values, field)
+    if array.dtype in DTYPES and array.dtype != FLOAT32:  # not the int64 of typed numbers
+        complaint = f"is {array.dtype} without a scale"
+        raise invalid(field, f"{complaint}; pass floats, or the quantized tensor with its scale")
+    array = array.astype(np.float64)
     if not np.isfinite(array).all():
         raise invalid(field, "holds NaN or an infinity")
     return array
@@ -129,7 +149,7 @@ def _read_model(weights: Mapping[str, ArrayLike]) -> _FloatLstm:
         """A length of None allows any."""
         if (key := layers[0].replace("weight_ih", name)) not in weights:
             return None
-        array = _finite(weights[key], key)
+        array = _real_values(weights[key], key)
         fits = all(want in (None, got) for want, got in zip(shape, array.shape, strict=False))
         if array.ndim != len(shape) or not array.size or not fits:
             wanted = ", ".join(str(length or "any") for length in shape)
@@ -153,13 +173,18 @@ def _read_model(weights: Mapping[str, ArrayLike]) -> _FloatLstm:
     return _FloatLstm(from_input, from_state, sum(biases, np.zeros(rows)), projection)
 
 
-def _read_sequences(calibration: Iterable[ArrayLike], features: int) -> list[Array]:
-    """Each as [steps, batch, features]."""
+def _sequences_in(calibration: Any) -> list[Any]:
+    if isinstance(calibration, Mapping):
+        raise invalid("calibration", 'is a dict; of the results of qlstm, pass ["output"]')
     if len(getattr(calibration, "shape", ())) == 2:
         cure = "pass one sequence as x[:, None], also to qlstm, for which two axes are one step"
         raise invalid("calibration", f"must be [steps, batch, features]; {cure}")
-    given = [calibration] if hasattr(calibration, "shape") else calibration
-    sequences = [_finite(sequence, "calibration") for sequence in given]  # type: ignore[arg-type]
+    return [calibration] if hasattr(calibration, "shape") else list(calibration)
+
+
+def _read_sequences(given: list[ArrayLike], features: int) -> list[Array]:
+    """Each as [steps, batch, features]."""
+    sequences = [_real_values(sequence, "calibration") for sequence in given]
     if not sequences:
         raise invalid("calibration", "is empty; pass at least one sequence of typical input")
     for sequence in sequences:

@@ -10,10 +10,14 @@ from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array,
 from gemmserve.kernels.stage import type_range
 
 DTYPES = (FLOAT32, UINT8, INT8, INT16, INT32)
+# Models may have these at their edges. Devices, stores and operators hold the narrower types.
+INT64: DType = np.dtype(np.int64)
+BOOL: DType = np.dtype(np.bool_)
+HELD_AS = {INT64: INT32, BOOL: UINT8}
 
 _SPELLINGS = {
     FLOAT32: "float32 f32 fp32 float float64 f64 fp64 double float16 f16 fp16 half",
-    UINT8: "uint8 u8 qasymm8 quint8",
+    UINT8: "uint8 u8 qasymm8 quint8 bool",
     INT8: "int8 i8 s8 qasymm8_signed qsymm8 qsymm8_per_channel qint8",
     INT16: "int16 i16 s16 qsymm16",
     INT32: "int32 i32 s32 qint32 int64 i64 s64",
@@ -45,6 +49,8 @@ def is_8_bit(dtype: DType) -> bool:
 
 def nearest_dtype(dtype: DType) -> DType:
     """What an array of any NumPy number type becomes."""
+    if dtype == BOOL:
+        return UINT8
     if dtype.kind not in "fiu":
         raise invalid("data", f"holds {shorten(dtype.name, 24)} values; send numbers")
     native = dtype.newbyteorder("=")
@@ -80,6 +86,6 @@ def _check_fits(array: Array, dtype: DType, field: str) -> None:
     with np.errstate(invalid="ignore"):
         if array.dtype.kind == "f" and not np.array_equal(array, np.rint(array)):
             raise invalid(field, f"holds a value that is not whole, which {dtype} cannot hold")
-    low, high = type_range(dtype)
+    low, high = (0, 1) if dtype == BOOL else type_range(dtype)
     if array.min().item() < low or array.max().item() > high:
         raise invalid(field, f"holds a value outside {dtype}'s range of {low} to {high}")

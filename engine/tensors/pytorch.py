@@ -22,23 +22,17 @@ def torch_data(tensor: Any, field: str) -> Any:
     """An array that shares the tensor's memory where it can."""
     if tensor.device.type != "cpu":
         raise invalid(field, f"is on the device {tensor.device}; call its .cpu() first")
-    if tensor.is_quantized:
-        raise invalid(field, "is quantized by PyTorch; pass it alone, or pass its .int_repr()")
     if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy lacks bfloat16
         tensor = tensor.float()
     return tensor.numpy(force=True)
 
 
-def torch_fields(tensor: Any) -> dict[str, Any]:
-    """As a tensor object."""
-    if not tensor.is_quantized:
-        return {"data": tensor}
+def torch_quantization(tensor: Any) -> dict[str, Any]:
+    """The fields of a tensor object, for a tensor that PyTorch has quantized."""
     if "per_tensor" in str(tensor.qscheme()):
-        quantization = {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
-    else:
-        quantization = {
-            "scale": tensor.q_per_channel_scales(),
-            "zero_point": tensor.q_per_channel_zero_points(),
-            "axis": tensor.q_per_channel_axis(),
-        }
-    return {"data": tensor.int_repr(), **quantization}
+        return {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    return {
+        "scale": tensor.q_per_channel_scales(),
+        "zero_point": tensor.q_per_channel_zero_points(),
+        "axis": tensor.q_per_channel_axis(),
+    }

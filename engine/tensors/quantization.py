@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.tensors.arrays import as_array
-from gemmserve.engine.tensors.dtypes import convert
+from gemmserve.engine.tensors.dtypes import BOOL, convert
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
 from gemmserve.kernels.stage import type_range
 
@@ -24,7 +24,7 @@ def is_normal(values: Array | np.float32) -> bool:
 def _number_or_list(values: object, field: str) -> Array:
     array = as_array(values, field)
     # Frameworks keep per-channel values as [C, 1, 1, 1] and the like.
-    if array.size == 0 or array.size != max(array.shape, default=1):
+    if array.dtype == BOOL or array.size == 0 or array.size != max(array.shape, default=1):
         raise invalid(field, "must be a number or a flat list of numbers")
     return array.reshape(-1)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from gemmserve.engine.errors import GemmserveError, shorten
+from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.kernels.buffers import Array, DType, Shape
 
 Bytes = bytes | bytearray | memoryview
@@ -27,7 +27,7 @@ _DTYPES: dict[str, DType] = {
     f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}")
     for kind, widths in {"F": (16, 32, 64), "I": (8, 16, 32, 64), "U": (8, 16, 32, 64)}.items()
     for bits in widths
-}
+} | {"BOOL": np.dtype(np.bool_)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _BFLOAT16 = "BF16"
 
@@ -138,7 +138,8 @@ def _read_entry(name: str, fields: object, base: int) -> Entry:
         ):
             dtype = _DTYPES.get("U16" if code == _BFLOAT16 else code)
             if dtype is None:
-                raise _unreadable(f"{shorten(name)} has the type {shorten(code, 16)}; send numbers")
+                complaint = f"has the type {shorten(code, 16)}, which is not supported"
+                raise invalid(name, f"{complaint}; convert it to F32 or to an integer type")
             entry = Entry(dtype, tuple(shape), base + start, code == _BFLOAT16)
             if not entry.nbytes:
                 raise GemmserveError(f"{shorten(name)} has a dimension of 0", field=shorten(name))

@@ -10,8 +10,20 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.tensors.arrays import as_array, is_literal
-from gemmserve.engine.tensors.dtypes import convert, is_symmetric_name, nearest_dtype, parse_dtype
+from gemmserve.engine.tensors.arrays import (
+    as_array,
+    check_whole_numbers_survive,
+    is_literal,
+    is_quantized,
+)
+from gemmserve.engine.tensors.dtypes import (
+    HELD_AS,
+    convert,
+    is_symmetric_name,
+    nearest_dtype,
+    parse_dtype,
+)
+from gemmserve.engine.tensors.pytorch import is_torch_tensor, torch_quantization
 from gemmserve.engine.tensors.quantization import Scale, ZeroPoint, parse_scale, parse_zero_point
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType, Shape
 from gemmserve.kernels.stage import type_range
@@ -80,7 +92,10 @@ class TensorInfo:
 
 
 class Tensor:
-    """An array with its quantization. The array is shared, not copied, if it is fit for use."""
+    """An array with its quantization. The array is shared, not copied, if it is fit for use.
+
+    `data` that is already quantized keeps its real values, in any `dtype`.
+    """
 
     __slots__ = ("data", "info")
 
@@ -93,9 +108,21 @@ class Tensor:
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
+        if source := quantized(data):
+            if scale is not None or axis is not None or np.any(zero_point):
+                cure = "pass it alone, or change its scale with requantize"
+                raise invalid("data", f"is already quantized; {cure}")
+            if dtype is not None and parse_dtype(dtype) == FLOAT32:
+                data = source.dequantize()
+            else:
+                data, scale = source.data, source.scale
+                zero_point, axis = source.zero_point, source.axis
         array = as_array(data)
-        if dtype is None:
-            dtype = FLOAT32 if is_literal(data) else nearest_dtype(array.dtype)
+        if dtype is None and is_literal(data):
+            check_whole_numbers_survive(array, "data")
+            dtype = FLOAT32
+        elif dtype is None:
+            dtype = nearest_dtype(array.dtype)
         self.info = TensorInfo(array.shape, dtype, scale, zero_point, axis)
         self.data: Array = convert(array, self.info.dtype)
 
@@ -118,6 +145,10 @@ class Tensor:
     @property
     def axis(self) -> int | None:
         return self.info.axis
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(quantization_of(self.info))
 
     def dequantize(self) -> Array:
         """The real values, as float32. Floats are returned as they are."""
@@ -144,6 +175,22 @@ def tensor_of(data: Array, info: TensorInfo) -> Tensor:
     return tensor
 
 
+def quantized(value: Any) -> Tensor | None:
+    """A quantized tensor, ours or PyTorch's, as ours. None for anything else."""
+    if not is_quantized(value):
+        return None
+    if is_torch_tensor(value):
+        return Tensor(value.int_repr(), **torch_quantization(value))
+    return value if isinstance(value, Tensor) else None
+
+
+def widened(info: TensorInfo, dtype: DType) -> TensorInfo:
+    """Describes a model's result of int64 or bool, which no operand can have."""
+    wide = TensorInfo(info.shape, HELD_AS.get(dtype, dtype))
+    wide.dtype = dtype
+    return wide
+
+
 def reshaped(info: TensorInfo, shape: Sequence[int], axis: int | None = None) -> TensorInfo:
     """The same type and quantization for a new shape, in which any lists lie along `axis`."""
     return TensorInfo(shape, info.dtype, info.scale, info.zero_point, axis)
@@ -152,6 +199,16 @@ def reshaped(info: TensorInfo, shape: Sequence[int], axis: int | None = None) ->
 def transposed(info: TensorInfo, order: Sequence[int]) -> TensorInfo:
     axis = None if info.axis is None else list(order).index(info.axis)
     return reshaped(info, [info.shape[index] for index in order], axis)
+
+
+def sliced(info: TensorInfo, axis: int, span: range) -> TensorInfo:
+    """The part at these indices of one axis."""
+    scale, zero_point = (
+        part[span] if axis == info.axis and isinstance(part, np.ndarray) else part
+        for part in (info.scale, info.zero_point)
+    )
+    shape = (*info.shape[:axis], len(span), *info.shape[axis + 1 :])
+    return TensorInfo(shape, info.dtype, scale, zero_point, info.axis)
 
 
 def along_axis(info: TensorInfo, values: Scale | ZeroPoint) -> Array:

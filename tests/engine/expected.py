@@ -1,8 +1,11 @@
 """What the operators should give, written from docs/arithmetic.md with no steps or plans."""
 
-import numpy as np
+from contextlib import contextmanager
 
-from gemmserve import Tensor
+import numpy as np
+import pytest
+
+from gemmserve import GemmserveError, Tensor
 from gemmserve.kernels.reference.fixed_point import derive_rescale, nearest, rescale, sat
 
 ROUNDINGS = ["double_f32", "double", "single", "float"]
@@ -83,3 +86,11 @@ def random_output(rng, shape):
     # The second range makes multipliers above 1.
     scale = pick(rng, 1, 1e-4) * rng.uniform(0.05, 0.5, count)
     return {"dtype": dtype, "scale": scale, "zero_point": rng.integers(0, 100, count), "axis": axis}
+
+
+@contextmanager
+def refused(field, cure="", code=None):
+    with pytest.raises(GemmserveError, match=cure or None) as refusal:
+        yield
+    assert refusal.value.field == field
+    assert code in (None, refusal.value.code)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gemmserve import GemmserveError, convert_lstm
+from gemmserve import GemmserveError, Tensor, convert_lstm
+from tests.engine.expected import refused
 
 FEATURES, CELLS = 7, 24
 SEQUENCES = np.random.default_rng(1).normal(0.5, 1, (60, 8, FEATURES))
@@ -101,3 +102,28 @@ def test_input_of_another_width_is_blamed_and_not_the_stored_weights(engine):
     engine.weights.put("narrow", convert_lstm(state_dict(), SEQUENCES))
     with pytest.raises(GemmserveError, match="input has 6 features, but the weights take 7"):
         engine.qlstm(SEQUENCES[..., 1:], weights="narrow")
+
+
+def test_quantized_weights_count_by_their_real_values(engine):
+    levels = {key: np.rint(w / 0.0025).astype(np.int8) for key, w in state_dict().items()}
+    weights = {key: Tensor(q, 0.0025) for key, q in levels.items()}
+    assert relative_error(engine, weights, float_lstm(state_dict(), SEQUENCES[:, :2])) < 0.03
+    with refused("weight_ih_l0", "scale"):
+        convert_lstm(levels, SEQUENCES)
+    with refused("calibration", "scale"):
+        convert_lstm(weights, SEQUENCES.astype(np.int8))
+
+
+@pytest.mark.parametrize("calibrated_on", ["output", "list", "floats"])
+def test_stacked_layers_chain_in_int8(api, calibrated_on):
+    first = state_dict()
+    second = first | {"weight_ih_l0": first["weight_hh_l0"][::-1]}
+    api.weights.put("first", convert_lstm(first, SEQUENCES))
+    hidden = api.qlstm(SEQUENCES, weights="first")["output"]
+    calibration = {"output": hidden, "list": [hidden], "floats": float_lstm(first, SEQUENCES) * 1.1}
+    group = convert_lstm(second, calibration[calibrated_on])
+    assert (group["input_scale"].data == hidden.scale) == (calibrated_on != "floats")
+    api.weights.put("second", group)
+    y = api.qlstm(hidden, weights="second")["output"].dequantize()
+    expected = float_lstm(second, float_lstm(first, SEQUENCES))
+    assert np.linalg.norm(y - expected) / np.linalg.norm(expected) < 0.03

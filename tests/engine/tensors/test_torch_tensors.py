@@ -40,8 +40,12 @@ def test_quantized_tensors_bring_their_scales(api):
     assert_array_equal(api.gemm(a, b, output="float32").data, A @ B)
     by_hand = Tensor(b.int_repr(), scales.requires_grad_(), zeros, axis=1)
     assert_array_equal(api.gemm(a, by_hand, output="float32").data, A @ B)
-    with pytest.raises(GemmserveError, match="int_repr"):
+    with pytest.raises(GemmserveError, match="already quantized"):
         Tensor(a, scale=2)
+    assert_array_equal(Tensor(b).dequantize(), B)
+    assert_array_equal(Tensor(b, dtype="float32").data, B)
+    with pytest.raises(GemmserveError, match="dequantize"):
+        api.gemm([a, a], b)
 
 
 def test_a_tensor_elsewhere_names_the_cure(api):

@@ -274,7 +274,7 @@ def test_bfloat16_and_unaligned_tensors(server):
         raw_safetensors({"a": 1}),
         raw_safetensors({"__metadata__": {"request": 1}}),
         raw_safetensors({"__metadata__": {"request": "{"}}),
-        raw_safetensors({"a": {"dtype": "BOOL", "shape": [1], "data_offsets": [0, 1]}}, b"1"),
+        raw_safetensors({"a": {"dtype": "BOOL", "shape": [2], "data_offsets": [0, 1]}}, b"1"),
         raw_safetensors({"a": {"dtype": "U8", "shape": [2], "data_offsets": [0, 1]}}, b"1"),
         raw_safetensors({"a": {"dtype": "U8", "shape": [1], "data_offsets": [-1, 0]}}, b"1"),
         raw_safetensors({"a": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}, b"12"),
