@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from benchmarks.harness.server import HOST, Server
+from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.compile.operator import tensor_fields
-from gemmserve.engine.ops import find_operator
 from gemmserve.service.wire import media, safetensors
 
 MIB = 1 << 20

@@ -27,7 +27,7 @@ class OperatorMethods(ABC):
 
     def validate(self, operator: str, /, **fields: Any) -> Any:
         """Describes the results, or raises what running would. Data is optional."""
-        return one_or_all(self._validate(operator, fields))
+        return _one_or_all(self._validate(operator, fields))
 
 
 class AsyncOperatorMethods(ABC):
@@ -43,12 +43,12 @@ class AsyncOperatorMethods(ABC):
 
     async def validate(self, operator: str, /, **fields: Any) -> Any:
         """Describes the results, or raises what running would. Data is optional."""
-        return one_or_all(await self._validate(operator, fields))
+        return _one_or_all(await self._validate(operator, fields))
 
 
 def _add_methods(operator: type[Operator]) -> None:
     name, signature, docstring = operator.name, signature_of(operator), docstring_of(operator)
-    unwrap: Callable[[Any], Any] = dict if operator.returns_dict is True else one_or_all
+    unwrap: Callable[[Any], Any] = dict if operator.returns_dict is True else _one_or_all
 
     # Keywords go to the engine unchecked, so a wrong one gets the error that it would over HTTP.
     def blocking(self: OperatorMethods, /, *arguments: Any, **fields: Any) -> Any:
@@ -78,7 +78,7 @@ def _by_name(
     return fields
 
 
-def one_or_all(results: dict[str, Any]) -> Any:
+def _one_or_all(results: dict[str, Any]) -> Any:
     return next(iter(results.values())) if len(results) == 1 else results
 
 

@@ -53,7 +53,7 @@ class OperatorMethods(ABC):
         activation_input: QuantizationLike | None = None,
         bias: TensorLike | None = None,
         layout: Literal['NCHW', 'NHWC'] = 'NCHW',
-        weights_layout: Literal['OIHW', 'OHWI', 'HWIO'] | None = None,
+        weights_layout: Literal['OIHW', 'OHWI', 'HWIO', 'IHWO'] | None = None,
         strides: int | Sequence[int] = (1, 1),
         dilations: int | Sequence[int] = (1, 1),
         pads: int | Sequence[int] | str = (0, 0, 0, 0),
@@ -113,7 +113,8 @@ class OperatorMethods(ABC):
         rounding: Literal['double_f32', 'double', 'single', 'float'] = 'double_f32',
         activation: str | Mapping[str, float | None] | None = None,
         activation_input: QuantizationLike | None = None,
-        bias: TensorLike | None = None) -> Tensor:
+        bias: TensorLike | None = None,
+        axis: int | None = None) -> Tensor:
         """Converts a tensor of any type to any other, with a bias and an activation on the way."""
     def infer(self, model: str, inputs: Mapping[str, TensorLike], *,
         device: str = 'auto',
@@ -166,7 +167,7 @@ class AsyncOperatorMethods(ABC):
         activation_input: QuantizationLike | None = None,
         bias: TensorLike | None = None,
         layout: Literal['NCHW', 'NHWC'] = 'NCHW',
-        weights_layout: Literal['OIHW', 'OHWI', 'HWIO'] | None = None,
+        weights_layout: Literal['OIHW', 'OHWI', 'HWIO', 'IHWO'] | None = None,
         strides: int | Sequence[int] = (1, 1),
         dilations: int | Sequence[int] = (1, 1),
         pads: int | Sequence[int] | str = (0, 0, 0, 0),
@@ -226,7 +227,8 @@ class AsyncOperatorMethods(ABC):
         rounding: Literal['double_f32', 'double', 'single', 'float'] = 'double_f32',
         activation: str | Mapping[str, float | None] | None = None,
         activation_input: QuantizationLike | None = None,
-        bias: TensorLike | None = None) -> Tensor:
+        bias: TensorLike | None = None,
+        axis: int | None = None) -> Tensor:
         """Converts a tensor of any type to any other, with a bias and an activation on the way."""
     async def infer(self, model: str, inputs: Mapping[str, TensorLike], *,
         device: str = 'auto',

@@ -1,7 +1,6 @@
 """The operators. To add one, write its file and name it here."""
 
 from gemmserve.engine.compile.operator import Operator
-from gemmserve.engine.errors import invalid, suggest
 from gemmserve.engine.ops.concat import Concat
 from gemmserve.engine.ops.conv import Conv
 from gemmserve.engine.ops.gemm import Gemm
@@ -11,9 +10,3 @@ from gemmserve.engine.ops.requantize import Requantize
 
 _ALL: tuple[type[Operator], ...] = (Gemm, Conv, Concat, Qlstm, Reduce, Requantize)
 OPERATORS = {operator.name: operator for operator in _ALL}
-
-
-def find_operator(name: str) -> type[Operator]:
-    if name.lower() not in OPERATORS:
-        raise invalid("operator", f"is unknown; {suggest(name, OPERATORS)}")
-    return OPERATORS[name.lower()]

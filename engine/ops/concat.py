@@ -35,6 +35,7 @@ class Concat(Operator):
                 {"dtype": "uint8", "data": [10], "scale": 2},
             ],
             "axis": 0,
+            "output": {"scale": 2},
         },
         "a smaller plane, centred": {
             "inputs": [[[[[1, 2, 3], [4, 5, 6], [7, 8, 9]]]], [[[[10]]]]],
@@ -50,7 +51,9 @@ class Concat(Operator):
         description="What surrounds a smaller plane: `acl` is a raw 0 of that input, requantized "
         "like the rest of it, and `zero` is real 0.",
     )
-    output: QuantizationField | None = Field(None, description="By default, as the first input.")
+    output: QuantizationField | None = Field(
+        None, description="By default as the first input, if its range holds the others."
+    )
 
     def lower(self, builder: Builder) -> Lowered:
         self._check_inputs()
@@ -58,6 +61,8 @@ class Concat(Operator):
         shape = self._result_shape(axis)
         info = self._result_info(shape)
         self._check_scales(info)
+        if self.output is None or (self.output.scale is None and info.dtype != FLOAT32):
+            self._check_ranges(info)
         rows, parts, tables = math.prod(shape[:axis]), [], []
         for index, value in enumerate(self.inputs):
             centred = self._centre(builder, value, shape, axis)
@@ -136,6 +141,17 @@ class Concat(Operator):
                     complaint = "is missing; inputs of differing types or quantization need scales"
                     raise invalid(f"{name}.scale", complaint, "missing_field")
 
+    def _check_ranges(self, default: TensorInfo) -> None:
+        """A quantization that nobody asked for must not clamp."""
+        for index, value in enumerate(self.inputs):
+            if not _holds(default, value.info):
+                raise invalid(
+                    "output",
+                    f"is missing, and the range of inputs.0 does not hold that of inputs.{index}; "
+                    "give a scale and zero point that hold what you need, or float32",
+                    "missing_field",
+                )
+
     def _centre(self, builder: Builder, value: Value, shape: Shape, axis: int) -> Value:
         buffer, fill = value.buffer, 0 if self.border == "acl" else int(value.info.zero_point)
         for other in self._plane_axes(axis):
@@ -144,6 +160,19 @@ class Concat(Operator):
                 border = builder.filled(buffer.dtype, strip, fill)
                 buffer = builder.concat([border, buffer, border], other)
         return Value(buffer, reshaped(value.info, buffer.shape))
+
+
+def _holds(target: TensorInfo, source: TensorInfo) -> bool:
+    """Whether every value of `source` rounds to one of `target` without being clamped."""
+    if target.dtype == FLOAT32 or source == reshaped(target, source.shape):
+        return True
+    if source.dtype == FLOAT32:
+        return False
+    assert source.scale is not None and target.scale is not None
+    reals = (np.array(type_range(source.dtype), float) - source.zero_point) * float(source.scale)
+    least, greatest = round_away(reals / float(target.scale)) + target.zero_point
+    low, high = type_range(target.dtype)
+    return bool(low <= least and greatest <= high)
 
 
 def _requantize(

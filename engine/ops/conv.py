@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand, cased
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.ops.parts import product
+from gemmserve.engine.ops.parts.bias import typed_bias
 from gemmserve.engine.ops.parts.output import StagedOperator
 from gemmserve.engine.ops.parts.window import Layout, Pads, Steps, axis_order, slide
 from gemmserve.kernels import steps
@@ -22,7 +24,12 @@ _FIELDS = ("input", "weights")
 # many outputs, at up to this many bytes a pixel however few the channels are.
 _DEPTHWISE_WIDTH, _DEPTHWISE_PIXEL = 128, 256
 _USUAL_WEIGHTS = {"NCHW": "OIHW", "NHWC": "OHWI"}
-_WEIGHTS_HOMES = {"OIHW": "PyTorch", "OHWI": "LiteRT", "HWIO": "Keras"}
+_WEIGHTS_HOMES = {
+    "OHWI": "LiteRT",
+    "OIHW": "PyTorch",
+    "HWIO": "Keras",
+    "IHWO": "LiteRT's depthwise",
+}
 
 
 class Conv(StagedOperator):
@@ -54,11 +61,15 @@ class Conv(StagedOperator):
     input: Operand = Field(description="A batch of images, in `layout`.")
     weights: Operand
     bias: Operand | None = Field(
-        None, description="One for each output channel: int32, or float32 for a float result."
+        None, description="One for each output channel: int32 in accumulator units, or float32."
     )
     layout: Layout = "NCHW"
-    weights_layout: Annotated[Literal["OIHW", "OHWI", "HWIO"], cased(str.upper)] | None = Field(
-        None, description="By default `OIHW` with NCHW, and `OHWI` with NHWC."
+    weights_layout: Annotated[Literal["OIHW", "OHWI", "HWIO", "IHWO"], cased(str.upper)] | None = (
+        Field(
+            None,
+            description="By default `OIHW` with NCHW. With NHWC it is `OHWI`, or `IHWO` for "
+            "depthwise weights of [1, H, W, O], and must be given if the shape fits another too.",
+        )
     )
     strides: Steps = (1, 1)
     dilations: Steps = (1, 1)
@@ -70,8 +81,8 @@ class Conv(StagedOperator):
     groups: int = Field(1, ge=1, description="The number of input channels makes it depthwise.")
 
     def lower(self, builder: Builder) -> Lowered:
-        weights_layout = self.weights_layout or _USUAL_WEIGHTS[self.layout]
-        self._check_operands(weights_layout)
+        self._check_ranks()
+        self._check_operands(weights_layout := self._weights_layout())
         builder.tabulate(self.weights.shape[weights_layout.index("O")])
         # The kernels know one layout, in which a pixel's channels lie together.
         inward, outward = axis_order(self.layout, "NHWC"), axis_order("NHWC", self.layout)
@@ -80,15 +91,18 @@ class Conv(StagedOperator):
         sums = self._sums(builder, image, weights)
         shape = [sums.shape[axis] for axis in outward]
         target = self.target(shape, sums.dtype).transposed(inward)
-        output = builder.transpose(product.finish(builder, sums, self.bias, target), outward)
+        bias = typed_bias(builder, self.bias, sums.is_whole, target)
+        output = builder.transpose(product.finish(builder, sums, bias, target), outward)
         return Lowered({"output": output}, () if output.info.axis == 0 else ("input",))
 
-    def _check_operands(self, weights_layout: str) -> None:
-        layouts = (self.layout, weights_layout)
+    def _check_ranks(self) -> None:
+        layouts = (self.layout, self.weights_layout or _USUAL_WEIGHTS[self.layout])
         for field, value, layout in zip(_FIELDS, (self.input, self.weights), layouts, strict=True):
             if value.rank != 4:
                 cure = "; add a batch axis" if field == "input" and value.rank == 3 else ""
                 raise invalid(field, f"has shape {list(value.shape)}, but must be {layout}{cure}")
+
+    def _check_operands(self, weights_layout: str) -> None:
         product.check_types(self.input, self.weights, _FIELDS)
         if self.input.dtype == FLOAT32 and self.weights.dtype != FLOAT32:
             complaint = f"is float32, but the weights are {self.weights.dtype}"
@@ -98,18 +112,36 @@ class Conv(StagedOperator):
             raise invalid("input.axis", "cannot be used: the input takes one scale and zero point")
         if self.weights.info.axis not in (None, axis := weights_layout.index("O")):
             complaint = f"must be {axis}: weights may vary only along the output channel"
+            if self._may_be_litert_depthwise():
+                complaint += "; if they are LiteRT's depthwise ones, set groups to the channels"
             raise invalid("weights.axis", complaint)
+
+    def _weights_layout(self) -> str:
+        if self.weights_layout or self.layout == "NCHW":
+            return self.weights_layout or "OIHW"
+        # Every framework has a layout of its own to go with NHWC, and a wrong one might run.
+        fits = self._fitting_layouts("NHWC")
+        return "IHWO" if fits == ["IHWO"] else "OHWI"
+
+    def _fitting_layouts(self, layout: str) -> list[str]:
+        """One for each different way in which the weights could be read, with input in `layout`."""
+        shape = self.weights.shape
+        readings: dict[tuple[str, ...], str] = {}
+        for weights in _WEIGHTS_HOMES:
+            given, taken = self._channels(layout, weights)
+            fits = given == taken and shape[weights.index("O")] % self.groups == 0
+            if fits and (weights != "IHWO" or shape[0] == 1):
+                reading = (letter for letter, n in zip(weights, shape, strict=True) if n > 1)
+                readings.setdefault(tuple(reading), weights)
+        return list(readings.values())
 
     def _check_channels(self, weights_layout: str) -> None:
         given, taken = self._channels(self.layout, weights_layout)
         if given != taken:
-            cures = [cure for layout in _USUAL_WEIGHTS if (cure := self._cure_as(layout))]
-            if given % (per_group := taken // self.groups) == 0:
-                cures.append(f"groups to {given // per_group}")
-            advice = f"set {', or '.join(cures)}?" if cures else "they must be equal"
+            advice = ", or ".join(self._cures(given, taken // self.groups))
             raise GemmserveError(
                 f"input has {given} channels as {self.layout}, but the weights take {taken} as "
-                f"{weights_layout}; {advice}",
+                f"{weights_layout}; {f'set {advice}?' if advice else 'they must be equal'}",
                 field="weights",
             )
         if (outputs := self.weights.shape[weights_layout.index("O")]) % self.groups:
@@ -120,15 +152,21 @@ class Conv(StagedOperator):
         taken = self.weights.shape[weights_layout.index("I")] * self.groups
         return self.input.shape[layout.index("C")], taken
 
-    def _cure_as(self, layout: str) -> str:
+    def _cures(self, channels: int, per_group: int) -> Iterator[str]:
         """Names every layout of the weights that fits, since a wrong one would run all the same."""
-        fits = " or ".join(
-            f"{weights} (as in {home})"
-            for weights, home in _WEIGHTS_HOMES.items()
-            if len(set(self._channels(layout, weights))) == 1
-        )
-        change = f"layout to {layout} and " * (layout != self.layout)
-        return fits and f"{change}weights_layout to {fits}"
+        for layout in ("NCHW", "NHWC"):
+            if fits := self._fitting_layouts(layout):
+                change = f"layout to {layout} and " * (layout != self.layout)
+                yield f"{change}weights_layout to {_name(fits)}"
+        if self._may_be_litert_depthwise():
+            if self.groups != channels:
+                yield f"weights_layout to {_name(['IHWO'])} and groups to {channels}"
+        elif channels % per_group == 0:
+            yield f"groups to {channels // per_group}"
+
+    def _may_be_litert_depthwise(self) -> bool:
+        channels, shape = self.input.shape[self.layout.index("C")], self.weights.shape
+        return shape[0] == 1 and channels > 1 and shape[3] % channels == 0
 
     def _sums(self, builder: Builder, image: Value, weights: Value) -> product.Sums:
         batch, height, width, channels = image.shape
@@ -164,6 +202,10 @@ class Conv(StagedOperator):
             input_scale=product.channel_scales(image.info, 4),
             weight_scale=product.channel_scales(weights.info, 4),
         )
+
+
+def _name(layouts: list[str]) -> str:
+    return " or ".join(f"{layout} (as in {_WEIGHTS_HOMES[layout]})" for layout in layouts)
 
 
 def _spanned(window: steps.Window, plane: Shape, axis: int) -> int:

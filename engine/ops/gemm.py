@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,15 +13,17 @@ from pydantic import Field
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered, Operand
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.ops.parts import product
+from gemmserve.engine.ops.parts import blocks, product, ranking
 from gemmserve.engine.ops.parts.activation import as_float32
-from gemmserve.engine.ops.parts.output import StagedOperator
-from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, reshaped
+from gemmserve.engine.ops.parts.bias import typed_bias
+from gemmserve.engine.ops.parts.output import StagedOperator, Target
+from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, reshaped, sliced
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, Shape
 from gemmserve.kernels.stage import FloatStage, OutputStage
 
 _FIELDS = ("a", "b")
+_SCORES_AT_ONCE = 128 << 20  # bytes. Each block reads all of `b`, so it should have many rows
 
 
 class Gemm(StagedOperator):
@@ -48,35 +51,89 @@ class Gemm(StagedOperator):
         },
     }
 
-    a: Operand = Field(description="[…, M, K]")
+    a: Operand = Field(description="[…, M, K], or a vector [K], whose result lacks the axis M.")
     b: Operand = Field(description="[…, K, N]. Batch axes broadcast against those of `a`.")
     c: Operand | None = Field(None, description="Float32 only; broadcasts to the result.")
     bias: Operand | None = Field(
-        None, description="[N]: int32 in accumulator units, or float32 for a float result."
+        None, description="[N]: int32 in accumulator units, or float32 in real ones."
     )
     alpha: float = 1.0
     beta: float = Field(1.0, description="0 ignores `c`.")
     transpose_a: bool = False
     transpose_b: bool = False
     top_k: int | None = Field(
-        None, ge=1, description="Keeps the largest of each row, and adds their `indices`."
+        None,
+        ge=1,
+        description="Keeps up to this many of each row, largest first, and adds their `indices`.",
     )
 
     def lower(self, builder: Builder) -> Lowered:
+        if self.a.rank == 1:
+            return self._lower_vector(builder)
+        shape = self._checked_shape()
+        results = self._emit(builder, shape, self._target(shape))
+        return Lowered(results, self._row_fields(results["output"]))
+
+    def _lower_vector(self, builder: Builder) -> Lowered:
+        """As a matrix of one row, an axis that the results, `c` and `output` lack."""
+        if self.a.info.axis is not None:
+            raise invalid("a.axis", "cannot be used: a vector takes one scale and zero point")
+        a = self.a.reshape(_with_row(self.a.info).shape)
+        c = self.c and self.c.reshape((info := _with_row(self.c.info)).shape, info.axis)
+        matrix = self.model_copy(update={"a": a, "c": c, "transpose_a": False})
+        shape = matrix._checked_shape()
+        target = self._target((*shape[:-2], shape[-1])).changed(_with_row)
+        results = matrix._emit(builder, shape, target)
+        return Lowered({name: _without_row(value) for name, value in results.items()})
+
+    def _target(self, shape: Shape) -> Target:
+        if self.top_k is not None:
+            lists = max(np.size(self.output.scale), np.size(self.output.zero_point)) > 1
+            if lists and self.output.axis in (-1, len(shape) - 1):
+                complaint = "cannot rank results that each have their own scale"
+                raise invalid("top_k", f"{complaint}; ask for float32 output")
+            shape = (*shape[:-1], min(self.top_k, shape[-1]))
+        return self.target(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
+
+    def _emit(self, builder: Builder, shape: Shape, target: Target) -> dict[str, Value]:
+        builder.tabulate(shape[-1])
+        bias = typed_bias(builder, self.bias, self.a.dtype != FLOAT32, target)
+        if self.top_k is None:
+            return {"output": product.finish(builder, self._sums(builder, shape), bias, target)}
+        # Only one block of rows has its scores in memory at a time.
+        axis = int(np.argmax(shape[:-1]))
+        spans = blocks.spans(builder, shape[axis], 4 * math.prod(shape), _SCORES_AT_ONCE)
+        ranked = []
+        for span in spans:
+            part = self._block(builder, axis - len(shape), span)
+            sums = part._sums(builder, (*shape[:axis], len(span), *shape[axis + 1 :]))
+            wanted = target.changed(partial(sliced, axis=axis, span=span))
+            ranked.append(ranking.best(builder, sums, bias, wanted))
+        output, indices = (blocks.join(builder, parts, axis) for parts in zip(*ranked, strict=True))
+        return {"output": output, "indices": indices}
+
+    def _block(self, builder: Builder, axis: int, span: range) -> Gemm:
+        """The request for a span of the result's rows or matrices. `axis` counts from the end."""
+        rows = axis == -2
+        operands = {
+            "a": blocks.cut(builder, self.a, -1 if rows and self.transpose_a else axis, span),
+            "b": self.b if rows else blocks.cut(builder, self.b, axis, span),
+            "c": blocks.cut(builder, self.c, axis, span) if self.c and self.beta else None,
+        }
+        return self.model_copy(update=operands)
+
+    def _checked_shape(self) -> Shape:
         shape = self._result_shape()
         product.check_types(self.a, self.b, _FIELDS)
         self._check_axes()
-        builder.tabulate(shape[-1])
-        target = self.target(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
-        output = product.finish(builder, self._sums(builder, shape), self.bias, target)
-        results = {"output": output} if self.top_k is None else self._top_k(builder, output)
-        return Lowered(results, self._row_fields(output))
+        self._check_float_fields(shape)
+        return shape
 
     def _result_shape(self) -> Shape:
         for field, value in zip(_FIELDS, (self.a, self.b), strict=True):
             if value.rank < 2:
-                cure = "a vector is [1, K]" if field == "a" else "a vector is [K, 1]"
-                raise invalid(field, f"has shape {list(value.shape)}, but must be a matrix; {cure}")
+                cure = "or a vector" if field == "a" else "with a vector as [K, 1]"
+                raise invalid(field, f"has shape {list(value.shape)}, but must be a matrix, {cure}")
         rows, depth = self.a.shape[-2:][:: -1 if self.transpose_a else 1]
         b_depth, columns = self.b.shape[-2:][:: -1 if self.transpose_b else 1]
         if depth != b_depth:
@@ -153,7 +210,7 @@ class Gemm(StagedOperator):
             float_stage=self._float_stage(builder, shape),
         )
 
-    def _float_stage(self, builder: Builder, shape: Shape) -> FloatStage:
+    def _check_float_fields(self, shape: Shape) -> None:
         alpha, beta = as_float32(self.alpha, "alpha"), as_float32(self.beta, "beta")
         c = self.c if beta else None
         if self.b.dtype != FLOAT32:
@@ -167,37 +224,15 @@ class Gemm(StagedOperator):
             raise invalid(
                 "c", f"has shape {list(c.shape)}, which does not broadcast to {list(shape)}"
             )
+
+    def _float_stage(self, builder: Builder, shape: Shape) -> FloatStage:
+        alpha, beta = as_float32(self.alpha, "alpha"), as_float32(self.beta, "beta")
+        c = self.c if beta else None
         return FloatStage(
             scale=None if alpha == 1 else np.full(shape[-1], alpha, FLOAT32),
             beta=beta if c else 1.0,
             addend=builder.broadcast(c.buffer, shape) if c else None,
         )
-
-    def _top_k(self, builder: Builder, scores: Value) -> dict[str, Value]:
-        assert self.top_k is not None
-        *rows, columns = scores.shape
-        if self.top_k > columns:
-            raise invalid("top_k", f"is {self.top_k}, but each row has only {columns} results")
-        # Accumulators have the units of b's channels even where they cannot state them.
-        raw = scores.dtype == INT32 and self.output.scale is None
-        if scores.info.axis == len(rows) or (raw and isinstance(self.b.info.scale, np.ndarray)):
-            raise invalid(
-                "top_k",
-                "cannot rank results that each have their own scale; ask for float32 output",
-            )
-        shape = (*rows, self.top_k)
-        values, indices = builder.allocate(scores.dtype, shape), builder.allocate(INT32, shape)
-        builder.emit(
-            steps.TopK(
-                input=scores.buffer.reshape(-1, columns),
-                output=values.reshape(-1, self.top_k),
-                indices=indices.reshape(-1, self.top_k),
-            )
-        )
-        return {
-            "output": Value(values, reshaped(scores.info, shape, scores.info.axis)),
-            "indices": Value(indices, TensorInfo(shape, INT32)),
-        }
 
     def _row_fields(self, output: Value) -> tuple[str, ...]:
         a, c = self.a, self.c
@@ -205,6 +240,17 @@ class Gemm(StagedOperator):
         if not leads or output.info.axis == 0 or (c is not None and c.rank == a.rank):
             return ()
         return ("a",)
+
+
+def _with_row(info: TensorInfo) -> TensorInfo:
+    """With an axis of one before its last."""
+    axis = -1 if info.axis == len(info.shape) - 1 else info.axis
+    return reshaped(info, (*info.shape[:-1], 1, *info.shape[-1:]), axis)
+
+
+def _without_row(value: Value) -> Value:
+    axis = -1 if value.info.axis == value.rank - 1 else value.info.axis
+    return value.reshape((*value.shape[:-2], value.shape[-1]), axis)
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,14 +8,14 @@ import numpy as np
 from pydantic import Field
 
 from gemmserve.engine.compile.builder import Builder, Value
-from gemmserve.engine.compile.operator import Lowered, Operand
+from gemmserve.engine.compile.operator import Lowered, Operand, check_axis
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.ops.parts.activation import NONE
+from gemmserve.engine.ops.parts.bias import bias_buffer, typed_bias
 from gemmserve.engine.ops.parts.output import StagedOperator, Target
-from gemmserve.engine.ops.parts.product import read_bias
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
+from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 
 
 class Requantize(StagedOperator):
@@ -41,8 +41,10 @@ class Requantize(StagedOperator):
 
     input: Operand
     bias: Operand | None = Field(
-        None,
-        description="Along the last axis: int32 in the input's units, or float32 in real ones.",
+        None, description="Along `axis`: int32 in the input's units, or float32 in real ones."
+    )
+    axis: int | None = Field(
+        None, description="Of the bias. By default that of the input's scales, or else the last."
     )
 
     def lower(self, builder: Builder) -> Lowered:
@@ -50,45 +52,63 @@ class Requantize(StagedOperator):
         if source.dtype != FLOAT32 and "output" not in self.model_fields_set:
             raise invalid("output", "is missing; say what to convert to", "missing_field")
         target = self.target(source.shape, FLOAT32)
-        scale = None if source.info.scale is None else along_axis(source.info, source.info.scale)
-        bias = read_bias(
-            builder, self.bias, (source.shape or (1,))[-1], scale, self._bias_types(target)
-        )
-        if source.dtype == FLOAT32:
-            staged = self._from_floats(builder, bias, target)
-        else:
-            staged = self._from_integers(builder, scale, bias, target)
-        output = target.apply_curve(builder, staged)
-        by_rows = source.rank > (bias is not None) and output.info.axis != 0
-        return Lowered({"output": output}, ("input",) if by_rows else ())
-
-    def _bias_types(self, target: Target) -> list[np.dtype[Any]]:
-        if self.input.dtype == FLOAT32:
-            return [FLOAT32]
-        return [FLOAT32, INT32] if target.staged.dtype == FLOAT32 else [INT32]
-
-    def _from_floats(self, builder: Builder, bias: Buffer | None, target: Target) -> Value:
-        if target.staged.dtype == FLOAT32:
-            return convert.adjust(builder, self.input, bias, target.activation)
-        if target.is_raw:
+        if source.dtype == FLOAT32 and target.is_raw:
             raise invalid("output.scale", "is missing; quantizing needs one", "missing_field")
-        shifted = convert.adjust(builder, self.input, bias, NONE)
-        return convert.quantize(builder, shifted.buffer, target.staged, "input", target.activation)
-
-    def _from_integers(
-        self, builder: Builder, scale: Array | None, bias: Buffer | None, target: Target
-    ) -> Value:
-        source = self.input
-        if scale is None and not target.is_raw:
+        if source.dtype != FLOAT32 and source.info.scale is None and not target.is_raw:
             complaint = "is missing; only an int32 result can do without it"
             raise invalid("input.scale", complaint, "missing_field")
-        if target.staged.dtype == FLOAT32:
-            whole = bias is not None and bias.dtype == INT32
-            floats = convert.dequantize(builder, source, bias if whole else None)
-            return convert.adjust(builder, floats, None if whole else bias, target.activation)
-        scales = None if scale is None else (scale, np.ones((), FLOAT32))
+        spread = self._bias(builder, target)
+        bias = spread and spread.reshape(-1)
+        real_bias = bias if bias is not None and bias.dtype == FLOAT32 else None
+        if real_bias or FLOAT32 in (source.dtype, target.staged.dtype):
+            if source.dtype != FLOAT32:
+                source = convert.dequantize(builder, source, None if real_bias else bias)
+            shifted = convert.adjust(builder, source, real_bias, NONE)
+            output = convert.from_floats(builder, shifted, target, "input")
+        else:
+            output = self._among_integers(builder, bias, target)
+        spanned = 0 if spread is None else len(spread.shape)
+        by_rows = source.rank > spanned and output.info.axis != 0
+        return Lowered({"output": output}, ("input",) if by_rows else ())
+
+    def _bias(self, builder: Builder, target: Target) -> Buffer | None:
+        """Spread over the axes after its own, since steps add it along the last."""
+        bias = typed_bias(builder, self.bias, self.input.dtype != FLOAT32, target)
+        if bias is None:
+            if self.axis is not None:
+                raise invalid("axis", "goes with a bias; a list of scales has output.axis")
+            return None
+        info, shape = self.input.info, self.input.shape or (1,)
+        axis = self._bias_axis(shape, bias.info.size)
+        unit = None
+        if info.scale is not None:
+            unit = np.moveaxis(np.atleast_1d(along_axis(info, info.scale)), axis, -1)
+        buffer = bias_buffer(bias, shape[axis], unit)
+        assert buffer is not None
+        column = buffer.reshape(-1, *[1] * len(shape[axis + 1 :]))
+        return builder.broadcast(column, shape[axis:])
+
+    def _bias_axis(self, shape: Shape, length: int) -> int:
+        if self.axis is not None:
+            return check_axis(self.axis, len(shape))
+        own, last = self.input.info.axis, len(shape) - 1
+        if own is not None and own != last - 1:
+            return own
+        # Scales along the last axis but one may be those of gemm's rows, whose bias goes along the
+        # columns. Images with one scale may have their channels first or last.
+        other = 1 if own is None and len(shape) == 4 else own
+        if other is None or shape[other] != length or length == shape[last] == 1:
+            return last
+        if shape[last] == length:
+            complaint = f"is missing, and the bias fits both axis {other} and axis {last}"
+            raise invalid("axis", f"{complaint}; name the one of the channels", "missing_field")
+        return other
+
+    def _among_integers(self, builder: Builder, bias: Buffer | None, target: Target) -> Value:
+        source, info = self.input, self.input.info
+        one = np.ones((), FLOAT32)
+        scales = None if info.scale is None else (along_axis(info, info.scale), one)
         result = convert.rescale(builder, source, scales, target, bias)
         if target.is_raw:  # still in the input's units
-            info = TensorInfo(source.shape, INT32, source.info.scale, axis=source.info.axis)
-            return Value(result.buffer, info)
-        return result
+            return Value(result.buffer, TensorInfo(info.shape, INT32, info.scale, axis=info.axis))
+        return target.apply_curve(builder, result)

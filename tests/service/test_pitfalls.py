@@ -44,7 +44,7 @@ class TestArithmetic:
         assert_array_equal(got.data, np.full((1, 2, 6, 6), 77))
 
     def test_concatenation_requantizes(self, each_server):
-        assert each_server.client.concat([u8([10]), u8([10], 2)], axis=0).data.tolist() == [10, 20]
+        assert each_server.client.concat([u8([10], 2), u8([10])], axis=0).data.tolist() == [10, 5]
 
     def test_tile_remainders(self, each_server):
         rng = np.random.default_rng(0)
@@ -176,7 +176,7 @@ class TestLimits:
         [
             ("/gemm", {"a": [[1]] * 100_000, "b": [[1] * 100_000]}, "2^31"),
             ("/gemm", {"a": [[1]] * 20_000, "b": [[1] * 20_000]}, "--max-output-size"),
-            ("/gemm", {"a": [[1]] * 30_000, "b": [[1] * 30_000], "top_k": 1}, "--max-scratch-size"),
+            ("/gemm", {"a": [[1]] * 20_000, "b": [[1] * 20_000], "top_k": 20_000}, "--max-output"),
             (
                 "/conv",
                 {"input": [[[[1]]]], "weights": [[[[1]]]], "pads": 9000},

@@ -26,6 +26,11 @@ class Activation:
     curve: Curve = Curve.IDENTITY
     slope: float = 0.0
 
+    @property
+    def is_rising(self) -> bool:
+        """Whether a greater input never gives a smaller result."""
+        return self.curve != Curve.HARD_SWISH and self.slope >= 0
+
     def levels(self, dtype: DType, scale: Array, zero_point: Array) -> Levels:
         """The clamp in the units of a quantized result, with an entry for each channel."""
         scale, zero_point = np.broadcast_arrays(scale, zero_point)

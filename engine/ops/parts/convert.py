@@ -88,8 +88,17 @@ def rescale(
     return Value(output, info)
 
 
+def from_floats(builder: Builder, source: Value, target: Target, label: str) -> Value:
+    """The activation and the quantization that `target` asks for."""
+    if target.staged.dtype == FLOAT32:
+        staged = adjust(builder, source, None, target.activation)
+    else:
+        staged = quantize(builder, source.buffer, target.staged, label, target.activation)
+    return target.apply_curve(builder, staged)
+
+
 def adjust(builder: Builder, source: Value, bias: Buffer | None, clamp: Activation) -> Value:
-    """Adds a bias along the last axis of floats, and clamps them."""
+    """Adds a bias to each run of as many floats, and clamps them."""
     if bias is None and (clamp.low, clamp.high) == (NONE.low, NONE.high):
         return source
     view = (-1, bias.size) if bias else (1, -1)

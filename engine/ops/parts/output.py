@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema, model_validator
@@ -14,7 +14,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, nested
 from gemmserve.engine.ops.parts.activation import NONE, Activation, ActivationField
 from gemmserve.engine.ops.parts.rescale import Rounding
 from gemmserve.engine.tensors.dtypes import type_name
-from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, transposed
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, reshaped, transposed
 from gemmserve.kernels.buffers import FLOAT32, INT32, DType
 from gemmserve.kernels.steps import Curve, Lookup, Pointwise
 
@@ -70,9 +70,14 @@ class Target:
         """Whether the result is int32 values as they are, not rescaled."""
         return self.final.dtype == INT32 and self.final.scale is None
 
+    def changed(self, change: Callable[[TensorInfo], TensorInfo]) -> Target:
+        return replace(self, staged=change(self.staged), final=change(self.final))
+
     def transposed(self, order: Sequence[int]) -> Target:
-        staged, final = transposed(self.staged, order), transposed(self.final, order)
-        return Target(staged, final, self.activation, self.rounding)
+        return self.changed(lambda info: transposed(info, order))
+
+    def reshaped(self, shape: Sequence[int]) -> Target:
+        return self.changed(lambda info: reshaped(info, shape, info.axis))
 
     def apply_curve(self, builder: Builder, staged: Value) -> Value:
         activation = self.activation

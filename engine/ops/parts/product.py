@@ -1,4 +1,4 @@
-"""What `gemm` and `conv` share: their operands' types, their bias and their output stage."""
+"""What `gemm` and `conv` share: their operands' types and their output stage."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
-from gemmserve.engine.errors import invalid
+from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.ops.parts.activation import NONE, Activation
-from gemmserve.engine.ops.parts.convert import check_unitless, quantize, rescale, unit_of
+from gemmserve.engine.ops.parts.bias import bias_buffer
+from gemmserve.engine.ops.parts.convert import from_floats, rescale, unit_of
 from gemmserve.engine.ops.parts.output import Target
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.dtypes import is_8_bit
@@ -34,6 +35,11 @@ class Sums:
     row_scale: Buffer | None = None  # for a float input that was quantized row by row
     float_stage: FloatStage = FloatStage()  # noqa: RUF009
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether both operands came as integers."""
+        return self.dtype == INT32 and self.row_scale is None
+
     def emit(self, builder: Builder, stage: OutputStage, info: TensorInfo) -> Value:
         output = builder.allocate(info.dtype, self.shape)
         builder.emit(self.step(stage, output))
@@ -49,6 +55,10 @@ class Sums:
 
     def known_scales(self) -> tuple[Array, Array] | None:
         return None if self.input_scale is None or self.weight_scale is None else self.scales()
+
+    def is_real_with(self, bias: Value | None) -> bool:
+        """Whether the output stage must work in real values."""
+        return not self.is_whole or (bias is not None and bias.dtype == FLOAT32)
 
     def per_channel(self, values: Array) -> Array:
         return np.broadcast_to(values.reshape(-1), self.shape[-1:]).copy()
@@ -89,52 +99,37 @@ def channel_scales(info: TensorInfo, rank: int) -> Array | None:
     return None if info.scale is None else np.reshape(info.scale, (1,) * (rank - 1) + (-1,))
 
 
-def read_bias(
-    builder: Builder, bias: Value | None, channels: int, unit: Array | None, types: list[DType]
-) -> Buffer | None:
-    """`types` are those that the result can take a bias in; bare numbers get the first."""
-    if bias is None:
-        return None
-    if bias.info.size != channels or bias.shape[-1:] not in ((channels,), ()):
-        raise invalid("bias", f"has shape {list(bias.shape)}, but must be [{channels}]")
-    if types[0] == INT32:
-        bias = builder.as_type(bias, INT32, "bias")
-    if bias.dtype not in types:
-        cure = (
-            "a float bias goes with float results; send int32 in units of the scales' product"
-            if types == [INT32]
-            else f"send {' or '.join(dtype.name for dtype in types)}"
-        )
-        raise invalid("bias.dtype", f"is {bias.dtype}; {cure}")
-    if np.any(bias.info.zero_point):
-        raise invalid("bias.zero_point", "must be 0")
-    if bias.info.scale is not None and unit is not None:
-        stated = np.asarray(bias.info.scale, np.float64)
-        # Every row's unit lies between these two.
-        rows = unit.reshape(-1, unit.shape[-1] if unit.ndim else 1)
-        if not np.allclose(stated, [rows.min(0), rows.max(0)], rtol=1e-5, atol=0):
-            raise invalid("bias.scale", "must be the product of the operands' scales, within 1e-5")
-    return bias.buffer.reshape(channels)
-
-
 def finish(builder: Builder, sums: Sums, bias: Value | None, target: Target) -> Value:
-    """Emits the product, with as much as possible of what `target` asks for fused into it."""
-    real = sums.dtype == FLOAT32 or sums.row_scale is not None
-    types = [FLOAT32] if real else [FLOAT32, INT32] if target.staged.dtype == FLOAT32 else [INT32]
-    offsets = read_bias(builder, bias, sums.shape[-1], _bias_unit(sums, bias), types)
+    """Emits the product, with as much as possible of what `target` asks for fused into it.
+
+    `bias` has been through `typed_bias`.
+    """
+    offsets = bias_buffer(bias, sums.shape[-1], _bias_unit(sums, bias))
     if target.staged.dtype == FLOAT32:
-        staged = _to_floats(builder, sums, offsets, target.activation)
-    elif real:
+        return target.apply_curve(builder, _to_floats(builder, sums, offsets, target.activation))
+    if sums.is_real_with(bias):
         if target.is_raw:
-            complaint = f"is int32, but {sums.fields[0]} is float32; leave it out, or give a scale"
-            raise invalid("output.dtype", complaint)
-        floats = _to_floats(builder, sums, offsets, NONE)
-        staged = quantize(builder, floats.buffer, target.staged, "output", target.activation)
-    elif target.is_raw:
+            raise no_accumulators(sums)
+        return from_floats(builder, _to_floats(builder, sums, offsets, NONE), target, "output")
+    if target.is_raw:
         return _to_accumulators(builder, sums, offsets, target)
-    else:
-        staged = _to_integers(builder, sums, offsets, target)
+    return target.apply_curve(builder, _to_integers(builder, sums, offsets, target))
+
+
+def from_accumulators(builder: Builder, sums: Sums, values: Value, target: Target) -> Value:
+    """An integer result, made in steps of its own from some columns of the sums, or all."""
+    if target.is_raw and target.activation == NONE:
+        return values
+    scales = sums.known_scales() if target.is_raw else sums.scales()
+    staged = rescale(builder, values, scales, target)
+    if target.is_raw:
+        return Value(staged.buffer, values.info)
     return target.apply_curve(builder, staged)
+
+
+def no_accumulators(sums: Sums) -> GemmserveError:
+    complaint = f"is int32, but {sums.fields[0]} is float32; leave it out, or give a scale"
+    return invalid("output.dtype", complaint)
 
 
 def _bias_unit(sums: Sums, bias: Value | None) -> Array | None:
@@ -166,10 +161,7 @@ def _to_accumulators(builder: Builder, sums: Sums, bias: Buffer | None, target: 
     if {clamp.low, clamp.high} <= {NONE.low, 0.0, NONE.high}:
         low, high = np.clip([clamp.low, clamp.high], *type_range(INT32))
         return sums.emit(builder, IntegerStage(bias=bias, low=int(low), high=int(high)), info)
-    if sums.known_scales() is None:
-        check_unitless(clamp)
-    clamped = rescale(builder, _raw(builder, sums, bias), sums.scales(), target)
-    return Value(clamped.buffer, info)
+    return from_accumulators(builder, sums, Value(_raw(builder, sums, bias).buffer, info), target)
 
 
 def _to_integers(builder: Builder, sums: Sums, bias: Buffer | None, target: Target) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import permutations
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from gemmserve.engine.compile.operator import Operand, Operator, tensor_fields
 from gemmserve.engine.errors import invalid, shorten, suggest
 from gemmserve.engine.store.record import Member, select
 from gemmserve.engine.tensors.operands import lower_keys, read_operand
-from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, Constant, DType
 
 STATE_TYPES = {"output_state_in": INT8, "cell_state_in": INT16}
@@ -72,7 +73,7 @@ class QlstmFields(Operator):
     hidden_state_zero_point: _ZeroPoint = None
 
     input_scale: _Scale = Field(
-        None, description="What the model expects. A float32 `input` is quantized to it."
+        None, description="What the model expects. Any other `input` is converted to it."
     )
     input_zero_point: _ZeroPoint = None
     cell_clip: _Clip = 0.0
@@ -85,12 +86,14 @@ class QlstmFields(Operator):
         if not any(name.endswith("_weights") for name in merged):
             cure = "name a stored group, or send each of an LSTM's tensors"
             raise invalid("weights", f"is missing; {cure}", "missing_field")
+        _check_states_come_together(fields)
         for name, dtype in STATE_TYPES.items():
             if name not in merged:
                 cure = 'to start from zero, send its quantization alone, as {"scale": …}'
                 raise invalid(name, f"is missing; {cure}", "missing_field")
             if isinstance(merged[name], Mapping):
-                merged[name] = _zero_state(merged[name], dtype, name)
+                known = quantization_of(stored[name].info) if name in stored else {}
+                merged[name] = _zero_state(lower_keys(merged[name]) or known, dtype, name)
             if name in stored:
                 merged[name] = conform(merged[name], stored[name].info, name)
         return merged
@@ -114,6 +117,14 @@ class QlstmFields(Operator):
             is_tensor = name in tensor_fields(cls)
             fields[name] = Value.stored(member) if is_tensor else _number(member, name)
         return fields
+
+
+def _check_states_come_together(fields: dict[str, Any]) -> None:
+    """Half of a stream's state would run all the same, from the wrong start."""
+    for sent, other in permutations(STATE_TYPES):
+        if isinstance(fields.get(sent), Value) and other not in fields:
+            cure = 'send both, or to start it from zero its quantization alone, as {"scale": …}'
+            raise invalid(other, f"is missing, but {sent} is here; {cure}", "missing_field")
 
 
 def conform(value: Value, expected: TensorInfo, field: str) -> Value:
@@ -141,7 +152,8 @@ def _zero_state(quantization: Mapping[str, Any], dtype: DType, field: str) -> Va
 def _number(member: Member, field: str) -> float | int:
     if member.info.size != 1:
         raise invalid(field, f"has shape {list(member.info.shape)} in the group; store one number")
-    number: float | int = member.load().item()
+    tensor = member.tensor()
+    number: float | int = (tensor.dequantize() if tensor.is_quantized else tensor.data).item()
     # Stored bare numbers are float32, zero points among them.
     is_whole = member.info.dtype == FLOAT32 and float(number).is_integer()
     return int(number) if is_whole and field.endswith("zero_point") else number

@@ -1,9 +1,10 @@
-"""`qlstm`: one `Gemm` for the input's share of all gates at all steps, then one `Lstm`."""
+"""`qlstm`: a `Gemm` for the input's share of all gates at many steps, then an `Lstm`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Lowered
 from gemmserve.engine.errors import invalid
+from gemmserve.engine.ops.parts import blocks, convert
 from gemmserve.engine.ops.parts.product import check_depth
 from gemmserve.engine.ops.parts.rescale import derive_rescale, split_multiplier
 from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields
@@ -26,6 +28,8 @@ from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, Buffer, Constant
 from gemmserve.kernels.stage import IntegerStage, Rescale, Rule, type_range
+
+_GATE_INPUTS_AT_ONCE = 8 << 20  # bytes
 
 
 class Qlstm(QlstmFields):
@@ -64,17 +68,51 @@ class Qlstm(QlstmFields):
 
 class _Layer(Operands):
     def emit(self) -> dict[str, Value]:
-        builder, state, cell = self.builder, self.state.info, self.cell.info
-        output = reshaped(state, (*self.input.shape[:-1], self.outputs))
-        gate_inputs = self._gate_inputs()
+        """A long sequence runs in blocks of steps, since its gates' inputs dwarf its results."""
+        builder, state, cell = self.builder, self.state, self.cell
+        product, recurrence = self._input_product(), self._recurrence()
+        length = self.input.info.size // (self.batch * self.features)
+        nbytes = length * self.batch * len(self.gates) * self.cells * INT16.itemsize
+        outputs = []
+        for span in blocks.spans(builder, length, nbytes, _GATE_INPUTS_AT_ONCE):
+            shape = (len(span), self.batch, len(self.gates), self.cells)
+            gate_inputs = builder.allocate(INT16, shape)
+            rows = self._quantized(blocks.cut(builder, self.input, -3, span))
+            flat = gate_inputs.reshape(1, len(span) * self.batch, -1)
+            builder.emit(product(input=rows.reshape(1, -1, self.features), output=flat))
+            step = recurrence(
+                gate_inputs=gate_inputs,
+                output_state=state.buffer,
+                cell_state=cell.buffer,
+                output=builder.allocate(INT8, (len(span), self.batch, self.outputs)),
+                output_state_out=builder.allocate(INT8, state.shape),
+                cell_state_out=builder.allocate(INT16, cell.shape),
+            )
+            outputs.append(builder.emit(step))
+            state = Value(step.output_state_out, state.info)
+            cell = Value(step.cell_state_out, cell.info)
+        info = reshaped(state.info, (*self.input.shape[:-1], self.outputs))
+        output = Value(builder.concat(outputs, 0).reshape(*info.shape), info)
+        return {"output": output, "output_state_out": state, "cell_state_out": cell}
+
+    def _quantized(self, rows: Value) -> Buffer:
+        """As the weights take them. Another layer's output need not have that very scale."""
+        info = reshaped(self.input_info, rows.shape)
+        if rows.info == info:
+            return rows.buffer
+        if rows.dtype != FLOAT32:
+            rows = convert.dequantize(self.builder, rows)
+        return convert.quantize(self.builder, rows.buffer, info, "input").buffer
+
+    def _recurrence(self) -> Callable[..., steps.Lstm]:
+        """The step, but for the buffers that each block has of its own."""
+        state = self.state.info
         weights, scales = self._matrices("recurrent_to_{}_weights", state)
-        low, high = _clip(self.request.cell_clip, cell, "cell_clip")
-        step = steps.Lstm(
-            gate_inputs=gate_inputs,
+        low, high = _clip(self.request.cell_clip, self.cell.info, "cell_clip")
+        return partial(
+            steps.Lstm,
             weights=weights,
             rescale=self._to_gates("recurrent_to_{}_weights", scales, scale_of(state)),
-            output_state=self.state.buffer,
-            cell_state=self.cell.buffer,
             output_zero_point=int(state.zero_point),
             cell_exponent=self.cell_exponent,
             cell_low=low,
@@ -86,16 +124,7 @@ class _Layer(Operands):
             peephole=self._peephole() if self.has_peephole else None,
             layer_norm=self._layer_norm() if self.has_norm else None,
             projection=self._projection() if self.has("projection_weights") else None,
-            output=builder.allocate(INT8, output.shape).reshape(-1, self.batch, self.outputs),
-            output_state_out=builder.allocate(INT8, state.shape),
-            cell_state_out=builder.allocate(INT16, cell.shape),
         )
-        builder.emit(step)
-        return {
-            "output": Value(step.output.reshape(*output.shape), output),
-            "output_state_out": Value(step.output_state_out, state),
-            "cell_state_out": Value(step.cell_state_out, cell),
-        }
 
     def _joined(self, values: Sequence[Value]) -> tuple[Buffer, list[float]]:
         """The gates' tensors one after the other, and their scales."""
@@ -127,8 +156,8 @@ class _Layer(Operands):
             Rule.DOUBLE, multiplier, np.repeat([part.exponent for part in parts], repeat)
         )
 
-    def _gate_inputs(self) -> Buffer:
-        source, pattern = self.input.info, "input_to_{}_weights"
+    def _input_product(self) -> Callable[..., steps.Gemm]:
+        source, pattern = self.input_info, "input_to_{}_weights"
         weights, scales = self._matrices(pattern, source)
         units = [scale * scale_of(source) for scale in scales]
         stage = IntegerStage(
@@ -137,17 +166,13 @@ class _Layer(Operands):
             low=-32768,
             high=32767,
         )
-        step = steps.Gemm(
-            input=self.input.buffer.reshape(1, -1, self.features),
+        return partial(
+            steps.Gemm,
             weights=weights.reshape(1, *weights.shape),
             transposed=True,
             input_zero_point=int(source.zero_point),
             stage=stage,
-            output=self.builder.allocate(
-                INT16, (1, source.size // self.features, weights.shape[0])
-            ),
         )
-        return self.builder.emit(step).reshape(-1, self.batch, len(self.gates), self.cells)
 
     def _peephole(self) -> steps.Peephole:
         shape = (self.cells,)

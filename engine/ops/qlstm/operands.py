@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.parts.convert import quantize
 from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields, conform
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, DType, Shape
@@ -37,7 +36,7 @@ class Operands:
         if self.has("projection_bias"):
             self._all_or_none(["projection_bias", "projection_weights"])
 
-        self.input = self._input()
+        self.input, self.input_info = self._input()
         self.batch, self.features = self.input.shape[-2:]
         self.cells = self.outputs = self._rows("input_to_forget_weights")
         taken = request.input_to_forget_weights.shape[1]
@@ -72,15 +71,16 @@ class Operands:
             raise invalid(name, f"has shape {list(matrix.shape)}, but must be a matrix")
         return matrix.shape[0]
 
-    def _input(self) -> Value:
+    def _input(self) -> tuple[Value, TensorInfo]:
+        """The input as it came, and as the weights take it."""
         request, value = self.request, self.request.input
         if value.rank not in (2, 3):
             cure = "must be [batch, features] or [steps, batch, features]"
             raise invalid("input", f"has shape {list(value.shape)}, but {cure}")
         if request.input_scale is not None:
             expected = TensorInfo(value.shape, INT8, request.input_scale, request.input_zero_point)
-            if value.dtype == FLOAT32:
-                return quantize(self.builder, value.buffer, expected, "input")
+            if value.dtype == FLOAT32 or value.info.scale is not None:
+                return value, expected
             value = conform(value, expected, "input")
         elif value.dtype == FLOAT32:
             raise invalid(
@@ -89,7 +89,7 @@ class Operands:
         elif request.input_zero_point is not None:
             self._all_or_none(["input_zero_point", "input_scale"])
         _check_quantized(value.info, INT8, "input")
-        return value
+        return value, value.info
 
     def _state(self, name: str, width: int) -> Value:
         value: Value = getattr(self.request, name)

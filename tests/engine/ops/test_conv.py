@@ -13,6 +13,7 @@ from tests.engine.expected import (
     random_activation,
     random_output,
     random_tensor,
+    refused,
 )
 
 
@@ -37,8 +38,8 @@ def laid_out(tensor, source, layout):
 
 def run(engine, rng, x, w, layout, **fields):
     """Takes and returns NCHW, whatever layouts it sends."""
-    weights_layout = pick(rng, None, "OIHW", "OHWI", "HWIO")
-    weights = laid_out(w, "OIHW", weights_layout or {"NCHW": "OIHW", "NHWC": "OHWI"}[layout])
+    weights_layout = pick(rng, "OIHW", "OHWI", "HWIO", None if layout == "NCHW" else "IHWO")
+    weights = laid_out(w, "OIHW", weights_layout or "OIHW")
     if pick(rng, False, True):
         engine.weights.put("w", weights)
         weights = "w"
@@ -120,3 +121,15 @@ def test_every_thread_keeps_lines_of_its_own():
     refusal = pytest.raises(GemmserveError, match="takes 3 MiB")
     with Engine(devices="cpu", threads=3, max_scratch_size="2MiB") as engine, refusal:
         engine.validate("conv", groups=2, **fields)
+
+
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_depthwise_weights_of_litert(each_engine, multiplier):
+    rng = np.random.default_rng(3)
+    x, w = random_tensor(rng, (1, 4, 6, 7)), random_tensor(rng, (4 * multiplier, 1, 3, 2), axis=0)
+    image, weights = laid_out(x, "NCHW", "NHWC"), laid_out(w, "OIHW", "IHWO")
+    got = each_engine.conv(image, weights, layout="NHWC", groups=4)
+    sums = convolve(centred(x), centred(w), (1, 1), (1, 1), (0,) * 4, 4)
+    assert_array_equal(got.data, sums.transpose(0, 2, 3, 1))
+    with refused("weights.axis" if multiplier == 1 else "weights", "depthwise.*groups"):
+        each_engine.conv(image, weights, layout="NHWC")

@@ -16,6 +16,7 @@ from tests.engine.expected import (
     random_activation,
     random_output,
     random_tensor,
+    refused,
     spread,
 )
 
@@ -33,13 +34,15 @@ def test_requantize_integers(each_engine):
         shape = tuple(rng.integers(1, 7, pick(rng, 1, 2, 4)))
         dtype = pick(rng, np.uint8, np.int8, np.int16, np.int32)
         x = random_tensor(rng, shape, dtype, pick(rng, None, int(rng.integers(len(shape)))))
-        bias = rng.integers(-100, 100, shape[-1], np.int32)
+        axis = int(rng.integers(len(shape)))
+        bias = rng.integers(-100, 100, shape[axis], np.int32)
         (activation, bounds), rounding = random_activation(rng), pick(rng, *ROUNDINGS)
         output = random_output(rng, shape)
         got = each_engine.requantize(
-            x, bias=bias, output=output, activation=activation, rounding=rounding
+            x, bias=bias, axis=axis, output=output, activation=activation, rounding=rounding
         )
-        expected = output_stage(centred(x) + bias, spread(x, x.scale), 1, got, rounding, bounds)
+        sums = centred(x) + bias.reshape(-1, *[1] * len(shape[axis + 1 :]))
+        expected = output_stage(sums, spread(x, x.scale), 1, got, rounding, bounds)
         assert_array_equal(got.data, expected)
 
 
@@ -117,9 +120,10 @@ def test_concat_along_any_axis(each_engine):
             shape[axis] = rng.integers(1, 40)
             quantized = random_tensor(rng, tuple(shape), pick(rng, None, None, np.int16))
             inputs.append(pick(rng, quantized, quantized, Tensor(rng.standard_normal(shape, f32))))
-        output = pick(rng, None, "float32", {"dtype": "int8", "scale": 0.03, "zero_point": -4})
+        output = pick(
+            rng, inputs[0].info, "float32", {"dtype": "int8", "scale": 0.03, "zero_point": -4}
+        )
         got = each_engine.concat(inputs, axis=axis, output=output)
-        assert output or (got.dtype, got.scale) == (inputs[0].dtype, inputs[0].scale)
         assert_array_equal(got.data, np.concatenate([requantized(x, got) for x in inputs], axis))
 
 
@@ -132,7 +136,7 @@ def test_concat_centres_smaller_planes(each_engine, layout, border, fill):
     inputs = [Tensor(large.transpose(order), 0.25, 100), Tensor(small.transpose(order), 0.5, 10)]
     expected = np.full((2, 3, 3, 5), fill, np.uint8)
     expected[:, :1], expected[:, 1:, 1, 2] = large, 140
-    got = each_engine.concat(inputs, layout=layout, border=border)
+    got = each_engine.concat(inputs, layout=layout, border=border, output=inputs[0].info)
     assert_array_equal(got.data, expected.transpose(order))
 
 
@@ -145,3 +149,12 @@ def test_reduce(each_engine):
         got = each_engine.reduce(x, axis, multiplier=multiplier)
         assert (got.dtype, got.scale) == (np.int32, None)
         assert_array_equal(got.data, x.data.sum(axis, int) * multiplier)
+
+
+def test_concat_asks_for_an_output_rather_than_clamp(api):
+    fine, coarse = Tensor([100], 0.01, dtype="int8"), Tensor([100], 0.05, dtype="int8")
+    for other, output in ((coarse, None), (coarse, "int8"), ([0.5], None)):
+        with refused("output", "scale", "missing_field"):
+            api.concat([fine, other], axis=0, output=output)
+    assert_allclose(api.concat([coarse, fine], axis=0).dequantize(), [5, 1])
+    assert api.concat([fine, coarse], axis=0, output={"scale": 0.01}).data.tolist() == [100, 127]

@@ -122,13 +122,6 @@ def test_accumulators_are_clamped_in_real_units(api):
     assert api.gemm(a, b, activation="relu6").data.tolist() == [[0, 10, 48]]
 
 
-def test_a_bare_bias_is_int32_only_where_a_float_would_not_fit(api):
-    a, b = Tensor([[2]], 0.5, dtype="int8"), Tensor([[3]], 0.5, dtype="int8")
-    assert api.gemm(a, b, bias=[2**24 + 1]).data == 2**24 + 7
-    assert api.gemm(a, b, bias=[1], output="float32").data == 2.5
-    assert api.gemm(a, b, bias=np.int32([1]), output="float32").data == 1.75
-
-
 def test_a_bias_saturates(each_engine):
     a, b = np.full((1, 40), 255, np.uint8), np.int8([[-128, 127]] * 40)
     got = each_engine.gemm(a, b, bias=[-2_147_268_881, 2_147_268_881])

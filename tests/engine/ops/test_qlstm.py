@@ -1,15 +1,17 @@
 """`qlstm`: its results, its states, stored groups, and what it refuses."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
 
 from examples.random_lstm import Variant, random_lstm
-from gemmserve import GemmserveError, Tensor, TensorInfo
+from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
 from gemmserve.engine.compile.form import split
-from gemmserve.engine.ops.qlstm import Qlstm
+from gemmserve.engine.ops.qlstm import Qlstm, layer
 from gemmserve.kernels.reference import ReferenceBackend
+from tests.engine.expected import refused
 from tests.serving import BorrowedDevice, engine_with
 
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=4)]
@@ -166,8 +168,7 @@ def changed(name, data=None, **changes):
         (changed("input", np.zeros((2, 7), np.int8)), "input_to_forget_weights"),
         ({"input": np.zeros((2, 5))}, "input.dtype"),
         ({"input": np.full((2, 5), np.nan), "input_scale": 0.1}, "input"),
-        ({"input_scale": 0.5}, "input.scale"),
-        ({"input_scale": GOOD["input"].scale, "input_zero_point": 99}, "input.zero_point"),
+        (changed("input", scale=None, zero_point=5) | {"input_scale": 0.5}, "input.zero_point"),
         ({"input_zero_point": 3}, "input_scale"),
         (changed("input_to_cell_weights", np.zeros((5, 6), np.int8)), "input_to_cell_weights"),
         (changed("input_to_cell_weights", zero_point=1), "input_to_cell_weights.zero_point"),
@@ -176,7 +177,7 @@ def changed(name, data=None, **changes):
         (changed("cell_layer_norm_weights", scale=1e9), "cell_layer_norm_weights.scale"),
         (changed("cell_gate_bias", scale=0.5), "cell_gate_bias.scale"),
         ({"cell_gate_bias": np.zeros(6, np.float32)}, "cell_gate_bias.dtype"),
-        ({"cell_gate_bias": [0.5] * 6}, "cell_gate_bias"),
+        ({"cell_gate_bias": [100.0] * 6}, "cell_gate_bias.dtype"),
         ({"cell_intermediate_scale": 0}, "cell_intermediate_scale"),
         ({"hidden_state_scale": 1e-30}, "hidden_state_scale"),
         ({"hidden_state_zero_point": 128}, "hidden_state_zero_point"),
@@ -216,3 +217,38 @@ def test_bad_groups_are_explained(engine, group, field, words):
     with pytest.raises(GemmserveError, match=words) as refusal:
         engine.qlstm(**GOOD, weights="bad-lstm")
     assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("sent", STATES)
+def test_one_state_without_the_other_is_refused(engine, sent):
+    [other] = set(STATES) - {sent}
+    engine.weights.put("paired", {k: v for k, v in GOOD.items() if k != "input"})
+    run = partial(engine.qlstm, GOOD["input"], weights="paired", **{sent: GOOD[sent]})
+    with refused(other, "both", "missing_field"):
+        run()
+    zeros = np.full_like(GOOD[other].data, GOOD[other].zero_point)
+    assert_same(run(**{other: {}}), run(**{other: zeros}))
+
+
+def test_input_of_another_quantization_is_converted(engine):
+    x, model = GOOD["input"], {"input_scale": 0.03, "input_zero_point": 9}
+    fields = small(Variant(layer_norm=True)) | model
+    expected = engine.qlstm(**fields | {"input": x.dequantize()})
+    assert_same(engine.qlstm(**fields | {"input": x}), expected)
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_blocks_of_steps_give_what_one_does(each_engine, reference, monkeypatch, floats):
+    fields = small(steps=11)
+    if floats:
+        x = fields["input"]
+        fields |= {"input": x.dequantize(), "input_scale": x.scale}
+    expected = reference.qlstm(**fields)
+    monkeypatch.setattr(layer, "_GATE_INPUTS_AT_ONCE", 300)
+    assert_same(each_engine.qlstm(**fields), expected)
+
+
+def test_the_gates_of_all_steps_need_not_fit_in_memory(engine):
+    fields = small(steps=20_000)  # whose gates' inputs take 1.8 MiB
+    with Engine(devices="cpu", threads=1, max_scratch_size="512KiB") as tight:
+        assert_same(tight.qlstm(**fields), engine.qlstm(**fields))

@@ -1,0 +1,47 @@
+"""A bias: int32 in the units of the integers that it is added to, or float32 in real units."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.ops.parts.output import Target
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
+
+
+def typed_bias(builder: Builder, bias: Value | None, whole: bool, target: Target) -> Value | None:
+    """Settles its type. `whole` says that it goes with integers, not with real values."""
+    if bias is None:
+        return None
+    if whole and bias.untyped and target.staged.dtype == FLOAT32:
+        raise invalid(
+            "bias",
+            "is a list of integers, which beside a float32 output could be in either unit; state "
+            "its dtype: int32 for the units of the integers, or float32 for real ones",
+        )
+    if whole:
+        bias = builder.as_type(bias, INT32, "bias")
+    if bias.dtype not in ((FLOAT32, INT32) if whole else (FLOAT32,)):
+        raise invalid("bias.dtype", f"is {bias.dtype}; send float32{' or int32' * whole}")
+    if whole and bias.dtype == FLOAT32 and target.is_raw:
+        cure = "send int32 in their units, or ask for a float32 or quantized output"
+        raise invalid("bias.dtype", f"is float32, which int32 sums cannot take; {cure}")
+    if np.any(bias.info.zero_point):
+        raise invalid("bias.zero_point", "must be 0")
+    return bias
+
+
+def bias_buffer(bias: Value | None, channels: int, unit: Array | None) -> Buffer | None:
+    """Checks its length, and any scale against `unit`, whose last axis is the channels."""
+    if bias is None:
+        return None
+    if bias.info.size != channels or bias.shape[-1:] not in ((channels,), ()):
+        raise invalid("bias", f"has shape {list(bias.shape)}, but must be [{channels}]")
+    if bias.info.scale is not None and unit is not None:
+        stated = np.asarray(bias.info.scale, np.float64)
+        # Every row's unit lies between these two.
+        rows = unit.reshape(-1, unit.shape[-1] if unit.ndim else 1)
+        if not np.allclose(stated, [rows.min(0), rows.max(0)], rtol=1e-5, atol=0):
+            raise invalid("bias.scale", "must be the product of the operands' scales, within 1e-5")
+    return bias.buffer.reshape(channels)
