@@ -35,4 +35,5 @@ def configure_logging() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("gemmserve").setLevel(logging.INFO)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it quotes bad bodies
+    logging.getLogger("uvicorn").setLevel(logging.ERROR)  # it warns of each bad request
     logging.captureWarnings(True)

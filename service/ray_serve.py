@@ -23,8 +23,8 @@ def _start_replica() -> ASGIApp:
         raise GemmserveError("set GEMMSERVE_STORE to a bucket or a folder that all replicas share")
     # Ray counts a replica's cores but does not confine it to them.
     cores = math.ceil(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
-    front = create_app(settings.model_copy(update={"threads": settings.threads or cores}))
-    while front.state.why_unready():  # Ray sends requests as soon as this returns
+    service = create_app(settings.model_copy(update={"threads": settings.threads or cores}))
+    while service.pipeline.why_unready():  # Ray sends requests as soon as this returns
         time.sleep(0.1)
 
     async def replica(scope: Scope, receive: Receive, send: Send) -> None:
@@ -33,7 +33,7 @@ def _start_replica() -> ASGIApp:
                 message["body"] = bytes(message["body"])
             await send(message)
 
-        await front(scope, receive, send_copy)
+        await service(scope, receive, send_copy)
 
     return replica
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
+import logging
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +14,19 @@ from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gemmserve.engine.compile.operator import explain
-from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.settings import GIB, KIB, MIB, EngineSettings, Size, StoreLocation
+
+PREFIX = "GEMMSERVE_"
+KEY_VARIABLE = f"{PREFIX}API_KEY"  # it has no flag, which any user of the machine could read
+# Kubernetes sets the first two kinds for a Service named gemmserve. The rest are for development.
+_NOT_SETTINGS = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_TEST_|_SKIP_ISAS")
+
+log = logging.getLogger("gemmserve")
 
 
 class ServerSettings(BaseSettings, EngineSettings):
-    model_config = SettingsConfigDict(env_prefix="GEMMSERVE_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True)
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port.")
@@ -28,7 +39,14 @@ class ServerSettings(BaseSettings, EngineSettings):
         "", description="Names of weights and models, with commas, to load before being ready."
     )
     api_key_file: Path | None = Field(
-        None, description="One key a line. A key followed by `run` cannot change the store."
+        None,
+        description="One key a line. A key followed by `run` can neither change the store "
+        "nor download from it.",
+    )
+    allowed_hosts: str = Field(
+        "",
+        description="Public names to answer to, with commas, such as *.example.com. Without keys, "
+        "no other is accepted.",
     )
     ssl_certfile: Path | None = Field(None, description="A PEM certificate chain: serve HTTPS.")
     ssl_keyfile: Path | None = Field(None, description="Its private key, if that is apart.")
@@ -50,12 +68,40 @@ class ServerSettings(BaseSettings, EngineSettings):
         gt=0,
         description="Seconds for a client to send a head or 64 KiB, or to read more.",
     )
+    idle_timeout: int = Field(
+        650,
+        ge=1,
+        description="Seconds to keep an idle connection. Keep it above your load balancer's.",
+    )
     shutdown_delay: int = Field(
         0, ge=0, description="Seconds to go on serving after SIGTERM, with readiness off."
     )
     shutdown_timeout: int = Field(
         30, ge=0, description="Seconds to finish accepted requests after that."
     )
+
+    @property
+    def json_limit(self) -> str:
+        """The name of the setting that bounds a request in JSON."""
+        is_lower = self.max_json_size <= self.max_request_size
+        return "max_json_size" if is_lower else "max_request_size"
+
+
+def check_variables() -> None:
+    """Refuses a variable that is nearly one of ours, and logs any other that only starts so."""
+    known = [*(name.upper() for name in ServerSettings.model_fields), "API_KEY"]
+    for variable, value in os.environ.items():
+        name = variable.upper().removeprefix(PREFIX)
+        is_ours = name != variable.upper() and not _NOT_SETTINGS.search(variable)
+        if not is_ours or not value or value.startswith("tcp://"):
+            continue
+        if variable == KEY_VARIABLE or name in known[:-1]:
+            continue
+        meant = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+        if meant or "KEY" in name or "TOKEN" in name:  # or the server would start open to all
+            cure = f"did you mean {PREFIX}{meant[0] if meant else 'API_KEY'}?"
+            raise invalid(variable, f"is not a setting; {cure}", "unknown_field")
+        log.warning("a variable is not a setting, and is ignored", extra={"variable": variable})
 
 
 def read_settings(**flags: str | None) -> ServerSettings:

@@ -13,14 +13,15 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import httpx
+import uvicorn
 
 from gemmserve import Client, Engine
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.runtime.forecast import Rates
 from gemmserve.service.app import create_app
-from gemmserve.service.front import Front
-from gemmserve.service.server import Server, listen, url_of
+from gemmserve.service.http.middleware import Middleware
+from gemmserve.service.server import listen, new_server, url_of
 from gemmserve.service.settings import ServerSettings
 
 RATES = Rates(overhead=1e-5, integer=1e11, floating=5e10, memory=1e10, transfer=1e12)
@@ -59,8 +60,8 @@ class Served:
     http: httpx.Client
     client: Client
     core: Core | None = None
-    app: Front | None = None
-    server: Server | None = None
+    app: Middleware | None = None
+    server: uvicorn.Server | None = None
     process: subprocess.Popen | None = None
 
 
@@ -78,7 +79,7 @@ def serving(store, devices=None, **settings):
     """A server on a thread of this process."""
     settings = ServerSettings(**{"port": 0, "store": store, "devices": "cpu", **settings})
     core = Core(settings, devices)
-    server = Server(app := create_app(settings, core), settings)
+    server = new_server(app := create_app(settings, core), settings)
     with listen(settings) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -8,22 +8,17 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 OURS = ("tests", "benchmarks", "examples")
 PEERS = ("torch", "onnxruntime", "openvino", "ai_edge_litert")
-WEB = ("gemmserve.service", "fastapi", "starlette", "uvicorn", "httptools", "typer")
+FRAMEWORK = ("fastapi", "starlette", "uvicorn", "httptools")
+WEB = (*FRAMEWORK, "gemmserve.service", "typer")
 FORBIDDEN = {
     "service": (*OURS, *PEERS, "pyopencl"),
-    "service/http": tuple(f"gemmserve.service.{name}" for name in ("compute", "routes", "wire")),
+    "service/pipeline": (*FRAMEWORK, "gemmserve.service.http", "gemmserve.service.client"),
+    "service/http": ("gemmserve.service.client", "gemmserve.service.cli", "gemmserve.service.app"),
     "service/wire": (
-        "gemmserve.service.http",
-        "gemmserve.service.routes",
-        "gemmserve.service.client",
-        "fastapi",
+        *FRAMEWORK,
+        *(f"gemmserve.service.{name}" for name in ("http", "pipeline", "client")),
     ),
-    "service/client": ("gemmserve.engine.api.core", "gemmserve.service.routes", "fastapi", "typer"),
-    "service/routes": (
-        "gemmserve.service.client",
-        "gemmserve.service.cli",
-        "gemmserve.service.http",
-    ),
+    "service/client": (*FRAMEWORK, "gemmserve.engine.api.core", "gemmserve.service.http", "typer"),
     "engine": (*OURS, *PEERS, *WEB, "pyopencl"),
     "engine/ops": ("gemmserve.engine.runtime", "gemmserve.engine.graph"),
     "engine/graph": ("gemmserve.engine.runtime", "gemmserve.engine.api.core"),

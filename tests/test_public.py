@@ -17,7 +17,7 @@ import gemmserve
 from gemmserve.engine.api.models import StepInfo
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.service.cli import app as command_line
-from gemmserve.service.reply import STATUS
+from gemmserve.service.http.errors import STATUS
 from tests.serving import serving
 
 

@@ -1,145 +1,159 @@
-"""One client's connection: a task that reads a head, calls the application, and starts again."""
+"""The limits that uvicorn lacks and no application can see: on heads, pipelining and readers.
+
+This is uvicorn's protocol, given to it by its `http` option. What it overrides are the callbacks of
+asyncio and of httptools, and the wording of a 400.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import logging
+import re
 import socket
-import time
 from contextlib import suppress
-from typing import Any
+from http import HTTPStatus
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.front import Repeat
-from gemmserve.service.http import framing
-from gemmserve.service.http.cycle import Cycle, stalled
-from gemmserve.service.http.lobby import Lobby
-from gemmserve.service.http.site import Site
-from gemmserve.service.http.stream import Stream
-from gemmserve.service.reply import error_reply
+from gemmserve.service.http.errors import error_reply, head_too_large, stalled
+from gemmserve.service.pipeline.call import overloaded
+from gemmserve.service.settings import ServerSettings
 
-_IDLE_TIMEOUT = 75.0  # longer than proxies keep their connections, so that they close first
+ON_END = "gemmserve.on_end"  # in a scope's state: what to call once its request is over
 
-log = logging.getLogger("gemmserve")
+_MOST_PIPELINED = 64
+_LINGER = 2.0  # seconds for a client to read the connection's last words
+# Java's client and curl offer HTTP/2 this way, and httptools would then skip their body.
+_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
 
 
-class Connection(Stream):
-    def __init__(self, site: Site, lobby: Lobby, plain: socket.socket | None) -> None:
-        super().__init__(plain, site.landing, site.settings.stall_timeout)
-        self._site = site
-        self._lobby = lobby
-        self._head_limit: int = site.settings.max_header_size
-        self._cycle: Cycle | None = None
+class _Wire:
+    """A transport that drops what is written too late.
+
+    Uvicorn tells only the last of several pipelined requests that their connection has ended.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.written = 0
+        self.has_ended = False
+        self.is_closing = transport.is_closing
+        self._transport = transport
+
+    def write(self, data: bytes) -> None:
+        if not (self.has_ended or self.is_closing()):
+            self.written += len(data)
+            self._transport.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, settings: ServerSettings, app_state: dict[str, Any], **rest: Any) -> None:
+        super().__init__(app_state={**app_state, ON_END: self._end_request}, **rest)
+        self._settings = settings
+        self._tick = min(settings.stall_timeout / 2, settings.idle_timeout / 2, 1.0)
+        self._open = 0  # requests whose heads have come and that are not yet over
+        self._in_head = self._in_body = False
+        self._unparsed = 0  # bytes since a head was last completed, or a body last grew
+        self._waited = 0.0  # seconds that the client has kept us waiting
+        self._sent = 0  # bytes, at the last tick
+        self._last_words: GemmserveError | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        server, task = self._site.server, asyncio.create_task(self._serve())
-        server.connections.add(self)  # type: ignore[arg-type]
-        server.tasks.add(task)
-        task.add_done_callback(server.tasks.discard)
+        self._wire = _Wire(cast(asyncio.Transport, transport))
+        super().connection_made(cast(asyncio.Transport, self._wire))
+        self._timer = asyncio.get_running_loop().call_later(self._tick, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._site.server.connections.discard(self)
+        self._timer.cancel()
         super().connection_lost(exc)
 
-    def retire(self, within: float) -> None:
-        """Uvicorn calls this when its lame duck begins, which each answer looks for anyway."""
+    def data_received(self, data: bytes) -> None:
+        if self._last_words:
+            return
+        if not self._in_body and (offer := _UPGRADE.search(data, 0, data.find(b"\r\n\r\n"))):
+            data = b"%s\r\nx-%s" % (data[: offer.start()], data[offer.start() + 2 :])
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > (limit := self._settings.max_header_size):
+            self._refuse(head_too_large(self._unparsed, limit))
 
-    def shutdown(self) -> None:
-        """Uvicorn calls this when it has stopped listening."""
-        if self._cycle is None:
-            self.transport.close()
-        else:
-            self._cycle.keep_alive = False
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        if not self._open:
+            self._waited = 0.0
+        super().on_message_begin()
 
-    async def _serve(self) -> None:
-        try:
-            try:
-                await self._answer_all()
-            except GemmserveError as error:
-                self.write(self._site.encode(error_reply(error), keep_alive=False))
-            else:
-                if not (self.unread or (self._cycle and self._cycle.in_body)):
-                    return
-            await self._linger()
-        except (EOFError, TimeoutError):
-            pass
-        except Exception as error:
-            log.error("a connection failed", exc_info=error)
-        finally:
-            self._cycle = None
-            self.transport.close()
+    def on_headers_complete(self) -> None:
+        if self._open == _MOST_PIPELINED:
+            self._refuse(error := overloaded())
+            raise error  # which stops the parser
+        super().on_headers_complete()
+        self._open += 1
+        self._in_head, self._in_body, self._unparsed = False, True, 0
 
-    async def _answer_all(self) -> None:
-        site, common = self._site, self._common_scope()
-        last_head: framing.Head | None = None
-        repeat: Repeat | None = None  # the application may leave this in a scope
-        while True:
-            head = await self._next_head()
-            if self._lobby.would_hold(head, self.unread) and self._leave_to_lobby(head):
-                return
-            arrived = time.perf_counter()
-            cycle = self._cycle = Cycle(self, head, site.server, self._head_limit)
-            if repeat and head is last_head and (reply := await repeat(arrived, cycle.peek)):
-                cycle.answer(reply)
-            else:
-                scope = {**common, **head.scope, "body_start": self.unread, "arrived": arrived}
-                await site.app(scope, cycle.receive, cycle.send)
-                last_head, repeat = head, scope.get("repeat")
-            if cycle.keep_alive:
-                await cycle.skip_body()
-            if not (cycle.keep_alive and cycle.answered):
-                return
-            self._cycle = None
-            if self.unread:  # a client that pipelines must not keep the event loop to itself
-                await asyncio.sleep(0)
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
 
-    async def _next_head(self) -> framing.Head:
-        self.allow(_IDLE_TIMEOUT)
-        while not (text := self.unread.lstrip(b"\r\n")):
-            self.unread = b""
-            await self.more()
-        self.unread, searched = text, 0
-        self.allow(self.stall)
-        while not (end := framing.END_OF_HEAD.search(self.unread, searched, self._head_limit)):
-            framing.check_start(self.unread)
-            if len(self.unread) > self._head_limit:
-                raise framing.head_too_large(len(self.unread), self._head_limit)
-            searched = max(len(self.unread) - 2, 0)
-            try:
-                await self.more()
-            except TimeoutError:
-                raise stalled("head", self) from None
-        if self.transport.is_closing():
-            raise EOFError
-        return framing.read_head(self.take(end.end()))
+    def on_message_complete(self) -> None:
+        self._in_body, self._unparsed = False, 0
+        super().on_message_complete()
 
-    def _leave_to_lobby(self, head: framing.Head) -> bool:
-        """Only a socket without TLS can go, and only if nothing but this request is under way."""
-        left = (head.length or 0) - len(self.unread)
-        if self.plain and left >= 0 and not self.transport.get_write_buffer_size():
-            with suppress(OSError):
-                self._lobby.take_over(self.plain.dup(), head, left)
-                self.unread = b""
-                return True
-        return False
+    def send_400_response(self, msg: str) -> None:
+        message = "this is not valid HTTP/1.1; check the framing, and http:// against https://"
+        self._refuse(GemmserveError(message, "unreadable"))
 
-    async def _linger(self) -> None:
-        """Closing a socket that has unread input resets it, and the client may lose its answer."""
-        if self.transport.can_write_eof() and not self.transport.is_closing():
-            with suppress(OSError):
-                self.transport.write_eof()
-        await self.skip(1 << 62)
+    def _end_request(self) -> None:
+        self._open -= 1
+        self._waited = 0.0
+        if self._in_body and not self._open:  # the application has given up on the rest
+            self._wire.close()
+        elif self._last_words:
+            self._refuse(self._last_words)
 
-    def _common_scope(self) -> dict[str, Any]:
-        about = self.transport.get_extra_info
-        ours, theirs = about("sockname"), about("peername")
-        return {
-            "type": "http",
-            # Below 2.4, Starlette reads the request's body while it sends a file.
-            "asgi": {"version": "3.0", "spec_version": "2.4"},
-            "scheme": "https" if about("sslcontext") else "http",
-            "server": ours and ours[:2],
-            "client": theirs and theirs[:2],
-            "root_path": "",
-        }
+    def _refuse(self, error: GemmserveError) -> None:
+        """Ends the connection with an error, once the requests before it have their answers."""
+        self._last_words = self._last_words or error
+        if self._open > self._in_body or self._wire.has_ended or self._wire.is_closing():
+            return
+        reply = error_reply(self._last_words)
+        lines = [
+            f"HTTP/1.1 {reply.status_code} {HTTPStatus(reply.status_code).phrase}".encode(),
+            *map(b": ".join, reply.raw_headers),
+            b"connection: close\r\n",
+        ]
+        self._wire.write(b"\r\n".join([*lines, *reply.pieces]))
+        self._wire.has_ended, self._waited = True, 0.0
+        # Closing at once would reset a client that is still sending, and lose it the answer.
+        self._wire.resume_reading()
+        if self._wire.can_write_eof():
+            self._wire.write_eof()
+
+    def _check(self) -> None:
+        """Each tick: ends the connection if its client has kept it waiting for too long."""
+        self._timer = asyncio.get_running_loop().call_later(self._tick, self._check)
+        stall, unsent = self._settings.stall_timeout, self._wire.get_write_buffer_size()
+        is_working = self._open and not (unsent or self._wire.has_ended)
+        sent = self._wire.written - unsent
+        waited = 0.0 if is_working or (unsent and sent > self._sent) else self._waited
+        self._waited, self._sent = waited + self._tick, sent
+        if unsent or self._wire.is_closing():
+            self._stop_reading()
+            if waited >= stall:
+                self._wire.abort()
+        elif self._wire.has_ended:
+            if waited >= _LINGER:
+                self._wire.close()
+        elif self._in_head and waited >= stall:
+            self._refuse(stalled("head", stall))
+        elif not self._in_head and waited >= self._settings.idle_timeout:
+            self._wire.close()
+
+    def _stop_reading(self) -> None:
+        """TLS would wait 30 s for a farewell, which a client's idle connection never sends."""
+        if self._wire.is_closing() and (below := self._wire.get_extra_info("socket")):
+            with suppress(OSError), below.dup() as copy:
+                copy.shutdown(socket.SHUT_RD)

@@ -57,7 +57,7 @@ def test_no_damage_gets_a_500_or_keeps_anything(tmp_path, caplog):
                 while more := connection.recv(1 << 16):
                     received += more
             statuses.update(map(int, re.findall(rb"HTTP/1.1 (\d+)", received)))
-        wait_until(lambda: not served.app.admission.budget.reserved)
+        wait_until(lambda: not served.app.pipeline.budget.reserved)
         assert served.http.post("/gemm", content=BODY).is_success
     assert {200, 400, 404} <= statuses and 500 not in statuses
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

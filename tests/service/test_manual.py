@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from gemmserve.engine.graph.signatures import SIGNATURES
 from gemmserve.service.cli import app as command_line
-from gemmserve.service.reply import STATUS
+from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
 from tests.engine.importers.networks import Net
 from tests.engine.ops.test_lstm_converter import FEATURES, float_lstm, state_dict

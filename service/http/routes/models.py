@@ -1,0 +1,149 @@
+"""`/models`: store, list, describe, download, remove and run."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path
+from pydantic import BaseModel, Field
+
+from gemmserve.engine.api.infer import Infer
+from gemmserve.engine.api.models import ModelInfo, StepInfo
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.http import uploads
+from gemmserve.service.http.exchange import Exchange
+from gemmserve.service.http.routes import schemas
+from gemmserve.service.http.routes.operators import TensorRoutes
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.pipeline.tensor_requests import Target
+from gemmserve.service.pipeline.threads import Work
+from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.wire import media
+
+Name = Annotated[
+    str,
+    Path(json_schema_extra=schemas.NAME_SCHEMA, openapi_examples={"resnet": {"value": "resnet"}}),
+]
+
+_IMPORT_GROWTH = 3  # a copy of the file, its parsed form, and the tensor being read
+
+log = logging.getLogger("gemmserve")
+
+
+class ModelTensor(BaseModel):
+    dtype: str
+    shape: list[int] = Field(description="An axis of any length is -1.")
+
+
+class StoredModel(BaseModel):
+    name: str
+    digest: str
+    inputs: dict[str, ModelTensor]
+    outputs: dict[str, ModelTensor]
+    batched: bool = Field(description="Whether concurrent requests can run as one.")
+    device: str | None = Field(description="Where one sample would run.")
+    steps: list[StepInfo] = Field(description="What runs there. An upload's answer has none.")
+
+
+class ModelList(BaseModel):
+    models: list[schemas.StoredName]
+
+
+class InferResults(BaseModel):
+    outputs: schemas.Results
+
+
+def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
+    _add_inference(router, TensorRoutes(pipeline))
+    _add_storage(router, pipeline)
+
+
+def _add_inference(router: APIRouter, routes: TensorRoutes) -> None:
+    post = partial(
+        router.post,
+        tags=["models"],
+        response_model=InferResults,
+        openapi_extra=schemas.request_body(Infer),
+    )
+
+    @post("/models/{name}/infer", responses=schemas.BINARY_ANSWERS)
+    async def infer(exchange: Exchange, name: Name) -> Reply:
+        """Runs a model. `outputs` may name any of its tensors, intermediate ones too."""
+        return await routes.run(exchange, Target(Infer, name))
+
+    @post("/models/{name}/infer/validate")
+    async def validate_infer(exchange: Exchange, name: Name) -> Reply:
+        """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
+        return await routes.validate(exchange, Target(Infer, name))
+
+
+def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
+    core, files = pipeline.core, {media.BINARY: schemas.FILE}
+    models = core.models
+
+    @router.put(
+        "/models/{name}",
+        tags=["models"],
+        response_model=StoredModel,
+        openapi_extra={"requestBody": {"required": True, "content": files}},
+    )
+    async def put_model(exchange: Exchange, name: Name) -> Reply:
+        """Stores an ONNX file. One that cannot run is refused, and the name keeps what it had."""
+        call = exchange.counted_as("models")
+        check_name(name)
+        if media.media_type(exchange.header(b"content-type")) == media.MULTIPART:
+            message = "a model must be an ONNX file, sent as the whole body: curl -T FILE"
+            raise GemmserveError(message, "unsupported_encoding")
+        _check_size(b"", exchange.length)
+        async with uploads.receive(exchange, core.store.incoming, _check_size) as upload:
+            call.reserve_at_most(upload.size * _IMPORT_GROWTH)
+            stored = await call.offload(Work.UPLOAD, lambda: models.store(name, upload.read()))
+        log.info("a model was stored", extra={"model": name, "digest": stored.digest})
+        return json_reply(_describe(stored))
+
+    @router.get("/models", tags=["models"], response_model=ModelList)
+    async def list_models(exchange: Exchange) -> Reply:
+        names = await exchange.counted_as("models").offload(Work.STORE, models.list)
+        return json_reply({"models": [{"name": name} for name in names]})
+
+    @router.get(
+        "/models/{name}",
+        tags=["models"],
+        response_model=StoredModel,
+        responses={200: {"content": files}},
+    )
+    async def get_model(exchange: Exchange, name: Name) -> Reply:
+        """Describes a model, or with `Accept: application/octet-stream` downloads it."""
+        call = exchange.counted_as("models")
+        wanted = exchange.negotiate(media.JSON, (media.JSON, *files))
+        if wanted == media.JSON:
+            described = await call.offload(Work.UPLOAD, lambda: models.describe(name))
+            return json_reply(_describe(described))
+        exchange.require("store", "a download")
+        resolve = core.catalogs["models"].resolve
+        record, _ = await call.offload(Work.STORE, lambda: resolve(check_reference(name), "name"))
+        call.reserve_at_most(2 * record.nbytes)
+        return Reply([await call.offload(Work.STORE, lambda: models.get(name))], wanted)
+
+    @router.delete("/models/{name}", tags=["models"], response_model=schemas.StoredName)
+    async def delete_model(exchange: Exchange, name: Name) -> Reply:
+        await exchange.counted_as("models").offload(Work.STORE, lambda: models.delete(name))
+        log.info("a model was deleted", extra={"model": name})
+        return json_reply({"name": name})
+
+
+def _check_size(start: Bytes, size: int) -> None:
+    if size >= 2**31:
+        raise GemmserveError("an ONNX file must be under 2 GiB; quantize the model", "too_large")
+
+
+def _describe(info: ModelInfo) -> dict[str, Any]:
+    fields = asdict(info)
+    for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
+        spec["dtype"] = spec["dtype"].name
+    return fields

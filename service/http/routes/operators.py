@@ -1,0 +1,83 @@
+"""`POST /<operator>` and `POST /<operator>/validate`, for every operator."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+
+from fastapi import APIRouter
+
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.ops import OPERATORS
+from gemmserve.service.http.exchange import Exchange
+from gemmserve.service.http.routes import schemas
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.pipeline.tensor_requests import GROWTH, Target, TensorRequests
+from gemmserve.service.reply import Reply
+from gemmserve.service.wire import media
+
+
+class TensorRoutes:
+    """Answers a request for an operator or a model, in any of our own encodings."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._requests = TensorRequests(pipeline)
+
+    async def run(self, exchange: Exchange, target: Target) -> Reply:
+        call = exchange.counted_as(target.operator.name)
+        content_type = _content_type(exchange)
+        exchange.reply_headers.append((b"vary", b"Accept"))
+        encoding, wanted = media.formats(content_type, exchange.header(b"accept"))
+        self._pipeline.admit()
+        body = await exchange.read(self._limit(encoding), GROWTH[encoding])
+        return await self._requests.run(call, target, body, content_type, wanted)
+
+    async def validate(self, exchange: Exchange, target: Target) -> Reply:
+        call = exchange.counted_as("validate")
+        content_type = _content_type(exchange)
+        encoding, _ = media.formats(content_type, "")
+        body = await exchange.read(self._limit(encoding), GROWTH[encoding])
+        return await self._requests.validate(call, target, body, content_type)
+
+    def _limit(self, encoding: str) -> str:
+        return self._pipeline.settings.json_limit if encoding == media.JSON else "max_request_size"
+
+
+def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
+    routes = TensorRoutes(pipeline)
+    for operator in OPERATORS.values():
+        _add_operator(router, routes, Target(operator))
+
+
+def _add_operator(router: APIRouter, routes: TensorRoutes, target: Target) -> None:
+    name = target.operator.name
+    post = partial(
+        router.post,
+        tags=["operators"],
+        response_model=schemas.Results,
+        openapi_extra=schemas.request_body(target.operator),
+    )
+
+    @post(
+        f"/{name}",
+        operation_id=name,
+        summary=f"Run {name}",
+        description=inspect.getdoc(target.operator),
+        responses=schemas.BINARY_ANSWERS,
+    )
+    async def run(exchange: Exchange) -> Reply:
+        return await routes.run(exchange, target)
+
+    @post(f"/{name}/validate", operation_id=f"validate_{name}", summary=f"Validate {name}")
+    async def validate(exchange: Exchange) -> Reply:
+        """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
+        return await routes.validate(exchange, target)
+
+
+def _content_type(exchange: Exchange) -> str:
+    """Of a request that has all its fields in its body."""
+    if query := exchange.scope["query_string"]:  # to pass over ?transpose_b=true is a wrong answer
+        name = query.decode("latin-1").partition("&")[0].partition("=")[0] or "the query"
+        raise invalid(name, "is in the URL; send every field in the body", "unknown_field")
+    return exchange.header(b"content-type")

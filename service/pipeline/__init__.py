@@ -1,0 +1,1 @@
+"""One request, whatever carried it: admit, decode, run, encode, count."""

@@ -1,0 +1,121 @@
+"""One request in progress: its share of the memory, its deadline, and what there is to report."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+from gemmserve.engine.errors import GemmserveError, too_large, too_late
+from gemmserve.service.pipeline.memory import Budget
+from gemmserve.service.pipeline.threads import Threads, Work
+
+Result = TypeVar("Result")
+Departure = Callable[[], Awaitable[None]]  # returns when the client has gone
+
+STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
+
+_WATCH_AFTER = 0.01  # seconds of waiting before it pays to watch for a client that has gone
+_TEXT_IN_PLACE = 1 << 18  # bytes of JSON that cost less than a hand-over to a thread
+_TEXT_IN_BULK = 1 << 22
+_BYTES_PER_LETTER = 16  # of binary data that cost as much as one of text
+
+
+class Call:
+    """Made by `Pipeline.begin`. Whoever began it must `release` it."""
+
+    def __init__(
+        self, budget: Budget, threads: Mapping[Work, Threads], departure: Departure
+    ) -> None:
+        self.arrived = time.perf_counter()
+        self.deadline = math.inf  # by the same clock
+        self.label: str | None = None  # its `operator` in the metrics; None is not counted
+        self.device = "none"
+        self.kernel = ""  # the one that did most of the work, once a job has run
+        self.digest = ""  # of the model and the stored weights that ran, in that order
+        self.seconds = [0.0] * len(STAGES)
+        self._budget = budget
+        self._threads = threads
+        self._departure = departure
+        self._reserved = 0
+
+    def reserve(self, nbytes: int) -> None:
+        """Claims memory before it is used, until the answer has been sent."""
+        budget = self._budget
+        if budget.reserved + nbytes > budget.limit:
+            if (total := self._reserved + nbytes) > budget.limit:
+                raise too_large("this request", total, budget.limit, "max_in_flight_size")
+            raise overloaded()
+        self._reserved += nbytes
+        budget.reserved += nbytes
+        if budget.reserved > budget.peak:
+            budget.peak = budget.reserved
+
+    def reserve_at_most(self, nbytes: int, share: float = 1 / 2) -> None:
+        """For what must stay possible at any size: it claims up to a share of the budget.
+
+        More would stop all other requests, and would never be granted on a busy server.
+        """
+        self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self._reserved)))
+
+    def release(self) -> None:
+        self._budget.reserved -= self._reserved
+        self._reserved = 0
+
+    async def offload(
+        self, kind: Work, work: Callable[[], Result], accepted: bool = False
+    ) -> Result:
+        """Runs work on a thread.
+
+        If it must wait for one, it may be refused, and is dropped when it is no longer wanted.
+        Neither happens to work that belongs to something `accepted` before.
+        """
+        threads = self._threads[kind]
+        if accepted or threads.free > 0:
+            return await threads.submit(work)
+        if threads.is_full:
+            raise overloaded()
+
+        def if_wanted() -> Result:
+            if time.perf_counter() > self.deadline:
+                raise too_late()
+            return work()
+
+        return await self.wait(threads.submit(if_wanted), self._expire)
+
+    async def convert(
+        self, work: Callable[[], Result], text: int = 0, binary: int = 0, accepted: bool = False
+    ) -> Result:
+        """Decodes or encodes so many bytes of text and binary data. A few need no thread."""
+        size = text + binary // _BYTES_PER_LETTER
+        if size <= _TEXT_IN_PLACE:
+            return work()
+        return await self.offload(Work.BULK if size > _TEXT_IN_BULK else Work.CODEC, work, accepted)
+
+    async def wait(self, done: asyncio.Future[Result], drop: Callable[[], None]) -> Result:
+        """Awaits `done`, and calls `drop` if the client goes meanwhile."""
+        loop = asyncio.get_running_loop()
+        watcher: asyncio.Handle | asyncio.Task[None]
+
+        async def watch() -> None:
+            await self._departure()
+            drop()
+
+        def start_watching() -> None:
+            nonlocal watcher
+            watcher = loop.create_task(watch())
+
+        watcher = loop.call_later(_WATCH_AFTER, start_watching)
+        try:
+            return await done
+        finally:
+            watcher.cancel()
+
+    def _expire(self) -> None:
+        self.deadline = -math.inf
+
+
+def overloaded() -> GemmserveError:
+    return GemmserveError("the server holds all the requests it can; retry shortly", "overloaded")

@@ -1,0 +1,50 @@
+"""Runs the engine's jobs from the event loop: brief ones in place, and others on their device."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.runtime.manager import DeviceManager
+from gemmserve.service.pipeline.call import Call
+
+_MOST_IN_PLACE = 0.008  # seconds that one turn's brief jobs would take one by one
+
+
+class Jobs:
+    def __init__(self, manager: DeviceManager) -> None:
+        self._manager = manager
+        self._brief: list[Job] = []
+
+    async def finish(self, call: Call, job: Job) -> None:
+        """Returns when the job has its results or its error."""
+        if time.perf_counter() < job.deadline and self._manager.is_brief(job):
+            # Requests that arrived together are in this same turn of the loop, and can be batched.
+            if not self._brief:
+                asyncio.get_running_loop().call_soon(self._run_brief)
+            self._brief.append(job)
+            await asyncio.sleep(0)
+        if not job.done:
+            await self._queue(call, job)
+
+    def _run_brief(self) -> None:
+        jobs, self._brief = self._brief, []
+        if sum(job.cost for job in jobs) < _MOST_IN_PLACE:
+            self._manager.run_in_place(jobs)
+
+    async def _queue(self, call: Call, job: Job) -> None:
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[None] = loop.create_future()
+        job.on_done = lambda: loop.call_soon_threadsafe(_settle, done)
+        self._manager.submit(job)
+        try:
+            await call.wait(done, lambda: self._manager.abandon(job))
+        finally:
+            if not job.done:  # its task was cancelled
+                self._manager.abandon(job)
+
+
+def _settle(done: asyncio.Future[None]) -> None:
+    if not done.done():
+        done.set_result(None)

@@ -1,0 +1,46 @@
+"""The memory that requests may hold, and keeping the allocator from holding more."""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+
+_SURGE = 64 << 20  # bytes in flight
+_M_ARENA_MAX = -8
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim")
+
+
+class Budget:
+    """The bytes that requests in progress may hold. Only the event loop touches it."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.reserved = 0
+        self.peak = 0  # since `has_ebbed` was last asked
+        self._highest = 0
+
+    def has_ebbed(self) -> bool:
+        """True once after each surge, when little has been claimed since it was last asked."""
+        recent, self.peak = self.peak, self.reserved
+        ebbed = self._highest >= _SURGE and recent < self._highest // 8
+        self._highest = recent if ebbed else max(self._highest, recent)
+        return ebbed
+
+
+def untouched(size: int) -> memoryview:
+    """Room to be overwritten. Zeroing it would block, and growing it would leave holes behind."""
+    return np.empty(size, np.uint8).data
+
+
+def share_one_arena() -> None:
+    """Or each thread would keep what it frees for itself. Call this before any is started."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def give_back() -> None:
+    """Returns free pages to the system. Using them again is slow, so this is for a lull."""
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)

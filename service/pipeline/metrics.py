@@ -1,0 +1,124 @@
+"""Prometheus metrics. No label ever holds a shape, a name or a path, so their number is bounded."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.runtime.queue import DeviceQueue
+from gemmserve.service.pipeline.call import STAGES
+from gemmserve.service.pipeline.memory import Budget
+
+_BOUNDS = [*(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)), math.inf]
+_PENDING = 256
+
+
+class _StageHistograms:
+    """Sorts observations in bulk. One by one, they cost a tenth of a small request."""
+
+    def __init__(self) -> None:
+        self.pending: list[list[float]] = []
+        self._counts = np.zeros((len(STAGES) + 1, len(_BOUNDS)), np.int64)
+        self._sums = np.zeros(len(STAGES) + 1)
+
+    def settle(self) -> None:
+        stages = np.reshape(self.pending, (-1, len(STAGES)))
+        seconds = np.column_stack([stages, stages.sum(axis=1)])
+        self._counts += (seconds[:, :, None] <= _BOUNDS).sum(axis=0)
+        self._sums += seconds.sum(axis=0)
+        self.pending.clear()
+
+    def add_to(self, family: HistogramMetricFamily, operator: str) -> None:
+        self.settle()
+        bounds = [floatToGoString(bound) for bound in _BOUNDS]  # type: ignore[no-untyped-call]
+        for stage, counts, total in zip((*STAGES, "total"), self._counts, self._sums, strict=True):
+            family.add_metric([operator, stage], list(zip(bounds, counts, strict=True)), total)
+
+
+class Metrics(Collector):
+    """Only the event loop touches it, so it needs no locks."""
+
+    def __init__(self, core: Core, budget: Budget) -> None:
+        self._core = core
+        self._budget = budget
+        self.registry = CollectorRegistry()
+        self._requests: Counter[tuple[str, str, int]] = Counter()
+        self._seconds: defaultdict[str, _StageHistograms] = defaultdict(_StageHistograms)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def count(self, operator: str, device: str, status: int) -> None:
+        self._requests[operator, device, status] += 1
+
+    def observe(self, operator: str, seconds: list[float]) -> None:
+        """`seconds` has an entry for each of STAGES."""
+        histograms = self._seconds[operator]
+        histograms.pending.append(seconds)
+        if len(histograms.pending) == _PENDING:
+            histograms.settle()
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "gemmserve_requests", "Requests, by HTTP status.", labels=["operator", "device", "code"]
+        )
+        for labels, count in self._requests.items():
+            requests.add_metric([str(label) for label in labels], count)
+        yield requests
+        seconds = HistogramMetricFamily(
+            "gemmserve_request_seconds",
+            "Time in each stage of a successful request, and in total.",
+            labels=["operator", "stage"],
+        )
+        for operator, histograms in self._seconds.items():
+            histograms.add_to(seconds, operator)
+        yield seconds
+        yield from self._engine_metrics()
+
+    def _engine_metrics(self) -> Iterator[Metric]:
+        queues = self._core.manager.queues
+        for kind, name, meaning, read in _PER_DEVICE:
+            family = kind(f"gemmserve_{name}", meaning, labels=["device"])
+            for queue in queues:
+                family.add_metric([queue.device.id], read(queue))
+            yield family
+        pools = [queue.device.pool for queue in queues]
+        lookups = CounterMetricFamily(
+            "gemmserve_pool_lookups", "Lookups of configured functions.", labels=["result"]
+        )
+        lookups.add_metric(["hit"], sum(pool.hits for pool in pools))
+        lookups.add_metric(["miss"], sum(pool.misses for pool in pools))
+        yield lookups
+        evictions = sum(pool.evictions for pool in pools)
+        yield CounterMetricFamily("gemmserve_pool_evictions", "Functions evicted.", evictions)
+        yield GaugeMetricFamily(
+            "gemmserve_in_flight_bytes", "Held by requests in progress.", self._budget.reserved
+        )
+        store_up = not self._core.store.problem
+        yield GaugeMetricFamily("gemmserve_store_up", "1 if the store answers.", store_up)
+
+
+_Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
+_PER_DEVICE: list[tuple[_Family, str, str, Callable[[DeviceQueue], float]]] = [
+    (CounterMetricFamily, "operations", "Arithmetic done.", lambda q: q.device.operations),
+    (GaugeMetricFamily, "queue_depth", "Requests waiting.", len),
+    (GaugeMetricFamily, "device_up", "1 if the device takes work.", lambda q: q.device.up),
+    (
+        GaugeMetricFamily,
+        "pool_bytes",
+        "Functions and weights held.",
+        lambda q: q.device.pool.nbytes,
+    ),
+]

@@ -1,0 +1,67 @@
+"""Loads the names of `--preload` before a replica is ready, and again when they are replaced."""
+
+from __future__ import annotations
+
+import logging
+import threading
+
+from gemmserve.engine.api.core import Core
+from gemmserve.engine.store.catalog import check_reference
+from gemmserve.engine.store.record import Record
+
+_SOONEST, _LATEST = 0.5, 30.0  # seconds between tries
+_LAST_WAIT = 0.5
+
+log = logging.getLogger("gemmserve")
+
+
+def read_names(text: str) -> list[str]:
+    return [check_reference(name, "--preload") for name in text.replace(",", " ").split()]
+
+
+class Preload:
+    """Runs beside the server, so that probes are answered and a missing name can be uploaded."""
+
+    def __init__(self, core: Core, names: list[str]) -> None:
+        self._core = core
+        self._loaded: dict[str, list[Record]] = {name: [] for name in names}
+        # Only until all have been loaded once: deleting a name must not take a fleet out of use.
+        self.problem = "--preload is being loaded" if names else None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
+        if names:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join(_LAST_WAIT)
+
+    def _run(self) -> None:
+        pause, last = 0.0, None
+        while not self._closing.wait(pause):
+            failures = self._load_all()
+            problem = "; ".join(f"{name}: {error}" for name, error in failures.items())
+            if problem and problem != last:
+                log.warning("preloading failed, and will be retried", extra={"problem": problem})
+            if self.problem:  # probes need no key, so they are not told the names
+                self.problem = (
+                    "--preload has not been loaded; the log says why" if problem else None
+                )
+            # These cost one call to the store, where others may cost a download and an import.
+            codes = {getattr(error, "code", None) for error in failures.values()}
+            cheap = codes <= {"not_found", "store_down", "digest_mismatch"}
+            pause, last = _SOONEST if cheap else min(2 * pause + _SOONEST, _LATEST), problem
+
+    def _load_all(self) -> dict[str, Exception]:
+        failures = {}
+        for name, records in self._loaded.items():
+            if not records or not all(record.current for record in records):
+                records.clear()
+                try:
+                    records += self._core.preload(name)
+                except Exception as error:
+                    failures[name] = error
+                else:
+                    log.info("preloaded", extra={"reference": name})
+        return failures

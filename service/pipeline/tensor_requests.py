@@ -1,0 +1,106 @@
+"""Requests for an operator or a model in our own encodings: JSON, forms and safetensors."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from gemmserve.engine.compile.operator import Operator, tensor_fields
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.tensors.safetensors import Bytes, header_end
+from gemmserve.service.pipeline.call import Call
+from gemmserve.service.pipeline.known_forms import LONGEST_HEADER, KnownForms
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.pipeline.threads import Work
+from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.wire import answers, json, media, multipart, safetensors
+
+GROWTH = {media.JSON: json.GROWTH, media.MULTIPART: multipart.GROWTH, media.SAFETENSORS: 1}
+
+_BULK_VALIDATION = 1 << 18  # bytes
+_HEADER_COST = 32  # of a safetensors header, over that of as much JSON that is mostly numbers
+
+
+class Target(NamedTuple):
+    """What a request runs. A model is named apart from the body, and its results are grouped."""
+
+    operator: type[Operator]
+    model: str | None = None
+
+    @property
+    def group(self) -> str | None:
+        return None if self.model is None else "outputs"
+
+
+class TensorRequests:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._known = KnownForms(pipeline.core.plans)
+        self._answer_headers: WeakKeyDictionary[Plan, dict[Hashable, Any]] = WeakKeyDictionary()
+
+    async def run(
+        self, call: Call, target: Target, body: Bytes, content_type: str, wanted: str
+    ) -> Reply:
+        pipeline, start = self._pipeline, time.perf_counter()
+        job = self._known.job(target, body) if content_type == media.SAFETENSORS else None
+        job = job or await self._decode(call, target, body, content_type)
+        call.seconds[0] = time.perf_counter() - start
+        plan = job.plan
+        text = text_size(plan) if wanted == media.JSON else 0
+        call.reserve(text)
+        results = await pipeline.run(call, job)
+        memo = self._answer_headers.setdefault(plan, {})
+        return await pipeline.encode(
+            call,
+            lambda: answers.answer(results, wanted, target.group, memo),
+            text,
+            plan.result_bytes,
+        )
+
+    async def validate(self, call: Call, target: Target, body: Bytes, content_type: str) -> Reply:
+        core = self._pipeline.core
+        results = await call.offload(
+            Work.BULK if len(body) > _BULK_VALIDATION else Work.PLAN,
+            lambda: core.validate(target.operator, _fields(target, body, content_type)),
+        )
+        described = answers.describe(results)
+        return json_reply({target.group: described} if target.group else described)
+
+    async def _decode(self, call: Call, target: Target, body: Bytes, content_type: str) -> Job:
+        is_binary = media.media_type(content_type) == media.SAFETENSORS
+        header = min(header_end(body), len(body)) if is_binary else 0
+        call.reserve(header * json.GROWTH)
+        job = await self._pipeline.decode(
+            call,
+            target.operator,
+            lambda: _fields(target, body, content_type),
+            text=header * _HEADER_COST if is_binary else len(body),
+            binary=len(body) if is_binary else 0,
+        )
+        if is_binary and header <= LONGEST_HEADER:
+            self._known.add(target, body, job.plan)
+        return job
+
+
+def text_size(plan: Plan) -> int:
+    """About the most that its results take as JSON."""
+    return answers.JSON_BYTES_PER_ELEMENT * sum(info.size for info in plan.results.values())
+
+
+def _fields(target: Target, body: Bytes, content_type: str) -> dict[str, Any]:
+    encoding, arities = media.media_type(content_type), tensor_fields(target.operator)
+    if encoding == media.JSON:
+        fields = json.decode(body, arities)
+    elif encoding == media.MULTIPART:
+        fields = multipart.decode(body, content_type, target.operator)
+    else:
+        fields = safetensors.decode_request(safetensors.read_header(body), body, arities)
+    if target.model is None:
+        return fields
+    if "model" in fields:
+        raise invalid("model", "comes from the path; leave it out", "unknown_field")
+    return {**fields, "model": target.model}
