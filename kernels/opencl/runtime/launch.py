@@ -58,9 +58,9 @@ class Launch(NamedTuple):
         return ceil_div(items, self.module.threads) * self.module.threads
 
     def tasks_per_piece(self, tuning: Tuning) -> int:
-        """A multiple of what the device does at once, so that cutting leaves no unit idle."""
+        """On a GPU, a multiple of what it does at once, so that cutting leaves no unit idle."""
         filling = tuning.compute_units * self.module.residents * self.module.threads
-        at_once = ceil_div(min(filling, self.most_items), self.items_each)
+        at_once = ceil_div(min(filling, self.most_items), self.items_each) if tuning.is_gpu else 1
         return max(int(tuning.piece_work / self.work) // at_once, 1) * at_once
 
 
