@@ -132,7 +132,7 @@ class AsyncSession:
 class _Withheld(httpx.AsyncByteStream):
     """A body that is never sent. After a failed write, httpx goes on to read the answer."""
 
-    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+    def __aiter__(self) -> AsyncIterator[bytes]:
         raise httpcore.WriteError
 
 

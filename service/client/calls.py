@@ -70,7 +70,7 @@ def validate(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, TensorI
 
     def read(answer: memoryview) -> dict[str, TensorInfo]:
         results = orjson.loads(answer)[group] if group else orjson.loads(answer)
-        return {name: TensorInfo(**described) for name, described in results.items()}
+        return {name: safetensors.result_info(**fields) for name, fields in results.items()}
 
     return Call("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
 

@@ -75,7 +75,7 @@ class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         sent = 0
-        for piece in map(memoryview, self._pieces):
+        for piece in (memoryview(piece) for piece in self._pieces):
             for start in range(0, len(piece), _SENT_AT_ONCE):
                 yield cast(bytes, chunk := piece[start : start + _SENT_AT_ONCE])
                 if self._progress:

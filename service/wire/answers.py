@@ -42,12 +42,6 @@ def answer(
     return _with_quantization(reply, stated)
 
 
-def answer_size(results: Mapping[str, TensorInfo], format: str) -> int:
-    """About the bytes that results take until their answer has been sent."""
-    as_text = JSON_BYTES_PER_ELEMENT if format == media.JSON else 0
-    return sum(info.size * (info.dtype.itemsize + as_text) for info in results.values())
-
-
 def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:
     return {name: description_of(info) for name, info in results.items()}
 

@@ -35,17 +35,11 @@ def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str
     parts = [part.read() for part in _parts(body, content_type)]
     if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
         raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
-    if isinstance(operator, dict):  # TRANSITION
-        operator = next(one for one in _all(Operator) if tensor_fields(one) is operator)
     values = [
         (name, npy.decode(content, name) if is_file else _text_field(name, content, operator))
         for name, is_file, content in parts
     ]
     return dotted.nest({}, _gather_lists(values, operator), tensor_fields(operator))
-
-
-def _all(kind: type[Operator]) -> list[type[Operator]]:  # TRANSITION
-    return [kind, *(one for sub in kind.__subclasses__() for one in _all(sub))]
 
 
 def parse_text(text: str, field: str) -> Any:

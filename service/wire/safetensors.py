@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json as python_json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import DTypeLike
 
 from gemmserve.engine.compile.form import MAX_TENSORS, places
 from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors import safetensors
-from gemmserve.engine.tensors.dtypes import is_ready, type_name
+from gemmserve.engine.tensors.dtypes import HELD_AS, is_ready, type_name
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes, Entry, Header
 from gemmserve.engine.tensors.tensor import (
@@ -24,6 +25,7 @@ from gemmserve.engine.tensors.tensor import (
     description_of,
     quantization_of,
     tensor_of,
+    widened,
 )
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import dotted, json
@@ -93,13 +95,19 @@ def decode_results(body: Bytes, group: str | None = None) -> dict[str, Tensor]:
     return {name: tensor_of(entry.view(body), info) for name, entry, info in described}
 
 
+def result_info(shape: Sequence[int], dtype: DTypeLike, **quantization: Any) -> TensorInfo:
+    """A result as an answer describes it. Unlike an operand, a model's may be int64 or bool."""
+    info = TensorInfo(shape, dtype, **quantization)
+    return widened(info, np.dtype(dtype)) if np.dtype(dtype) in HELD_AS else info
+
+
 def _results_in(start: bytes, size: int, group: str | None) -> list[tuple[str, Entry, TensorInfo]]:
     header = safetensors.read_header(start, size)
     response = orjson.loads(header.metadata["response"])
     results = []
     for name, quantization in (response[group] if group else response).items():
         entry = header.entries[f"{group}.{name}" if group else name]
-        results.append((name, entry, TensorInfo(entry.shape, entry.dtype, **quantization)))
+        results.append((name, entry, result_info(entry.shape, entry.dtype, **quantization)))
     return results
 
 

@@ -181,6 +181,16 @@ def test_a_proxys_refusal_is_retried_as_often_as_asked(connect, monkeypatch):
         assert client.devices() == {}
 
 
+def test_only_a_passing_refusal_is_retried(connect, monkeypatch):
+    monkeypatch.setattr(retries, "_FIRST_PAUSE", 0)
+    answers = [refusal(503, "overloaded")] * 4 + [refusal(404, "not_found"), (200, b"{}")]
+    with scripted(answers, heard=(heard := [])) as url:
+        client = connect(url, retries=3)
+        assert (failure(client.devices).code, len(heard)) == ("overloaded", 4)
+        assert (failure(client.devices).code, len(heard)) == ("not_found", 5)
+        client.close()
+
+
 def test_a_lost_answer_costs_no_retry_and_fails_no_deletion(connect):
     absent = (404, b'{"error": "gone", "code": "not_found", "field": null}')
     with scripted([(200, b"{}"), None], [absent, absent]) as url:
