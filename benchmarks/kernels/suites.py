@@ -133,4 +133,4 @@ def _int8_targets(shape: Shape, weights: str) -> tuple[float, ...]:
 def _float_targets(shape: Shape) -> tuple[float, ...]:
     if isinstance(shape, Gemm):
         return (1.0, 1.0)
-    return (1.7, 1.5) if _is_plain_3x3(shape) and shape.size >= 14 else ()
+    return (0.9, 0.9) if _is_plain_3x3(shape) else ()

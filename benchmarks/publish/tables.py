@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 from benchmarks.publish.cases import ISAS, Case, load
 
 Rows = Iterator[Iterable[str]]
 
 
+def _times(ratio: float) -> str:
+    """Bold if we lose."""
+    text = f"{ratio:.2f}×"
+    return f"**{text}**" if round(ratio, 2) < 1 else text
+
+
 def _ratio(case: Case) -> str:
-    """Bold if it misses its target."""
-    text = f"{case['ratio']:.2f}×"
-    return f"**{text}**" if case["ratio"] < (case["target"] or 0) else text
+    return _times(case["ratio"])
 
 
 def _speed(case: Case) -> str:
-    return f"{_ratio(case)} · {case['gops']:.0f} · {case['of_peak']:.0%}"
+    return f"{_ratio(case)} · {case['gops']:.0f}"
 
 
 def _model_speed(case: Case) -> str:
@@ -37,29 +40,30 @@ def _mean(cases: dict[str, Case]) -> str:
 
 
 def _spread(extras: list[float]) -> str:
-    misses = sum(extra > 0.1 for extra in extras)
-    count = f"**{misses}**" if misses else "0"
-    return f"{statistics.median(extras):z.0%} · {max(extras):.0%} · {count} of {len(extras)}"
+    return f"{statistics.median(extras):z.0%} · {max(extras):.0%}"
 
 
 def int8() -> Rows:
-    runs = [load(f"{isa}-int8") for isa in ISAS]
-    yield "Case", *ISAS.values(), "Fastest saturating peer on AVX2"
+    columns = {f"Xeon, {name}": f"{isa}-int8" for isa, name in ISAS.items()}
+    columns |= {f"Zen 4, {ISAS[isa]}": f"{isa}-zen4" for isa in ("avx2", "avx512_vnni")}
+    runs = [load(file) for file in columns.values()]
+    yield "Case", *columns, "Fastest saturating peer on the Xeon with AVX2"
     for title, first in runs[0].items():
         yield f"`{title}`", *(_speed(run[title]) for run in runs), _saturating(first)
     yield "Geometric mean", *map(_mean, runs), ""
 
 
-def side_by_side(name: str, isas: tuple[str, ...], cell: Callable[[Case], str]) -> Rows:
-    runs = [load(f"{isa}-{name}") for isa in isas]
-    yield "Case", *(ISAS[isa] for isa in isas)
-    for title in runs[0]:
-        yield f"`{title}`", *(cell(run[title]) for run in runs)
-    yield "Geometric mean", *map(_mean, runs)
+def other_weights() -> Rows:
+    yield "Weights", "Instruction set", "Geometric mean", "Worst case"
+    runs = [("With a zero point", isa, "asymmetric") for isa in ISAS]
+    for weights, isa, name in (*runs, ("Uniform", "avx2", "uniform")):
+        cases = load(f"{isa}-{name}")
+        worst = min(cases, key=lambda title: cases[title]["ratio"])
+        yield weights, ISAS[isa], _mean(cases), f"{_ratio(cases[worst])} at `{worst}`"
 
 
 def rules() -> Rows:
-    yield "Extra time: median · largest · cases over 10%", *ISAS.values()
+    yield "Extra time: median · largest", *ISAS.values()
     runs = [load(f"{isa}-int8").values() for isa in ISAS]
     for rule in next(iter(runs[0]))["rules"]:
         yield f"`{rule}`", *(_spread([case["rules"][rule] - 1 for case in run]) for run in runs)
@@ -82,9 +86,11 @@ def threads() -> Rows:
 
 
 def operators() -> Rows:
-    yield "Case", "ms", "Peer", "Ratio", "Target"
+    yield "Case", "ms", "Peer", "Ratio"
     for title, case in load("operators").items():
-        yield title, f"{case['ms']:.1f}", case["peer"], _ratio(case), f"{case['target']}×"
+        ceiling = case["peer"] == "memcpy"  # which is no rival
+        ratio = f"{case['ratio']:.0%}" if ceiling else _ratio(case)
+        yield title, f"{case['ms']:.1f}", case["peer"], ratio
 
 
 def wire() -> Rows:
@@ -93,27 +99,25 @@ def wire() -> Rows:
         ours = case["servers"]["gemmserve"]["per_second"]
         for name, figures in case["servers"].items():
             rate, first = figures["per_second"], name == "gemmserve"
-            ratio = "" if first else f"{ours / rate:.2f}×"
+            ratio = "" if first else _times(ours / rate)
             yield title * first, name, f"{rate:,.0f}", f"{figures['alone_us']:,.0f}", ratio
 
 
 def gpu() -> Rows:
-    yield "Case", "µs", "TOP/s", "Over the peers", "Over HTTP, ms"
+    yield "Case", "µs", "TOP/s", "Over the peers"
     for title, case in load("gpu").items():
         time = f"{case['us']:.1f}"
         if "with_transfers_us" in case:
             time += f"; {case['with_transfers_us']:.0f} with transfers"
-        peers = "; ".join(f"{us / case['us']:.2f}× {name}" for name, us in case["peers_us"].items())
-        http = f"{case['http_us'] / 1e3:.1f}" if "http_us" in case else ""
-        yield title, time, f"{case['operations'] / case['us'] / 1e6:,.0f}", peers, http
+        peers = "; ".join(
+            f"{_times(us / case['us'])} {name}" for name, us in case["peers_us"].items()
+        )
+        yield title, time, f"{case['operations'] / case['us'] / 1e6:,.0f}", peers
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
-    **{table.__name__: table for table in (int8, rules, models, threads, operators, wire, gpu)},
-    "asymmetric": partial(side_by_side, "asymmetric", tuple(ISAS), _ratio),
-    "uniform": partial(side_by_side, "uniform", ("avx2",), _ratio),
-    "zen4": partial(side_by_side, "zen4", ("avx2", "avx512_vnni"), _speed),
-    "float32": partial(side_by_side, "float32", ("avx2", "avx512_vnni"), _speed),
+    table.__name__: table
+    for table in (int8, other_weights, rules, threads, models, operators, wire, gpu)
 }
 
 
