@@ -132,8 +132,8 @@ class FolderStorage:
 
     def names(self) -> list[str]:
         names = []
-        with store_errors():
-            for path in self._root.glob("*"):
+        with store_errors(), suppress(FileNotFoundError):
+            for path in self._root.iterdir():
                 try:
                     if FILE_NAME.fullmatch(path.name) and path.is_file():
                         names.append(_identify(path)[0])
