@@ -38,7 +38,7 @@ class Program:
 
     `extents` lets one program serve many sizes. A run then gives what the same steps would if each
     of those buffers had its live shape, and costs about as much. Some input has each extent. It
-    never shrinks weights, a depth, a window or an axis of channels.
+    never shrinks weights, a depth, an image's plane, a row's length or an axis of channels.
     """
 
     inputs: tuple[Buffer, ...]

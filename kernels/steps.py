@@ -1,4 +1,6 @@
-"""The steps that programs are made of: the whole contract between the engine and a backend.
+"""The steps that programs are made of: the contract between the engine and a backend.
+
+transformer_steps.py has the rest of them.
 
 Steps arrive validated. Every dimension is at least 1, an integer sum of products fits int32, and no
 output shares memory with an input, except that `plan_arena` may put one over its residual. Buffers
@@ -221,6 +223,8 @@ class Curve(IntEnum):
     TANH = 2
     HARD_SWISH = 3
     LEAKY_RELU = 4
+    GELU = 5
+    GELU_TANH = 6
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -235,6 +239,7 @@ class Pointwise(Step):
     high: float = math.inf
     curve: Curve = Curve.IDENTITY
     slope: float = 0.0  # of LEAKY_RELU
+    gate: Buffer | None = None  # [rows, C], multiplied
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -24,6 +24,7 @@ _SKIPS = {
     "low": -math.inf,
     "high": math.inf,
     "curve": Curve.IDENTITY,
+    "gate": None,
 }
 
 
@@ -122,11 +123,10 @@ def _floats(first: Step, second: Pointwise) -> Step | None:
     if {"scale", "bias"} & set(later) and second.output.shape[-1] != shape[-1]:
         return None
     fields = {name: getattr(second, name) for name in later}
-    if second.addend:
-        fields["addend"] = second.addend.reshape(*shape)
+    fields |= {name: fields[name].reshape(*shape) for name in ("addend", "gate") if name in fields}
     if isinstance(owner, Pointwise):
         return replace(owner, slope=second.slope or owner.slope, **fields)
-    if {"scale", "curve"} & set(later) or owner.beta != 1:
+    if {"scale", "curve", "gate"} & set(later) or owner.beta != 1:
         return None
     assert isinstance(first, Product)
     return replace(first, stage=replace(owner, **fields))

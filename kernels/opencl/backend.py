@@ -20,8 +20,15 @@ from gemmserve.kernels.opencl.tuning.choices import default_tunings, ignore_save
 from gemmserve.kernels.opencl.tuning.float_test import float_defect
 from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
+from gemmserve.kernels.transformer_steps import Attention, Normalize, PoolSequences, QuantizeRotated
 
 _log = logging.getLogger(__name__)
+
+# One build option makes square roots exact too.
+_DIVIDING = (
+    *(steps.Quantize, steps.QuantizeRows, steps.Softmax),
+    *(Attention, Normalize, PoolSequences, QuantizeRotated),
+)
 
 
 class OpenClBackend:
@@ -111,8 +118,8 @@ def _open_with(info: DeviceInfo, tuning: Tuning) -> Context:
 
 def _divides(step: steps.Step) -> bool:
     if isinstance(step, steps.Pointwise):
-        return step.curve in (steps.Curve.SIGMOID, steps.Curve.TANH)
-    return isinstance(step, steps.Quantize | steps.QuantizeRows | steps.Softmax)
+        return step.curve in (steps.Curve.SIGMOID, steps.Curve.TANH, steps.Curve.GELU_TANH)
+    return isinstance(step, _DIVIDING)
 
 
 def _rounds_floats(step: steps.Step) -> bool:

@@ -14,6 +14,9 @@ LOG2_E = f32(1 / math.log(2))
 LN2_HIGH = f32(355 / 512)  # so short that its product with an exponent is exact
 LN2_LOW = f32(math.log(2) - 355 / 512)
 TAYLOR = [f32(1 / math.factorial(power)) for power in range(7, 1, -1)]
+# Fitted polynomials, highest power first: 2^x from -1/2 to 1/2, and log2(1 - Φ(x)) from 0 to 6.
+EXP2 = (0.0013264742, 0.009671518, 0.055507336, 0.24022242, 0.693147, 1)
+LOG2_TAIL = (2.657352e-5, -0.000711013, 0.007885677, -0.053105216, -0.45900184, -1.1511277, -1)
 
 
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
@@ -80,6 +83,31 @@ def tanh(x: Array) -> Array:
 def hard_swish(x: Array) -> Array:
     t = clamp(x, -3, np.inf)
     return t * (clamp(t + f32(3), -np.inf, 6) * f32(1 / 6))
+
+
+def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    total = np.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def exp2(x: Array) -> Array:
+    """2^x for x from -125 to 0."""
+    n = np.rint(x)
+    return np.asarray(np.ldexp(polynomial(EXP2, x - n), np.nan_to_num(n).astype(np.int32)))
+
+
+def gelu(x: Array) -> Array:
+    """x·Φ(x), as max(x, 0) less a tail that is 0 from 6 on."""
+    size = np.where(np.abs(x) < 6, np.abs(x), f32(0))
+    return fma(-size, exp2(polynomial(LOG2_TAIL, size)), np.where(x < 0, f32(0), x))
+
+
+def gelu_tanh(x: Array) -> Array:
+    t = clamp(x, -10, np.inf)
+    inner = (t * t * f32(0.044715) + f32(1)) * t * f32(math.sqrt(8 / math.pi))
+    return np.asarray(t * sigmoid(inner))
 
 
 def leaky_relu(x: Array, slope: float) -> Array:

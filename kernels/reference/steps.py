@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmserve.kernels import steps
+from gemmserve.kernels import steps, transformer_steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.reference import floats
+from gemmserve.kernels.reference import floats, transformers
 from gemmserve.kernels.reference.fixed_point import apply_rule, nearest, sat, wide
 from gemmserve.kernels.reference.floats import f32
 from gemmserve.kernels.reference.lstm import lstm
@@ -83,9 +83,12 @@ def pointwise(step: steps.Pointwise, load: Load) -> Array:
         steps.Curve.SIGMOID: floats.sigmoid,
         steps.Curve.TANH: floats.tanh,
         steps.Curve.HARD_SWISH: floats.hard_swish,
+        steps.Curve.GELU: floats.gelu,
+        steps.Curve.GELU_TANH: floats.gelu_tanh,
         steps.Curve.LEAKY_RELU: lambda x: floats.leaky_relu(x, step.slope),
     }
-    return floats.canonical(curves[step.curve](floats.clamp(x, step.low, step.high)))
+    x = curves[step.curve](floats.clamp(x, step.low, step.high))
+    return floats.canonical(x if step.gate is None else x * load(step.gate))
 
 
 def add(step: steps.Add, load: Load) -> Array:
@@ -143,4 +146,11 @@ MEANINGS: dict[type[steps.Step], Callable[[Any, Load], Array | tuple[Array, ...]
     steps.MaxPool: max_pool,
     steps.AveragePool: average_pool,
     steps.Lstm: lstm,
+    transformer_steps.Gather: transformers.gather,
+    transformer_steps.CumulativeSum: transformers.cumulative_sum,
+    transformer_steps.Normalize: transformers.normalize,
+    transformer_steps.QuantizeRotated: transformers.quantize_rotated,
+    transformer_steps.Rotary: transformers.rotary,
+    transformer_steps.Attention: transformers.attention,
+    transformer_steps.PoolSequences: transformers.pool_sequences,
 }

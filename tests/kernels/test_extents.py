@@ -11,6 +11,7 @@ from gemmserve.kernels import steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.program import Extent
+from gemmserve.kernels.transformer_steps import QuantizeRotated
 from tests.kernels.cases import FAMILIES
 from tests.kernels.cases.draw import SCALE
 from tests.kernels.harness import Expectation, compile_or_skip, guarded
@@ -41,14 +42,18 @@ WITH_ROWS = {
     "softmax": 2,
     "max_pool": 2,
     "average_pool": 2,
+    "normalize": 2,
+    "quantize_rotated": 2,
+    "rotary": 1,
+    "gather": 1,
     "network_classifier": 4,
 }
-SHARED_BY_ROWS = ("weights", "bias", "sum_bias", "scale")
+SHARED_BY_ROWS = ("weights", "bias", "sum_bias", "scale", "table")
 
 
 def row_buffers(part, name=""):
     """The operands of a step that have one share for each row."""
-    if isinstance(part, steps.QuantizeRows):
+    if isinstance(part, steps.QuantizeRows | QuantizeRotated):
         return [part.input, *part.writes]
     if name in SHARED_BY_ROWS:
         return []

@@ -1,5 +1,6 @@
 """Checks the reference against facts that do not come from it."""
 
+import math
 import zlib
 from fractions import Fraction
 
@@ -9,6 +10,7 @@ import pytest
 from gemmserve.kernels.reference import floats, lstm
 from gemmserve.kernels.reference.fixed_point import derive_rescale, rescale, split
 from gemmserve.kernels.reference.floats import f32
+from gemmserve.kernels.reference.transformers import hadamard
 
 
 def test_lstm_activations_have_the_checksums_of_gemmlowp():
@@ -64,6 +66,22 @@ def test_curves_are_within_three_ulp(curve, exact):
     magnitudes = np.concatenate([np.geomspace(1e-37, 87, 50_000), np.linspace(0.01, 10, 50_000)])
     x = f32(np.concatenate([-magnitudes, magnitudes]))
     assert ulps(curve(x), exact(np.float64(x))) <= 3
+
+
+def test_fitted_polynomials_are_as_close_as_stated():
+    x = f32(np.linspace(-125, 0, 200_001))
+    assert ulps(floats.exp2(x), 2 ** np.float64(x)) <= 3
+    x = f32(np.linspace(-12, 12, 100_001))
+    wide = np.float64(x)
+    exact = wide * np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+    inner = math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3)
+    for curve, true in (floats.gelu, exact), (floats.gelu_tanh, wide * (1 + np.tanh(inner)) / 2):
+        assert np.all(np.abs(curve(x) - true) <= 2e-7 * np.maximum(1, wide))
+
+
+def test_hadamard_is_sylvesters_matrix():
+    matrix = np.kron(np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]]), [[1, 1], [1, -1]])
+    np.testing.assert_array_equal(hadamard(np.eye(16), 8), np.kron(np.eye(2), matrix))
 
 
 def test_curves_at_the_ends():

@@ -1,7 +1,7 @@
 // Copy: the last axis is written in order. If another axis is the one that is read in order, the
 // two are transposed in squares, so that both sides use whole cache lines.
 #include "core/step.h"
-#include "simd.h"
+#include "steps/transpose.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
@@ -13,9 +13,7 @@ struct Axis {
 
 template <class T>
 class Copy final : public Step {
-  // A square's rows are 16 bytes, which every instruction set interleaves in one step.
-  static constexpr size_t kSide = 16 / sizeof(T), kTile = 256 / sizeof(T);
-  typedef T Row __attribute__((vector_size(16)));
+  static constexpr size_t kTile = 256 / sizeof(T);
 
  public:
   explicit Copy(const Fields& fields)
@@ -44,7 +42,7 @@ class Copy final : public Step {
     const size_t size = run.live(size_), across = run.live(across_.length),
                  down = run.live(down_.length);
     const size_t width = transposes_ ? kTile : 64 * kTile;
-    const size_t height = across < kSide ? 16 * kTile : kTile;
+    const size_t height = across < Square<T>::kSide ? 16 * kTile : kTile;
     const size_t wide = divide_up(across, width), tall = divide_up(down, height);
     const size_t tiles = size / across / down * wide * tall;
     run.threads.for_ranges(tiles, 1, size * sizeof(T) / 4, [&](size_t begin, size_t end) {
@@ -65,31 +63,6 @@ class Copy final : public Step {
   }
 
  private:
-  template <size_t Half, size_t... I>
-  static GEMMSERVE_INLINE Row interleave(Row a, Row b, std::index_sequence<I...>) {
-    return __builtin_shufflevector(a, b, (Half * kSide / 2 + I / 2 + I % 2 * kSide)...);
-  }
-
-  static GEMMSERVE_INLINE void transpose_square(const T* from, size_t from_stride, T* to,
-                                                size_t to_stride) {
-    Row rows[kSide], mixed[kSide];
-    GEMMSERVE_UNROLL
-    for (size_t i = 0; i < kSide; ++i) rows[i] = load<Row>(from + i * from_stride);
-    GEMMSERVE_UNROLL
-    for (size_t round = 1; round < kSide; round *= 2) {
-      GEMMSERVE_UNROLL
-      for (size_t i = 0; i < kSide / 2; ++i) {
-        constexpr std::make_index_sequence<kSide> lanes;
-        mixed[2 * i] = interleave<0>(rows[i], rows[i + kSide / 2], lanes);
-        mixed[2 * i + 1] = interleave<1>(rows[i], rows[i + kSide / 2], lanes);
-      }
-      GEMMSERVE_UNROLL
-      for (size_t i = 0; i < kSide; ++i) rows[i] = mixed[i];
-    }
-    GEMMSERVE_UNROLL
-    for (size_t i = 0; i < kSide; ++i) store(to + i * to_stride, rows[i]);
-  }
-
   // Every image model starts with this. Compilers vectorize it, since its width is a constant.
   static void interleave_colours(const T* __restrict from, size_t plane, T* __restrict to,
                                  size_t pixels) {
@@ -103,24 +76,7 @@ class Copy final : public Step {
     if (from_stride == 0) return void(std::fill_n(to, width, *from));
     if (from_stride == 1) return void(std::copy_n(from, width, to));
     if (width == 3 && to_stride == 3) return interleave_colours(from, from_stride, to, height);
-    if (height >= kSide && width >= kSide) {
-      // The last square of a row or column overlaps the one before it.
-      for (size_t y = 0; y < height; y += kSide) {
-        for (size_t x = 0; x < width; x += kSide) {
-          const size_t top = min(y, height - kSide), left = min(x, width - kSide);
-          transpose_square(from + left * from_stride + top, from_stride,
-                           to + top * to_stride + left, to_stride);
-        }
-      }
-    } else if (height > width) {
-      for (size_t x = 0; x < width; ++x) {
-        for (size_t y = 0; y < height; ++y) to[y * to_stride + x] = from[x * from_stride + y];
-      }
-    } else {
-      for (size_t y = 0; y < height; ++y) {
-        for (size_t x = 0; x < width; ++x) to[y * to_stride + x] = from[x * from_stride + y];
-      }
-    }
+    transpose(from, from_stride, to, to_stride, height, width);
   }
 
   Operand input_, output_;

@@ -3,13 +3,12 @@
 
 #include "steps/chunks.h"
 #include "steps/lanes.h"
+#include "steps/polynomials.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-enum class Curve { kIdentity, kSigmoid, kTanh, kHardSwish, kLeakyRelu };
-
-GEMMSERVE_INLINE F32 magnitude(F32 x) { return F32(I32(x) & INT32_MAX); }
+enum class Curve { kIdentity, kSigmoid, kTanh, kHardSwish, kLeakyRelu, kGelu, kGeluTanh };
 
 // e^x = power·(1 + fraction), for x from -87 to 0. A NaN makes the fraction NaN.
 struct Exponential {
@@ -50,6 +49,16 @@ GEMMSERVE_INLINE F32 hard_swish(F32 x) {
   return t * (min(splat<F32>(6), t + 3) * float(1 / 6.0));
 }
 
+GEMMSERVE_INLINE F32 gelu(F32 x) {
+  const F32 size = magnitude(x) < 6 ? magnitude(x) : F32{};
+  return fma(-size, exp2(log2_of_normal_tail(size)), max(F32{}, x));
+}
+
+GEMMSERVE_INLINE F32 gelu_tanh(F32 x) {
+  const F32 t = max(splat<F32>(-10), x);
+  return t * sigmoid((t * t * 0.044715f + 1) * t * 1.5957692f);
+}
+
 class Pointwise final : public Step {
  public:
   explicit Pointwise(const Fields& fields)
@@ -58,6 +67,7 @@ class Pointwise final : public Step {
         scale_(fields.operand("scale")),
         addend_(fields.operand("addend")),
         bias_(fields.operand("bias")),
+        gate_(fields.operand("gate")),
         size_(fields.live_size("input")),
         channels_(fields.shape("input").back()),
         low_(fields.real("low")),
@@ -71,11 +81,14 @@ class Pointwise final : public Step {
     const size_t size = run.live(size_);
     run.threads.for_ranges(size, kChunk, size, [&](size_t begin, size_t end) {
       CycleReader scales({run.at(scale_), channels_}), biases({run.at(bias_), channels_});
-      TailBuffer input, addend, output;
+      TailBuffer input, addend, gate, output;
       for_chunks(begin, end, [&](Chunk chunk) {
         const Terms terms{input.read(run.at(input_), 4, chunk),
                           run.at(addend_) ? addend.read(run.at(addend_), 4, chunk) : nullptr,
-                          scales.at(chunk.first), biases.at(chunk.first), chunk.count};
+                          run.at(gate_) ? gate.read(run.at(gate_), 4, chunk) : nullptr,
+                          scales.at(chunk.first),
+                          biases.at(chunk.first),
+                          chunk.count};
         output.write(run.at(output_), 4, chunk, [&](uint8_t* to) { write(terms, to); });
       });
     });
@@ -83,7 +96,7 @@ class Pointwise final : public Step {
 
  private:
   struct Terms {
-    const uint8_t *x, *addend;
+    const uint8_t *x, *addend, *gate;
     const int32_t *scale, *bias;
     size_t count;
   };
@@ -100,6 +113,10 @@ class Pointwise final : public Step {
         return write(terms, to, [](F32 x) { return hard_swish(x); });
       case Curve::kLeakyRelu:
         return write(terms, to, [slope = slope_](F32 x) { return x < 0 ? x * slope : x; });
+      case Curve::kGelu:
+        return write(terms, to, [](F32 x) { return gelu(x); });
+      case Curve::kGeluTanh:
+        return write(terms, to, [](F32 x) { return gelu_tanh(x); });
     }
   }
 
@@ -111,11 +128,13 @@ class Pointwise final : public Step {
       if (terms.scale) x *= load<F32>(terms.scale + i);
       if (terms.addend) x += load<F32>(terms.addend + 4 * i);
       if (terms.bias) x += load<F32>(terms.bias + i);
-      store(to + 4 * i, canonical(curve(clamp(x, low, high))));
+      x = curve(clamp(x, low, high));
+      if (terms.gate) x *= load<F32>(terms.gate + 4 * i);
+      store(to + 4 * i, canonical(x));
     }
   }
 
-  Operand input_, output_, scale_, addend_, bias_;
+  Operand input_, output_, scale_, addend_, bias_, gate_;
   Length size_;
   size_t channels_;
   float low_, high_;

@@ -25,6 +25,16 @@ GEMMSERVE_INLINE void fetch_ahead(const void* at) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096));
 }
 
+// Calls `work(i, size)` for each vector of so many 32-bit elements. Its size is in bytes.
+template <class Work>
+GEMMSERVE_INLINE void for_vectors(size_t count, const Work& work) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) work(i, kVectorBytes);
+  if (i < count) work(i, (count - i) * 4);
+}
+
+GEMMSERVE_INLINE F32 magnitude(F32 x) { return F32(I32(x) & INT32_MAX); }
+
 // 0, 1, 2, …
 GEMMSERVE_INLINE I32 lane_numbers() {
   I32 numbers{};

@@ -1,4 +1,4 @@
-// Every class of kernels/steps.py, and the function that compiles it.
+// Every kind of step, and the function that compiles it.
 #include <string_view>
 
 #include "core/step.h"
@@ -7,27 +7,36 @@ namespace gemmserve::GEMMSERVE_LAYER {
 
 using Maker = Step*(const Fields&, const Isa&);
 
-Maker make_add, make_average_pool, make_concat, make_conv, make_copy, make_dequantize, make_gemm,
-    make_lookup, make_lstm, make_max_pool, make_pointwise, make_quantize, make_quantize_rows,
-    make_reduce, make_requantize, make_softmax, make_top_k;
+Maker make_add, make_attention, make_average_pool, make_concat, make_conv, make_copy,
+    make_cumulative_sum, make_dequantize, make_gather, make_gemm, make_lookup, make_lstm,
+    make_max_pool, make_normalize, make_pointwise, make_pool_sequences, make_quantize,
+    make_quantize_rotated, make_quantize_rows, make_reduce, make_requantize, make_rotary,
+    make_softmax, make_top_k;
 
 Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
   static constexpr std::pair<std::string_view, Maker*> kMakers[] = {
       {"Add", make_add},
+      {"Attention", make_attention},
       {"AveragePool", make_average_pool},
       {"Concat", make_concat},
       {"Conv", make_conv},
       {"Copy", make_copy},
+      {"CumulativeSum", make_cumulative_sum},
       {"Dequantize", make_dequantize},
+      {"Gather", make_gather},
       {"Gemm", make_gemm},
       {"Lookup", make_lookup},
       {"Lstm", make_lstm},
       {"MaxPool", make_max_pool},
+      {"Normalize", make_normalize},
       {"Pointwise", make_pointwise},
+      {"PoolSequences", make_pool_sequences},
       {"Quantize", make_quantize},
+      {"QuantizeRotated", make_quantize_rotated},
       {"QuantizeRows", make_quantize_rows},
       {"Reduce", make_reduce},
       {"Requantize", make_requantize},
+      {"Rotary", make_rotary},
       {"Softmax", make_softmax},
       {"TopK", make_top_k},
   };

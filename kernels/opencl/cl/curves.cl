@@ -1,7 +1,7 @@
 // The float32 curves of docs/arithmetic.md, rounding by rounding. A device's own exp and tanh
 // would differ from another's in the last bits.
 
-enum { IDENTITY, SIGMOID, TANH, HARD_SWISH, LEAKY_RELU };
+enum { IDENTITY, SIGMOID, TANH, HARD_SWISH, LEAKY_RELU, GELU, GELU_TANH };
 
 // (p, q) such that e^x = p·(1 + q) and p is a power of two, for x from -87 to 0.
 INLINE float2 exp_parts(float x) {
@@ -22,11 +22,35 @@ INLINE float exp_or_zero(float x, float cutoff) {
   return x < cutoff ? 0.0f : parts.x * (parts.y + 1.0f);
 }
 
+INLINE float sigmoid_of(float x) {
+  float e = exp_or_zero(-fabs(x), -87.0f);
+  return (x < 0 ? e : 1.0f) / (e + 1.0f);
+}
+
+// For x from -125 to 0. NaN gives NaN.
+INLINE float power_of_two(float x) {
+  float shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  float series = fma(0.0013264742f, r, 0.009671518f);
+  series = fma(fma(series, r, 0.055507336f), r, 0.24022242f);
+  series = fma(fma(series, r, 0.693147f), r, 1.0f);
+  return series * as_float((as_uint(shifted) + 127) << 23);
+}
+
+INLINE float gelu(float x) {
+  float size = fabs(x) < 6.0f ? fabs(x) : 0.0f;
+  float tail = fma(fma(2.657352e-5f, size, -0.000711013f), size, 0.007885677f);
+  tail = fma(fma(tail, size, -0.053105216f), size, -0.45900184f);
+  tail = fma(fma(tail, size, -1.1511277f), size, -1.0f);
+  return fma(-size, power_of_two(tail), x < 0 ? 0.0f : x);
+}
+
 INLINE float apply_curve(float x, int curve, float slope) {
   if (curve == IDENTITY || isnan(x)) return x;
-  if (curve == SIGMOID) {
-    float e = exp_or_zero(-fabs(x), -87.0f);
-    return (x < 0 ? e : 1.0f) / (e + 1.0f);
+  if (curve == SIGMOID) return sigmoid_of(x);
+  if (curve == GELU) return gelu(x);
+  if (curve == GELU_TANH) {
+    float t = fmax(x, -10.0f);
+    return t * sigmoid_of((t * t * 0.044715f + 1.0f) * t * 1.5957692f);
   }
   if (curve == TANH) {
     float2 parts = exp_parts(fmin(fabs(x), 10.0f) * -2.0f);

@@ -86,7 +86,7 @@ typedef struct {
 
 KERNEL(THREADS)
 pointwise(global const float* input, global const float* scale, global const float* addend,
-          global const float* bias, global float* output, Pointwise p) {
+          global const float* bias, global const float* gate, global float* output, Pointwise p) {
   uint i = own_task(p.span);
   if (i >= p.span.end) return;
   uint channel = modulo(i, p.channels);
@@ -94,7 +94,8 @@ pointwise(global const float* input, global const float* scale, global const flo
   if (scale) x *= scale[channel];
   if (addend) x += addend[i];
   if (bias) x += bias[channel];
-  output[i] = canonical(apply_curve(bound(x, p.low, p.high), p.curve, p.slope));
+  x = apply_curve(bound(x, p.low, p.high), p.curve, p.slope);
+  output[i] = canonical(gate ? x * gate[i] : x);
 }
 
 typedef struct {

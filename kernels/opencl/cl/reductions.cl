@@ -67,22 +67,29 @@ typedef struct {
   uint number;
 } QuantizeRows;
 
+// Also stores the scale, and reports a row that has none. The whole work-group must call it.
+INLINE float find_row_scale(global const float* row, Member m, global float* scales,
+                            global uint* failure, uint number, local long* shares) {
+  int largest = 0;  // as bits, which put NaN above infinity
+  EACH_OF_ROW(i, m) largest = max(largest, as_int(row[i]) & INT_MAX);
+  largest = (int)combine(largest, true, m.team, shares);
+  float scale = as_float(largest) / 127.0f;
+  if (scale < FLT_MIN) scale = 1.0f;
+  if (m.index == 0 && m.length) {
+    scales[m.row] = scale;
+    if (largest >= as_int(INFINITY)) report(failure, number);
+  }
+  return scale;
+}
+
 KERNEL(THREADS)
 quantize_rows(global const float* input, global char* output, global float* scales,
               global uint* failure, QuantizeRows p) {
   local long shares[THREADS];
   Member m = join(p.teams);
   uint start = m.row * m.length;
-  int largest = 0;  // as bits, which put NaN above infinity
-  EACH_OF_ROW(i, m) largest = max(largest, as_int(input[start + i]) & INT_MAX);
-  largest = (int)combine(largest, true, m.team, shares);
-  float scale = as_float(largest) / 127.0f;
-  if (scale < FLT_MIN) scale = 1.0f;
+  float scale = find_row_scale(input + start, m, scales, failure, p.number, shares);
   EACH_OF_ROW(i, m) output[start + i] = round_into(input[start + i] / scale, 0, -127, 127);
-  if (m.index == 0 && m.length) {
-    scales[m.row] = scale;
-    if (largest >= as_int(INFINITY)) report(failure, p.number);
-  }
 }
 
 // Between a float's bits and an int that sorts as the float does, either way.

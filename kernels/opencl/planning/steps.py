@@ -18,6 +18,7 @@ from gemmserve.kernels.opencl.planning import fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.lstm import plan_lstm
 from gemmserve.kernels.opencl.planning.products import plan_conv, plan_gemm
+from gemmserve.kernels.opencl.planning.transformers import TRANSFORMER_STEPS
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
 from gemmserve.kernels.opencl.source.records import RULE_NONE, TYPE_CODES, ceil_div, divisor
 from gemmserve.kernels.stage import type_range
@@ -136,7 +137,7 @@ def _pointwise(builder: ScheduleBuilder, step: steps.Pointwise) -> None:
         "pointwise",
         step.input.size,
         step.output,
-        [step.input, step.scale, step.addend, step.bias, step.output],
+        [step.input, step.scale, step.addend, step.bias, step.gate, step.output],
         channels=divisor(step.input.shape[-1]),
         low=step.low,
         high=step.high,
@@ -272,4 +273,5 @@ _BY_KIND: dict[type[steps.Step], Callable[[ScheduleBuilder, Any], str | None]] =
     steps.MaxPool: _pool,
     steps.AveragePool: _average_pool,
     steps.Lstm: plan_lstm,
+    **TRANSFORMER_STEPS,
 }

@@ -56,7 +56,8 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
 
 @cache
 def steps_module(tuning: Tuning) -> Module:
-    return _module(tuning, False, tuning.group, "curves elementwise reductions lstm pack")
+    files = "curves elementwise reductions lstm pack transformers attention"
+    return _module(tuning, False, tuning.group, files)
 
 
 @cache

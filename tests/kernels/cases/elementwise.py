@@ -210,7 +210,7 @@ def pointwise(draw, large=False):
     x = draw.floats(shape) * draw.real(*draw.pick((1, 4), (1e-3, 100), (1e-30, 1e30)), shape)
     low, high = draw.float_limits()
     return steps.Pointwise(
-        input=draw.operand(draw.sprinkle(x, [*SPECIAL_FLOATS, -87, -87.001, -3, 3, 10])),
+        input=draw.operand(draw.sprinkle(x, [*SPECIAL_FLOATS, -87, -87.001, -3, 3, -6, 10])),
         scale=draw.parameter(draw.floats(shape[1])) if draw.chance(0.3) else None,
         addend=draw.operand(draw.values(FLOAT32, shape)) if draw.chance(0.3) else None,
         bias=draw.parameter(draw.floats(shape[1])) if draw.chance(0.3) else None,
@@ -218,6 +218,7 @@ def pointwise(draw, large=False):
         high=high,
         curve=draw.pick(*steps.Curve),
         slope=draw.pick(0.0, draw.real(0.01, 2), -0.5),
+        gate=draw.operand(draw.values(FLOAT32, shape)) if draw.chance(0.2) else None,
         output=Buffer(FLOAT32, shape),
     )
 
