@@ -31,8 +31,9 @@ class Value:
 
     buffer: Buffer
     info: TensorInfo
-    untyped: bool = False  # bare numbers in a request; see Builder.as_type
+    untyped: bool = False  # bare integers in a request; see Builder.as_type
     literal: Array | None = None  # those numbers as they were typed, if they are a constant
+    is_zero: bool = False  # described without data, where that stands for real zeros
 
     @classmethod
     def constant(cls, tensor: Tensor) -> Value:
@@ -85,7 +86,7 @@ class Builder:
         return Value.stored(member)
 
     def as_type(self, value: Value, dtype: DType, field: str) -> Value:
-        """Has bare numbers read as `dtype`. Any other value is returned as it is."""
+        """Has bare integers read as `dtype`. Any other value is returned as it is."""
         if not value.untyped:
             return value
         if value.literal is not None:

@@ -158,7 +158,7 @@ def _bind(builder: Builder, source: Source, field: str) -> Value:
     if isinstance(source, Zeros):
         info = source.info
         zero = Constant.of(along_axis(info, info.zero_point).astype(info.dtype))
-        return Value(builder.broadcast(zero, info.shape), info)
+        return Value(builder.broadcast(zero, info.shape), info, is_zero=True)
     if isinstance(source, Untyped):
         floats = Constant.of(convert(source.data, FLOAT32, field).copy())
         return Value(floats, source.info, untyped=True, literal=source.data)

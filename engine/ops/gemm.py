@@ -88,7 +88,8 @@ class Gemm(StagedOperator):
 
     def _target(self, shape: Shape) -> Target:
         if self.top_k is not None:
-            lists = max(np.size(self.output.scale), np.size(self.output.zero_point)) > 1
+            stated = (self.output.scale, self.output.zero_point)
+            lists = any(np.iterable(values) and len(values) > 1 for values in stated)
             if lists and self.output.axis in (-1, len(shape) - 1):
                 complaint = "cannot rank results that each have their own scale"
                 raise invalid("top_k", f"{complaint}; ask for float32 output")
@@ -103,6 +104,7 @@ class Gemm(StagedOperator):
         # Only one block of rows has its scores in memory at a time.
         axis = int(np.argmax(shape[:-1]))
         spans = blocks.spans(builder, shape[axis], 4 * math.prod(shape), _SCORES_AT_ONCE)
+        builder.tabulate(shape[-1] * (len(spans) - 1) // 16)  # each has a copy of the scales
         ranked = []
         for span in spans:
             part = self._block(builder, axis - len(shape), span)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert, product
@@ -19,7 +17,7 @@ def best(
 ) -> tuple[Value, Value]:
     """The results and their indices. `target` has their shape, with k as its last length."""
     k, rising = target.final.shape[-1], target.activation.is_rising
-    by_column = np.size(sums.weight_scale) > 1
+    by_column = sums.weight_scale is not None and sums.weight_scale.size > 1
     if target.is_raw and by_column:
         complaint = "cannot rank results that each have their own scale; ask for float32 output"
         raise invalid("top_k", complaint)

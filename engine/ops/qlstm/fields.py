@@ -14,7 +14,7 @@ from gemmserve.engine.compile.operator import Operand, Operator, tensor_fields
 from gemmserve.engine.errors import invalid, shorten, suggest
 from gemmserve.engine.store.record import Member, select
 from gemmserve.engine.tensors.operands import lower_keys, read_operand
-from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, Constant, DType
 
 STATE_TYPES = {"output_state_in": INT8, "cell_state_in": INT16}
@@ -92,10 +92,13 @@ class QlstmFields(Operator):
                 cure = 'to start from zero, send its quantization alone, as {"scale": …}'
                 raise invalid(name, f"is missing; {cure}", "missing_field")
             if isinstance(merged[name], Mapping):
-                known = quantization_of(stored[name].info) if name in stored else {}
-                merged[name] = _zero_state(lower_keys(merged[name]) or known, dtype, name)
+                merged[name] = _zero_state(merged[name], dtype, name)
             if name in stored:
-                merged[name] = conform(merged[name], stored[name].info, name)
+                state = conform(sent := merged[name], stored[name].info, name)
+                if sent.is_zero and state is not sent:  # its zero point may be known only now
+                    zeros = builder.filled(state.dtype, state.shape, int(state.info.zero_point))
+                    state = Value(zeros, state.info)
+                merged[name] = state
         return merged
 
     @classmethod
@@ -146,7 +149,7 @@ def _zero_state(quantization: Mapping[str, Any], dtype: DType, field: str) -> Va
     """One real zero, which stands for a state of any shape."""
     info = read_operand({"dtype": dtype, **lower_keys(quantization), "shape": []}, field)
     assert isinstance(info, TensorInfo)
-    return Value(Constant.of(np.array(info.zero_point, info.dtype)), info)
+    return Value(Constant.of(np.array(info.zero_point, info.dtype)), info, is_zero=True)
 
 
 def _number(member: Member, field: str) -> float | int:

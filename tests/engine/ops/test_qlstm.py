@@ -227,7 +227,8 @@ def test_one_state_without_the_other_is_refused(engine, sent):
     with refused(other, "both", "missing_field"):
         run()
     zeros = np.full_like(GOOD[other].data, GOOD[other].zero_point)
-    assert_same(run(**{other: {}}), run(**{other: zeros}))
+    for without_data in ({}, TensorInfo(zeros.shape, zeros.dtype)):
+        assert_same(run(**{other: without_data}), run(**{other: zeros}))
 
 
 def test_input_of_another_quantization_is_converted(engine):

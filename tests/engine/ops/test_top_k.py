@@ -78,7 +78,7 @@ def test_blocks_of_rows_give_what_one_ranking_does(engine, monkeypatch, fields, 
 def test_the_scores_of_all_queries_need_not_fit_in_memory():
     rng = np.random.default_rng(2)
     rows = rng.standard_normal((5000, 64), f32)
-    with Engine(devices="cpu", threads=2, max_scratch_size="2MiB") as engine:
+    with Engine(devices="cpu", threads=2, max_scratch_size="4MiB") as engine:
         engine.weights.put("rows", rows, quantize="int8", axis=0)
         best = engine.gemm(rows[:1000], "rows", transpose_b=True, top_k=3)
     assert_array_equal(best["indices"].data[:, 0], np.arange(1000))
@@ -87,6 +87,12 @@ def test_the_scores_of_all_queries_need_not_fit_in_memory():
 def test_more_scores_than_a_tensor_can_hold_are_allowed(engine):
     a, b = TensorInfo((20_000, 64)), TensorInfo((64, 200_000), "int8", 0.1)
     assert engine.validate("gemm", a=a, b=b, top_k=10)["indices"].shape == (20_000, 10)
+
+
+def test_the_scales_of_all_blocks_count_as_scratch_memory(engine):
+    a, b = TensorInfo((10_000, 1)), TensorInfo((1, 10_000_000), "int8", 0.1)
+    with refused(None, "a scale for every channel", "too_large"):
+        engine.validate("gemm", a=a, b=b, top_k=1)
 
 
 def test_top_k_above_the_number_of_columns_gives_them_all(api):
