@@ -9,10 +9,21 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator
 
+from gemmserve.kernels.cpu import memory_limit
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _BUCKET = re.compile(r"s3://?([\w.-]+(/.*)?)", re.IGNORECASE)  # a Path keeps only one slash
 
 Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def memory_share() -> int:
+    """The default of each budget: the pool, scratch memory, and a server's requests in progress.
+
+    The three leave a quarter of the container or machine, and at least 256 MiB, for all else.
+    """
+    limit = memory_limit()
+    return max(min(2 * GIB, limit // 4, (limit - 256 * MIB) // 3), 32 * MIB) // MIB * MIB
 
 
 def _device_list(text: object) -> object:
@@ -68,11 +79,19 @@ class EngineSettings(BaseModel):
         None, description="An OpenCL kernel path to use in place of the best; see docs/devices.md."
     )
     memory_budget: Size = Field(
-        ByteSize(2 * GIB), description="Prepared weights and functions kept on each device."
+        default_factory=lambda: ByteSize(memory_share()),
+        description="Prepared weights and compiled plans kept on each device. By default 2 GiB, "
+        "or less where there is under 8 GiB of memory.",
     )
-    max_output_size: Size = Field(ByteSize(512 * MIB), description="The results of one request.")
+    max_output_size: Size = Field(
+        default_factory=lambda: ByteSize(memory_share() // 4),
+        description="The results of one request. By default 512 MiB, or less where there is under "
+        "8 GiB of memory.",
+    )
     max_scratch_size: Size = Field(
-        ByteSize(2 * GIB), description="The intermediate tensors of all that runs on a device."
+        default_factory=lambda: ByteSize(memory_share()),
+        description="The intermediate tensors of all that runs on a device. By default 2 GiB, or "
+        "less where there is under 8 GiB of memory.",
     )
     max_operations: float = Field(
         1e13, gt=0, description="The arithmetic of one request; a multiply-add counts as two."

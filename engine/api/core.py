@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gemmserve.engine.api.models import Models
+from gemmserve.engine.api.samples import sample_forms
 from gemmserve.engine.api.weights import Weights
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
@@ -31,7 +33,7 @@ class Core:
         self.store = Store(settings.store, settings.store_refresh, self._retire)
         self.catalogs = self.store.catalogs
         self.weights = Weights(self.catalogs["weights"])
-        self.plans = self.planner = PlanCache(settings, self.catalogs)
+        self.plans = PlanCache(settings, self.catalogs)
         self.no_gpu: str | None = None  # why there is none, and how to get one
         if devices is None:
             cpu = CpuDevice(settings)
@@ -63,7 +65,11 @@ class Core:
         devices = [
             {**queue.device.describe(), "waiting": len(queue)} for queue in self.manager.queues
         ]
-        return {"devices": devices} | ({"no_gpu": self.no_gpu} if self.no_gpu else {})
+        pool = self.plans.pool
+        plans = {"bytes": pool.nbytes, "budget": pool.budget, "count": len(pool)}
+        return {"devices": devices, "plans": plans} | (
+            {"no_gpu": self.no_gpu} if self.no_gpu else {}
+        )
 
     def why_unready(self) -> str | None:
         kinds = ("cpu", "opencl") if "opencl" in self.settings.devices else ("cpu",)
@@ -86,8 +92,7 @@ class Core:
             if kind == "models":
                 self.models.describe(name)
             else:
-                for member in record.members.values():
-                    member.load()
+                self._preload_weights(record)
             records.append(record)
         if not records:
             raise GemmserveError("no weights and no model have this name", "not_found")
@@ -97,6 +102,16 @@ class Core:
         """Accepted jobs have `timeout` seconds to finish, and are then stopped."""
         self.store.close()
         self.manager.close(timeout)
+
+    def _preload_weights(self, record: Record) -> None:
+        for member in record.members.values():
+            member.load()  # which verifies it
+        for form, nbytes in sample_forms(record):
+            # A guess may be wrong, so it neither fails the name nor evicts what is in use.
+            pools = [device.pool for device in self.manager.devices]
+            if all(pool.nbytes + nbytes <= pool.budget for pool in pools):
+                with suppress(GemmserveError):
+                    self.manager.prepare(self.plans.get(form))
 
     def _retire(self, record: Record) -> None:
         self.plans.pool.retire(record)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gemmserve.engine.compile.form import Input, Place, places
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid, unknown_field
+from gemmserve.engine.runtime.interrupts import LONG, interruptibly
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.tensors.operands import read_data
 from gemmserve.engine.tensors.tensor import Tensor, tensor_of
+from gemmserve.kernels.backend import Executable, StopFlag
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import Signature
 
@@ -28,7 +32,9 @@ class Function:
         self._plan = plan
         self._manager = manager
         self._device, configured = manager.prepare(plan)
-        self._run = configured.executable.run
+        executable = configured.executable
+        is_long = self._device.forecast(plan).full > LONG
+        self._run = partial(_run_interruptibly, executable) if is_long else executable.run
         names = [sys.intern(str(place)) for place in plan.places]
         self._match = Signature(names, plan.program.inputs).match
         self._only = next(iter(plan.results.values())) if len(plan.results) == 1 else None
@@ -73,3 +79,11 @@ class Function:
         if given:
             raise invalid(str(next(iter(given))), "was not configured as an input")
         return arrays
+
+
+def _run_interruptibly(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
+    stop = StopFlag()
+    try:
+        return interruptibly(lambda: executable.run_timed(inputs, stop)[0])
+    finally:
+        stop.set()  # after Ctrl-C, it is still running

@@ -69,12 +69,22 @@ class Builder:
         self.resolve = resolve
         self.inputs: list[Buffer] = []
         self.steps: list[Step] = []
+        self.varying: list[tuple[set[object], int]] = []  # what `vary` was told
         self.scratch_bytes = 0  # of the finished program
         self._tabulated = 0
 
     def input(self, info: TensorInfo, field: str, untyped: bool = False) -> Value:
         self.inputs.append(self.allocate(info.dtype, info.shape, field))
         return Value(self.inputs[-1], info, untyped)
+
+    def vary(self, *inputs: Value, least_capacity: int = 4) -> None:
+        """Declares that the first axes of these inputs are one count, which may be any number.
+
+        The operator must lower alike for every count, so that one program can serve all of them
+        up to its capacity. `Lowered.row_fields` says as much of an operator that declares nothing.
+        """
+        assert least_capacity > 1
+        self.varying.append(({value.buffer.memory for value in inputs}, least_capacity))
 
     def stored(self, reference: str, field: str) -> Value:
         record, key = self.resolve("weights", reference, field)
@@ -192,21 +202,21 @@ class Builder:
             unclaimed.discard(buffer.memory)
             outputs.append(buffer.reshape(*value.shape))
         program = Program(tuple(self.inputs), tuple(outputs), fuse(self.steps, outputs))
-        self._check_limits(program)
-        return program
-
-    def _check_limits(self, program: Program) -> None:
-        limits, nbytes = self.limits, sum(buffer.nbytes for buffer in program.outputs)
-        if nbytes > limits.max_output_size:
-            raise too_large("the result", nbytes, limits.max_output_size, "max_output_size")
-        if program.operations > limits.max_operations:
-            raise GemmserveError(
-                f"the request takes {program.operations:.3g} operations, over the limit of "
-                f"{limits.max_operations:.3g}; send less at once, or raise --max-operations",
-                "too_large",
-            )
+        check_limits(self.limits, sum(buffer.nbytes for buffer in outputs), program.operations)
         self.scratch_bytes = plan_arena(program).nbytes
         self.reserve("the request's scratch memory", self.scratch_bytes)
+        return program
+
+
+def check_limits(limits: EngineSettings, result_bytes: int, operations: int) -> None:
+    if result_bytes > limits.max_output_size:
+        raise too_large("the result", result_bytes, limits.max_output_size, "max_output_size")
+    if operations > limits.max_operations:
+        raise GemmserveError(
+            f"the request takes {operations:.3g} operations, over the limit of "
+            f"{limits.max_operations:.3g}; send less at once, or raise --max-operations",
+            "too_large",
+        )
 
 
 def check_size(shape: Sequence[int], field: str | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -46,6 +46,13 @@ class Zeros(NamedTuple):
     info: TensorInfo
 
 
+class Varying(NamedTuple):
+    """Inputs whose first axes are one count, such as of rows or tokens, that may be any number."""
+
+    places: tuple[Place, ...]
+    least_capacity: int = 1
+
+
 Source = Input | Zeros | str | Tensor | Untyped
 
 
@@ -62,14 +69,39 @@ class Form:
         )
         return self.operator, sources, _freeze(self.options)
 
-    def with_rows(self, fields: tuple[str, ...], rows: int) -> Form:
-        """The same request, with another length for the first axis of these fields' tensors."""
+    def outline(self) -> Hashable:
+        """Equal for forms that differ only in the lengths of their inputs' first axes."""
+        places = tuple(place for place in self.sources if self._resizable(place))
+        return self.resized([Varying(places)], [1]).key()
+
+    def counts(self, varying: Sequence[Varying]) -> tuple[int, ...] | None:
+        """The length that each group of inputs has in common. None if one has no such length."""
+        counts = []
+        for group in varying:
+            sources = [self._resizable(place) for place in group.places]
+            count, *others = {source.info.shape[0] if source else 0 for source in sources} or {0}
+            if others or not count:
+                return None
+            counts.append(count)
+        return tuple(counts) or None
+
+    def resized(self, varying: Sequence[Varying], counts: Sequence[int]) -> Form:
+        """The same request with other counts."""
         sources = dict(self.sources)
-        for place, source in self.sources.items():
-            if place.field in fields and isinstance(source, Input):
-                info = reshaped(source.info, (rows, *source.info.shape[1:]), source.info.axis)
+        for group, count in zip(varying, counts, strict=True):
+            for place in group.places:
+                source = self._resizable(place)
+                assert source, place
+                info = reshaped(source.info, (count, *source.info.shape[1:]), source.info.axis)
                 sources[place] = source._replace(info=info)
         return replace(self, sources=sources)
+
+    def _resizable(self, place: Place) -> Input | None:
+        """Rows can come and go only if they arrive with the request and share one quantization."""
+        source = self.sources.get(place)
+        if isinstance(source, Input) and source.info.shape and source.info.axis != 0:
+            return source
+        return None
 
 
 def split(

@@ -10,18 +10,19 @@ from functools import cached_property
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Resolver, Value
-from gemmserve.engine.compile.form import Form, Input, Place, Source, Zeros
-from gemmserve.engine.compile.operator import Lowered
+from gemmserve.engine.compile.form import Form, Input, Place, Source, Varying, Zeros
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.dtypes import convert
 from gemmserve.engine.tensors.operands import Untyped
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant
+from gemmserve.kernels.cpu import default_float_mode
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.steps import Product, leaves
 
-_BYTES_PER_STEP = 4096  # of Python objects, roughly
+_BYTES_PER_PLAN, _BYTES_PER_TENSOR, _BYTES_PER_STEP = 4096, 1536, 4096  # of Python objects
+_COPIES_IN_KEYS = 4  # of each list of scales, with the list itself
 _BYTES_PER_LETTER = 16  # of its options and references, which may be padded to any length
 _serials = itertools.count()
 
@@ -30,7 +31,11 @@ Resolved = dict[tuple[str, str], tuple[Record, str | None]]
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A valid form with the stored contents that it names, lowered to a program."""
+    """A valid form with the stored contents that it names, lowered to a program.
+
+    The program may be shaped for a capacity, and shared with the plans of other sizes. All else
+    describes this form's own size.
+    """
 
     form: Form
     program: Program
@@ -38,9 +43,11 @@ class Plan:
     device: str
     resolved: Resolved
     row_fields: tuple[str, ...]
+    varying: tuple[Varying, ...]
+    operations: int
     scratch_bytes: int
     writers: Mapping[object, str]
-    serial: int = field(default_factory=lambda: next(_serials))  # its key in the devices' pools
+    serial: int = field(default_factory=lambda: next(_serials))  # its program's key in the pools
 
     @cached_property
     def records(self) -> tuple[Record, ...]:
@@ -49,10 +56,6 @@ class Plan:
     @property
     def is_current(self) -> bool:
         return all(record.current for record in self.records)
-
-    @cached_property
-    def memo(self) -> dict[Hashable, object]:
-        return {}
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -77,13 +80,22 @@ class Plan:
         return [index for index, place in enumerate(self.places) if place.field in self.row_fields]
 
     @cached_property
+    def row_axis(self) -> Varying:
+        return _row_axis(self.form, self.row_fields)
+
+    @cached_property
     def rows(self) -> int:
-        return self.program.inputs[self.row_inputs[0]].shape[0] if self.row_inputs else 1
+        return self.inputs[self.row_inputs[0]].shape[0] if self.row_inputs else 1
 
     @cached_property
     def family(self) -> Hashable:
         """Equal for plans that differ only in their rows."""
-        return self.form.with_rows(self.row_fields, 1).key(), self.records
+        return self.form.resized([self.row_axis], [1]).key(), self.records
+
+    @cached_property
+    def fill(self) -> float:
+        """The share of its program's work that this size needs."""
+        return self.operations / self.program.operations
 
     @cached_property
     def has_float_sums(self) -> bool:
@@ -96,17 +108,26 @@ class Plan:
 
     @cached_property
     def io_bytes(self) -> int:
-        return self.result_bytes + sum(self.program.inputs[i].nbytes for i in self.row_inputs)
+        return self.result_bytes + sum(self.inputs[i].nbytes for i in self.row_inputs)
 
     @cached_property
     def nbytes(self) -> int:
+        """About the memory that it holds."""
+        steps = self.program.steps
+        arrays = {id(array): array.nbytes for array in leaves(steps, np.ndarray)}
+        # Twice, for the copies in small constants.
+        return self.form_bytes + 2 * sum(arrays.values()) + _BYTES_PER_STEP * len(steps)
+
+    @property
+    def form_bytes(self) -> int:
+        """The same without its program."""
         described = [s.info for s in self.form.sources.values() if not isinstance(s, str)]
-        lists = [(info.scale, info.zero_point) for info in (*described, *self.results.values())]
-        arrays = leaves((self.program.steps, *lists), np.ndarray)
-        # Twice, for the copies in the key and in small constants.
+        infos = (*described, *self.results.values())
+        lists = leaves(tuple((info.scale, info.zero_point) for info in infos), np.ndarray)
         return (
-            2 * sum(array.nbytes for array in arrays)
-            + _BYTES_PER_STEP * (len(self.program.steps) + len(described))
+            _BYTES_PER_PLAN
+            + _BYTES_PER_TENSOR * len(infos)
+            + _COPIES_IN_KEYS * sum(array.nbytes for array in lists)
             + _BYTES_PER_LETTER * len(str([self.form.options, *self.resolved]))
         )
 
@@ -119,11 +140,13 @@ class Plan:
         ]
 
 
-Planner = object
-
-
 def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
     """Raises what is wrong with the form. `resolve` is asked once for each name."""
+    with default_float_mode():  # a caller's flush-to-zero mode must not change derived scales
+        return _lower(form, limits, resolve)
+
+
+def _lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
     resolved: Resolved = {}
 
     def resolve_once(kind: str, reference: str, field: str) -> tuple[Record, str | None]:
@@ -133,8 +156,10 @@ def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
 
     builder = Builder(limits, resolve_once)
     fields = dict(form.options)
+    memory: dict[Place, object] = {}
     for place, source in form.sources.items():
         value = _bind(builder, source, str(place))
+        memory[place] = value.buffer.memory
         if place.within is None:
             fields[place.field] = value
         elif isinstance(place.within, int):
@@ -143,11 +168,30 @@ def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
             fields.setdefault(place.field, {})[place.within] = value
     request = form.operator.parse(form.operator.complete(fields, builder))
     lowered = request.lower(builder)
-    results = {name: value.info for name, value in lowered.results.items()}
     program = builder.finish(lowered.results)
-    rows, scratch = _row_fields(form, lowered), builder.scratch_bytes
-    writers = lowered.writers or {}
-    return Plan(form, program, results, request.device, resolved, rows, scratch, writers)
+    rows = _row_axis(form, lowered.row_fields)
+    row_fields = lowered.row_fields if form.counts([rows]) else ()
+    varying = [
+        Varying(tuple(place for place in memory if memory[place] in memories), least_capacity)
+        for memories, least_capacity in builder.varying
+    ] or [rows] * bool(row_fields)
+    return Plan(
+        form=form,
+        program=program,
+        results={name: value.info for name, value in lowered.results.items()},
+        device=request.device,
+        resolved=resolved,
+        row_fields=row_fields,
+        varying=tuple(varying) if form.counts(varying) else (),
+        operations=program.operations,
+        scratch_bytes=builder.scratch_bytes,
+        writers=lowered.writers or {},
+    )
+
+
+def lower_like(plan: Plan, form: Form, limits: EngineSettings) -> Plan:
+    """Lowers another size of a plan's form, with the very same stored contents."""
+    return lower(form, limits, lambda kind, reference, _: plan.resolved[kind, reference])
 
 
 def _bind(builder: Builder, source: Source, field: str) -> Value:
@@ -166,8 +210,5 @@ def _bind(builder: Builder, source: Source, field: str) -> Value:
     return Value(Constant.of(source.data.copy()), source.info)
 
 
-def _row_fields(form: Form, lowered: Lowered) -> tuple[str, ...]:
-    """Rows can be regrouped only if they arrive with the request and share one quantization."""
-    sources = [s for place, s in form.sources.items() if place.field in lowered.row_fields]
-    movable = all(isinstance(source, Input) and source.info.axis != 0 for source in sources)
-    return lowered.row_fields if sources and movable else ()
+def _row_axis(form: Form, fields: tuple[str, ...]) -> Varying:
+    return Varying(tuple(place for place in form.sources if place.field in fields))

@@ -76,8 +76,7 @@ def _time(backend: Backend, trial: Trial) -> tuple[float, Timing]:
 
 
 def _compile(backend: Backend, program: Program) -> Executable:
-    scratch: Pool[Executable] = Pool(1 << 40)
-    return scratch.get(None, lambda cache: backend.compile(program, cache))
+    return Pool[Executable].unbounded().get(None, lambda cache: backend.compile(program, cache))
 
 
 def _product(a: Array, b: Array) -> Trial:

@@ -16,7 +16,6 @@ _BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it al
 
 class CpuDevice(Device):
     kind = "cpu"
-    float_sums_ignore_rows = True
 
     def __init__(self, settings: EngineSettings) -> None:
         assert settings.threads, "Core fills in the default"

@@ -13,6 +13,7 @@ from gemmserve.engine.runtime.forecast import Forecast, Rates
 from gemmserve.engine.runtime.pool import Pool
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
+from gemmserve.kernels.cpu import default_float_mode
 from gemmserve.kernels.program import Program
 
 _BYTES_PER_STEP = 1024  # what an executable holds besides the arrays that it counts, roughly
@@ -38,8 +39,6 @@ class Device(ABC):
 
     kind: str
     rates: Rates
-    # Whether a row's float32 sums come out the same in any batch, so that batching is invisible.
-    float_sums_ignore_rows = False
 
     def __init__(self, id: str, name: str, slots: int, memory_budget: int) -> None:
         self.id = id
@@ -101,10 +100,6 @@ class Device(ABC):
                 self.forecasts[plan.program] = forecast
         return forecast
 
-    def can_regroup(self, plan: Plan) -> bool:
-        """Whether a plan's rows give the same bytes here in any batch or slice."""
-        return bool(plan.row_fields) and (self.float_sums_ignore_rows or not plan.has_float_sums)
-
     def batch_share(self, plan: Plan) -> float:
         """The share of a batch that one job takes. Over a half, it finds no company of its size."""
         return plan.io_bytes / _BATCH_BYTES
@@ -129,7 +124,8 @@ class Device(ABC):
         backend, steps = self.backend, plan.program.steps
         if backend is None:
             raise DeviceFaultError(self.problem)
-        executable = backend.compile(plan.program, cache)
+        with default_float_mode():  # loading a constant may compute it
+            executable = backend.compile(plan.program, cache)
         main = max(range(len(steps)), key=lambda index: steps[index].operations)
         nbytes = executable.nbytes + _BYTES_PER_STEP * len(steps)
         configured = Configured(executable, executable.kernels[main], plan.records, nbytes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gemmserve.kernels.buffers import FLOAT32, Constant
 from gemmserve.kernels.program import Program
@@ -12,27 +12,41 @@ _PREPARE_RATE = 1e9  # bytes a second to read, verify, pack and upload weights
 _TRUSTED_AFTER = 3  # runs; the first ones pay for cold caches and new allocations
 
 
-@dataclass
+@dataclass(slots=True)
 class Forecast:
-    """One plan on one device that it has to itself, in seconds."""
+    """One program on one device that it has to itself, in seconds.
 
-    seconds: float
+    A `fill` is the share of the program's capacity that a run uses.
+    """
+
+    full: float  # a run at its capacity
     prepare: float  # more, if its weights are not there yet
-    fixed: float  # the part of `seconds` that is the same for any number of rows
+    fixed: float  # the part of `full`, as first forecast, that is the same for any number of rows
     runs: int = 0
     refusal: str | None = None  # why the device cannot run it at all
+    _fixed_share: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._fixed_share = min(self.fixed / self.full, 1.0)
+
+    def seconds(self, fill: float) -> float:
+        return self.full * self._share(fill)
 
     @property
     def trusted(self) -> bool:
         return self.runs >= _TRUSTED_AFTER
 
-    def observe(self, seconds: float) -> None:
+    def observe(self, seconds: float, fill: float) -> None:
         """Noise only ever adds time, so a faster run counts at once and a slower one slowly."""
         self.runs += 1
-        if self.runs == _TRUSTED_AFTER or (self.trusted and seconds < self.seconds):
-            self.seconds = seconds
+        full = seconds / self._share(fill)
+        if self.runs == _TRUSTED_AFTER or (self.trusted and full < self.full):
+            self.full = full
         elif self.trusted:
-            self.seconds += (min(seconds, 4 * self.seconds) - self.seconds) / 8
+            self.full += (min(full, 4 * self.full) - self.full) / 8
+
+    def _share(self, fill: float) -> float:
+        return self._fixed_share + (1 - self._fixed_share) * fill
 
 
 @dataclass(frozen=True)

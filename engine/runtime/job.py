@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.tensor import Tensor, tensor_of
 from gemmserve.kernels.buffers import Array
 
@@ -23,7 +24,6 @@ class Job:
     deadline: float = math.inf  # by time.perf_counter
     # Called once, on any thread, when `outputs` or `error` is final.
     on_done: Callable[[], object] = lambda: None
-    abandoned: bool = False  # its owner sets this, and what has not yet run is dropped
     context: Context = field(default_factory=copy_context)  # its owner's, for the log
 
     done: bool = False
@@ -42,6 +42,8 @@ class Job:
     cost: float = 0.0  # forecast seconds of what remains
     waiting_since: float = 0.0
     rows_done: int = 0
+    dropped: GemmserveError | None = None  # why its results are unwanted
+    on_dropped: Callable[[], object] | None = None  # set while it runs
     passed_over: tuple[str, ...] = ()  # devices that could not run it
 
     def finish(self, error: Exception | None = None) -> None:

@@ -12,15 +12,24 @@ from weakref import WeakKeyDictionary
 
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
+from gemmserve.engine.runtime.deadlines import Deadlines
 from gemmserve.engine.runtime.device import Configured, Device
+from gemmserve.engine.runtime.interrupts import LONG, interruptibly
 from gemmserve.engine.runtime.job import Job, joined_inputs, share_outputs
 from gemmserve.engine.runtime.placement import choose, eligible
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.runtime.pool import OverBudgetError
-from gemmserve.engine.runtime.queue import TURN, DeviceQueue
+from gemmserve.engine.runtime.queue import TURN, DeviceQueue, closed
 from gemmserve.engine.runtime.recovery import Recovery
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.kernels.backend import DeviceFaultError, NotFiniteError
+from gemmserve.kernels.backend import (
+    DeviceFaultError,
+    Executable,
+    NotFiniteError,
+    StopFlag,
+    StoppedError,
+    Timing,
+)
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.program import Program
 
@@ -38,6 +47,7 @@ class DeviceManager:
         self._max_batch = settings.max_batch
         self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
         self._recovery = Recovery()
+        self._deadlines = Deadlines(self._accepted, self.abandon)
         self._closing = False
         self._uses: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
         for device in devices:
@@ -69,13 +79,22 @@ class DeviceManager:
         finished.acquire()
         job.on_done = finished.release
         queue = self._assign(job, 0.0)
-        if not queue.run_here(job):
-            queue.push(job)
-        finished.acquire()
+        try:
+            ran = (
+                interruptibly(lambda: queue.run_here(job))
+                if job.cost > LONG
+                else queue.run_here(job)
+            )
+            if not ran:
+                self._push(queue, job)
+            finished.acquire()
+        except BaseException:  # such as Ctrl-C
+            self.abandon(job)
+            raise
 
     def submit(self, job: Job) -> None:
         """Queues a job, and returns at once. Its `on_done` tells when it is done."""
-        self._assign(job, HANDOVER).push(job)
+        self._push(self._assign(job, HANDOVER), job)
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
@@ -101,22 +120,44 @@ class DeviceManager:
                     job.finish()
 
     def abandon(self, job: Job) -> None:
-        """Drops what has not run of a job whose result nobody wants."""
-        job.abandoned = True
-        if any(queue.remove(job) for queue in self.queues):
-            job.finish(too_late())
+        """Drops a job whose results nobody wants. If it is running, it stops soon."""
+        self._drop(job, too_late())
 
     def close(self, timeout: float | None = None) -> None:
+        """Waits for the jobs that were accepted, and stops what is left after `timeout` seconds."""
         self._closing = True
-        self._recovery.close()
-        for queue in reversed(self.queues):  # the CPU last, since work falls back to it
-            queue.close()
+        timer = threading.Timer(timeout or 0.0, self._drop_all)
+        if timeout is not None:
+            timer.start()
+        try:
+            self._recovery.close()
+            for queue in reversed(self.queues):  # the CPU last, since work falls back to it
+                queue.close()
+        except BaseException:  # such as Ctrl-C
+            self._drop_all()
+            raise
+        finally:
+            timer.cancel()
         for device in self.devices:
             device.close()
 
+    def _accepted(self) -> list[Job]:
+        return [job for queue in reversed(self.queues) for job in queue.accepted()]
+
+    def _drop(self, job: Job, reason: GemmserveError) -> None:
+        job.dropped = job.dropped or reason
+        if any(queue.remove(job) for queue in self.queues):
+            job.finish(job.dropped)
+        elif on_dropped := job.on_dropped:
+            on_dropped()
+
+    def _drop_all(self) -> None:
+        for job in self._accepted():
+            self._drop(job, closed())
+
     def _assign(self, job: Job, handover: float) -> DeviceQueue:
         if self._closing and not job.passed_over:
-            raise GemmserveError("the engine has been closed", "draining")
+            raise closed()
         plan = job.plan
         # A job counts once, however often it is placed.
         uses = self._uses[plan.program] = self._uses.get(plan.program, 0) + (job.device == "none")
@@ -125,15 +166,21 @@ class DeviceManager:
             candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]
         queue = choose(candidates, plan, uses, handover)
         job.device = queue.device.id
-        job.cost = queue.device.forecast(plan).seconds * (1 - job.rows_done / plan.rows)
+        job.cost = queue.device.forecast(plan).seconds(plan.fill) * (1 - job.rows_done / plan.rows)
         return queue
+
+    def _push(self, queue: DeviceQueue, job: Job, accepted: bool = False) -> None:
+        queue.push(job, accepted)
+        self._deadlines.watch(job)
+        if job.dropped:  # while it was in no queue
+            self._drop(job, job.dropped)
 
     def _take_turn(self, queue: DeviceQueue, jobs: list[Job]) -> None:
         """Finishes each job, or puts it back in a queue."""
         now, wanted = time.perf_counter(), []
         for job in jobs:
-            if job.abandoned or now > job.deadline:
-                job.finish(too_late())
+            if job.dropped or now > job.deadline:
+                job.finish(job.dropped or too_late())
             else:
                 wanted.append(job)
         if len(wanted) > 1 and wanted[0].context.run(self._run_batch, queue, wanted):
@@ -142,7 +189,7 @@ class DeviceManager:
             try:
                 finished = job.context.run(self._run_alone, queue, job)
                 if not finished:
-                    queue.push(job, accepted=True)
+                    self._push(queue, job, accepted=True)
             except Exception as error:
                 # A copy, because another device's thread may take the job before this returns.
                 job.context.copy().run(self._recover, queue.device, job, error)
@@ -172,7 +219,7 @@ class DeviceManager:
     def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
         """Whether the job is complete, or has more slices to go."""
         plan, left = job.plan, job.plan.rows - job.rows_done
-        # A job that never waited runs on its owner's thread, and nobody could cancel it.
+        # A job that never waited runs on its owner's thread, which has nothing else to do.
         rows = min(left, _rows_per_turn(queue.device, plan)) if job.waiting_since else left
         if rows == plan.rows:
             job.outputs = self._execute(queue, plan, job.inputs, [job])
@@ -196,14 +243,14 @@ class DeviceManager:
     def _recover(self, device: Device, job: Job, error: Exception) -> None:
         """Moves a job to another device if the fault was this device's, and else fails it."""
         explained = self.explain(device, job.plan, error)
-        if isinstance(error, DeviceFaultError | MemoryError):
+        if not job.dropped and isinstance(error, DeviceFaultError | MemoryError):
             job.passed_over += (device.id,)
             allowed = (queue.device.id for queue in self._eligible(job.plan.device))
             if set(allowed) - set(job.passed_over):
                 with suppress(GemmserveError):
-                    self._assign(job, 0.0).push(job, accepted=True)
+                    self._push(self._assign(job, 0.0), job, accepted=True)
                     return
-        job.finish(explained)
+        job.finish(job.dropped or explained)
 
     def explain(self, device: Device, plan: Plan, error: Exception) -> Exception:
         """Acts on what went wrong while a plan was prepared or run, and words it for its owner."""
@@ -229,10 +276,10 @@ def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Jo
     device, start = queue.device, time.perf_counter()
     function = device.configure(plan)
     prepared, alone = time.perf_counter(), queue.running <= 1
-    outputs, timing = function.executable.run_timed(inputs)
+    outputs, timing = _run_while_wanted(function.executable, inputs, jobs)
     if alone and queue.running <= 1:
-        device.forecast(plan).observe(time.perf_counter() - prepared)
-    device.operations += plan.program.operations
+        device.forecast(plan).observe(time.perf_counter() - prepared, plan.fill)
+    device.operations += plan.operations
     for job in jobs:
         job.kernel = function.kernel
         job.executions += 1 / len(jobs)
@@ -242,9 +289,31 @@ def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Jo
     return outputs
 
 
+def _run_while_wanted(
+    executable: Executable, inputs: list[Array], jobs: list[Job]
+) -> tuple[list[Array], Timing]:
+    """Raises `StoppedError` soon after the last of the jobs has been dropped."""
+    stop = StopFlag()
+
+    def stop_if_unwanted() -> None:
+        if all(job.dropped for job in jobs):
+            stop.set()
+
+    for job in jobs:
+        job.on_dropped = stop_if_unwanted
+    try:
+        if all(job.dropped for job in jobs):  # while its weights were prepared
+            raise StoppedError
+        return executable.run_timed(inputs, stop)
+    finally:
+        for job in jobs:
+            job.on_dropped = None
+
+
 def _rows_per_turn(device: Device, plan: Plan) -> int:
     forecast = device.forecast(plan)
-    if forecast.seconds < 2 * TURN or not device.can_regroup(plan):
+    seconds = forecast.seconds(plan.fill)
+    if seconds < 2 * TURN or not plan.row_fields:
         return plan.rows
     turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
-    return math.ceil(plan.rows / math.ceil(forecast.seconds / turn))
+    return math.ceil(plan.rows / math.ceil(seconds / turn))

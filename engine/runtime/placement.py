@@ -42,7 +42,8 @@ def choose(
     options: list[tuple[float, DeviceQueue, Forecast]] = []
     contested = math.inf  # a small job has no time to weigh devices that cannot come close
     for queue, forecast in able:
-        if forecast.seconds < contested and queue.has_room(forecast.seconds):
+        seconds = forecast.seconds(plan.fill)
+        if seconds < contested and queue.has_room(seconds):
             finish = _finish(queue, forecast, plan, uses, handover)
             options.append((finish, queue, forecast))
             contested = min(contested, _CLOSE_CALL * finish)
@@ -59,7 +60,7 @@ def _finish(
     queue: DeviceQueue, forecast: Forecast, plan: Plan, uses: int, handover: float
 ) -> float:
     device = queue.device
-    seconds = queue.wait + forecast.seconds + (0.0 if device.kind == "cpu" else handover)
+    seconds = queue.wait + forecast.seconds(plan.fill) + handover * (device.kind != "cpu")
     if device.pool.peek(plan.serial) is None and not device.has_weights(plan):
         # A form that has come n times is expected n more, and shares the cost among them.
         seconds += forecast.prepare / max(uses, 1)

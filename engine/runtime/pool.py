@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -51,6 +52,10 @@ class Pool(Generic[Entry]):
         self._building: dict[Hashable, Future[Entry]] = {}
         self._shared: dict[Hashable, _Shared] = {}
         self._made_from: dict[Record, set[Hashable]] = {}
+
+    @classmethod
+    def unbounded(cls) -> Pool[Entry]:
+        return cls(sys.maxsize)
 
     def __len__(self) -> int:
         return len(self._entries)

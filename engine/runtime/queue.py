@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.device import Device
@@ -17,8 +18,16 @@ SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 _NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
 
 
-class QueueFullError(GemmserveError):
-    pass
+def closed() -> GemmserveError:
+    return GemmserveError("the engine has been closed", "draining")
+
+
+class _Turn(NamedTuple):
+    """The jobs that hold one slot."""
+
+    jobs: list[Job]
+    cost: float
+    scratch: int
 
 
 class DeviceQueue:
@@ -42,7 +51,7 @@ class DeviceQueue:
         self._settings = settings
         self._run = run
         self._waiting: deque[Job] = deque()
-        self._running: list[tuple[float, int]] = []  # each turn's cost, and its first plan's serial
+        self._running: list[_Turn] = []
         self._free_scratch: int = settings.max_scratch_size
         self._short_waiting = 0
         self._changed = threading.Condition(threading.Lock())
@@ -69,26 +78,30 @@ class DeviceQueue:
         """Seconds by which the work already here should delay a new job."""
         return self.backlog * min(1.0, len(self._running) / self.device.slots + len(self._waiting))
 
+    def accepted(self) -> list[Job]:
+        """Every job that waits or runs."""
+        with self._changed:
+            return [*self._waiting, *(job for turn in self._running for job in turn.jobs)]
+
     def run_here(self, job: Job) -> bool:
         """Runs a job on the caller's thread, if a slot is free and nobody is waiting for it."""
         scratch = job.plan.scratch_bytes
         with self._changed:
             if self._waiting or self.running >= self.device.slots or scratch > self._free_scratch:
                 return False
-            self._running.append(turn := (job.cost, job.plan.serial))
-            self._free_scratch -= scratch
+            turn = self._begin_turn([job])
             self.backlog += job.cost
         try:
             self._run(self, [job])
         finally:
-            self._end_turn(turn, scratch)
+            self._end_turn(turn)
         return True
 
     def push(self, job: Job, accepted: bool = False) -> None:
         """A job that was `accepted` before is never turned away for lack of room."""
         with self._changed:
             if self._closed:
-                raise GemmserveError("the engine has been closed", "draining")
+                raise closed()
             if not (accepted or self.has_room(job.cost)):
                 raise GemmserveError(
                     f"{len(self)} requests are already waiting for {self.device.id}; retry shortly",
@@ -117,7 +130,7 @@ class DeviceQueue:
     def batch_with(self, first: Job, others: Collection[Job], seconds: float = TURN) -> list[Job]:
         """A job, and those of the others that can run as one with it within these seconds."""
         jobs = [first]
-        if len(others) < 2 or not self.device.can_regroup(first.plan):
+        if len(others) < 2 or not first.plan.row_fields:
             return jobs
         seconds -= first.cost
         scratch = self._free_scratch - first.plan.scratch_bytes
@@ -163,8 +176,7 @@ class DeviceQueue:
                     return False
                 self._idle += 1
                 self._changed.wait()
-            self._running.append(turn := (sum(job.cost for job in jobs), jobs[0].plan.serial))
-            self._free_scratch -= (scratch := sum(job.plan.scratch_bytes for job in jobs))
+            turn = self._begin_turn(jobs)
             if self._waiting and len(self._running) <= self.device.slots:
                 self._wake()
         now = time.perf_counter()
@@ -173,14 +185,22 @@ class DeviceQueue:
         try:
             self._run(self, jobs)
         finally:
-            self._end_turn(turn, scratch, wake=False)
+            self._end_turn(turn, wake=False)
         return True
 
-    def _end_turn(self, turn: tuple[float, int], scratch: int, wake: bool = True) -> None:
+    def _begin_turn(self, jobs: list[Job]) -> _Turn:
+        turn = _Turn(
+            jobs, sum(job.cost for job in jobs), sum(job.plan.scratch_bytes for job in jobs)
+        )
+        self._running.append(turn)
+        self._free_scratch -= turn.scratch
+        return turn
+
+    def _end_turn(self, turn: _Turn, wake: bool = True) -> None:
         with self._changed:
             self._running.remove(turn)
-            self._free_scratch += scratch
-            self.backlog = self.backlog - turn[0] if self._running or self._waiting else 0.0
+            self._free_scratch += turn.scratch
+            self.backlog = self.backlog - turn.cost if self._running or self._waiting else 0.0
             if wake and self._waiting:
                 self._wake()
 
@@ -188,8 +208,8 @@ class DeviceQueue:
         slots = self.device.slots
         if len(self._running) < slots:
             first, room = next(iter(self._waiting), None), TURN
-        elif len(self._running) == slots and min(self._running)[0] > SHORT:
-            plans = {serial for _, serial in self._running}
+        elif len(self._running) == slots and all(turn.cost > SHORT for turn in self._running):
+            plans = {turn.jobs[0].plan.serial for turn in self._running}
             others = (job for job in self._waiting if job.plan.serial not in plans)
             first, room = next((job for job in others if job.cost <= SHORT), None), SHORT
         else:

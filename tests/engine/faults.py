@@ -1,10 +1,11 @@
 """A backend that records its runs, and fails or stalls on request."""
 
 import threading
+import time
 from dataclasses import replace
 
 from gemmserve.engine.runtime.device import Device
-from gemmserve.kernels.backend import DeviceFaultError
+from gemmserve.kernels.backend import DeviceFaultError, StoppedError
 from tests.serving import RATES, BorrowedDevice
 
 # A hundred times the CPU's speed, for a millisecond's overhead.
@@ -16,16 +17,18 @@ class Scripted:
         self._backend = backend
         self.runs = []  # the shape of each run's first input
         self.failures = []  # raised by the next runs, one each
+        self.compiled = []  # programs
         self.broken = False
         self.wrong = False
         self.refuses = None
-        self.gate = threading.Event()  # runs wait while it is clear
+        self.gate = threading.Event()  # runs wait while it is clear, unless they are stopped
         self.gate.set()
 
     def refusal(self, program):
         return self.refuses or self._backend.refusal(program)
 
     def compile(self, program, cache):
+        self.compiled.append(program)
         return _Executable(self, self._backend.compile(program, cache))
 
     def close(self):
@@ -40,15 +43,19 @@ class _Executable:
     def run(self, inputs):
         return self.run_timed(inputs)[0]
 
-    def run_timed(self, inputs):
+    def run_timed(self, inputs, stop=None):
         script = self._script
+        gate, end = script.gate, time.monotonic() + 30
         script.runs.append(inputs[0].shape)
-        assert script.gate.wait(60)
+        while not gate.wait(0.002):
+            assert time.monotonic() < end
+            if stop and stop.is_set():
+                raise StoppedError
         if script.broken:
             raise DeviceFaultError("an injected fault")
         if script.failures:
             raise script.failures.pop(0)
-        outputs, timing = self._real.run_timed(inputs)
+        outputs, timing = self._real.run_timed(inputs, stop)
         return [output + script.wrong for output in outputs], timing
 
 
@@ -59,11 +66,11 @@ class ScriptedDevice(BorrowedDevice):
         options.setdefault("rates", RATES if id == "cpu" else GPU_RATES)
         self.script = Scripted(backend)
         super().__init__(self.script, id, **options)
-        self.float_sums_ignore_rows = id == "cpu"
 
     def start(self):
         Device.start(self)
         self.script.runs.clear()
+        self.script.compiled.clear()
 
     def measure(self, backend):
         return self.rates

@@ -94,16 +94,16 @@ def test_several_gpus_share_the_load():
 
 
 def test_experience_overrules_the_rates():
-    forecast = Forecast(seconds=1.0, prepare=0, fixed=0)
+    forecast = Forecast(full=1.0, prepare=0, fixed=0)
     for seconds in (9.0, 5.0):  # cold runs
-        forecast.observe(seconds)
-        assert forecast.seconds == 1
-    forecast.observe(3.0)
-    assert forecast.seconds == 3
-    forecast.observe(300.0)  # a hiccup
-    assert forecast.seconds < 5
-    forecast.observe(2.0)
-    assert forecast.seconds == 2
+        forecast.observe(seconds, 1)
+        assert forecast.seconds(1) == 1
+    forecast.observe(3.0, 1)
+    assert forecast.seconds(1) == 3
+    forecast.observe(300.0, 1)  # a hiccup
+    assert forecast.seconds(1) < 5
+    forecast.observe(2.0, 1)
+    assert forecast.seconds(1) == 2
 
 
 def test_a_close_call_is_settled_by_trying_both():
@@ -154,9 +154,7 @@ def test_waiting_requests_run_as_one_with_unchanged_results(backend, kind):
         jobs = [submit(engine, operator, **fields) for operator, fields in requests]
         device.script.gate.set()
         together = [output(job) for job in jobs]
-        # A GPU's float sums depend on the number of rows, so those run as they came.
-        apart = kind == "float32" and id != "cpu"
-        assert [shape[0] for shape in device.script.runs[1:]] == ([1, 3, 1, 20] if apart else [25])
+        assert [shape[0] for shape in device.script.runs[1:]] == [25]
         for (operator, fields), got in zip(requests, together, strict=True):
             assert_array_equal(got, engine._run(operator, fields)["output"].data)
 

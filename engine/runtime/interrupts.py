@@ -1,0 +1,36 @@
+"""Lets Ctrl-C end a long run.
+
+Python raises `KeyboardInterrupt` on the main thread only, and not while that is inside a kernel.
+So the main thread has another make a long run, and waits for it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+LONG = 0.02  # forecast seconds, beside which a hand-over between threads is nothing
+
+Result = TypeVar("Result")
+
+
+def interruptibly(work: Callable[[], Result]) -> Result:
+    """Does the work. If this is interrupted the work goes on, so the caller must stop it."""
+    main = threading.main_thread()
+    # Once the interpreter exits, the main thread counts as ended and executors take no work.
+    if threading.current_thread() is not main or not main.is_alive():
+        return work()
+    return _executor().submit(work).result()
+
+
+@cache
+def _executor() -> ThreadPoolExecutor:
+    """Always the same thread, which keeps its scratch memory from one run to the next."""
+    return ThreadPoolExecutor(1, "gemmserve")
+
+
+os.register_at_fork(after_in_child=_executor.cache_clear)
