@@ -29,7 +29,7 @@ from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
 from examples import resnet
 from gemmserve import Engine, TensorInfo
 from gemmserve.engine.compile.plan import Plan
-from gemmserve.engine.importers.sources import model_bytes
+from gemmserve.engine.importers.sources import model_pieces
 from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas
@@ -84,7 +84,9 @@ def build_peers(
 ) -> Iterator[tuple[str, Run, float]]:
     """Each peer with each form that it can run, and the share of sums that it gets wrong."""
     files = {"": path, "-qdq": path.with_stem(f"{path.stem}-qdq")}
-    forms = {suffix: bytes(model_bytes(file)) for suffix, file in files.items() if file.exists()}
+    forms = {
+        suffix: b"".join(model_pieces(file)) for suffix, file in files.items() if file.exists()
+    }
     for name, (library, build) in PEERS.items():
         if library not in libraries or not re.search(options.peers, name):
             continue
@@ -141,7 +143,7 @@ def show_steps(engine: Engine, plan: Plan, x: Array) -> None:
 def measure(
     engine: Engine, path: Path, libraries: dict[str, str], options: argparse.Namespace
 ) -> Result:
-    model, x = bytes(model_bytes(path)), make_input(engine, path, options)
+    model, x = b"".join(model_pieces(path)), make_input(engine, path, options)
     ours = store(engine, "model", model, x, options.device)
     inputs = dict.fromkeys(engine.models.describe("model").inputs, TensorInfo(x.shape, x.dtype))
     function = engine.configure("infer", model="model", inputs=inputs, device=options.device)

@@ -12,15 +12,19 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.form import check_count
 from gemmserve.engine.compile.operator import Lowered, Operand, Operator
 from gemmserve.engine.errors import GemmserveError, invalid, suggest
-from gemmserve.engine.graph.graph import DYNAMIC, Refusals, TensorSpec, quoted
+from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
+from gemmserve.engine.graph.refusals import quoted
+from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.store.catalog import check_reference
+from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
+from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.steps import Quantize
 
 _Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class Infer(Operator):
-    """Runs a stored ONNX model."""
+    """Runs a stored model."""
 
     name = "infer"
     positional = ("model", "inputs")
@@ -44,27 +48,26 @@ class Infer(Operator):
         return fields
 
     def lower(self, builder: Builder) -> Lowered:
-        # Here, so that onnx is loaded only by a process that has models.
-        from gemmserve.engine.graph.model import Model
-        from gemmserve.engine.graph.walk import Walk
-
         record, _ = builder.resolve("models", check_reference(self.model, "model"), "model")
-        model = Model.of(record, builder.limits)
+        model = open_model(record, builder.limits)
         names = list(model.graph.outputs) if self.outputs is None else self.outputs
         check_count("outputs", len(names))
         for name in names:
             if name not in model.tensor_names:
                 cure = suggest(name, model.graph.outputs)
                 raise invalid("outputs", f"names {quoted(name)}, which the model lacks; {cure}")
-        walk = Walk(model.graph, builder, self._conformed(builder, model.graph.inputs))
-        results = walk.lower(names, refusals := Refusals())
-        refusals.raise_any("the model cannot be run on inputs of these shapes", "inputs")
+        lowering = model.lower(builder, self._conformed(builder, model.graph.inputs), names)
+        results = {name: lowering.result(name) for name in names}
         if self.allow_nan:
             builder.steps = [
                 replace(step, label="") if isinstance(step, Quantize) else step
                 for step in builder.steps
             ]
-        return Lowered(results, ("inputs",) if walk.keeps_rows(names) else (), walk.writers)
+        rows = ("inputs",) if lowering.keeps_rows(names) else ()
+        masks = (
+            f"inputs.{name}" for name, spec in model.graph.inputs.items() if spec.dtype == BOOL
+        )
+        return Lowered(results, rows, lowering.writers, frozenset(masks))
 
     def _conformed(self, builder: Builder, specs: dict[str, TensorSpec]) -> dict[str, Value]:
         for name in self.inputs:
@@ -76,10 +79,13 @@ class Infer(Operator):
             field = f"inputs.{name}"
             if name not in self.inputs:
                 raise invalid(field, "is missing", "missing_field")
-            values[name] = value = builder.as_type(self.inputs[name], spec.dtype, field)
-            if value.dtype != spec.dtype:
+            held = HELD_AS.get(spec.dtype, spec.dtype)
+            values[name] = value = builder.as_type(self.inputs[name], held, field)
+            if value.dtype != held:
                 complaint = f"is {value.dtype}, but the model takes {spec.dtype}; convert it"
                 raise invalid(f"{field}.dtype", complaint)
+            if spec.dtype == BOOL and isinstance(value.buffer, Constant):
+                convert(value.buffer.load(), BOOL, field)  # a request's data is checked as it comes
             if not _fits(value.shape, spec):
                 raise _misshapen(field, value, spec)
         return values

@@ -1,28 +1,26 @@
-"""Stored ONNX models, as an engine's users see them."""
+"""Stored models, as an engine's users see them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-import numpy as np
-
+from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.graph.files import ModelSource, model_bytes
-from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.engine.graph.infer import Infer
+from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec, held
+from gemmserve.engine.graph.model import Model
+from gemmserve.engine.importers import bundles
+from gemmserve.engine.importers.formats import import_model, open_model
+from gemmserve.engine.importers.sources import ModelSource, model_members
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.catalog import Catalog, check_name, check_reference
-from gemmserve.engine.store.record import ALONE, Record
+from gemmserve.engine.store.condition import Condition, read_condition
+from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
-from gemmserve.kernels.buffers import UINT8, Shape
-
-if TYPE_CHECKING:
-    from gemmserve.engine.graph.model import Model
+from gemmserve.kernels.buffers import Array, Shape
 
 
 @dataclass(frozen=True)
@@ -46,8 +44,6 @@ class ModelInfo:
 
 
 class Models:
-    """onnx is imported when the first model is used, so that an idle server stays small."""
-
     def __init__(
         self, catalog: Catalog, settings: EngineSettings, plans: PlanCache, manager: DeviceManager
     ) -> None:
@@ -56,35 +52,46 @@ class Models:
         self._plans = plans
         self._manager = manager
 
-    def put(self, name: str, model: ModelSource) -> str:
+    def put(
+        self,
+        name: str,
+        model: ModelSource,
+        *,
+        if_match: str | None = None,
+        if_none_match: str | None = None,
+    ) -> str:
         """Stores an ONNX file, given its path or its bytes, and returns the digest.
 
         A model that cannot run is refused, and the name keeps what it had.
         """
         check_name(name)
-        return self.store(name, model_bytes(model)).digest
+        condition = read_condition(if_match, if_none_match)
+        return self._store(name, model_members(model), condition).digest
 
     def get(self, name: str) -> bytes:
-        """The ONNX file."""
-        return self._record(name).members[ALONE].load().tobytes()
+        """The file that was stored, or for a model of several, a bundle that `put` takes."""
+        members = self._record(name).members
+        return b"".join(bundles.pack({key: member.map() for key, member in members.items()}))
 
     def describe(self, name: str) -> ModelInfo:
         """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
         record = self._record(name)
-        model = self._model(record)
+        model = open_model(record, self._settings)
         info = _signature(record.name, record.digest, model)
-        form, _ = split(Infer, {"model": name, "inputs": model.sample_inputs()}, Purpose.VALIDATE)
+        if (sample := model.interface.sample) is None:
+            return info
+        form, _ = split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)
         try:
             plan = self._plans.get(form)
+            device, configured = self._manager.prepare(plan)
         except GemmserveError as error:
-            if record.current and not model.is_blameless(error):
+            guessed = any(DYNAMIC in spec.shape[1:] for spec in info.inputs.values())
+            if record.current and guessed and error.code == "too_large":
+                return info
+            if record.current:
                 raise
-            plan = None
         if not record.current:  # the plan may be that of its successor
             return self.describe(name)
-        if plan is None:
-            return info
-        device, configured = self._manager.prepare(plan)
         kernels = configured.executable.kernels
         steps = tuple(
             StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
@@ -95,39 +102,34 @@ class Models:
     def list(self) -> list[str]:
         return self._catalog.names()
 
-    def delete(self, name: str) -> None:
-        self._catalog.delete(name)
+    def delete(self, name: str, *, if_match: str | None = None) -> None:
+        self._catalog.delete(name, read_condition(if_match))
 
-    def signature(self, name: str) -> ModelInfo:
-        """A description without the steps. It prepares nothing, and is quick the second time."""
-        record = self._record(name)
-        return _signature(record.name, record.digest, self._model(record))
-
-    def store(self, name: str, data: Bytes) -> ModelInfo:
-        """Takes bytes only, so that nothing in a request can make it open a file."""
-        from gemmserve.engine.graph.model import Model
-
-        stored = np.frombuffer(data, UINT8)
-        info = _signature(name, "", Model(stored, self._settings))
-        return replace(info, digest=self._catalog.put(name, {ALONE: Tensor(stored)}))
+    def _store(
+        self, name: str, members: dict[str, Array], condition: Condition | None
+    ) -> ModelInfo:
+        constants = {key: held(array) for key, array in members.items()}
+        info = _signature(name, "", import_model(constants, self._settings))
+        tensors = {key: Tensor(array) for key, array in members.items()}
+        return replace(info, digest=self._catalog.put(name, tensors, condition))
 
     def _record(self, name: str) -> Record:
         return self._catalog.resolve(check_reference(name), "name")[0]
 
-    def _model(self, record: Record) -> Model:
-        from gemmserve.engine.graph.model import Model
 
-        return Model.of(record, self._settings)
+def read_signature(models: Models, name: str) -> ModelInfo:
+    """A description without the steps. It prepares nothing, and is quick the second time."""
+    record = models._record(name)
+    return _signature(record.name, record.digest, open_model(record, models._settings))
+
+
+def store_model(
+    models: Models, name: str, data: Bytes, condition: Condition | None = None
+) -> ModelInfo:
+    """Takes bytes only, so that nothing in a request can make it open a file."""
+    return models._store(name, bundles.unpack(data), condition)
 
 
 def _signature(name: str, digest: str, model: Model) -> ModelInfo:
     interface = model.interface
     return ModelInfo(name, digest, dict(model.graph.inputs), interface.outputs, interface.batched)
-
-
-def read_signature(core, name):
-    return core.models.signature(name)
-
-
-def store_model(core, name, data):
-    return core.models.store(name, data)

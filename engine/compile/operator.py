@@ -91,6 +91,7 @@ class Lowered:
     # not affect each other. Such requests can be joined into batches and cut into slices.
     row_fields: tuple[str, ...] = ()
     writers: Mapping[object, str] | None = None  # by Buffer.memory: the model's node that wrote it
+    masks: frozenset[str] = frozenset()  # inputs, such as `inputs.x`, that hold only 0 and 1
 
 
 class Operator(Options):

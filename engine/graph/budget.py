@@ -1,21 +1,20 @@
-"""What lowering one model may cost, so that a small file cannot ask for hours or gigabytes."""
+"""What one model may cost to prepare, so that a small file cannot ask for hours or gigabytes."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from gemmserve.engine.errors import GemmserveError, human_size
-from gemmserve.engine.graph.graph import Node
 from gemmserve.engine.settings import MIB
-from gemmserve.kernels.buffers import Buffer, Constant
+from gemmserve.kernels.buffers import Buffer, Constant, DType
 from gemmserve.kernels.steps import Step, leaves
 
 MAX_STEPS, MAX_OPERANDS = 4096, 16_384
 _SPARE_BYTES = 256 * MIB
 _GROWTH = 8  # 8-bit weights may be needed as floats, and by more than one node
-_LONGEST_RECIPE = 64
+_LONGEST_DERIVATION = 64
 
 
 class TooCostlyError(GemmserveError):
@@ -25,12 +24,28 @@ class TooCostlyError(GemmserveError):
         super().__init__(f"a model may take at most {limit}", "too_large", "model")
 
 
-class Budget:
-    def __init__(self, file_bytes: int) -> None:
-        self._most_bytes = _SPARE_BYTES + _GROWTH * file_bytes
+class FoldBudget:
+    """For the arrays that nodes compute on the host."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._most = self._left = nbytes
+
+    def claim(self, elements: int, dtype: DType) -> None:
+        """Called before the array is made."""
+        if (nbytes := max(elements, 0) * dtype.itemsize) > self._left:
+            complaint = f"the constants to compute pass the limit of {human_size(self._most)}"
+            raise GemmserveError(f"{complaint}; store them in the model", "too_large")
+        self._left -= nbytes
+
+
+class StepBudget:
+    """For the steps of one lowering, with their weights and multipliers."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        self._most_bytes = _SPARE_BYTES + _GROWTH * weight_bytes
         self._bytes = self._steps = self._operands = 0
         self._seen: set[Hashable] = set()
-        self._recipes: dict[str, int] = {}
+        self._derivations: dict[str, int] = {}
 
     def spend(self, nbytes: int) -> None:
         self._bytes += nbytes
@@ -51,9 +66,9 @@ class Budget:
         if self._steps > MAX_STEPS or self._operands > MAX_OPERANDS:
             raise TooCostlyError(f"{MAX_STEPS} steps, with {MAX_OPERANDS} operands among them")
 
-    def add_recipe(self, node: Node) -> None:
-        """Its result is a constant that is not kept, so each use works through all its nodes."""
-        count = 1 + sum(self._recipes.get(name, 0) for name in node.inputs)
-        if count > _LONGEST_RECIPE:
-            raise TooCostlyError(f"{_LONGEST_RECIPE} nodes to derive one tensor of weights")
-        self._recipes[node.output] = count
+    def add_derived(self, name: str, sources: Iterable[str]) -> None:
+        """It is a constant that is not kept, so each use works through all the nodes behind it."""
+        count = 1 + sum(self._derivations.get(source, 0) for source in sources)
+        if count > _LONGEST_DERIVATION:
+            raise TooCostlyError(f"{_LONGEST_DERIVATION} nodes to derive one tensor of weights")
+        self._derivations[name] = count

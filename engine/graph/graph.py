@@ -1,18 +1,19 @@
-"""A model as the passes see it: nodes in order, and constants that load when they are needed."""
+"""A model as importers write it and passes see it: nodes, and the named tensors between them."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from itertools import count
-from typing import Any
 
-from gemmserve.engine.errors import GemmserveError, shorten
+from gemmserve.engine.graph.operation import Operation
+from gemmserve.engine.graph.refusals import malformed, quoted
+from gemmserve.engine.ops.parts.rescale import Rounding
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant, DType, Shape
 
 DYNAMIC = -1
-_LISTED_AT_MOST = 500
 _serials = count()
 
 
@@ -26,13 +27,12 @@ class TensorSpec:
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    op: str  # prefixed with its domain, unless that is ONNX's own
+    operation: Operation
     inputs: tuple[str, ...]  # "" is an optional input that was left out
     outputs: tuple[str, ...]
-    attributes: Mapping[str, Any]
-    opset: int
-    label: str  # of the node in the file that this one came from
-    target: Node | None = None  # a QuantizeLinear of its result, which it has absorbed
+    label: str  # what messages and descriptions call it
+    rounding: Rounding = "float"  # how it rescales integers
+    target: Node | None = None  # a Quantize of its result, which it has absorbed
 
     @property
     def output(self) -> str:
@@ -42,19 +42,74 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else ""
 
 
+# A tensor's name, a constant that needs none, or None for an optional input that is left out.
+Source = str | Constant | Array | None
+
+
 @dataclass
 class Graph:
     """A pass changes how a tensor is computed, and leaves the nodes that it bypassed in place.
 
-    So every name in the file can still be asked for, and asking changes no other tensor.
+    So every name that the importer gave can still be asked for, and asking changes no other tensor.
     """
 
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec | None]  # as declared
-    nodes: list[Node]  # each after those that it reads
-    constants: dict[str, Constant]
-    nbytes: int  # of the file
-    computed: set[str] = field(default_factory=set)  # from the inputs' data, even by refused nodes
+    inputs: dict[str, TensorSpec] = field(default_factory=dict)
+    outputs: dict[str, TensorSpec | None] = field(default_factory=dict)  # as declared, if they are
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Constant] = field(default_factory=dict)
+
+    def add(
+        self,
+        operation: Operation,
+        *inputs: Source,
+        outputs: Sequence[str] = (),
+        label: str = "",
+        rounding: Rounding = "float",
+    ) -> str:
+        """Adds a node, and returns the name of its first result. By default that is a new name."""
+        names = [one if isinstance(one, str | None) else self.constant(one) for one in inputs]
+        node = Node(
+            operation,
+            tuple(name or "" for name in names),
+            tuple(outputs) or (fresh_name(),),
+            label or " ".join([type(operation).__name__, *map(quoted, outputs[:1])]),
+            rounding,
+        )
+        self.nodes.append(node)
+        return node.output
+
+    def constant(self, value: Constant | Array, name: str = "") -> str:
+        if name in self.constants or name in self.inputs:
+            raise _defined_twice(name)
+        name = name or fresh_name()
+        self.constants[name] = value if isinstance(value, Constant) else held(value)
+        return name
+
+    def sort(self) -> None:
+        """Checks the wiring, and puts each node after those that it reads."""
+        writers: dict[str, Node | None] = dict.fromkeys([*self.inputs, *self.constants])
+        for node in self.nodes:
+            for name in node.outputs:
+                if name in writers:
+                    raise _defined_twice(name)
+                writers[name] = node
+
+        def sources(names: Iterable[str], reader: str) -> list[Node]:
+            for name in names:
+                if name and name not in writers:
+                    raise malformed(f"{reader} needs {quoted(name)}, which nothing in it defines")
+            return [node for name in names if (node := writers.get(name))]
+
+        sources(self.outputs, "the model")
+        before = {node: sources(node.inputs, f"the model's {node.label}") for node in self.nodes}
+        place = {node: index for index, node in enumerate(self.nodes)}
+        # The importer's own order is kept if it is valid, since it tends to free memory early.
+        if all(place[source] < place[node] for node in before for source in before[node]):
+            return
+        try:
+            self.nodes = list(TopologicalSorter(before).static_order())
+        except CycleError as error:
+            raise malformed(f"the model has a cycle through {error.args[1][0].label}") from None
 
     def needed_for(self, names: Iterable[str]) -> list[Node]:
         wanted, nodes = set(names), []
@@ -63,6 +118,14 @@ class Graph:
                 wanted.update(filter(None, node.inputs))
                 nodes.append(node)
         return nodes[::-1]
+
+    def data_tensors(self) -> set[str]:
+        """Those that depend on the data of an input, and not merely on its shape."""
+        names = set(self.inputs)
+        for node in self.nodes:
+            if node.operation.reads_data and not names.isdisjoint(node.inputs):
+                names.update(node.outputs)
+        return names
 
     def float_constants(self, names: Iterable[str]) -> list[Constant]:
         """Those that are not left out, or none unless all of them are float32 constants."""
@@ -73,49 +136,16 @@ class Graph:
     def read_once(self) -> dict[str, Node]:
         """The tensors that have a single use, each with the node that writes it."""
         uses = Counter([*self.outputs, *(name for node in self.nodes for name in node.inputs)])
-        return {node.output: node for node in self.nodes if uses[node.output] == 1}
+        return {name: node for node in self.nodes for name in node.outputs if uses[name] == 1}
 
 
-@dataclass
-class Refusals:
-    """Why nodes cannot run. They are gathered, so that one answer names them all."""
-
-    labels: dict[str, dict[str, None]] = field(default_factory=dict)  # by reason
-    codes: set[str] = field(default_factory=set)
-
-    def add(self, node: Node, error: GemmserveError) -> None:
-        self.labels.setdefault(str(error), {})[node.label] = None
-        self.codes.add(error.code)
-
-    def raise_any(self, subject: str, field: str) -> None:
-        if not self.labels:
-            return
-        parts, room = [], _LISTED_AT_MOST
-        for reason, labels in self.labels.items():
-            if room > 0:
-                parts.append(f"{', '.join(list(labels)[:room])}: {reason}")
-            room -= len(labels)
-        parts += [f"and {-room} more nodes"] * (room < 0)
-        code = next((c for c in ("unsupported", "too_large") if c in self.codes), "invalid")
-        raise GemmserveError(f"{subject}. {'. '.join(parts)}", code, field)
-
-
-def unsupported(reason: str) -> GemmserveError:
-    """For what may be valid ONNX, but cannot run here with inputs of any shape."""
-    return GemmserveError(reason, "unsupported", "model")
-
-
-def malformed(reason: str) -> GemmserveError:
-    return GemmserveError(reason, "invalid", "model")
+def _defined_twice(name: str) -> Exception:
+    return malformed(f"the model defines {quoted(name)} twice")
 
 
 def fresh_name() -> str:
-    """For a tensor that a pass adds. Names in a file are printable, so this is none of them."""
+    """For a tensor that users cannot ask for. Their names are printable, and this one is not."""
     return f"\n{next(_serials)}"
-
-
-def quoted(name: str) -> str:
-    return f"'{shorten(name, 80)}'"
 
 
 def lazy(dtype: DType, shape: Shape, source: Callable[[], Array]) -> Constant:

@@ -1,1 +1,1 @@
-"""Each importer makes a graph from one format of model."""
+"""Each importer makes a graph from one format of model. formats.py lists them."""

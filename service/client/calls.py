@@ -17,6 +17,7 @@ from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
@@ -115,8 +116,10 @@ def put_model(
     name: str, model: ModelSource, *, if_match: str | None = None, if_none_match: str | None = None
 ) -> Call[str]:
     """Stores an ONNX file, given its path or its bytes, and returns the digest."""
-    headers = _conditions(if_match, if_none_match)
-    return put_file("models", name, model_pieces(model))._replace(headers=headers)
+    headers, body = _conditions(if_match, if_none_match), model_pieces(model)
+    if is_bundle(body[0]):
+        headers["Content-Type"] = media.SAFETENSORS
+    return put_file("models", name, body)._replace(headers=headers)
 
 
 def get_model(name: str) -> Call[bytes]:

@@ -13,7 +13,7 @@ from types import FunctionType
 
 import atheris
 
-import gemmserve.engine.graph.model  # noqa: F401  (the application loads it late)
+import gemmserve.engine.importers.onnx  # noqa: F401  (the application loads it late)
 from tests.fuzz.mutations import Mutator
 from tests.fuzz.seeds import SEEDS, UPLOADS
 from tests.fuzz.subject import Request, subject

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import Message
 
-from gemmserve.engine.graph.signatures import SIGNATURES
+from gemmserve.engine.importers.onnx.operators import OPERATORS as ONNX_OPERATORS
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.engine.tensors.operands import TENSOR_FIELDS
 from gemmserve.service.wire import media
@@ -69,7 +69,7 @@ _KEYS = sorted(
 )
 _OPTIONS = [option for _, fields in FIELDS for option in fields.items()]
 _MOST_DATA = 4096
-_ATTRIBUTES = sorted({name for one in SIGNATURES.values() for name in one.attributes})
+_ATTRIBUTES = sorted({name for one in ONNX_OPERATORS.values() for name in one.attributes})
 _ACCEPT = ["*/*", *media.ANSWERS]
 _LENGTH = "inference-header-content-length"
 
@@ -286,7 +286,7 @@ class Mutator:
         if isinstance(value, Message):
             return self._message(value)
         if isinstance(value, str):
-            return self._pick(list(SIGNATURES) if name == "op_type" else self._names)
+            return self._pick(list(ONNX_OPERATORS) if name == "op_type" else self._names)
         if isinstance(value, bytes):
             return self._pick(
                 [self._scramble(value), self._value(value.decode("latin-1")).encode()]

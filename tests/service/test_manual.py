@@ -12,7 +12,7 @@ import pytest
 import typer
 from pydantic import TypeAdapter
 
-from gemmserve.engine.graph.signatures import SIGNATURES
+from gemmserve.engine.importers.onnx.operators import OPERATORS as ONNX_OPERATORS
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
@@ -125,4 +125,4 @@ def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
     text = (ROOT / "docs/models.md").read_text()
     curl_commands("docs/models.md", server)
     assert np.array_equal(np.load("logits.npy")[:1], names["logits"])
-    assert not [op for op in SIGNATURES if f"`{op}`" not in text]
+    assert not [op for op in ONNX_OPERATORS if f"`{op.split('.')[-1]}`" not in text]

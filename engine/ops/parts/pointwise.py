@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -11,9 +12,9 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
-from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, DType
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, DType, Shape
 from gemmserve.kernels.stage import QuantizedSum, type_range
-from gemmserve.kernels.steps import Add, Lookup, Pointwise, Softmax
+from gemmserve.kernels.steps import Add, Levels, Lookup, Pointwise, Requantize, Softmax
 
 
 def scalar(number: float) -> Value:
@@ -32,28 +33,54 @@ def affine(
     operands = [operand for operand in (scale, shift) if operand is not None]
     shape = np.broadcast_shapes(source.shape, *(operand.shape for operand in operands))
     output = builder.allocate(FLOAT32, shape)
-    # A row spans the axes along which an operand varies, and operands hold one such row.
-    spanned = max(len(np.trim_zeros([n - 1 for n in one.shape], "f")) for one in operands)
-    row = shape[-max(spanned, 1) :]
+    row = _row(shape, operands)
     view = (-1, math.prod(row))
-
-    def one_row(operand: Value | None) -> Buffer | None:
-        if operand is None:
-            return None
-        trimmed = operand.buffer.reshape(*operand.shape[max(operand.rank - len(row), 0) :])
-        return builder.broadcast(trimmed, row).reshape(-1)
-
     whole = shift.buffer.reshape(*view) if shift and shift.info.size == output.size else None
     builder.emit(
         Pointwise(
             input=builder.broadcast(source.buffer, shape).reshape(*view),
-            scale=one_row(scale),
+            scale=scale and _one_row(builder, scale, row),
             addend=whole,
-            bias=None if whole else one_row(shift),
+            bias=_one_row(builder, shift, row) if shift and not whole else None,
             output=output.reshape(*view),
         )
     )
     return Value(output, TensorInfo(shape))
+
+
+def add_integers(builder: Builder, source: Value, shift: Value) -> Value:
+    """Two int32 values. Their sum saturates."""
+    shape = np.broadcast_shapes(source.shape, shift.shape)
+    spread = Value(builder.broadcast(source.buffer, shape), TensorInfo(shape, INT32))
+    return recast(builder, spread, INT32, _one_row(builder, shift, _row(shape, [shift])))
+
+
+def recast(builder: Builder, source: Value, dtype: DType, bias: Buffer | None = None) -> Value:
+    """Raw integers in another type, to which they saturate."""
+    output, view = builder.allocate(dtype, source.shape), (1, 1, -1)
+    zero, low, high = (np.full(1, number, INT32) for number in (0, *type_range(dtype)))
+    builder.emit(
+        Requantize(
+            input=source.buffer.reshape(*view),
+            input_zero_point=zero,
+            bias=bias,
+            rescale=None,
+            levels=Levels(zero_point=zero, low=low, high=high),
+            output=output.reshape(*view),
+        )
+    )
+    return Value(output, TensorInfo(source.shape, dtype))
+
+
+def _row(shape: Shape, operands: Sequence[Value]) -> Shape:
+    """The last axes of a result, from the first along which one of the operands varies."""
+    spanned = max(len(np.trim_zeros([n - 1 for n in one.shape], "f")) for one in operands)
+    return shape[-max(spanned, 1) :]
+
+
+def _one_row(builder: Builder, operand: Value, row: Shape) -> Buffer:
+    trimmed = operand.buffer.reshape(*operand.shape[max(operand.rank - len(row), 0) :])
+    return builder.broadcast(trimmed, row).reshape(-1)
 
 
 def add(builder: Builder, a: Value, b: Value, target: TensorInfo) -> Value:

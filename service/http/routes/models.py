@@ -11,8 +11,9 @@ from fastapi import APIRouter, Path
 from pydantic import BaseModel, Field
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.models import ModelInfo, StepInfo
+from gemmserve.engine.api.models import ModelInfo, StepInfo, store_model
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.http import uploads
@@ -96,13 +97,21 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
         """Stores an ONNX file. One that cannot run is refused, and the name keeps what it had."""
         call = exchange.counted_as("models")
         check_name(name)
-        if media.media_type(exchange.header(b"content-type")) == media.MULTIPART:
+        stated = media.media_type(exchange.header(b"content-type"))
+        if stated == media.MULTIPART:
             message = "a model must be an ONNX file, sent as the whole body: curl -T FILE"
             raise GemmserveError(message, "unsupported_encoding")
-        _check_size(b"", exchange.length)
-        async with uploads.receive(exchange, core.store.incoming, _check_size) as upload:
+
+        def check(start: Bytes, size: int) -> None:
+            if stated != media.SAFETENSORS:  # which is a bundle, and may be of any size
+                check_file_size(size)
+
+        check(b"", exchange.length)
+        async with uploads.receive(exchange, core.store.incoming, check) as upload:
             call.reserve_at_most(upload.size * _IMPORT_GROWTH)
-            stored = await call.offload(Work.UPLOAD, lambda: models.store(name, upload.read()))
+            stored = await call.offload(
+                Work.UPLOAD, lambda: store_model(models, name, upload.read())
+            )
         log.info("a model was stored", extra={"model": name, "digest": stored.digest})
         return json_reply(_describe(stored))
 
@@ -135,11 +144,6 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
         await exchange.counted_as("models").offload(Work.STORE, lambda: models.delete(name))
         log.info("a model was deleted", extra={"model": name})
         return json_reply({"name": name})
-
-
-def _check_size(start: Bytes, size: int) -> None:
-    if size >= 2**31:
-        raise GemmserveError("an ONNX file must be under 2 GiB; quantize the model", "too_large")
 
 
 def _describe(info: ModelInfo) -> dict[str, Any]:

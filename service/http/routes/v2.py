@@ -15,7 +15,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.models import ModelInfo
+from gemmserve.engine.api.models import ModelInfo, read_signature
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.runtime.job import Job
@@ -199,7 +199,7 @@ async def _read(exchange: Exchange, json_limit: str) -> tuple[Bytes, int]:
 
 
 async def _signature(pipeline: Pipeline, call: Call, name: str) -> ModelInfo:
-    return await call.offload(Work.PLAN, lambda: pipeline.core.models.signature(name))
+    return await call.offload(Work.PLAN, lambda: read_signature(pipeline.core.models, name))
 
 
 def _check_version(exchange: Exchange) -> None:

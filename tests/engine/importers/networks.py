@@ -9,11 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx import helper, numpy_helper
+
+from gemmserve import GemmserveError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 IMAGE = ("batch", 3, 33, 31)
+CLIENT_ERRORS = ("unreadable", "unsupported", "invalid", "too_large")
 
 
 class Net:
@@ -165,10 +169,14 @@ def float_model(name, seed=0):
 
 @cache
 def quantized_model(name, form="QOperator", kind="QUInt8", per_channel=True, seed=0, **options):
+    return quantize(float_model(name, seed), images(8, seed=2), form, kind, per_channel, **options)
+
+
+def quantize(model, samples, form, kind="QUInt8", per_channel=True, **options):
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{"x": images(8, seed=2)}])
+        feeds = iter([{"x": samples}])
 
         def get_next(self):
             return next(self.feeds, None)
@@ -177,7 +185,7 @@ def quantized_model(name, form="QOperator", kind="QUInt8", per_channel=True, see
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             source, path = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
-            source.write_bytes(float_model(name, seed))
+            source.write_bytes(model)
             quantization.quantize_static(
                 source,
                 path,
@@ -209,3 +217,12 @@ def onnx_runtime(model, feed, outputs=None, optimize=True):
 def run(engine, model, x, **options):
     engine.models.put("model", model)
     return engine.infer("model", {"x": x}, **options)["y"].data
+
+
+def refusal(engine, model, code=None):
+    """The message with which an upload is refused."""
+    with pytest.raises(GemmserveError) as caught:
+        engine.models.put("refused", model if isinstance(model, bytes) else model.bytes())
+    assert caught.value.code in ([code] if code else CLIENT_ERRORS)
+    assert "refused" not in engine.models.list()
+    return str(caught.value)

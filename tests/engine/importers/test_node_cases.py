@@ -13,12 +13,12 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case import node as generated
 
 from gemmserve import GemmserveError
-from gemmserve.engine.graph.signatures import SIGNATURES
+from gemmserve.engine.importers.onnx import operators
 from tests.conformance import vectors
 from tests.engine.importers.networks import Net, run
 
 # Each case of Cast has a type that no tensor here can have.
-OPERATORS = sorted({*SIGNATURES, "QLinearConv", "QLinearMatMul"} - {"Cast"})
+OPERATORS = sorted(name for name in operators.OPERATORS if "." not in name and name != "Cast")
 MODULES = {"BatchNormalization": "batch_normalization"}
 
 # The inputs that arrive with a request, where that is not just the first. The others are
@@ -28,19 +28,19 @@ FED = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (0, 1)),
     "QLinearConv": (0, 3, 8),
     "QLinearMatMul": (0, 3),
-    **dict.fromkeys(("ConstantOfShape", "Div"), ()),
+    **dict.fromkeys(("ConstantOfShape", "Div", "Equal", "Where"), ()),
 }
 
 # Every case that matches is refused at upload. Every other one must pass.
 REFUSED = {
     "three dimensions": r"_(max|average)pool_3d",
-    "other integer types": r"linear_(uint16|u?int[24])$|negative_pad_axes",
+    "other integer types": r"linear_(uint16|u?int[24])$",
     "other types": r"e4m3|e5m2|float4|float16|_sequence|_opt$",
     "integers that wrap": r"(add|sub|mul)_u?int",
     "scales by blocks": r"blocked",
     "second outputs": r"argmax|mask",
     "training": r"training",
-    "padding that is not a constant": r"edge|reflect|wrap|negative_pads",
+    "padding that is not a constant": r"edge|reflect|wrap",
     "empty tensors": r"_empty|allowzero|int_shape_zero|clip_end_neg|start_greater|start_out_of",
 }
 
@@ -74,9 +74,6 @@ def prepared(case, op):
     if not feed:
         feed["unused"] = np.float32(0)
         graph.input.append(helper.make_tensor_value_info("unused", onnx.TensorProto.FLOAT, []))
-    if op == "Shape" or FED.get(op) == ():  # they may be int64, which no answer can be
-        graph.node.append(helper.make_node("Cast", [graph.output[0].name], ["floats"], to=1))
-        graph.output[0].name, expected = "floats", [expected[0].astype(np.float32)]
     return model.SerializeToString(), feed, expected
 
 

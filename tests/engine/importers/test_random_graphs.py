@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gemmserve import GemmserveError
 from tests.engine.importers.networks import Net, onnx_runtime, run
 
 
@@ -123,14 +122,6 @@ def test_qoperator_forms_that_no_network_here_has(engine):
     expected = np.maximum(reals, 0.3 * reals).clip(None, 9.45).mean(3, keepdims=True)
     expected = (expected.clip(-3.6, 4.05) * reals / 0.2 + 120).clip(0, 255)
     assert_allclose(run(engine, net.bytes(dtype=np.uint8), data), expected, atol=3)
-
-
-def test_bytes_can_be_cast_to_floats_and_sent_as_bare_numbers(engine):
-    net = Net(("batch", 2), np.uint8)
-    net.Mul(net.Cast("x", to=1), np.float32(0.5))
-    assert run(engine, net.bytes(), [[3, 255]]).tolist() == [[1.5, 127.5]]
-    with pytest.raises(GemmserveError, match="outside uint8's range"):
-        engine.infer("model", {"x": [[3, 256]]})
 
 
 def test_nodes_may_come_in_any_order_and_planes_in_any_size(engine):

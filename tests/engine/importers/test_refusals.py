@@ -8,18 +8,19 @@ import onnx
 import pytest
 from onnx import helper
 
-from gemmserve import GemmserveError, Tensor
-from gemmserve.engine.graph import budget, census
-from tests.engine.importers.networks import NETWORKS, Net, float_model, images, quantized_model, run
-
-CLIENT_ERRORS = ("unreadable", "unsupported", "invalid", "too_large")
-
-
-def refusal(engine, model):
-    with pytest.raises(GemmserveError) as caught:
-        engine.models.put("refused", model if isinstance(model, bytes) else model.bytes())
-    assert caught.value.code in CLIENT_ERRORS and "refused" not in engine.models.list()
-    return str(caught.value)
+from gemmserve import GemmserveError
+from gemmserve.engine.graph import budget
+from gemmserve.engine.importers.onnx import protobuf
+from tests.engine.importers.networks import (
+    CLIENT_ERRORS,
+    NETWORKS,
+    Net,
+    float_model,
+    images,
+    quantized_model,
+    refusal,
+    run,
+)
 
 
 def test_all_unsupported_nodes_are_listed_at_once(engine):
@@ -38,23 +39,12 @@ def test_nodes_behind_a_refused_one_are_listed_too(engine):
     net, x = Net(opset=21), "x"
     for _ in range(2):
         x = net.QuantizeLinear(net.Relu(x), np.float32(1), np.uint16(0))
-        x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.uint16(0)), [0, 0, -1, -1] * 2)
+        x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.uint16(0)), [0, 0, -20, -20] * 2)
     x = net.Clip(net.conv(x, 3, 4), net.ReduceMean("x"))
     net.Reshape(x, net.Cast(net.Shape(x), to=onnx.TensorProto.INT64))
     message = refusal(engine, net)
     listed = [node.op_type for node in net.nodes if f"'{node.name}'" in message]
     assert listed == ["QuantizeLinear", "Pad", "QuantizeLinear", "Pad", "Clip"]
-
-
-def test_a_dynamic_plane_excuses_only_faults_that_depend_on_it(engine):
-    def model(groups):
-        net = Net(("batch", 1, "height", "width"))
-        net.linear(net.Flatten(net.Conv("x", net.normal(1, 1, 1, 1), group=groups)), 6)
-        (model := net.model()).graph.output[0].type.tensor_type.shape.dim.add()
-        return model.SerializeToString()
-
-    assert run(engine, model(1), np.ones((1, 1, 2, 3))).shape == (1, 10)
-    assert "groups" in refusal(engine, model(0))
 
 
 def test_nodes_that_no_output_needs_are_ignored(engine):
@@ -164,7 +154,7 @@ def test_fields_are_counted_before_they_are_parsed(engine, monkeypatch):
     def field(number, body):
         return bytes([number << 3 | 2, len(body)]) + body
 
-    monkeypatch.setattr(census, "MAX_FIELDS", 100)
+    monkeypatch.setattr(protobuf, "MAX_FIELDS", 100)
     (net := Net()).Relu("x")
     engine.models.put("model", net.bytes())
     empty_nodes = field(7, field(1, b"") * 60)
@@ -216,20 +206,6 @@ def test_a_mutated_model_is_refused_or_runs(engine, name):
     assert outcomes and outcomes <= set(CLIENT_ERRORS)
 
 
-def test_external_data_is_folded_in_for_a_path_and_never_opened_for_bytes(
-    api, tmp_path, monkeypatch
-):
-    model, path = onnx.load_from_string(float_model("resnet")), tmp_path / "model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=100)
-    monkeypatch.chdir(tmp_path)
-    assert "gemmserve push" in refusal(api, path.read_bytes())
-    expected = run(api, float_model("resnet"), images())
-    np.testing.assert_array_equal(run(api, path, images()), expected)
-    (tmp_path / "weights").unlink()
-    with pytest.raises(GemmserveError, match="weights"):
-        api.models.put("model", path)
-
-
 def test_requests_that_do_not_fit_the_model(api):
     api.models.put("model", quantized_model("resnet"))
     x = images(1)
@@ -245,12 +221,3 @@ def test_requests_that_do_not_fit_the_model(api):
         with pytest.raises(GemmserveError) as caught:
             api.infer("model", inputs, **options)
         assert caught.value.field == field and words in str(caught.value)
-
-
-def test_an_input_cannot_contradict_the_models_scale(engine):
-    net = Net((2,), np.uint8)
-    net.DequantizeLinear("x", np.float32(0.5))
-    data = np.uint8([2, 4])
-    assert run(engine, net.bytes(), Tensor(data, scale=0.5)).tolist() == [1, 2]
-    with pytest.raises(GemmserveError, match="another scale"):
-        engine.infer("model", {"x": Tensor(data, scale=0.25)})

@@ -1,1 +1,0 @@
-from gemmserve.engine.api.infer import Infer as Infer

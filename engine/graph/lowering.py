@@ -1,0 +1,169 @@
+"""Lowers a graph for inputs of known shapes, one node after another.
+
+On the way it works out whether the first axis is a mere batch: whether any number of rows would
+lower to the same steps, with each row of a result made from that row of the inputs alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.errors import GemmserveError, human_size
+from gemmserve.engine.graph.budget import FoldBudget, StepBudget, TooCostlyError
+from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, held
+from gemmserve.engine.graph.operation import Call, Foldable, Refused, Tensors
+from gemmserve.engine.graph.operations.conversions import Quantize, quantized
+from gemmserve.engine.graph.operations.shapes import ShapeOf
+from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.graph.view import View, as_view
+from gemmserve.engine.settings import MIB
+from gemmserve.engine.tensors.dtypes import HELD_AS
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, widened
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
+
+_SHAPE_BUDGET, _LARGEST_SHAPE = 16 * MIB, MIB
+
+
+class Lowering:
+    def __init__(
+        self, graph: Graph, weight_bytes: int, builder: Builder, inputs: Mapping[str, Value]
+    ) -> None:
+        self._graph = graph
+        self._builder = builder
+        views = {name: View.of(one, dtype=graph.inputs[name].dtype) for name, one in inputs.items()}
+        stated = {name: value.info for name, value in inputs.items()}
+        carried = {name: {name} for name, info in stated.items() if quantization_of(info)}
+        self._tensors = Tensors({**graph.constants, **views}, stated, carried, set(inputs), {})
+        self._fold_budget = FoldBudget(_SHAPE_BUDGET)
+        self._budget = StepBudget(weight_bytes)
+        lengths = {value.shape[:1] for value in inputs.values()}
+        dynamic = all(spec.shape[:1] == (DYNAMIC,) for spec in graph.inputs.values())
+        self._batch = lengths.pop() if dynamic and len(lengths) == 1 else None
+        # What varies with the batch in any other way than by having a row for each of its rows.
+        self._mixed = set() if self._batch else set(inputs)
+        self.writers: dict[object, str] = {}  # the label of the node that wrote each memory
+        self.passed: set[Node] = set()
+        self.faults: dict[Node, GemmserveError] = {}
+        # Of nodes behind those at fault, which were given stand-ins for their operands.
+        self.likely_faults: dict[Node, GemmserveError] = {}
+
+    def visit(self, names: Sequence[str]) -> None:
+        """Lowers the nodes that these tensors need. It goes on past a fault, to find the others."""
+        found, steps = self._tensors.found, self._builder.steps
+        data, guessed = self._graph.data_tensors(), set[str]()
+        for node in self._graph.needed_for(names):
+            missing = {name for name in node.inputs if name and name not in found}
+            if isinstance(node.operation, Refused) or not data.issuperset(missing):
+                continue
+            found.update((name, _stand_in()) for name in missing)
+            if missing or not guessed.isdisjoint(node.inputs):
+                guessed.update(missing, node.outputs)
+            first = len(steps)
+            try:
+                self._visit(node)
+            except TooCostlyError:
+                raise
+            except GemmserveError as error:
+                if node.output not in guessed:
+                    self.faults[node] = error
+                elif error.code == "unsupported":
+                    self.likely_faults[node] = error
+            else:
+                if node.output not in guessed:
+                    self.passed.add(node)
+            self._budget.add_steps(steps[first:])
+            self.writers.update((step.output.memory, node.label) for step in steps[first:])
+
+    def result(self, name: str) -> Value:
+        """A tensor in the model's own order and type. No node may be at fault."""
+        view = as_view(self._tensors.found[name]).arranged(self._builder).literal(self._builder)
+        if view.dtype not in HELD_AS:
+            return view.value
+        info = TensorInfo(view.shape, view.value.dtype)
+        return Value(view.value.buffer, widened(info, view.dtype))
+
+    def keeps_rows(self, names: Sequence[str]) -> bool:
+        """Whether each row of these tensors comes from that row of the inputs alone."""
+        return self._tensors.varying.issuperset(names) and self._mixed.isdisjoint(names)
+
+    def _visit(self, node: Node) -> None:
+        found, operation = self._tensors.found, node.operation
+        if not self._mixed.isdisjoint(node.inputs):
+            self._mixed.update(node.outputs)
+        if isinstance(operation, ShapeOf):
+            self._measure(node, operation)
+        elif isinstance(operation, Foldable) and all(
+            isinstance(found[name], Constant) for name in node.inputs if name
+        ):
+            self._fold(node, operation)
+        else:
+            self._apply(node)
+
+    def _call(self, node: Node) -> Call:
+        shared = self._builder, self._tensors, self._budget
+        return Call(*shared, node.operation, node.inputs, node.label, node.rounding)
+
+    def _apply(self, node: Node) -> None:
+        tensors, call = self._tensors, self._call(node)
+        if node.target:
+            assert isinstance(node.target.operation, Quantize)
+            call.target = node.target.operation.result_info(self._call(node.target), ())
+        lowered = node.operation.lower(call)
+        results = lowered if isinstance(lowered, list) else [lowered]
+        varies = not tensors.varying.isdisjoint(node.inputs)
+        carried = set[str]().union(*(tensors.carried.get(name, ()) for name in node.inputs))
+        for name, result in zip(node.outputs, results, strict=True):
+            tensors.found[name] = view = (
+                quantized(call, result, call.target) if call.target else result
+            )
+            if isinstance(view.value.buffer, Constant):
+                self._budget.add_derived(name, node.inputs)
+            if node.operation.keeps_values and carried:
+                tensors.carried[name] = carried
+            if varies:
+                tensors.varying.add(name)
+                mixed = call.follows_batch() or call.mixes_rows or view.shape[:1] != self._batch
+            else:
+                mixed = not tensors.grown.keys().isdisjoint(node.inputs)
+            if mixed:
+                self._mixed.add(name)
+
+    def _measure(self, node: Node, operation: ShapeOf) -> None:
+        [source], span = node.inputs, slice(operation.start, operation.end)
+        shape = np.array(self._tensors.found[source].shape, np.int64)
+        grown = shape.copy()
+        grown[:1] += source in self._tensors.varying
+        self._know(node.output, shape[span], grown[span])
+
+    def _fold(self, node: Node, operation: Foldable) -> None:
+        found, grown = self._tensors.found, self._tensors.grown
+        inputs = [
+            constant.source() if isinstance(constant := found.get(name), Constant) else None
+            for name in node.inputs
+        ]
+        values = larger = operation.evaluate(inputs, self._fold_budget)
+        changing = [name in grown for name in node.inputs]
+        # One more row tells what any number of them would do only if the change is even.
+        if any(changing) and operation.is_linear(changing):
+            others = [grown.get(*pair) for pair in zip(node.inputs, inputs, strict=True)]
+            larger = operation.evaluate(others, self._fold_budget)
+        elif any(changing):
+            self._mixed.update(node.outputs)
+        for name, value, other in zip(node.outputs, values, larger, strict=True):
+            self._know(name, value, other)
+
+    def _know(self, name: str, value: Array, grown: Array) -> None:
+        if value.nbytes > _LARGEST_SHAPE:
+            most, size = human_size(_LARGEST_SHAPE), human_size(value.nbytes)
+            raise unsupported(f"a constant that depends on a shape takes {size}, over {most}")
+        self._tensors.found[name] = held(value)
+        if not np.array_equal(value, grown):
+            self._tensors.grown[name] = grown
+
+
+def _stand_in() -> View:
+    shape = (1, 1, 1, 1)
+    return View.of(Value(Buffer(FLOAT32, shape), TensorInfo(shape)))

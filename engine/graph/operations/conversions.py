@@ -1,0 +1,190 @@
+"""Between real numbers and integers, and among types. Dequantizing only changes the `View`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.graph.budget import FoldBudget
+from gemmserve.engine.graph.operation import Arrays, Call, Foldable, Operation, present
+from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.graph.view import View
+from gemmserve.engine.ops.parts import convert, pointwise
+from gemmserve.engine.ops.parts.activation import NONE, Activation, bit_patterns
+from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, INT64, is_8_bit
+from gemmserve.engine.tensors.quantization import is_normal
+from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, reshaped, transposed
+from gemmserve.kernels.buffers import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    Constant,
+    DType,
+    Shape,
+)
+from gemmserve.kernels.stage import type_range
+
+
+@dataclass(frozen=True)
+class Quantize(Operation):
+    """x, scale, [zero point]. Ties go to even."""
+
+    axis: int = 1  # that lists of scales lie along
+    dtype: DType | None = None  # by default the zero point's, or else uint8
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0)
+        return quantized(call, source, self.result_info(call, source.shape))
+
+    def result_info(self, call: Call, shape: Shape) -> TensorInfo:
+        zero_point, dtype = call.constant(2, "zero point"), self.dtype
+        if dtype is None:
+            dtype = UINT8 if zero_point is None else zero_point.dtype
+        if dtype not in (UINT8, INT8, INT16):
+            raise unsupported(f"its result is {dtype}, but must be uint8, int8 or int16")
+        return _described(call, shape, dtype, self.axis, _scale(call))
+
+
+@dataclass(frozen=True)
+class Dequantize(Operation):
+    """Integers, scale, [zero point]."""
+
+    axis: int = 1  # that lists of scales lie along
+
+    def lower(self, call: Call) -> View:
+        source, scale = call.operand(0), _scale(call)
+        if source.dtype == FLOAT32:
+            raise malformed("its input must be integers")
+        tiny = not is_normal(scale) and np.isfinite(scale).all() and (scale >= 0).all()
+        if tiny and isinstance(source.value.buffer, Constant):
+            return self._on_host(call, source, scale)
+        info = _described(call, source.shape, source.dtype, self.axis, scale)
+        check_stated(call, 0, info)
+        return source.described(info, FLOAT32)
+
+    def _on_host(self, call: Call, source: View, scale: Array) -> View:
+        """A dead channel's scale can be too small for a tensor to state."""
+        info = _described(call, source.shape, source.dtype, self.axis, np.ones_like(scale))
+        centred = source.described(info, FLOAT32).arranged(call.builder).literal(call.builder)
+        whole, factor = centred.value.buffer, along_axis(info, scale)
+        assert isinstance(whole, Constant)
+
+        @np.errstate(all="ignore")
+        def load() -> Array:
+            return np.asarray(whole.load() * factor)
+
+        reals = Constant(FLOAT32, info.shape, (whole.key, scale.tobytes()), load)
+        return centred.holding(Value(reals, centred.value.info))
+
+
+@dataclass(frozen=True)
+class Convert(Foldable):
+    """x. It keeps the numbers, and pays no heed to any scale."""
+
+    any_type = True
+
+    dtype: DType
+    largest: float | None = None  # floats are first clamped to this magnitude
+
+    def lower(self, call: Call) -> View:
+        source, builder = call.operand(0), call.builder
+        if self.dtype == source.dtype:
+            return source
+        if source.dtype == FLOAT32 or self.dtype not in (FLOAT32, INT32, INT64, BOOL):
+            raise unsupported(
+                f"only constants and shapes can be converted from {source.dtype} to {self.dtype}"
+            )
+        if self.dtype == FLOAT32:
+            return source.described(TensorInfo(source.shape, source.value.dtype, 1.0), FLOAT32)
+        value = Value(source.value.buffer, TensorInfo(source.value.shape, source.value.dtype))
+        if self.dtype == BOOL:
+            value = value if is_8_bit(value.dtype) else pointwise.recast(builder, value, INT8)
+            table = (bit_patterns(value.dtype) != 0).astype(UINT8)
+            value = pointwise.look_up(builder, value, table, TensorInfo(value.shape, UINT8))
+        elif value.dtype != HELD_AS.get(self.dtype, self.dtype):
+            value = pointwise.recast(builder, value, INT32)
+        return View(value, source.order, self.dtype)
+
+    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
+        [data] = present(inputs)
+        if self.dtype.kind not in "biuf":
+            raise unsupported(f"cannot convert to {self.dtype}")
+        if data.dtype == self.dtype:
+            return data
+        if self.largest is not None:
+            budget.claim(data.size, wide := np.result_type(data.dtype, FLOAT32))
+            data = np.clip(data, -self.largest, self.largest, dtype=wide)
+        budget.claim(data.size, self.dtype)
+        return data.astype(self.dtype)
+
+    def is_linear(self, changing: Sequence[bool]) -> bool:
+        return self.dtype.itemsize >= INT32.itemsize
+
+
+def _scale(call: Call) -> Array:
+    scale = call.constant(1, "scale")
+    assert scale is not None
+    if scale.dtype != FLOAT32:
+        raise unsupported(f"its scale is {scale.dtype}, but must be float32")
+    return scale
+
+
+def _described(call: Call, shape: Shape, dtype: DType, axis: int, scale: Array) -> TensorInfo:
+    zero_point = call.constant(2, "zero point")
+    if zero_point is not None and (zero_point.dtype, zero_point.size) != (dtype, scale.size):
+        raise malformed(f"it needs a zero point in {dtype} for each scale")
+    info = TensorInfo(shape, dtype, scale, zero_point, axis if scale.size > 1 else None)
+    call.mixes_rows |= info.axis == 0
+    return info
+
+
+def check_stated(call: Call, index: int, info: TensorInfo) -> None:
+    """The model reads an operand as `info`, which a request's own quantization must not deny."""
+    for name in sorted(call.tensors.carried.get(call.name(index), ())):
+        stated = call.tensors.stated[name]
+        pairs = [(stated.zero_point, info.zero_point)]
+        scales = [(stated.scale, info.scale)] * (info.scale is not None)
+        same = all(np.array_equal(*pair) for pair in (*pairs, *scales))  # type: ignore[arg-type]
+        if not same or (name == call.name(index) and stated.axis not in (None, info.axis)):
+            complaint = "states another scale or zero point than the model's; leave them out"
+            raise invalid(f"inputs.{name}", complaint)
+
+
+def quantized(call: Call, source: View, info: TensorInfo, clamp: Activation = NONE) -> View:
+    """Integers for real numbers. `info` has the source's shape, unless it has only one scale.
+
+    `clamp` comes first, and is only for a source and a result that both have one scale and 8 bits.
+    """
+    builder, value = call.builder, source.value
+    info = transposed(reshaped(info, source.shape, info.axis), source.order)
+    if source.is_bytes() and is_8_bit(info.dtype) and info.axis is None:
+        with np.errstate(over="ignore", under="ignore"):
+            centred = bit_patterns(value.dtype).astype(FLOAT32) - np.float32(value.info.zero_point)
+            reals = np.clip(centred * np.asarray(value.info.scale), clamp.low, clamp.high)
+        table = _levels(reals, reshaped(info, reals.shape))
+        return View.of(pointwise.look_up(builder, value, table, info), source.order)
+    floats = source.floats(builder).value.buffer
+    if isinstance(floats, Constant):  # weights that were saved before they were quantized
+        key, load = (floats.key, identity(info)), floats.load
+        constant = Constant(info.dtype, info.shape, key, lambda: _levels(load(), info))
+        return View.of(Value(constant, info), source.order)
+    name = call.name(0)
+    label = f"inputs.{name}" if name in call.tensors.stated else f"the input of {call.label}"
+    return View.of(convert.quantize(builder, floats, info, label), source.order)
+
+
+@np.errstate(all="ignore")
+def _levels(reals: Array, info: TensorInfo) -> Array:
+    """The step `Quantize`, on the host."""
+    if np.isnan(reals).any():
+        raise malformed("the model quantizes a constant that holds NaN")
+    steps = np.rint(reals / along_axis(info, info.scale)) + along_axis(info, info.zero_point)
+    levels: Array = np.clip(steps, *type_range(info.dtype))
+    return levels.astype(info.dtype)

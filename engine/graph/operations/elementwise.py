@@ -1,0 +1,145 @@
+"""Activations, BatchNorm and Softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.operations.axes import axes_of
+from gemmserve.engine.graph.operations.conversions import quantized
+from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.graph.view import View
+from gemmserve.engine.ops.parts import convert, pointwise
+from gemmserve.engine.ops.parts.activation import Activation, as_float32, bit_patterns
+from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.tensor import Tensor, reshaped
+from gemmserve.kernels.buffers import FLOAT32, Array
+from gemmserve.kernels.steps import Curve
+
+
+@dataclass(frozen=True)
+class Clamp(Operation):
+    """x, [low], [high]. The fields stand for bounds that are left out."""
+
+    keeps_order = keeps_values = True
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0)
+        given = call.number(1, "lower bound", self.low), call.number(2, "upper bound", self.high)
+        with np.errstate(over="ignore"):
+            low, high = np.array(given, FLOAT32).tolist()
+        if math.isnan(low) or math.isnan(high):
+            raise malformed("its bounds cannot be NaN")
+        bounds = Activation(min(low, high), high)
+        if call.target and source.is_bytes():
+            return source.holding(quantized(call, source, call.target, bounds).value)
+        if is_8_bit(source.dtype):
+            levels = np.clip(bit_patterns(source.dtype).astype(FLOAT32), bounds.low, bounds.high)
+            value, table = source.value, pointwise.saturated(levels, source.dtype)
+            return source.holding(pointwise.look_up(call.builder, value, table, value.info))
+        source = source.floats(call.builder)
+        return source.holding(convert.adjust(call.builder, source.value, None, bounds))
+
+
+@dataclass(frozen=True)
+class Activate(Operation):
+    """x. Between two 8-bit tensors it is a table."""
+
+    curve: Curve
+    slope: float = 0.0
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0)
+        activation = Activation(curve=self.curve, slope=as_float32(self.slope, "its slope"))
+        if call.target and source.is_bytes():
+            final = reshaped(call.target, source.value.shape)
+        else:
+            source = source.floats(call.builder)
+            final = source.value.info
+        target = Target(source.value.info, final, activation)
+        return source.holding(target.apply_curve(call.builder, source.value))
+
+
+@dataclass(frozen=True)
+class HardSigmoid(Operation):
+    """x. It gives `x·slope + offset`, clamped to 0 and 1."""
+
+    slope: float
+    offset: float
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0).floats(call.builder)
+        scale, shift = pointwise.scalar(self.slope), pointwise.scalar(self.offset)
+        line = pointwise.affine(call.builder, source.value, scale, shift)
+        return source.holding(convert.adjust(call.builder, line, None, Activation(0.0, 1.0)))
+
+
+@dataclass(frozen=True)
+class Dropout(Operation):
+    """x, [whether it is training]. It does nothing, and refuses to train."""
+
+    keeps_values = True
+
+    def lower(self, call: Call) -> View:
+        if (training := call.constant(1, "training mode")) is not None and training.any():
+            raise unsupported("it is in training mode; export the model after eval()")
+        return call.operand(0)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Operation):
+    """x, and the gain, bias, mean and variance of each index of its axis 1."""
+
+    epsilon: float
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0).floats(call.builder)
+        if source.rank < 2:
+            raise malformed("its input needs a batch and channels")
+        given = [call.constant(index, "statistics") for index in range(1, 5)]
+        parameters = [one for one in given if one is not None and one.shape == source.shape[1:2]]
+        if len(parameters) < len(given):
+            raise malformed(f"its statistics need an entry for each of {source.shape[1]} channels")
+        along = [-1 if axis == 1 else 1 for axis in source.order]
+        scale, shift = (
+            Value.constant(Tensor(array.reshape(along)))
+            for array in self.scale_and_shift(parameters)
+        )
+        return source.holding(pointwise.affine(call.builder, source.value, scale, shift))
+
+    @np.errstate(all="ignore")
+    def scale_and_shift(self, parameters: Sequence[Array]) -> tuple[Array, Array]:
+        """It is `x·scale + shift`, with just these roundings to float32.
+
+        A last bit of either can move a quantized value by a step, which grows in later layers.
+        """
+        gain, bias, mean, variance = (array.astype(FLOAT32) for array in parameters)
+        scale = 1 / np.sqrt(variance + np.float32(self.epsilon)) * gain
+        return scale, bias - mean * scale
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    """x."""
+
+    axis: int = -1
+    with_later_axes: bool = False  # it takes them and `axis` as one
+
+    def lower(self, call: Call) -> View:
+        source = call.operand(0)
+        [axis] = axes_of([self.axis], source.rank)
+        axes = range(axis, source.rank if self.with_later_axes else axis + 1)
+        call.mixes_rows |= axis == 0
+        order = sorted(source.order, key=lambda other: other in axes)
+        source = source.arranged(call.builder, order).floats(call.builder)
+        length = math.prod(source.shape[other] for other in axes)
+        return source.holding(pointwise.softmax(call.builder, source.value, length))

@@ -1,0 +1,83 @@
+"""int64 and bool, which devices hold as int32 and uint8."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from onnx import TensorProto
+
+from gemmserve import GemmserveError
+from tests.engine.importers.networks import Net, onnx_runtime, refusal, run
+
+IDS = np.int64([[5, 0, -(2**31)], [256, 2**31 - 1, 0]])
+MASK = np.array([[True, False, True], [False, False, True]])
+
+
+def masked():
+    net = Net(("batch", 3), np.int64)
+    mask = net.Not(net.input("mask", ("batch", 3), bool))
+    net.Concat(
+        net.Pad("x", [0, 1, 0, -1], np.int64(9)), net.Cast(mask, to=TensorProto.INT64), axis=1
+    )
+    return net.bytes(dtype=np.int64)
+
+
+def test_they_go_in_and_come_out_in_their_own_types(api):
+    api.models.put("model", masked())
+    info = api.models.describe("model")
+    types = [spec.dtype for spec in (*info.inputs.values(), *info.outputs.values())]
+    assert types == [np.int64, bool, np.int64] and info.batched
+    [expected] = onnx_runtime(masked(), {"x": IDS, "mask": MASK})
+    for inputs in ({"x": IDS, "mask": MASK}, {"x": IDS.tolist(), "mask": MASK.tolist()}):
+        results = api.infer("model", inputs, outputs=["y", "not0"])
+        assert_array_equal(results["y"].data, expected, strict=True)
+        assert_array_equal(results["not0"].data, ~MASK, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("x", IDS + 1),
+        ("x", (IDS - 1).tolist()),
+        ("x", IDS.astype(np.float32)),
+        ("mask", MASK.astype(np.uint8) * 2),
+        ("mask", (MASK * 2).tolist()),
+    ],
+)
+def test_values_that_do_not_fit_are_refused(api, name, value):
+    api.models.put("model", masked())
+    with pytest.raises(GemmserveError) as caught:
+        api.infer("model", {"x": IDS, "mask": MASK, name: value})
+    assert caught.value.code == "invalid" and caught.value.field.startswith(f"inputs.{name}")
+
+
+@pytest.mark.parametrize("source", [np.int64, np.int32, np.int16, np.int8, np.uint8, bool])
+@pytest.mark.parametrize("target", ["FLOAT", "INT32", "INT64", "BOOL"])
+def test_casts(each_engine, source, target):
+    net, x = Net(("batch", 3), source), IDS.astype(source)
+    net.Cast("x", to=getattr(TensorProto, target))
+    dtype = np.float32 if target == "FLOAT" else np.dtype(target.lower())
+    assert_array_equal(run(each_engine, net.bytes(dtype=dtype), x), x.astype(dtype), strict=True)
+
+
+def test_shapes_and_their_masks_can_be_computed_and_asked_for(engine):
+    net = Net(("batch", 3))
+    shape = net.Shape("x")
+    chosen = net.Where(mask := net.Equal(shape, [2, 1]), [-1, -1], shape)
+    net.Reshape("x", chosen)
+    engine.models.put("model", net.bytes())
+    results = engine.infer("model", {"x": net.normal(2, 3)}, outputs=[mask, chosen])
+    assert_array_equal(results[mask].data, np.array([True, False]), strict=True)
+    assert_array_equal(results[chosen].data, np.int64([-1, 3]), strict=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda net: net.Concat("x", [2**31], axis=0),
+        lambda net: net.Pad("x", [1, 1], np.int64(2**40)),
+        lambda net: net.Add("x", "x"),
+    ],
+)
+def test_a_model_whose_numbers_could_pass_int32_is_refused(engine, build):
+    build(net := Net((3,), np.int64))
+    assert "int64" in refusal(engine, net, "unsupported")
