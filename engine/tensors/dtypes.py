@@ -15,6 +15,7 @@ INT64: DType = np.dtype(np.int64)
 BOOL: DType = np.dtype(np.bool_)
 HELD_AS = {INT64: INT32, BOOL: UINT8}
 
+_LEAST_FLOAT32 = 2.0**-149
 _SPELLINGS = {
     FLOAT32: "float32 f32 fp32 float float64 f64 fp64 double float16 f16 fp16 half",
     UINT8: "uint8 u8 qasymm8 quint8 bool",
@@ -74,12 +75,25 @@ def convert(array: Array, dtype: DType, field: str = "data") -> Array:
     if dtype == FLOAT32:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):
             try:
-                return array.astype(dtype, order="C")
+                return _to_float32(array)
             except FloatingPointError:
                 raise invalid(field, "holds a number too large for float32") from None
     if array.size and not np.can_cast(array.dtype, dtype):
         _check_fits(array, dtype, field)
     return array.astype(dtype, order="C")
+
+
+def _to_float32(array: Array) -> Array:
+    """Keeps subnormals even in a thread that flushes them, as PyTorch's set_flush_denormal asks.
+
+    The kernels can switch that off, but a client does not load them.
+    """
+    result = array.astype(FLOAT32, order="C")
+    if array.dtype == np.float64 and not np.float32(_LEAST_FLOAT32):
+        tiny = np.abs(array) < 2.0**-126
+        steps = np.rint(np.abs(array[tiny]) / _LEAST_FLOAT32)
+        result.view(np.uint32)[tiny] |= steps.astype(np.uint32)
+    return result
 
 
 def _check_fits(array: Array, dtype: DType, field: str) -> None:

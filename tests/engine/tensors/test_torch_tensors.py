@@ -63,3 +63,14 @@ def test_types_as_they_are(api):
 def test_a_list_of_parameters_is_not_called_ragged(engine):
     with pytest.raises(GemmserveError, match=r"torch\.stack"):
         engine.gemm([torch.ones(3, requires_grad=True)] * 2, torch.ones(3, 1))
+
+
+def test_subnormals_survive_while_pytorch_flushes_them():
+    doubles = np.array([1e-40, -3e-45, 1e-50, -0.0, 2.0**-126 * (1 - 2.0**-30), 1.5, np.nan])
+    expected = doubles.astype(np.float32).tobytes()
+    try:
+        torch.set_flush_denormal(True)
+        got = Tensor(doubles).data.tobytes()
+    finally:
+        torch.set_flush_denormal(False)
+    assert got == expected
