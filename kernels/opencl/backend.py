@@ -10,14 +10,14 @@ from gemmserve.kernels.backend import DeviceFaultError, WeightCache
 from gemmserve.kernels.buffers import FLOAT32
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.planning.limits import excess
-from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError, divides_exactly
+from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo
 from gemmserve.kernels.opencl.runtime.errors import translated_errors
 from gemmserve.kernels.opencl.source.paths import TENSOR_PATHS, paths_offered
 from gemmserve.kernels.opencl.source.tiles import Tuning
 from gemmserve.kernels.opencl.tuning.choices import default_tunings, ignore_saved, with_saved_tiles
-from gemmserve.kernels.opencl.tuning.float_test import float_defect
+from gemmserve.kernels.opencl.tuning.float_test import EXACT_DIVISION, claims, float_defect
 from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.transformer_steps import Attention, Normalize, PoolSequences, QuantizeRotated
@@ -44,7 +44,7 @@ class OpenClBackend:
     ) -> None:
         self.info, self._scratch_limit = info, scratch_limit
         with translated_errors():
-            self._divides_exactly = divides_exactly(info.handle)
+            self._divides_exactly = claims(info.handle, EXACT_DIVISION)
             offered = paths_offered(info.handle)
         if path is not None and path not in offered:
             raise DeviceFaultError(

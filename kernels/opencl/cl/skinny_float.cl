@@ -1,27 +1,25 @@
 // Float32 products with few rows or few columns. A sum's terms must be added in order, so the depth
 // cannot be shared out as in skinny.cl; only the loading can.
 //
-// A team of 16 work-items makes one block of 4 × 4, with a sum for each member. In every step each
-// member brings one chunk of every row and column to local memory, and then all go through them.
+// A team of 2^team_bits work-items, 16 or more, makes one block of 4 × 4. In every step each member
+// brings one chunk of every row and column to local memory. Then the first 16, which have a sum
+// each, go through them all.
 
-#define TEAM 16
+#define SUMS 16
 #define STEPS_AHEAD 4  // how early weights are called into the cache
-
-// The spare chunk spreads rows and columns over the banks.
-typedef struct {
-  uint4 input[4][TEAM + 1], weights[4][TEAM + 1];
-} Panels;
 
 KERNEL(THREADS)
 skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, Product p) {
-  local Panels all_panels[THREADS / TEAM];
+  // The spare chunk spreads rows and columns over the banks.
+  local uint4 input_chunks[4][THREADS + 1], weight_chunks[4][THREADS + 1];
   local int sums[THREADS];
   if (p.span.end == 0) return;
-  uint item = get_local_id(0), member = item % TEAM;
-  local Panels* panels = all_panels + item / TEAM;
-  uint index = p.span.first + (uint)get_global_id(0) / TEAM;
+  int item = get_local_id(0), team = 1 << p.team_bits, member = item & (team - 1);
+  uint index = p.span.first + (uint)(get_global_id(0) >> p.team_bits);
   Tile tile = locate_tile(min(index, p.span.end - 1), 4, 4, p);
-  int height = min(p.rows - tile.row, 4), own_row = min((int)member / 4, height - 1);
+  int height = min(p.rows - tile.row, 4);
+  local const uint4* own_row = input_chunks[min(member / 4, height - 1)] + (item - member);
+  local const uint4* own_column = weight_chunks[member % 4] + (item - member);
 
   InputRow rows[4];
   uint columns[4];
@@ -31,8 +29,8 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
   }
   // A step's loads are on their way while the step before is multiplied.
   Sum sum = 0;
-  for (int start = 0; start < p.depth + TEAM; start += TEAM) {
-    int k = start + member, ahead = k + STEPS_AHEAD * TEAM;
+  for (int start = 0; start < p.depth + team; start += team) {
+    int k = start + member, ahead = k + STEPS_AHEAD * team;
     Tap tap = locate_tap(k, p);
     uint4 a[4], b[4];
     UNROLL for (int i = 0; i < 4; i++) {
@@ -42,15 +40,16 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
         fetch_early((global const uchar*)&weights[weight_chunk(columns[i], ahead, p)]);
       }
     }
-    if (start > 0) {
-      UNROLL for (int i = 0; i < TEAM; i++) {
-        sum = dot_add_chunks(panels->input[own_row][i], panels->weights[member % 4][i], sum);
+    int ready = start > 0 && member < SUMS ? min(team, p.depth - (start - team)) : 0;
+    for (int i = 0; i < ready; i += SUMS) {  // past the depth, both hold zeros
+      UNROLL for (int j = 0; j < SUMS; j++) {
+        sum = dot_add_chunks(own_row[i + j], own_column[i + j], sum);
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int i = 0; i < 4; i++) {
-      panels->weights[i][member] = b[i];
-      if (i < height) panels->input[i][member] = a[i];
+      weight_chunks[i][item] = b[i];
+      if (i < height) input_chunks[i][item] = a[i];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

@@ -35,7 +35,7 @@ ONE_TAP = Window((1, 1))
 
 _BAND = 16  # as in operands.cl
 _SKINNY_ROWS, _SKINNY_COLUMNS = 16, 4
-_FLOAT_TEAM_BITS = 4  # as in skinny_float.cl
+_FLOAT_SUMS = 16  # as in skinny_float.cl
 # A GPU's tiled kernels do an operation in this share of a plain kernel's time, or less.
 _TILED_SHARE, _TENSOR_SHARE = 1 / 16, 1 / 256
 
@@ -93,9 +93,10 @@ def best_tile(tuning: Tuning, m: Matrices) -> Tile | None:
     tile = min(tuning.tiles(m.dtype), key=lambda tile: tile.microseconds(shape, units))
     # Bulk copies read weights faster than work-items can, if there are tiles for enough units.
     copies_in_bulk = tile.multiply == "wgmma" and 2 * tile.count(shape) > units
-    if (m.rows <= _SKINNY_ROWS and not copies_in_bulk) or m.columns <= _SKINNY_COLUMNS:
-        return None
-    return tile
+    # The skinny float kernel takes as long again for every four rows.
+    fills_units = m.dtype == FLOAT32 and m.rows > 4 and tile.count(shape) > 2 * units
+    has_few_rows = m.rows <= _SKINNY_ROWS and not (copies_in_bulk or fills_units)
+    return None if has_few_rows or m.columns <= _SKINNY_COLUMNS else tile
 
 
 def add_product(
@@ -140,7 +141,7 @@ def _bare_launch(
     height, width = (tile.rows, tile.columns) if tile else (4, 4)
     down, across = ceil_div(m.rows, height), ceil_div(m.columns, width)
     tiles = m.number * down * across
-    team_bits = _FLOAT_TEAM_BITS if is_float else fields.team_bits(tuning, tiles, m.depth, 8)
+    team_bits = _skinny_team_bits(tuning, m, tiles)
     product = argument_record(
         "tiled",
         rows=m.rows,
@@ -175,6 +176,13 @@ def _bare_launch(
     if tile.multiply == "wgmma":  # its work-groups stay, and take tiles in turn
         launch = launch._replace(most_items=tuning.compute_units * tile.residents * tile.threads)
     return tile, launch
+
+
+def _skinny_team_bits(tuning: Tuning, m: Matrices, tiles: int) -> int:
+    bits = fields.team_bits(tuning, tiles, m.depth, coalescing=8)
+    if m.dtype != FLOAT32:
+        return bits
+    return min(max(1 << bits, _FLOAT_SUMS), untiled_module(tuning, True).threads).bit_length() - 1
 
 
 def _padding(builder: ScheduleBuilder, source: Input) -> Memory | None:

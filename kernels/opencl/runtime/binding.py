@@ -15,9 +15,10 @@ from gemmserve.kernels.opencl.runtime.errors import error_for
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Region, Schedule
 from gemmserve.kernels.opencl.source.modules import Module
 
-# pyopencl asks for an event with every launch, which is most of what a launch costs on NVIDIA.
-# This is the same function, from the loader that pyopencl is linked to.
-_enqueue = ctypes.PyDLL(_cl.__file__).clEnqueueNDRangeKernel
+# pyopencl asks for an event with every launch, which is most of what a launch costs on NVIDIA, and
+# takes 10 µs to set a record. These are the same functions, from the loader that it is linked to.
+_loader = ctypes.PyDLL(_cl.__file__)
+_enqueue, _set_argument = _loader.clEnqueueNDRangeKernel, _loader.clSetKernelArg
 _SPAN = struct.Struct("II")  # as in cl/common.cl
 
 
@@ -28,7 +29,11 @@ class _Call:
         self.launch = launch
         self._queue, self._kernel = queue, cl.Kernel(program, launch.kernel)
         self._items, self._threads = (c_size_t * 1)(), (c_size_t * 1)(launch.module.threads)
-        handles = c_void_p(queue.int_ptr), c_void_p(self._kernel.int_ptr)
+        self._handle, self._record_size = (
+            c_void_p(self._kernel.int_ptr),
+            c_size_t(len(launch.record)),
+        )
+        handles = c_void_p(queue.int_ptr), self._handle
         self._arguments = (*handles, 1, None, self._items, self._threads, 0, None, None)
 
     def attach(self, blocks: Mapping[int, cl.Buffer]) -> None:
@@ -42,7 +47,8 @@ class _Call:
         """Makes it do these tasks of its launch."""
         launch = self.launch
         record = _SPAN.pack(first, end) + launch.record[_SPAN.size :]
-        self._kernel.set_arg(len(launch.buffers), record)
+        if status := _set_argument(self._handle, len(launch.buffers), self._record_size, record):
+            raise error_for(status, f"clSetKernelArg failed with status {status}")
         self._items[0] = launch.items(end - first)
 
     def enqueue(self) -> None:

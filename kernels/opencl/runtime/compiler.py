@@ -33,10 +33,6 @@ def build_each(context: cl.Context, modules: Iterable[Module]) -> Iterator[Futur
             yield future
 
 
-def divides_exactly(device: cl.Device) -> bool:
-    return bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
-
-
 def edit_ptx(ptx: str, module: Module) -> str:
     """Says what OpenCL C has no words for."""
     if _HIDDEN in ptx:  # see cl/ring.cl
@@ -48,7 +44,7 @@ def _build(context: cl.Context, module: Module) -> cl.Program:
     # Compilers declare the Khronos dot product only for later versions of the language.
     is_later = "KHRONOS=1" in module.macros and context.devices[0].version.startswith("OpenCL 3")
     options = ["-w", "-cl-std=CL3.0" if is_later else "-cl-std=CL1.2"]
-    if divides_exactly(context.devices[0]):
+    if context.devices[0].single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     program = cl.Program(context, module.source)
     program.build(options)

@@ -15,7 +15,7 @@ _TILED_FILES = {
     "mma": "tensor_cores multiply_mma slab tiled",
     "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
-_FLOAT_THREADS = 64
+_FLOAT_THREADS = 128
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 
 

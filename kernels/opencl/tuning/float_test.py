@@ -14,12 +14,14 @@ from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
 from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
+from gemmserve.kernels.opencl.runtime.discovery import POCL
 from gemmserve.kernels.opencl.tuning.selftest import with_one_tile
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.reference import evaluate
 from gemmserve.kernels.stage import FloatStage
-from gemmserve.kernels.steps import Gemm, Pointwise, Step
+from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
 
+EXACT_DIVISION = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _NEEDED = {
     cl.device_fp_config.DENORM: "subnormal floats",
     cl.device_fp_config.INF_NAN: "infinities and NaN",
@@ -28,10 +30,15 @@ _NEEDED = {
 _DEPTH, _COLUMNS = 70, 8
 
 
+def claims(device: cl.Device, flag: int) -> bool:
+    """PoCL claims little on Arm, where it has all the same. Its answers alone decide."""
+    return bool(device.single_fp_config & flag) or device.platform.name == POCL
+
+
 def float_defect(context: Context) -> str | None:
     """What the device lacks, by its own word or by its answers."""
     for flag, name in _NEEDED.items():
-        if not context.handle.devices[0].single_fp_config & flag:
+        if not claims(context.handle.devices[0], flag):
             return f"lacks {name}"
     for where, step in _hard_steps(context):
         program = Program((), (step.output,), (step,))
@@ -55,6 +62,8 @@ def _hard_steps(context: Context) -> Iterator[tuple[Context, Step]]:
     factors, rows_of_x = Constant.of(rng.random(_DEPTH, FLOAT32)), Constant.of(x)
     output = Buffer(FLOAT32, x.shape)
     yield context, Pointwise(input=rows_of_x, scale=factors, addend=rows_of_x, output=output)
+    if claims(context.handle.devices[0], EXACT_DIVISION):
+        yield context, Pointwise(input=rows_of_x, curve=Curve.SIGMOID, output=output)
 
 
 def _hard_operands(rng: np.random.Generator) -> tuple[Array, Array]:

@@ -199,11 +199,11 @@ def test_a_division_that_cannot_be_exact_is_refused(opencl):
 
 def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, caplog):
     monkeypatch.setattr(backend, "_open", lambda info, path: opencl.context)
-    monkeypatch.setitem(float_test._NEEDED, 1 << 20, "a flag that no device has")
+    monkeypatch.setattr(float_test, "claims", lambda _, flag: flag != cl.device_fp_config.DENORM)
     inexact = OpenClBackend(first_device())
     assert "leaves float32 to others" in caplog.text
     for family in ("gemm_float", "conv_float", "dequantize", "pointwise"):
-        assert "lacks a flag" in inexact.refusal(FAMILIES[family].case(0).program)
+        assert "lacks subnormal" in inexact.refusal(FAMILIES[family].case(0).program)
     for harmless in ("copy", "add", "lstm"):
         assert inexact.refusal(FAMILIES[harmless].case(0).program) is None
 
@@ -213,8 +213,8 @@ def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, ca
     [
         ("fma(as_float(a), as_float(b), sum)", "as_float(a) * as_float(b) + sum"),
         (
-            "[own_row][i], panels->weights[member % 4][i]",
-            "[own_row][i ^ 1], panels->weights[member % 4][i ^ 1]",
+            "own_row[i + j], own_column[i + j]",
+            "own_row[i + j ^ 1], own_column[i + j ^ 1]",
         ),
         (
             "isnan(x) ? as_float(0x7fc00000) : x",

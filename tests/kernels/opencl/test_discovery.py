@@ -26,6 +26,7 @@ def platform(name, *devices):
 @pytest.fixture
 def gpu_is_visible(monkeypatch, tmp_path):
     (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(discovery, "_drivers_are_hidden", lambda: False)
     monkeypatch.setattr(discovery, "_DEVICE_FOLDER", tmp_path)
 
 
