@@ -17,6 +17,7 @@ serve: build
 build: $(VENV)/.built
 
 test: build $(VENV)/.with-test
+	$(BIN)/python -m tests.kernels.opencl.install_pocl
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 test-sanitize: build $(VENV)/.with-test
