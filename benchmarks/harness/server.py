@@ -52,7 +52,10 @@ class Server:
 def server(
     *flags: str, store: Path | str | None = None, core: int | None = None
 ) -> Iterator[Server]:
-    """On the CPU unless a flag names the devices, and by default on an empty store."""
+    """On the CPU unless a flag names the devices, and by default on an empty store.
+
+    Leaving kills it, with no chance to finish anything.
+    """
     port, start = free_port(), time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "gemmserve", "serve", f"--port={port}", "--devices=cpu"]
@@ -61,7 +64,10 @@ def server(
             running(command, port, "/health/ready", core) as pid,
             Client(f"http://{HOST}:{port}") as client,
         ):
-            yield Server(port, pid, client, time.perf_counter() - start)
+            try:
+                yield Server(port, pid, client, time.perf_counter() - start)
+            finally:
+                os.kill(pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -73,17 +79,12 @@ def running(
     variables: Mapping[str, str] | None = None,
     folder: Path | None = None,
 ) -> Iterator[int]:
-    """The process's id, once `ready_path` answers 200. Leaving kills it and its children."""
+    """The process's id, once `ready_path` answers 200. Leaving stops it."""
     pinning = [] if core is None else ["taskset", "-c", str(core)]
     environment = {**os.environ, **(variables or {})}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [*pinning, *command],
-            env=environment,
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            process_group=0,
+            [*pinning, *command], env=environment, cwd=folder, stdout=log, stderr=log
         )
         try:
             deadline = time.monotonic() + _START_TIMEOUT
@@ -94,8 +95,7 @@ def running(
                 time.sleep(0.02)
             yield process.pid
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.terminate()  # so that it ends its own children
             process.wait()
 
 
