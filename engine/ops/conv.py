@@ -121,6 +121,9 @@ class Conv(StagedOperator):
             return self.weights_layout or "OIHW"
         # Every framework has a layout of its own to go with NHWC, and a wrong one might run.
         fits = self._fitting_layouts("NHWC")
+        if "OHWI" in fits and len(fits) > 1:
+            complaint = f"is missing, and weights of shape {list(self.weights.shape)} could be"
+            raise invalid("weights_layout", f"{complaint} {_name(fits)}", "missing_field")
         return "IHWO" if fits == ["IHWO"] else "OHWI"
 
     def _fitting_layouts(self, layout: str) -> list[str]:

@@ -123,6 +123,17 @@ def test_every_thread_keeps_lines_of_its_own():
         engine.validate("conv", groups=2, **fields)
 
 
+@pytest.mark.parametrize(
+    ("channels", "shape", "groups", "other"),
+    [(3, (8, 3, 3, 3), 1, "OIHW"), (8, (3, 3, 8, 8), 1, "HWIO"), (4, (4, 1, 3, 1), 4, "OIHW")],
+)
+def test_weights_that_fit_two_layouts_must_name_theirs(api, channels, shape, groups, other):
+    x, w = np.ones((1, 9, 9, channels), f32), np.ones(shape, f32)
+    with refused("weights_layout", other, "missing_field"):
+        api.conv(x, w, layout="NHWC", groups=groups)
+    assert api.conv(x, w, layout="NHWC", groups=groups, weights_layout="OHWI").shape[3] == shape[0]
+
+
 @pytest.mark.parametrize("multiplier", [1, 2])
 def test_depthwise_weights_of_litert(each_engine, multiplier):
     rng = np.random.default_rng(3)
