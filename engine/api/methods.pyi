@@ -120,7 +120,7 @@ class OperatorMethods(ABC):
         device: str = 'auto',
         outputs: Sequence[str] | None = None,
         allow_nan: bool = False) -> dict[str, Tensor]:
-        """Runs a stored ONNX model."""
+        """Runs a stored model."""
 
 class AsyncOperatorMethods(ABC):
     @abstractmethod
@@ -234,4 +234,4 @@ class AsyncOperatorMethods(ABC):
         device: str = 'auto',
         outputs: Sequence[str] | None = None,
         allow_nan: bool = False) -> dict[str, Tensor]:
-        """Runs a stored ONNX model."""
+        """Runs a stored model."""

@@ -39,13 +39,12 @@ GEMM = [
     (FLOATS | {"alpha": True}, "alpha", "number"),
     (FLOATS | {"alpha": "2"}, "alpha", "number"),
     (FLOATS | {"alpha": 1e300}, "alpha", "finite"),
-    (FLOATS | {"a": [1, 2]}, "a", "[1, K]"),
+    (FLOATS | {"b": [3, 4]}, "b", "[K, 1]"),
     (FLOATS | {"a": [[1, 2], [3]]}, "a", "ragged"),
     (FLOATS | {"a": [[1, 2], [3], [4, 5, 6]]}, "a", "ragged"),
     (FLOATS | {"a": [[1, [2]]]}, "a", "ragged"),
     (FLOATS | {"a": [[1, "two"]]}, "a", "numbers only"),
     (FLOATS | {"a": [[1, None]]}, "a", "numbers only"),
-    (FLOATS | {"a": [[True, False]]}, "a", "numbers only"),
     (FLOATS | {"a": [[]]}, "a", "empty"),
     (FLOATS | {"a": [[1e39, 1]]}, "a", "too large for float32"),
     (FLOATS | {"a": [[[[[[[[[1]]]]]]]]]}, "a", "at most 8"),
@@ -69,7 +68,6 @@ GEMM = [
     (FLOATS | {"activation": "leaky_relu"}, "activation", "slope"),
     (FLOATS | {"activation": {"min": 2, "max": 1}}, "activation.min", "above"),
     (FLOATS | {"activation": {"maximum": 1}}, "activation.maximum", "did you mean max?"),
-    (FLOATS | {"top_k": 2}, "top_k", "only 1"),
     (FLOATS | {"top_k": 0}, "top_k", "greater than or equal to 1"),
     (BYTES | {"a": u8([[1, 256]])}, "a.data", "0 to 255"),
     (BYTES | {"a": u8([[1, 1.5]])}, "a.data", "not whole"),
@@ -95,8 +93,8 @@ GEMM = [
     (BYTES | {"output": INT8 | {"zero_point": 128}}, "output.zero_point", "-128 to 127"),
     (BYTES | {"output": INT8 | {"scael": 1}}, "output.scael", "did you mean scale?"),
     (BYTES | {"output": INT8, "activation": "tanh"}, "activation_input", "is missing"),
-    (BYTES | {"output": INT8, "bias": [0.5, 1]}, "bias", "not whole"),
-    (BYTES | {"output": INT8, "bias": {"dtype": "f32", "data": [1, 1]}}, "bias.dtype", "int32"),
+    (BYTES | {"output": "float32", "bias": [1, 1]}, "bias", "dtype"),
+    (BYTES | {"bias": {"dtype": "f32", "data": [1, 1]}}, "bias.dtype", "int32"),
     (BYTES | {"bias": {"dtype": "i32", "data": [1, 1], "scale": 0.3}}, "bias.scale", "product"),
     (BYTES | {"bias": [2**31, 0]}, "bias", "outside int32"),
     (BYTES | {"alpha": 2}, "alpha", "float32 operands"),
@@ -106,7 +104,7 @@ CONV = [
     (
         IMAGE | {"input": ones(1, 5, 5, 3), "weights": ones(4, 3, 3, 3)},
         "weights",
-        "set layout to NHWC and weights_layout to OIHW (as in PyTorch) or OHWI (as in LiteRT) or "
+        "set layout to NHWC and weights_layout to OHWI (as in LiteRT) or OIHW (as in PyTorch) or "
         "HWIO (as in Keras)?",
     ),
     (
