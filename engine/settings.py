@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator
 
-from gemmserve.kernels.cpu import memory_limit
+from gemmserve.kernels.host import memory_limit
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _BUCKET = re.compile(r"s3://?([\w.-]+(/.*)?)", re.IGNORECASE)  # a Path keeps only one slash

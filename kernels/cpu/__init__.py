@@ -2,7 +2,7 @@
 
 from gemmserve.kernels.cpu._native import Signature, available_isas, default_float_mode
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
-from gemmserve.kernels.cpu.host import default_threads, memory_limit, processor_name
+from gemmserve.kernels.host import default_threads, processor_name
 
 __all__ = [
     "CpuBackend",
@@ -11,6 +11,5 @@ __all__ = [
     "available_isas",
     "default_float_mode",
     "default_threads",
-    "memory_limit",
     "processor_name",
 ]

@@ -8,7 +8,7 @@ from gemmserve.kernels.backend import StopFlag, Timing, WeightCache
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import _native
 from gemmserve.kernels.cpu.fields import Fields, Layout
-from gemmserve.kernels.cpu.host import default_threads
+from gemmserve.kernels.host import default_threads
 from gemmserve.kernels.program import Program
 
 _BYTES_PER_STEP = 512  # about what a step's C++ object takes

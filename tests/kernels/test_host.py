@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gemmserve.kernels.cpu import default_threads, memory_limit, processor_name
+from gemmserve.kernels.host import default_threads, memory_limit, processor_name
 
 MACHINE = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 V1 = "4:memory:/pod\n3:cpuacct,cpu:/pod\n"
