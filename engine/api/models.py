@@ -21,6 +21,7 @@ from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array, Shape
+from gemmserve.kernels.cpu import default_float_mode
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ class Models:
     def describe(self, name: str) -> ModelInfo:
         """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
         record = self._record(name)
-        model = open_model(record, self._settings)
-        info = _signature(record.name, record.digest, model)
+        model, info = self._open(record)
         if (sample := model.interface.sample) is None:
             return info
         form, _ = split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)
@@ -109,9 +109,15 @@ class Models:
         self, name: str, members: dict[str, Array], condition: Condition | None
     ) -> ModelInfo:
         constants = {key: held(array) for key, array in members.items()}
-        info = _signature(name, "", import_model(constants, self._settings))
+        with default_float_mode():
+            info = _signature(name, "", import_model(constants, self._settings))
         tensors = {key: Tensor(array) for key, array in members.items()}
         return replace(info, digest=self._catalog.put(name, tensors, condition))
+
+    def _open(self, record: Record) -> tuple[Model, ModelInfo]:
+        with default_float_mode():
+            model = open_model(record, self._settings)
+            return model, _signature(record.name, record.digest, model)
 
     def _record(self, name: str) -> Record:
         return self._catalog.resolve(check_reference(name), "name")[0]
@@ -119,8 +125,7 @@ class Models:
 
 def read_signature(models: Models, name: str) -> ModelInfo:
     """A description without the steps. It prepares nothing, and is quick the second time."""
-    record = models._record(name)
-    return _signature(record.name, record.digest, open_model(record, models._settings))
+    return models._open(models._record(name))[1]
 
 
 def store_model(

@@ -17,7 +17,7 @@ from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, held
 from gemmserve.engine.graph.operation import Call, Foldable, Refused, Tensors
 from gemmserve.engine.graph.operations.conversions import Quantize, quantized
 from gemmserve.engine.graph.operations.shapes import ShapeOf
-from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.graph.refusals import detached, unsupported
 from gemmserve.engine.graph.view import View, as_view
 from gemmserve.engine.settings import MIB
 from gemmserve.engine.tensors.dtypes import HELD_AS
@@ -68,9 +68,9 @@ class Lowering:
                 raise
             except GemmserveError as error:
                 if node.output not in guessed:
-                    self.faults[node] = error
+                    self.faults[node] = detached(error)
                 elif error.code == "unsupported":
-                    self.likely_faults[node] = error
+                    self.likely_faults[node] = detached(error)
             else:
                 if node.output not in guessed:
                     self.passed.add(node)

@@ -18,6 +18,11 @@ def malformed(reason: str) -> GemmserveError:
     return GemmserveError(reason, "invalid", "model")
 
 
+def detached(error: GemmserveError) -> GemmserveError:
+    """A copy to keep. The error itself holds on to all that the frames behind it held."""
+    return GemmserveError(str(error), error.code, error.field)
+
+
 def quoted(name: str) -> str:
     return f"'{shorten(name, 80)}'"
 

@@ -15,7 +15,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, TensorSpec
 from gemmserve.engine.graph.lowering import Lowering
 from gemmserve.engine.graph.operation import Refused
-from gemmserve.engine.graph.refusals import combined, quoted, unsupported
+from gemmserve.engine.graph.refusals import combined, detached, quoted, unsupported
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.tensor import TensorInfo
@@ -52,15 +52,18 @@ class _Trial:
 def find_interface(graph: Graph, weight_bytes: int, limits: EngineSettings) -> Interface:
     """Raises what is wrong with the model whatever its inputs."""
     trials: list[_Trial] = []
+    least = _sample(graph, _LEAST)
     for lengths in (*_USUAL, *_UNUSUAL):
         if lengths in _UNUSUAL and not any(trial.faults for trial in trials):
             break
         inputs = _sample(graph, lengths)
         if all(inputs != trial.inputs for trial in trials):
             trials.append(_try(graph, weight_bytes, limits, _Trial(lengths, inputs)))
+            if inputs == least and any(e.code == "too_large" for e in trials[-1].faults.values()):
+                break  # longer inputs would only cost more
     good = [trial for trial in trials if not trial.faults]
     if not good:
-        _raise_certain(trials, _sample(graph, _LEAST))
+        _raise_certain(trials, least)
     sure = not any(trial.faults for trial in trials)
     outputs = {}
     for name, declared in graph.outputs.items():
@@ -100,7 +103,7 @@ def _try(graph: Graph, weight_bytes: int, limits: EngineSettings, trial: _Trial)
             trial.outputs = {name: TensorSpec(v.dtype, v.shape) for name, v in results.items()}
             trial.batched = lowering.keeps_rows(names)
     except GemmserveError as error:
-        trial.faults[None] = error
+        trial.faults[None] = detached(error)
     return trial
 
 

@@ -19,7 +19,7 @@ from tests.engine.importers.networks import Net, run
 
 # Each case of Cast has a type that no tensor here can have.
 OPERATORS = sorted(name for name in operators.OPERATORS if "." not in name and name != "Cast")
-MODULES = {"BatchNormalization": "batch_normalization"}
+MODULES = {"BatchNormalization": "batch_normalization", "Not": "not_"}
 
 # The inputs that arrive with a request, where that is not just the first. The others are
 # parameters, such as scales and axes, which the cases feed but a model must hold as constants.
@@ -34,14 +34,14 @@ FED = {
 # Every case that matches is refused at upload. Every other one must pass.
 REFUSED = {
     "three dimensions": r"_(max|average)pool_3d",
-    "other integer types": r"linear_(uint16|u?int[24])$",
-    "other types": r"e4m3|e5m2|float4|float16|_sequence|_opt$",
+    "other integer types": r"linear_(uint16|u?int[24])$|div_uint(16|32|64)",
+    "other types": r"e4m3|e5m2|float4|float16|_sequence|_opt$|_string",
     "integers that wrap": r"(add|sub|mul)_u?int",
     "scales by blocks": r"blocked",
     "second outputs": r"argmax|mask",
     "training": r"training",
-    "padding that is not a constant": r"edge|reflect|wrap",
-    "empty tensors": r"_empty|allowzero|int_shape_zero|clip_end_neg|start_greater|start_out_of",
+    "padding that is not a constant": r"edge|reflect|wrap|negative_pad_axes",
+    "empty tensors": r"_empty|zero_size|allowzero|int_shape_zero|clip_end_neg|start_greater|start_out_of",
 }
 
 

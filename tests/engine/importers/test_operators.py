@@ -182,3 +182,17 @@ def test_automatic_padding_follows_the_specification(engine, case, maxima, means
     for op, expected in (("MaxPool", maxima), ("AveragePool", means)):
         getattr(net := Net(SIGNAL.shape, opset=19), op)("x", **window)
         assert_allclose(run(engine, net.bytes(), SIGNAL)[0, 0], expected, rtol=1e-6)
+
+
+def test_constants_keep_their_subnormals_on_a_thread_that_flushes_them(engine):
+    torch = pytest.importorskip("torch")
+    net = Net((1,))
+    net.Mul("x", net.Mul(net.Mul(np.float32(2**-70), np.float32(2**-70)), np.float32(2**70)))
+    model = net.bytes()
+    torch.set_flush_denormal(True)
+    try:
+        engine.models.put("model", model)
+        engine.models.describe("model")
+    finally:
+        torch.set_flush_denormal(False)
+    assert engine.infer("model", {"x": [1]})["y"].data.tolist() == [2**-70]
