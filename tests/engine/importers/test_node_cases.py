@@ -65,6 +65,7 @@ def prepared(case, op):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     graph, (given, expected), feed = model.graph, case.data_sets[0], {}
     expected = [as_array(value) for value in expected]
+    model.opset_import[0].version = max(model.opset_import[0].version, 9)  # Not has never changed
     for value, data in zip(list(graph.input), map(as_array, given), strict=True):
         if list(graph.node[0].input).index(value.name) in FED.get(op, (0,)):
             feed[value.name] = data
