@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from gemmserve.service.wire import media, npy, safetensors
 
 _NAMES, _ROWS = 50, 100  # 5,000 shapes
 _VERSIONS = 4  # of each name, in rotation; the last is its absence
-_CHANGE_EVERY = 1000  # requests
+_CHANGE_EVERY = 0.1  # seconds
 
 
 @dataclass
@@ -37,12 +38,12 @@ class _Case:
     answers: list[tuple[int, bytes]]  # by version: the status, and bytes that the answer ends with
 
 
-def soak(requests: int = 1_000_000, clients: int = 64, seed: int = 0) -> None:
+def soak(seconds: float = 180, clients: int = 64, seed: int = 0) -> None:
     """Gemm and conv over 5,000 shapes, in three encodings, with bad requests among them."""
     rng = np.random.default_rng(seed)
     cases = [case for number in range(_NAMES) for case in _cases(f"g{number}", number, rng)]
     with server() as served:
-        uvloop.run(_run(served, cases, requests, clients, random.Random(seed)))
+        uvloop.run(_run(served, cases, seconds, clients, random.Random(seed)))
 
 
 def _cases(name: str, number: int, rng: np.random.Generator) -> list[_Case]:
@@ -85,10 +86,10 @@ def _cases(name: str, number: int, rng: np.random.Generator) -> list[_Case]:
 
 
 async def _run(
-    served: Server, cases: list[_Case], requests: int, clients: int, rng: random.Random
+    served: Server, cases: list[_Case], seconds: float, clients: int, rng: random.Random
 ) -> None:
     groups = list({id(case.group): case.group for case in cases}.values())
-    numbers, statuses, due = iter(range(1, requests + 1)), Counter[int](), asyncio.Semaphore(0)
+    statuses, end = Counter[int](), time.monotonic() + seconds
     wrong, writer = 0, Connection(served)
 
     async def change(group: _Group) -> None:
@@ -98,8 +99,8 @@ async def _run(
         group.acknowledged = group.begun
 
     async def keep_changing() -> None:
-        for _ in range(requests // _CHANGE_EVERY):
-            await due.acquire()
+        while time.monotonic() < end:
+            await asyncio.sleep(_CHANGE_EVERY)
             await change(group := rng.choice(groups))
             if group.begun % _VERSIONS == _VERSIONS - 1:
                 await change(group)  # a name is absent only briefly
@@ -107,23 +108,24 @@ async def _run(
     async def keep_asking() -> None:
         nonlocal wrong
         connection = Connection(served)
-        for number in numbers:
+        while time.monotonic() < end:
             case = rng.choice(cases)
             oldest = case.group.acknowledged
             status, _, answer = await connection.ask(case.request)
             allowed = (case.answers[v % _VERSIONS] for v in range(oldest, case.group.begun + 1))
-            if not any(status == code and answer.endswith(end) for code, end in allowed):
+            if not any(status == code and answer.endswith(tail) for code, tail in allowed):
                 wrong += 1
                 print("wrong:", answer[:400])
             statuses[status] += 1
-            if number % _CHANGE_EVERY == 0:
-                due.release()
-            if number % (requests // 10) == 0:
-                print(f"{number:>9} requests: {served.memory():.1f} MiB", flush=True)
+
+    async def report() -> None:
+        for _ in range(10):
+            await asyncio.sleep(seconds / 10)
+            print(f"{statuses.total():>9} requests: {served.memory():.1f} MiB", flush=True)
 
     for group in groups:
         await writer.ask(group.changes[0])
-    await asyncio.gather(keep_changing(), *(keep_asking() for _ in range(clients)))
+    await asyncio.gather(keep_changing(), report(), *(keep_asking() for _ in range(clients)))
     print(f"{wrong} wrong; {dict(statuses)}; {sum(group.begun for group in groups)} changes")
     if wrong:
         raise SystemExit(1)
