@@ -80,7 +80,8 @@ def _phase(served: Server, request: bytes, clients: int, onset: float, seconds: 
                 if answer.status == 200:
                     pause = _FIRST_PAUSE
                 else:
-                    await asyncio.sleep(answer.number(b"retry-after") + random.uniform(0, pause))
+                    asked = answer.number(b"retry-after") * random.uniform(1, 2)
+                    await asyncio.sleep(asked + random.uniform(0, pause))
                     pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
             connection.close()
