@@ -1,4 +1,4 @@
-// 8-bit convolution that neither gathers patches nor multiplies padding, which is 18% of the taps
+// Convolution that neither gathers patches nor multiplies padding, which is 18% of the taps
 // of a 3×3 window on a 7×7 image.
 //
 // The output falls into zones, such as the top border or the interior, whose pixels have the same
@@ -6,9 +6,10 @@
 // are the rows of a matrix, with one run of depth for each row of the window.
 //
 // The kernel must take the operands as they are: uint8 input, and stored int8 weights without a
-// zero point.
+// zero point; or float32 with finite stored weights, for which the padding changes no sum.
 #include "products/borders.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "products/rows.h"
@@ -45,12 +46,16 @@ class Bordered final : public Step {
  public:
   Bordered(const Fields& fields, const Isa& isa, const WeightShape& shape)
       : g_(fields),
+        pixel_size_(g_.channels * size_of(shape.type)),
         input_(fields.operand("input")),
         zero_point_(fields.integer("input_zero_point")),
         weights_(fields, "weights", isa, shape),
         stage_(fields, shape.depth) {
-    const auto* tap_sums = reinterpret_cast<const int32_t*>(
-        fields.prepared("weights", "tap sums", [&](const void* all) { return sum_taps(all); }));
+    const int32_t* tap_sums = nullptr;
+    if (shape.type == Type::kInt8) {
+      tap_sums = reinterpret_cast<const int32_t*>(
+          fields.prepared("weights", "tap sums", [&](const void* all) { return sum_taps(all); }));
+    }
     for (const Stretch& down : stretches_along(g_, 0)) {
       for (const Stretch& across : stretches_along(g_, 1)) add_zone(down, across, tap_sums);
     }
@@ -85,10 +90,10 @@ class Bordered final : public Step {
         const uint8_t* const b = weights.data + strip * strip_size;
         const Ahead ahead =
             strip + 1 < strips ? Ahead{b + strip_size, b + 2 * strip_size} : afterwards;
-        Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * g_.channels,
+        Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * pixel_size_,
                     b,
                     sums.data(),
-                    line.input_step * g_.channels,
+                    line.input_step * pixel_size_,
                     packing.panel_stride,
                     kStripColumns * 4,
                     line.pixels,
@@ -100,7 +105,8 @@ class Bordered final : public Step {
         packing.kernel->multiply(block);
         stage.finish({block.sums, block.sums_stride,
                       image * g_.output[0] * g_.output[1] + line.output, line.pixels, column, width,
-                      zone.column_sums.data() + column, zero_point_, line.output_step});
+                      zone.column_sums.empty() ? nullptr : zone.column_sums.data() + column,
+                      zero_point_, line.output_step});
       }
     });
   }
@@ -108,8 +114,8 @@ class Bordered final : public Step {
  private:
   struct Zone {
     std::vector<DepthRun> runs;
-    size_t depth;  // of each run
-    std::vector<int32_t> column_sums;
+    size_t depth;                      // of each run
+    std::vector<int32_t> column_sums;  // of integers
   };
 
   // Places and steps are in pixels. `input` is that of the first tap inside the image.
@@ -132,11 +138,11 @@ class Bordered final : public Step {
   void add_zone(const Stretch& down, const Stretch& across, const int32_t* tap_sums) {
     Zone zone{{},
               size_t((across.end - across.begin) * g_.channels),
-              std::vector<int32_t>(weights_.packing().shape.columns)};
+              std::vector<int32_t>(tap_sums ? weights_.packing().shape.columns : 0)};
     for (ptrdiff_t i = down.begin; i < down.end; ++i) {
-      zone.runs.push_back({size_t((i - down.begin) * g_.input[1] * g_.channels),
-                           (i * g_.window[1] + across.begin) * g_.channels * kLanes});
-      const int32_t* taps = tap_sums + i * g_.window[1];
+      zone.runs.push_back({size_t((i - down.begin) * g_.input[1] * pixel_size_),
+                           (i * g_.window[1] + across.begin) * pixel_size_ * kLanes});
+      const int32_t* taps = tap_sums ? tap_sums + i * g_.window[1] : nullptr;
       for (int32_t& sum : zone.column_sums) {
         sum = std::accumulate(taps + across.begin, taps + across.end, sum);
         taps += g_.taps();
@@ -166,6 +172,7 @@ class Bordered final : public Step {
   }
 
   Geometry g_;
+  size_t pixel_size_;  // in bytes
   Operand input_;
   int32_t zero_point_;
   Weights weights_;
@@ -175,27 +182,44 @@ class Bordered final : public Step {
   size_t work_ = 0;  // of all lines, in taps
 };
 
+bool has_finite_weights(const Fields& fields) {
+  const size_t count = fields.size("weights");
+  return *fields.prepared("weights", "finite", [&](const void* elements) {
+    const float* weights = static_cast<const float*>(elements);
+    Memory answer(1);
+    *answer.data() =
+        std::all_of(weights, weights + count, [](float x) { return std::isfinite(x); });
+    return answer;
+  });
+}
+
+// Whether the kernel can take the operands as they are, and gains by it.
+bool suits_kernel(const Fields& fields, const Isa& isa, const Geometry& g) {
+  if (fields.type("input") == Type::kFloat32) return has_finite_weights(fields);
+  const MatrixKernel& kernel = isa.kernels.bytes;
+  return kernel.a == Operands::kUint8 && kernel.row_step == 1 &&
+         fields.type("input") == Type::kUint8 && fields.type("weights") == Type::kInt8 &&
+         !fields.has("weight_zero_point") && g.channels >= 32 &&
+         g.channels % kernel.depth_step == 0;
+}
+
 }  // namespace
 
 Step* make_bordered(const Fields& fields, const Isa& isa) {
   const Geometry g(fields);
-  const MatrixKernel& kernel = isa.kernels.bytes;
   // Every output has taps inside the image, and most lie in lines that fill a tile.
   const auto fits = [&](int axis) {
     const ptrdiff_t last = (g.output[axis] - 1) * g.strides[axis] - g.padding[axis];
-    return g.dilations[axis] == 1 && g.window[axis] <= 5 && g.padding[axis] < g.window[axis] &&
+    return g.dilations[axis] == 1 && g.window[axis] <= 7 && g.padding[axis] < g.window[axis] &&
            last < g.input[axis] && g.output[axis] >= g.window[axis] + 4 && g.output[axis] <= 256;
   };
-  const bool as_they_are = kernel.a == Operands::kUint8 && kernel.row_step == 1 &&
-                           fields.type("input") == Type::kUint8 &&
-                           fields.type("weights") == Type::kInt8 &&
-                           !fields.has("weight_zero_point");
-  if (!as_they_are || !fields.is_constant("weights") || g.taps() == 1 || g.channels < 32 ||
-      g.channels % kernel.depth_step || !fits(0) || !fits(1)) {
+  if (!fields.is_constant("weights") || g.taps() == 1 || !fits(0) || !fits(1) ||
+      !suits_kernel(fields, isa, g)) {
     return nullptr;
   }
-  return new Bordered(fields, isa,
-                      {Type::kInt8, 1, g.taps() * g.channels, fields.shape("output")[3], true});
+  return new Bordered(
+      fields, isa,
+      {fields.type("weights"), 1, g.taps() * g.channels, fields.shape("output")[3], true});
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

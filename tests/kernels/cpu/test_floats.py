@@ -81,4 +81,5 @@ def test_padding_is_a_zero_that_is_multiplied(isa, groups, weight):
     weights[5, 0, 0, 0] = weight
     x = rng.standard_normal((2, 9, 8, 32), np.float32)
     x[1, 4, 4, 3] = -np.nan
-    checked_kernel(CpuBackend(1, isa), conv(x, weights, groups=groups))
+    kernel = checked_kernel(CpuBackend(1, isa), conv(x, weights, groups=groups))
+    assert ("bordered" in kernel) == (groups == 1 and weight == 1)  # which skips the padding

@@ -68,6 +68,19 @@ def test_three_by_three_on_ragged_tiles(isa, threads, shape, rng):
 
 
 @each_isa
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1), (7, 2)])
+@pytest.mark.parametrize(("dtype", "channels"), [(np.float32, 3), (np.uint8, 36)])
+def test_borders_of_every_window(isa, size, stride, dtype, channels, rng):
+    x = rng.integers(0, 256, (2, 23, 81, channels)).astype(dtype)
+    weights = gaussian_bytes(rng, (70, size, size, channels))
+    if dtype == np.uint8:
+        checked_kernel(CpuBackend(3, isa), conv(x, weights, stride, input_zero_point=7))
+    else:
+        case = conv(x, weights[:20] / dtype(7), stride)
+        assert "bordered" in checked_kernel(CpuBackend(3, isa), case)
+
+
+@each_isa
 @pytest.mark.parametrize("rule", Rule)
 def test_the_bias_of_a_dead_channel_saturates(isa, rule, rng):
     """Quantizers write such biases, with multipliers to match."""
