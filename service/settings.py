@@ -15,7 +15,15 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.settings import GIB, KIB, MIB, EngineSettings, Size, StoreLocation
+from gemmserve.engine.settings import (
+    GIB,
+    KIB,
+    MIB,
+    EngineSettings,
+    Size,
+    StoreLocation,
+    memory_share,
+)
 
 PREFIX = "GEMMSERVE_"
 KEY_VARIABLE = f"{PREFIX}API_KEY"  # it has no flag, which any user of the machine could read
@@ -61,7 +69,9 @@ class ServerSettings(BaseSettings, EngineSettings):
         ByteSize(4 * GIB), description="One upload of weights or a model."
     )
     max_in_flight_size: Size = Field(
-        ByteSize(2 * GIB), description="The bodies and results of all requests in progress."
+        default_factory=lambda: ByteSize(memory_share()),
+        description="The bodies and results of all requests in progress. By default 2 GiB, or less "
+        "where there is under 8 GiB of memory.",
     )
     stall_timeout: float = Field(
         30.0,

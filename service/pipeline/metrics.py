@@ -108,6 +108,8 @@ class Metrics(Collector):
         )
         store_up = not self._core.store.problem
         yield GaugeMetricFamily("gemmserve_store_up", "1 if the store answers.", store_up)
+        writable = self._core.store.state == "up"
+        yield GaugeMetricFamily("gemmserve_store_writable", "1 if it takes uploads.", writable)
 
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]

@@ -1,6 +1,7 @@
 """A real server process: signals, a full disk, TLS and its log."""
 
 import json
+import os
 import resource
 import signal
 import ssl
@@ -59,16 +60,37 @@ def test_all_that_outlast_the_grace_period_are_told(tmp_path):
     assert [status(connection) for connection in connections] == [503] * 100
 
 
-def test_a_kernel_that_outlasts_the_grace_period_is_left_behind(tmp_path):
+def test_a_running_job_stops_for_a_departure_a_deadline_and_sigterm(tmp_path):
+    body = b'{"input": [[[[1]]]], "weights": "w", "pads": 1000}'  # minutes of work
+    head = f"POST /conv HTTP/1.1\r\nContent-Length: {len(body)}"
     flags = ("--shutdown-timeout=0", "--cpu-isa=portable")
     with server_process(tmp_path / "store", *CPU, *flags) as served:
+
+        def is_busy():
+            return "in_flight_bytes 0.0" not in served.http.get("/metrics").text
+
         served.client.weights.put("w", np.ones((1, 1, 700, 700), np.float32))
-        body = b'{"input": [[[[1]]]], "weights": "w", "pads": 1000}'
-        with connect(served, f"POST /conv HTTP/1.1\r\nContent-Length: {len(body)}", body):
+        with connect(served, head, body):
             wait_until(lambda: served.client.devices()["devices"][0]["pool"]["functions"])
-            served.process.terminate()
-            assert served.process.wait(20) == 1
-    assert "still running" in log_of(tmp_path / "store")[-1]["message"]
+        wait_until(lambda: not is_busy(), 10)
+        assert status(connect(served, f"{head}\r\nGemmserve-Deadline: 0.2", body)) == 504
+        wait_until(lambda: not is_busy())
+        running = connect(served, head, body)
+        wait_until(is_busy)
+        served.process.terminate()
+        assert (status(running), served.process.wait(20)) == (503, 0)
+
+
+def test_sighup_reads_the_keys_again(tmp_path):
+    (keys := tmp_path / "keys").write_text("old")
+    with server_process(store := tmp_path / "store", *CPU, f"--api-key-file={keys}") as served:
+        for text, logged in (("new", "were read again"), ("", "were not read again")):
+            keys.write_text(text)
+            served.process.send_signal(signal.SIGHUP)
+            wait_until(lambda logged=logged: logged in log_of(store)[-1]["message"])
+            headers = [{"authorization": f"Bearer {key}"} for key in ("old", "new")]
+            statuses = [served.http.get("/weights", headers=one).status_code for one in headers]
+            assert statuses == [401, 200]
 
 
 def test_an_upload_is_whole_or_absent_after_a_kill(tmp_path):
@@ -120,12 +142,12 @@ def test_the_space_of_large_weights_comes_back(tmp_path):
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_it_outlives_more_connections_than_it_has_descriptors(tmp_path):
-    with server_process(store := tmp_path / "store", *CPU) as served:
+    with server_process(tmp_path / "store", *CPU) as served:
         resource.prlimit(served.process.pid, resource.RLIMIT_NOFILE, (64, 64))
         with ExitStack() as connections:
-            for _ in range(80):
-                connections.enter_context(dial(served))
-            wait_until(lambda: "cannot be accepted" in store.with_suffix(".log").read_text())
+            *_, last = [connections.enter_context(dial(served)) for _ in range(80)]
+            assert last.recv(1) == b""
+        wait_until(lambda: len(os.listdir(f"/proc/{served.process.pid}/fd")) < 40)
         assert served.http.post("/gemm", content=BODY).is_success
 
 

@@ -16,7 +16,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.service.http import uploads
+from gemmserve.service.http import etags, uploads
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.http.routes.operators import TensorRoutes
@@ -85,7 +85,7 @@ def _add_inference(router: APIRouter, routes: TensorRoutes) -> None:
 
 def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
     core, files = pipeline.core, {media.BINARY: schemas.FILE}
-    models = core.models
+    models, catalog = core.models, core.catalogs["models"]
 
     @router.put(
         "/models/{name}",
@@ -107,18 +107,25 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
                 check_file_size(size)
 
         check(b"", exchange.length)
+        condition = etags.condition_of(exchange)
         async with uploads.receive(exchange, core.store.incoming, check) as upload:
             call.reserve_at_most(upload.size * _IMPORT_GROWTH)
             stored = await call.offload(
-                Work.UPLOAD, lambda: store_model(models, name, upload.read())
+                Work.UPLOAD, lambda: store_model(models, name, upload.read(), condition)
             )
         log.info("a model was stored", extra={"model": name, "digest": stored.digest})
-        return json_reply(_describe(stored))
+        return etags.tagged(json_reply(_describe(stored)), stored.digest)
 
     @router.get("/models", tags=["models"], response_model=ModelList)
     async def list_models(exchange: Exchange) -> Reply:
         names = await exchange.counted_as("models").offload(Work.STORE, models.list)
         return json_reply({"models": [{"name": name} for name in names]})
+
+    def describe(name: str) -> Reply:
+        return json_reply(_describe(models.describe(name)))
+
+    def download(name: str) -> Reply:
+        return Reply([models.get(name)], media.BINARY)
 
     @router.get(
         "/models/{name}",
@@ -128,20 +135,17 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
     )
     async def get_model(exchange: Exchange, name: Name) -> Reply:
         """Describes a model, or with `Accept: application/octet-stream` downloads it."""
-        call = exchange.counted_as("models")
-        wanted = exchange.negotiate(media.JSON, (media.JSON, *files))
-        if wanted == media.JSON:
-            described = await call.offload(Work.UPLOAD, lambda: models.describe(name))
-            return json_reply(_describe(described))
+        exchange.counted_as("models")
+        check_reference(name)
+        if exchange.negotiate(media.JSON, (media.JSON, *files)) == media.JSON:
+            return await etags.get(exchange, catalog, name, describe, work=Work.UPLOAD)
         exchange.require("store", "a download")
-        resolve = core.catalogs["models"].resolve
-        record, _ = await call.offload(Work.STORE, lambda: resolve(check_reference(name), "name"))
-        call.reserve_at_most(2 * record.nbytes)
-        return Reply([await call.offload(Work.STORE, lambda: models.get(name))], wanted)
+        return await etags.get(exchange, catalog, name, download, copies=2)
 
     @router.delete("/models/{name}", tags=["models"], response_model=schemas.StoredName)
     async def delete_model(exchange: Exchange, name: Name) -> Reply:
-        await exchange.counted_as("models").offload(Work.STORE, lambda: models.delete(name))
+        call = exchange.counted_as("models")
+        await call.offload(Work.STORE, partial(catalog.delete, name, etags.condition_of(exchange)))
         log.info("a model was deleted", extra={"model": name})
         return json_reply({"name": name})
 

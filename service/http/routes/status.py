@@ -43,15 +43,15 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
 
     @probe(router, "/health", tags=["status"], response_model=dict[str, Any])
     async def health(exchange: Exchange) -> Reply:
-        """A summary: `ok`, `degraded` while a device or the store is down, or `unready`."""
+        """A summary: `ok`, `degraded` while a device or the store is not up, or `unready`."""
         devices, problem = core.manager.devices, pipeline.why_unready()
-        whole = all(device.up for device in devices) and not core.store.problem
+        whole = all(device.up for device in devices) and core.store.state == "up"
         status = "unready" if problem else "ok" if whole else "degraded"
         summary = {
             "status": status,
             "version": schemas.VERSION,
             "devices": {device.id: "up" if device.up else "down" for device in devices},
-            "store": "down" if core.store.problem else "up",
+            "store": core.store.state,
         }
         return json_reply(summary | ({"problem": problem} if problem else {}))
 

@@ -7,6 +7,7 @@ import re
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from fastapi import APIRouter, Path
 from pydantic import BaseModel
 
@@ -18,7 +19,7 @@ from gemmserve.engine.tensors.dtypes import DTYPES
 from gemmserve.engine.tensors.operands import lower_keys, read_tensor
 from gemmserve.engine.tensors.safetensors import MAX_HEADER_SIZE, Bytes, header_end
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of
-from gemmserve.service.http import uploads
+from gemmserve.service.http import etags, uploads
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.call import Call
@@ -32,6 +33,7 @@ Name = Annotated[
 ]
 
 _BULK_TEXT = 4 << 20
+_LONGEST_LIST = 1024  # of scales or zero points, in a description
 _QUERY = {
     "scale": "A number, or a JSON list.",
     "zero_point": "Likewise.",
@@ -49,12 +51,25 @@ _UPLOAD = {
 log = logging.getLogger("gemmserve")
 
 
-class StoredWeights(schemas.TensorObject):
+class LongList(BaseModel):
+    count: int
+    min: float
+    max: float
+
+
+class Description(schemas.TensorObject):
+    """A tensor without its data."""
+
+    scale: float | list[float] | LongList | None = None  # type: ignore[assignment]
+    zero_point: int | list[int] | LongList = 0  # type: ignore[assignment]
+
+
+class StoredWeights(Description):
     """One tensor without its data, or a group of them under `members`."""
 
     name: str
     digest: str
-    members: dict[str, schemas.TensorObject] | None = None
+    members: dict[str, Description] | None = None
 
 
 class WeightsList(BaseModel):
@@ -63,7 +78,7 @@ class WeightsList(BaseModel):
 
 def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     core = pipeline.core
-    weights = core.weights
+    weights, catalog = core.weights, core.catalogs["weights"]
 
     @router.put(
         "/weights/{name:path}",
@@ -77,16 +92,19 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         call = exchange.counted_as("weights")
         check_name(name)
         query = _read_query(exchange.query_params.multi_items())
+        condition = etags.condition_of(exchange)
         _check_stated_format(exchange)
         check = partial(_check_format, exchange)
         async with uploads.receive(exchange, core.store.incoming, check) as upload:
             work = await _reserve(call, upload, "quantize" in query)
-            catalog = core.catalogs["weights"]
             stored = await call.offload(
-                work, lambda: store_weights(catalog, name, *_read_upload(upload.read(), query))
+                work,
+                lambda: store_weights(
+                    catalog, name, *_read_upload(upload.read(), query), condition
+                ),
             )
         log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
-        return json_reply(_describe(stored))
+        return etags.tagged(_describe(stored), stored.digest)
 
     @router.get("/weights", tags=["weights"], response_model=WeightsList)
     async def list_weights(exchange: Exchange) -> Reply:
@@ -98,22 +116,27 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         tags=["weights"],
         response_model=StoredWeights,
         responses=schemas.BINARY_ANSWERS,
+        openapi_extra=schemas.query(scales="`all` gives long lists of scales in full."),
     )
     async def get_weights(exchange: Exchange, name: Name) -> Reply:
         """Describes weights, or with a binary `Accept` downloads them. `group/key` works too."""
-        call = exchange.counted_as("weights")
+        exchange.counted_as("weights")
         wanted = exchange.negotiate(media.JSON, media.ANSWERS)
-        stored = await call.offload(Work.STORE, lambda: weights.describe(name))
+        if (scales := exchange.query_params.get("scales")) not in (None, "all"):
+            raise invalid("scales", "must be all, or be left out")
         if wanted == media.JSON:
-            return json_reply(_describe(stored))
+            return await etags.get(
+                exchange, catalog, name, lambda n: _describe(weights.describe(n), bool(scales))
+            )
         exchange.require("store", "a download")
-        infos = stored.contents.values() if isinstance(stored.contents, dict) else [stored.contents]
-        call.reserve_at_most(sum(info.nbytes for info in infos))
-        return await call.offload(Work.STORE, lambda: _download(weights.get(name), wanted))
+        return await etags.get(
+            exchange, catalog, name, lambda n: _download(weights.get(n), wanted), copies=1
+        )
 
     @router.delete("/weights/{name:path}", tags=["weights"], response_model=schemas.StoredName)
     async def delete_weights(exchange: Exchange, name: Name) -> Reply:
-        await exchange.counted_as("weights").offload(Work.STORE, lambda: weights.delete(name))
+        call = exchange.counted_as("weights")
+        await call.offload(Work.STORE, partial(catalog.delete, name, etags.condition_of(exchange)))
         log.info("weights were deleted", extra={"weights": name})
         return json_reply({"name": name})
 
@@ -211,11 +234,21 @@ def _read_json(body: Bytes) -> Any:
         raise GemmserveError(f"{problem}; {cure}", "unreadable", error.field) from None
 
 
-def _describe(stored: WeightsInfo) -> dict[str, Any]:
+def _describe(stored: WeightsInfo, in_full: bool = False) -> Reply:
+    describe = description_of if in_full else _in_short
     identity = {"name": stored.name, "digest": stored.digest}
     if isinstance(stored.contents, TensorInfo):
-        return identity | description_of(stored.contents)
-    return identity | {"members": answers.describe(stored.contents)}
+        return json_reply(identity | describe(stored.contents))
+    members = {key: describe(info) for key, info in stored.contents.items()}
+    return json_reply(identity | {"members": members})
+
+
+def _in_short(info: TensorInfo) -> dict[str, Any]:
+    fields = description_of(info)
+    for name, values in fields.items():
+        if isinstance(values, np.ndarray) and values.size > _LONGEST_LIST:
+            fields[name] = {"count": values.size, "min": values.min(), "max": values.max()}
+    return fields
 
 
 def _download(contents: Tensor | dict[str, Tensor], wanted: str) -> Reply:

@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 from gemmserve import GemmserveError
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.faults import ScriptedDevice
+from tests.engine.importers.networks import Net
 from tests.serving import RATES, serving, wait_until
 
 W = np.float32([[1, -1], [2, -2], [3, 5]])
@@ -213,3 +214,27 @@ def test_a_bad_header_length(server, length):
     assert (
         server.http.post("/v2/models/two/infer", content=b"{}", headers=headers).status_code == 400
     )
+
+
+@pytest.fixture(scope="module")
+def unbatched(server):
+    net = Net((1, 3))
+    net.Relu("x")
+    server.client.models.put("unbatched", net.bytes())
+    return "/v2/models/unbatched/infer"
+
+
+def test_a_raw_binary_request_is_the_only_input(server, unbatched):
+    headers = {"inference-header-content-length": "0"}
+    answer = server.http.post(unbatched, content=X[1].tobytes(), headers=headers)
+    raw = answer.content[int(answer.headers["inference-header-content-length"]) :]
+    assert np.frombuffer(raw, np.float32).tolist() == [1, 1, 0]
+
+
+def test_classes_of_an_unbatched_model_are_ranked_over_the_whole_tensor(server, unbatched):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 3, 2]}
+    name = server.http.get("/v2/models/unbatched").json()["outputs"][0]["name"]
+    wanted = {"name": name, "parameters": {"classification": 2}}
+    answer = server.http.post(unbatched, json={"inputs": [tensor], "outputs": [wanted]})
+    [output] = answer.json()["outputs"]
+    assert (output["shape"], output["data"]) == ([2], ["3.0:1", "2.0:2"])

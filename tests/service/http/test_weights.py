@@ -126,3 +126,16 @@ def test_a_new_server_has_the_old_weights(tmp_path):
         served.client.weights.put("w", W)
     with serving(tmp_path) as served:
         assert served.client.gemm(np.uint8([[1, 1]]), "w").data.tolist() == [[4, 6]]
+
+
+def test_many_scales_are_described_in_short(server):
+    rows = np.arange(1, 5001, dtype=np.float32)[:, None] * 127
+    short = {"count": 5000, "min": 1, "max": 5000}
+    stored = server.http.put("/weights/rows?quantize=int8&axis=0", content=npy(rows))
+    described = server.http.get("/weights/rows")
+    assert stored.json()["scale"] == described.json()["scale"] == short
+    assert len(described.content) < 300
+    assert server.http.get("/weights/rows?scales=all").json()["scale"] == [*range(1, 5001)]
+    assert server.client.weights.describe("rows").contents.scale[-1] == 5000
+    server.client.weights.put("group", {"rows": rows}, quantize="int8", axis=0)
+    assert server.http.get("/weights/group").json()["members"]["rows"]["scale"] == short

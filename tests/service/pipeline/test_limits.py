@@ -146,6 +146,26 @@ def test_a_hopeless_upload_is_refused_by_its_start(server, path, start, code):
     assert status(connect(server, head, start.ljust(4 << 20))) == code
 
 
+@pytest.mark.parametrize(
+    ("line", "size", "header", "code"),
+    [
+        ("PUT /models/m", 3 << 30, "", 413),
+        ("PUT /models/m", 5 << 30, f"Content-Type: {media.SAFETENSORS}", 413),
+        ("PUT /models/m", 9, "If-Match: junk", 422),
+        ("PUT /weights/w", 5 << 30, "", 413),
+        ("PUT /weights/w", 40 << 20, f"Content-Type: {media.JSON}", 413),
+        ("PUT /weights/w", 9, "Content-Type: text/csv", 415),
+        ("POST /gemm", 40 << 20, "", 413),
+        ("POST /gemm", 300 << 20, f"Content-Type: {media.SAFETENSORS}", 413),
+        ("POST /gemm", 9, "Gemmserve-Deadline: soon", 422),
+        ("POST /v2/models/m/infer", 50 << 20, f"Inference-Header-Content-Length: {40 << 20}", 413),
+    ],
+)
+def test_a_body_is_not_invited_past_a_limit(server, line, size, header, code):
+    head = f"{line} HTTP/1.1\r\nContent-Length: {size}\r\nExpect: 100-continue\r\n{header}"
+    assert status(connect(server, head.strip())) == code
+
+
 def test_an_uploads_file_is_not_opened_or_freed_on_the_event_loop(tmp_path, monkeypatch):
     threads = []
 

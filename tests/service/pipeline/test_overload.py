@@ -60,10 +60,12 @@ def test_a_body_is_not_invited_while_the_queue_is_full(served, device):
     assert [status(connection) for connection in accepted] == [200] * 3
 
 
-def test_work_is_dropped_when_its_client_has_gone(served, device):
+def test_work_is_dropped_when_its_client_has_gone_or_its_deadline_has_passed(served, device):
     running, gone, waiting = fill_the_queue(served, device)
     gone.close()
     wait_until(lambda: len(served.core.manager.queues[0]) == 1)
+    late = served.http.post("/gemm", json=REQUEST, headers={"Gemmserve-Deadline": "0.05"})
+    assert (late.status_code, late.json()["code"]) == (504, "deadline")
     device.script.gate.set()
     assert (status(running), status(waiting), len(device.script.runs)) == (200, 200, 2)
 
