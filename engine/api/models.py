@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gemmserve.engine.api.infer import Infer
+from gemmserve.engine.api.model_info import ModelInfo, StepInfo
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec, held
+from gemmserve.engine.graph.graph import DYNAMIC, held
 from gemmserve.engine.graph.model import Model
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.formats import import_model, open_model
@@ -20,28 +21,8 @@ from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
-from gemmserve.kernels.buffers import Array, Shape
+from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import default_float_mode
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    step: str  # its kind, such as Conv
-    node: str | None  # the last of the model's nodes that it computes
-    shape: Shape  # of its result, as that lies in memory
-    kernel: str
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    digest: str
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec]
-    batched: bool  # whether requests that differ only in their first axis can run as one
-    # For one sample, on the device that would run it.
-    device: str | None = None
-    steps: tuple[StepInfo, ...] = ()
 
 
 class Models:

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.models import ModelInfo, StepInfo
+from gemmserve.engine.api.model_info import ModelInfo, StepInfo
 from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields

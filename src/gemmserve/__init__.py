@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gemmserve.engine.api.engine import Engine
     from gemmserve.engine.api.function import Function
     from gemmserve.engine.api.lstm_converter import convert_lstm
-    from gemmserve.engine.api.models import ModelInfo
+    from gemmserve.engine.api.model_info import ModelInfo
     from gemmserve.engine.api.weights import WeightsInfo
     from gemmserve.engine.errors import GemmserveError
     from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
@@ -37,7 +37,7 @@ _HOMES = {
     "Engine": "engine.api.engine",
     "Function": "engine.api.function",
     "GemmserveError": "engine.errors",
-    "ModelInfo": "engine.api.models",
+    "ModelInfo": "engine.api.model_info",
     "Tensor": "engine.tensors.tensor",
     "TensorInfo": "engine.tensors.tensor",
     "WeightsInfo": "engine.api.weights",

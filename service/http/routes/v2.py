@@ -15,7 +15,8 @@ from typing import Any
 from fastapi import APIRouter
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.models import ModelInfo, read_signature
+from gemmserve.engine.api.model_info import ModelInfo
+from gemmserve.engine.api.models import read_signature
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.runtime.job import Job
