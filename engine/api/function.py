@@ -13,6 +13,7 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid, unknown_field
 from gemmserve.engine.runtime.interrupts import LONG, interruptibly
 from gemmserve.engine.runtime.manager import DeviceManager
+from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.operands import read_data
 from gemmserve.engine.tensors.tensor import Tensor, tensor_of
 from gemmserve.kernels.backend import Executable, StopFlag
@@ -35,6 +36,9 @@ class Function:
         executable = configured.executable
         is_long = self._device.forecast(plan).full > LONG
         self._run = partial(_run_interruptibly, executable) if is_long else executable.run
+        if plan.masks or any(info.dtype in HELD_AS for info in plan.results.values()):
+            run = self._run
+            self._run = lambda arrays: plan.widen(run(plan.feed(arrays)))
         names = [sys.intern(str(place)) for place in plan.places]
         self._match = Signature(names, plan.program.inputs).match
         self._only = next(iter(plan.results.values())) if len(plan.results) == 1 else None

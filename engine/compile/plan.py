@@ -13,7 +13,7 @@ from gemmserve.engine.compile.builder import Builder, Resolver, Value
 from gemmserve.engine.compile.form import Form, Input, Place, Source, Varying, Zeros
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.tensors.dtypes import convert
+from gemmserve.engine.tensors.dtypes import BOOL, convert
 from gemmserve.engine.tensors.operands import Untyped
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant
@@ -47,6 +47,7 @@ class Plan:
     operations: int
     scratch_bytes: int
     writers: Mapping[object, str]
+    masks: frozenset[str]
     serial: int = field(default_factory=lambda: next(_serials))  # its program's key in the pools
 
     @cached_property
@@ -133,11 +134,19 @@ class Plan:
 
     def feed(self, arrays: Sequence[Array | None]) -> list[Array]:
         """The request's data in the types that the program reads."""
+        for array, place in zip(arrays, self.places, strict=True) if self.masks else ():
+            if array is not None and str(place) in self.masks:
+                convert(array, BOOL, str(place))
         return [
             convert(array, buffer.dtype, str(place))
             for array, buffer, place in zip(arrays, self.program.inputs, self.places, strict=True)
             if array is not None
         ]
+
+    def widen(self, outputs: Sequence[Array]) -> list[Array]:
+        """The program's outputs in the types of the results, which may be int64 or bool."""
+        pairs = zip(outputs, self.results.values(), strict=True)
+        return [data.astype(info.dtype, copy=False) for data, info in pairs]
 
 
 def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
@@ -186,6 +195,7 @@ def _lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
         operations=program.operations,
         scratch_bytes=builder.scratch_bytes,
         writers=lowered.writers or {},
+        masks=lowered.masks,
     )
 
 

@@ -56,7 +56,7 @@ class Job:
         infos = self.plan.results
         return {
             name: tensor_of(data, infos[name])
-            for name, data in zip(infos, self.outputs, strict=True)
+            for name, data in zip(infos, self.plan.widen(self.outputs), strict=True)
         }
 
     def can_join(self, other: Job) -> bool:

@@ -193,7 +193,9 @@ def widened(info: TensorInfo, dtype: DType) -> TensorInfo:
 
 def reshaped(info: TensorInfo, shape: Sequence[int], axis: int | None = None) -> TensorInfo:
     """The same type and quantization for a new shape, in which any lists lie along `axis`."""
-    return TensorInfo(shape, info.dtype, info.scale, info.zero_point, axis)
+    result = TensorInfo(shape, info.dtype, info.scale, info.zero_point, axis)
+    result.dtype = info.dtype  # it may have been widened
+    return result
 
 
 def transposed(info: TensorInfo, order: Sequence[int]) -> TensorInfo:

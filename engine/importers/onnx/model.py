@@ -19,12 +19,14 @@ from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS
 from gemmserve.engine.tensors.safetensors import raw_bytes
 from gemmserve.engine.tensors.tensor import MAX_RANK
-from gemmserve.kernels.buffers import Constant
+from gemmserve.kernels.buffers import Constant, DType
 
 OPSETS = range(9, onnx.defs.onnx_opset_version() + 1)
 MAX_NODES, MAX_NAMES = 10_000, 100_000
 
-_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*DTYPES, *HELD_AS)}
+_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*DTYPES, *HELD_AS)
+}
 
 
 def read(members: Mapping[str, Constant]) -> Graph:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from onnx import TensorProto
 
-from gemmserve import GemmserveError
+from gemmserve import GemmserveError, TensorInfo
 from tests.engine.importers.networks import Net, onnx_runtime, refusal, run
 
 IDS = np.int64([[5, 0, -(2**31)], [256, 2**31 - 1, 0]])
@@ -48,6 +48,33 @@ def test_values_that_do_not_fit_are_refused(api, name, value):
     with pytest.raises(GemmserveError) as caught:
         api.infer("model", {"x": IDS, "mask": MASK, name: value})
     assert caught.value.code == "invalid" and caught.value.field.startswith(f"inputs.{name}")
+
+
+def test_a_configured_model_and_every_batch_size_keep_the_types(engine):
+    engine.models.put("model", masked())
+    [expected] = onnx_runtime(masked(), {"x": IDS, "mask": MASK})
+    for copies in range(1, 7):
+        inputs = {"x": np.tile(IDS, (copies, 1)), "mask": np.tile(MASK, (copies, 1))}
+        result = engine.infer("model", inputs)["y"]
+        assert_array_equal(result.data, np.tile(expected, (copies, 1)), strict=True)
+        assert result.dtype == np.int64
+    described = {"x": TensorInfo(IDS.shape, "int64"), "mask": TensorInfo(MASK.shape, "bool")}
+    function = engine.configure("infer", model="model", inputs=described)
+    assert_array_equal(function.run(inputs={"x": IDS, "mask": MASK}).data, expected, strict=True)
+    with pytest.raises(GemmserveError, match="bool") as caught:
+        function.run(inputs={"x": IDS, "mask": MASK.astype(np.uint8) * 2})
+    assert caught.value.field == "inputs.mask"
+
+
+def test_the_open_inference_protocol_names_them(server):
+    server.client.models.put("model", masked())
+    inputs = server.http.get("/v2/models/model").json()["inputs"]
+    assert [one["datatype"] for one in inputs] == ["INT64", "BOOL"]
+    for one, array in zip(inputs, (IDS, MASK), strict=True):
+        one.update(shape=array.shape, data=array.ravel().tolist())
+    request = {"inputs": inputs, "outputs": [{"name": "not0"}]}
+    [output] = server.http.post("/v2/models/model/infer", json=request).json()["outputs"]
+    assert (output["datatype"], output["data"]) == ("BOOL", (~MASK).ravel().tolist())
 
 
 @pytest.mark.parametrize("source", [np.int64, np.int32, np.int16, np.int8, np.uint8, bool])
