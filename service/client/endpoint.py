@@ -20,7 +20,7 @@ from gemmserve.service.client.calls import Call
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 SMALL = 1 << 16  # bytes of a body that is sent or read in one go
-_SENT_AT_ONCE, _READ_AT_ONCE = 1 << 22, 1 << 18
+_SENT_AT_ONCE, _READ_AT_ONCE = 1 << 19, 1 << 18  # httpx copies these, so they should fit the cache
 # httpx's pool looks at every pair of its connections for each request. So a client keeps a stack
 # of transports, each with one connection, for as long as the server will.
 ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=None)
