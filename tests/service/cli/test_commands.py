@@ -156,7 +156,7 @@ def test_an_upload_shows_progress_on_a_terminal_only(server, tmp_path, monkeypat
 
 
 def test_help_shows_the_defaults(run):
-    assert re.search(r"--memory-budget SIZE[^[]*\[default:\s+2GiB]", run("serve", "-h"))
+    assert re.search(r"--max-upload-size SIZE[^[]*\[default:\s+4GiB]", run("serve", "-h"))
 
 
 def test_an_interrupted_start_prints_no_traceback(monkeypatch):

@@ -333,3 +333,16 @@ def test_a_cancelled_call_is_dropped_by_the_server(tmp_path):
         device.script.gate.clear()
         assert asyncio.run(main(served.core.manager.queues[0])).data == 2
     assert len(device.script.runs) == 1
+
+
+def test_a_guarded_change_needs_the_digest(server, connect):
+    weights = connect(server.url).weights
+    first = weights.put("guarded", [[1]], if_none_match="*")
+    second = weights.put("guarded", [[2]], if_match=first)
+    for stale in (
+        lambda: weights.put("guarded", [[3]], if_none_match="*"),
+        lambda: weights.put("guarded", [[3]], if_match=first),
+        lambda: weights.delete("guarded", if_match=first),
+    ):
+        assert failure(stale).code == "precondition_failed"
+    weights.delete("guarded", if_match=second)
