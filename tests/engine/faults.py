@@ -18,6 +18,7 @@ class Scripted:
         self.runs = []  # the shape of each run's first input
         self.failures = []  # raised by the next runs, one each
         self.compiled = []  # programs
+        self.stops = 0  # runs that a real kernel ended early
         self.broken = False
         self.wrong = False
         self.refuses = None
@@ -55,7 +56,11 @@ class _Executable:
             raise DeviceFaultError("an injected fault")
         if script.failures:
             raise script.failures.pop(0)
-        outputs, timing = self._real.run_timed(inputs, stop)
+        try:
+            outputs, timing = self._real.run_timed(inputs, stop)
+        except StoppedError:
+            script.stops += 1
+            raise
         return [output + script.wrong for output in outputs], timing
 
 

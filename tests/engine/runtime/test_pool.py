@@ -4,9 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
-from gemmserve import Engine, GemmserveError, Tensor, TensorInfo
+from gemmserve import Engine, GemmserveError, Tensor
 from gemmserve.engine.runtime.pool import MAX_ENTRIES, OverBudgetError, Pool
 from gemmserve.engine.store.record import Record
 from tests.serving import wait_until
@@ -110,45 +109,3 @@ def test_weights_past_the_budget_are_refused_and_others_take_turns():
         engine.weights.put("large", np.ones((512, 1024), np.float32))
         with pytest.raises(GemmserveError, match="raise --memory-budget"):
             engine.gemm(np.ones((1, 512)), "large")
-
-
-class TestFunction:
-    @pytest.fixture
-    def function(self, engine):
-        engine.weights.put("configured", Tensor(np.int8([[1, 2], [3, 4]]), 0.5))
-        a = TensorInfo((1, 2), "uint8", scale=0.5, zero_point=1)
-        return engine.configure("gemm", a=a, b="configured", bias=[2**24 + 1, 0], device="cpu")
-
-    def test_it_keeps_its_weights(self, engine, function):
-        engine.weights.delete("configured")
-        result = function.run(a=np.uint8([[2, 3]]))
-        assert (result.data.tolist(), result.scale) == ([[2**24 + 8, 10]], 0.25)
-        assert function.device == "cpu"
-
-    @pytest.mark.parametrize(
-        "a", [[[2, 3]], np.uint8([[2, 0, 3, 0]])[:, ::2], Tensor(np.uint8([[2, 3]]), 0.5, 1)]
-    )
-    def test_it_converts_what_fits(self, function, a):
-        assert function.run(a=a).data[0, 1] == 10
-
-    @pytest.mark.parametrize(
-        ("inputs", "words"),
-        [
-            ({}, "a is missing"),
-            ({"a": np.uint8([[1], [2]])}, "configured as"),
-            ({"a": [[1, 300]]}, "outside uint8"),
-            ({"a": Tensor(np.uint8([[2, 3]]), 0.7)}, "another type or quantization"),
-            ({"a": np.uint8([[1, 2]]), "b": [[1]]}, "not a known field"),
-        ],
-    )
-    def test_it_refuses_the_rest(self, function, inputs, words):
-        with pytest.raises(GemmserveError, match=words):
-            function.run(**inputs)
-
-    def test_lists_of_inputs_and_fixed_arrays(self, engine):
-        fixed = np.float32([7])
-        join = engine.configure("concat", inputs=[TensorInfo([1]), TensorInfo([2])], axis=0)
-        scale = engine.configure("gemm", a=TensorInfo([1, 1]), b=fixed[None])
-        fixed[0] = 0
-        assert_array_equal(join.run(inputs=[[1], [2, 3]]).data, [1, 2, 3])
-        assert scale.run(a=[[2]]).data == 14

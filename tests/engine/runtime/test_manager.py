@@ -13,39 +13,15 @@ from gemmserve.engine.compile.form import split
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.engine.runtime.cpu import CpuDevice
 from gemmserve.engine.runtime.forecast import Forecast
-from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.expected import random_tensor
 from tests.engine.faults import ScriptedDevice
+from tests.engine.jobs import job_for, occupy, output, submit
 from tests.serving import RATES, BorrowedDevice, engine_with, wait_until
 
 CPU = CpuBackend(threads=1)
 SLOW = replace(RATES, overhead=1e-3, integer=1e6, floating=1e6)
 RNG = np.random.default_rng(0)
-
-
-def job_for(engine, operator="gemm", deadline=np.inf, **fields):
-    form, arrays = split(OPERATORS[operator], fields)
-    plan = engine._core.plans.get(form)
-    return Job(plan, plan.feed(arrays), deadline)
-
-
-def submit(engine, *arguments, **fields):
-    engine._core.manager.submit(job := job_for(engine, *arguments, **fields))
-    return job
-
-
-def output(job):
-    wait_until(lambda: job.done)
-    return job.results()["output"].data
-
-
-def occupy(engine, device):
-    """Stalls a device of one slot on a job that no other can join."""
-    device.script.gate.clear()
-    device.script.runs.clear()
-    submit(engine, "reduce", input=np.uint8([1]), axis=0, device=device.id)
-    wait_until(lambda: device.script.runs)
 
 
 def placed(engine, size, **fields):
@@ -104,6 +80,13 @@ def test_experience_overrules_the_rates():
     assert forecast.seconds(1) < 5
     forecast.observe(2.0, 1)
     assert forecast.seconds(1) == 2
+
+
+def test_a_forecast_follows_the_live_size():
+    forecast = Forecast(full=1.0, prepare=0, fixed=0.2, runs=2)
+    assert forecast.seconds(0.5) == pytest.approx(0.6)
+    forecast.observe(1.2, fill=0.5)
+    assert (forecast.seconds(1), forecast.seconds(0.25)) == pytest.approx((2, 0.8))
 
 
 def test_a_close_call_is_settled_by_trying_both():
@@ -249,7 +232,6 @@ class TestLongJobs:
     def test_they_stop_when_abandoned(self, engine, device):
         long, _ = self.start(engine, device)
         engine._core.manager.abandon(long)
-        device.script.gate.set()
         wait_until(lambda: long.done)
         assert (long.error.code, len(device.script.runs)) == ("deadline", 1)
 
@@ -299,7 +281,8 @@ def test_the_extra_thread_leaves_more_of_a_running_batch_to_the_next_one():
 def test_running_jobs_share_the_scratch_memory(scratch, at_once):
     with engine_with(device := ScriptedDevice(CPU, slots=3), max_scratch_size=scratch) as engine:
         device.script.gate.clear()
-        jobs = [submit(engine, a=[[1]] * 100, b=[[n] * 100], top_k=1) for n in range(3)]
+        a = np.eye(100, dtype=np.float32)  # its transpose takes 40 KB
+        jobs = [submit(engine, a=a, b=[[n]] * 100, transpose_a=True) for n in range(3)]
         queue = engine._core.manager.queues[0]
         wait_until(lambda: len(device.script.runs) >= at_once)
         time.sleep(0.05)  # for any that should not start
