@@ -34,6 +34,7 @@ from gemmserve.engine.runtime.job import Job
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas
 from gemmserve.kernels.cpu.backend import CpuExecutable
+from gemmserve.kernels.steps import Product
 
 _FOLDER = Path("build/models")
 _PROFILED_RUNS = 21
@@ -106,12 +107,11 @@ def build_peers(
             print(f"{name} cannot run {path.name}: {complaints[0]}")
 
 
-def is_right(ours: Array, model: bytes, x: Array, plan: Plan) -> bool:
+def is_right(ours: Array, model: bytes, x: Array) -> bool:
     """Judged by the portable kernels, since the NumPy reference would take too long."""
     with Engine(devices="cpu", cpu_isa="portable") as engine:
         expected = store(engine, "model", model, x[:1])()
-    slack = 1e-3 * np.abs(expected).max() if plan.has_float_sums else 0
-    return bool(np.all(np.abs(ours.astype(np.float64) - expected) <= slack))
+    return bool(np.all(ours == expected))
 
 
 def share_outside_kernels(run: Run) -> float:
@@ -156,11 +156,12 @@ def measure(
         errors = np.abs(run().astype(np.float64) - answer)
         remark = f"{np.mean(errors > 0):.0%} of outputs differ, by up to {errors.max():.2g}"
         scores.append(Score(name, seconds[name], wrong, remark))
-    wrong = float(not is_right(answer, model, x, plan))
+    wrong = float(not is_right(answer, model, x))
     our_score = Score("gemmserve", seconds["gemmserve"], wrong, function.kernel)
     on_cpu = options.device == "cpu"
     goal = model_target(path.stem, options.isa, options.threads) if on_cpu else None
-    dtype = "float32" if plan.has_float_sums else "int8"
+    products = (step for step in plan.program.steps if isinstance(step, Product))
+    dtype = "float32" if any(step.input.dtype == np.float32 for step in products) else "int8"
     result = Result("models", dtype, path.stem, plan.program.operations, goal, our_score, scores)
 
     print(report.heading(dtype), report.row(result), report.every_contender(result), sep="\n")

@@ -13,9 +13,8 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid, unknown_field
 from gemmserve.engine.runtime.interrupts import LONG, interruptibly
 from gemmserve.engine.runtime.manager import DeviceManager
-from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.operands import read_data
-from gemmserve.engine.tensors.tensor import Tensor, tensor_of
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.backend import Executable, StopFlag
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import Signature
@@ -36,12 +35,12 @@ class Function:
         executable = configured.executable
         is_long = self._device.forecast(plan).full > LONG
         self._run = partial(_run_interruptibly, executable) if is_long else executable.run
-        if plan.masks or any(info.dtype in HELD_AS for info in plan.results.values()):
-            run = self._run
-            self._run = lambda arrays: plan.widen(run(plan.feed(arrays)))
         names = [sys.intern(str(place)) for place in plan.places]
-        self._match = Signature(names, plan.program.inputs).match
-        self._only = next(iter(plan.results.values())) if len(plan.results) == 1 else None
+        # The values of a mask must be looked at in every call.
+        self._match = self._conform if plan.masks else Signature(names, plan.program.inputs).match
+        info, *others = plan.results.values()
+        is_plain = not others and info.dtype == plan.program.outputs[0].dtype
+        self._only = info if is_plain else None
         self.device: str = self._device.id
         self.kernel: str = configured.kernel
 
@@ -62,8 +61,8 @@ class Function:
             tensor.data = outputs[0]
             tensor.info = self._only
             return tensor
-        results = zip(self._plan.results.items(), outputs, strict=True)
-        return {name: tensor_of(data, info) for (name, info), data in results}
+        results = self._plan.tensors(outputs)
+        return results if len(results) > 1 else results.popitem()[1]
 
     def _conform(self, inputs: dict[str, Any]) -> list[Array]:
         form = self._plan.form
@@ -82,7 +81,7 @@ class Function:
             arrays.append(read_data(given.pop(place), source.info, str(place)))
         if given:
             raise invalid(str(next(iter(given))), "was not configured as an input")
-        return arrays
+        return self._plan.feed(arrays)
 
 
 def _run_interruptibly(executable: Executable, inputs: Sequence[Array]) -> list[Array]:

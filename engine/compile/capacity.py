@@ -13,7 +13,9 @@ from gemmserve.engine.compile.form import Form
 from gemmserve.engine.compile.plan import Plan, lower_like
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.tensors.tensor import reshaped
+from gemmserve.engine.tensors.dtypes import HELD_AS
+from gemmserve.engine.tensors.tensor import TensorInfo, reshaped, widened
+from gemmserve.kernels.buffers import Shape
 from gemmserve.kernels.program import Extent
 
 # From one capacity to the next. Devices pick kernels for the capacity, so it must stay near.
@@ -63,7 +65,7 @@ class CapacityPlan:
             full,
             form=form,
             results={
-                name: reshaped(info, program.live_shape(output, live), info.axis)
+                name: _resized(info, program.live_shape(output, live))
                 for (name, info), output in zip(full.results.items(), program.outputs, strict=True)
             },
             operations=sum(
@@ -101,3 +103,9 @@ class CapacityPlan:
         if program is None or any(i.shape[0] == 1 or i.axis == 0 for i in plan.results.values()):
             return None
         return replace(plan, program=program)
+
+
+def _resized(info: TensorInfo, shape: Shape) -> TensorInfo:
+    if info.dtype in HELD_AS:
+        return widened(TensorInfo(shape), info.dtype)
+    return reshaped(info, shape, info.axis)

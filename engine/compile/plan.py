@@ -15,11 +15,11 @@ from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.dtypes import BOOL, convert
 from gemmserve.engine.tensors.operands import Untyped
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, along_axis
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, along_axis, tensor_of
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant
 from gemmserve.kernels.cpu import default_float_mode
 from gemmserve.kernels.program import Program
-from gemmserve.kernels.steps import Product, leaves
+from gemmserve.kernels.steps import leaves
 
 _BYTES_PER_PLAN, _BYTES_PER_TENSOR, _BYTES_PER_STEP = 4096, 1536, 4096  # of Python objects
 _COPIES_IN_KEYS = 4  # of each list of scales, with the list itself
@@ -47,7 +47,7 @@ class Plan:
     operations: int
     scratch_bytes: int
     writers: Mapping[object, str]
-    masks: frozenset[str]
+    masks: frozenset[str]  # inputs that may hold only 0 and 1
     serial: int = field(default_factory=lambda: next(_serials))  # its program's key in the pools
 
     @cached_property
@@ -99,11 +99,6 @@ class Plan:
         return self.operations / self.program.operations
 
     @cached_property
-    def has_float_sums(self) -> bool:
-        steps = self.program.steps
-        return any(isinstance(step, Product) and step.input.dtype == FLOAT32 for step in steps)
-
-    @cached_property
     def result_bytes(self) -> int:
         return sum(info.nbytes for info in self.results.values())
 
@@ -134,19 +129,20 @@ class Plan:
 
     def feed(self, arrays: Sequence[Array | None]) -> list[Array]:
         """The request's data in the types that the program reads."""
-        for array, place in zip(arrays, self.places, strict=True) if self.masks else ():
-            if array is not None and str(place) in self.masks:
-                convert(array, BOOL, str(place))
-        return [
-            convert(array, buffer.dtype, str(place))
-            for array, buffer, place in zip(arrays, self.program.inputs, self.places, strict=True)
-            if array is not None
-        ]
+        inputs = []
+        for array, buffer, place in zip(arrays, self.program.inputs, self.places, strict=True):
+            if array is not None:
+                name = str(place)
+                checked = convert(array, BOOL, name) if name in self.masks else array
+                inputs.append(convert(checked, buffer.dtype, name))
+        return inputs
 
-    def widen(self, outputs: Sequence[Array]) -> list[Array]:
-        """The program's outputs in the types of the results, which may be int64 or bool."""
-        pairs = zip(outputs, self.results.values(), strict=True)
-        return [data.astype(info.dtype, copy=False) for data, info in pairs]
+    def tensors(self, outputs: Sequence[Array]) -> dict[str, Tensor]:
+        """The program's outputs as results. Devices hold int64 as int32, and bool as uint8."""
+        return {
+            name: tensor_of(data.astype(info.dtype, copy=False), info)
+            for (name, info), data in zip(self.results.items(), outputs, strict=True)
+        }
 
 
 def lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:

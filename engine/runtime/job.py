@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.tensors.tensor import Tensor, tensor_of
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 
 _COMPARED_AT_MOST = 1 << 16  # bytes of an inline bias or the like
@@ -53,11 +53,7 @@ class Job:
     def results(self) -> dict[str, Tensor]:
         if self.error is not None:
             raise self.error
-        infos = self.plan.results
-        return {
-            name: tensor_of(data, infos[name])
-            for name, data in zip(infos, self.plan.widen(self.outputs), strict=True)
-        }
+        return self.plan.tensors(self.outputs)
 
     def can_join(self, other: Job) -> bool:
         """Whether the two differ only in their rows."""

@@ -47,7 +47,7 @@ def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:
     """The plan's inputs, if they are all that the body holds and can be used where they lie."""
     entries = safetensors.read_header(body).entries
     names = [str(place) for place in plan.places]
-    if entries.keys() != set(names):
+    if entries.keys() != set(names) or plan.masks:  # a mask's values are checked every time
         return None
     inputs = [entries[name] for name in names]
     as_needed = all(

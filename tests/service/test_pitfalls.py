@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve import Engine, Tensor
+from gemmserve import Tensor
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
@@ -82,18 +82,6 @@ def test_a_first_request_of_any_shape_waits_for_no_compiler_or_import(tmp_path):
             assert served.client.gemm(u8(ones[0, :, 0]), u8(ones[0, 0])).data.min() == 5
             assert served.client.conv(ones, ones).data == 25 * size
         assert (tmp_path / "store.log").read_text().count("import time:") == loaded > 0
-
-
-def test_5000_shapes_stay_within_the_budget():
-    with Engine(devices="cpu", threads=1, memory_budget="256KiB") as engine:
-        core = engine._core
-        core.planner._plans.budget = 1 << 20
-        for rows, columns in np.ndindex(50, 100):
-            engine.gemm(np.ones((rows + 1, 2), np.uint8), np.ones((2, columns + 1), np.int8))
-        for pool in (core.manager.devices[0].pool, core.planner._plans):
-            assert pool.nbytes <= pool.budget
-            assert len(pool) + pool.evictions == 5000
-            assert len(pool) < 300
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError, Tensor, TensorInfo
+from tests.engine.importers.networks import Net
 
 
 @pytest.fixture
@@ -50,3 +51,15 @@ def test_lists_of_inputs_and_fixed_arrays(engine):
     fixed[0] = 0
     assert_array_equal(join.run(inputs=[[1], [2, 3]]).data, [1, 2, 3])
     assert scale.run(a=[[2]]).data == 14
+
+
+def test_a_models_masks_are_checked_and_keep_their_type(engine):
+    net = Net((2,), bool)
+    net.Not("x")
+    engine.models.put("not", net.bytes(dtype=bool))
+    function = engine.configure("infer", model="not", inputs={"x": TensorInfo([2], "uint8")})
+    result = function.run(inputs={"x": np.array([True, False])})
+    assert_array_equal(result.data, np.array([False, True]), strict=True)
+    with pytest.raises(GemmserveError) as caught:
+        function.run(inputs={"x": np.uint8([0, 2])})
+    assert caught.value.field == "inputs.x"

@@ -188,3 +188,16 @@ def test_an_operator_can_declare_two_counts(backend):
             assert [one.info.shape for one in results.values()] == [(tokens, 2), (texts, 4)]
     capacities = [[one.shape[0] for one in program.inputs] for program in device.script.compiled]
     assert capacities == [[4, 32], [4, 128]]
+
+
+def test_results_of_every_size_keep_a_models_own_type(engine):
+    net = Net(("batch", 2), np.int32)
+    net.Cast("x", to=7)
+    engine.models.put("wide", net.bytes(dtype=np.int64))
+    for rows in (2, 3):
+        result = engine.infer("wide", {"x": np.ones((rows, 2), np.int32)})["y"]
+        assert (result.info.dtype, result.data.dtype, result.shape) == (
+            np.int64,
+            np.int64,
+            (rows, 2),
+        )

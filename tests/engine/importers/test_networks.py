@@ -25,7 +25,7 @@ from tests.engine.importers.networks import (
     quantized_model,
     run,
 )
-from tests.engine.test_manager import occupy
+from tests.engine.jobs import occupy
 from tests.serving import BorrowedDevice, engine_with, wait_until
 
 X = images()

@@ -236,16 +236,14 @@ class TestLongJobs:
         assert (long.error.code, len(device.script.runs)) == ("deadline", 1)
 
 
-def test_the_queue_is_bounded_and_late_jobs_are_dropped():
+def test_the_queue_is_bounded():
     with engine_with(device := ScriptedDevice(CPU, slots=1), max_queue=2) as engine:
         occupy(engine, device)
-        late = submit(engine, deadline=time.perf_counter(), a=[[1]], b=[[1]])
-        kept = submit(engine, a=[[1, 1]], b=[[1], [1]])
+        kept = [submit(engine, a=[[1] * n], b=[[1]] * n) for n in (1, 2)]
         with pytest.raises(GemmserveError, match="already waiting") as caught:
             submit(engine, a=[[1]], b=[[1]])
         device.script.gate.set()
-        assert (output(kept), caught.value.code, late.error.code) == (2, "overloaded", "deadline")
-        assert device.script.runs[1:] == [(1, 2)]
+        assert ([output(job).item() for job in kept], caught.value.code) == ([1, 2], "overloaded")
 
 
 @pytest.mark.parametrize("limit", [{"max_queue": 2}, {"max_wait": 0.9}], ids=str)

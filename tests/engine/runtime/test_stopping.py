@@ -61,6 +61,12 @@ def test_a_deadline_drops_running_and_waiting_jobs(device):
         assert error_code(running) == "deadline"
 
 
+def test_a_job_that_is_already_late_never_runs(device):
+    with engine_with(device) as engine:
+        job = submit(engine, deadline=time.perf_counter(), a=[[1]], b=[[1]])
+        assert (error_code(job), device.script.runs) == ("deadline", [])
+
+
 def test_a_stopped_job_does_not_move_to_another_device(device):
     gpu = ScriptedDevice(CPU, "opencl:0", rates=replace(RATES, overhead=1.0))
     with engine_with(device, gpu) as engine:
@@ -104,9 +110,9 @@ def interrupted(when):
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     presser = threading.Thread(target=press)
+    presser.start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            presser.start()
             yield
     finally:
         presser.join()
