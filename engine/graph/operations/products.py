@@ -25,6 +25,7 @@ from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
 
 _MOST_CHANNELS = 1 << 22
+_NEGLIGIBLE = 2.0**-80  # as a multiplier of int32 sums
 _TINIEST = float(np.finfo(FLOAT32).smallest_subnormal)
 
 
@@ -55,7 +56,7 @@ class Conv(Operation):
         _check_channels(weights.shape[0])
         fields = {
             "input": source,
-            "weights": kernel,
+            "weights": _lift_dead_channels(source, kernel, stage.get("output")),
             "layout": "NHWC",
             "weights_layout": "OHWI",
             "groups": self.groups,
@@ -139,6 +140,7 @@ def _multiply(call: Call, a: View, b: View, fields: dict[str, Any]) -> View:
     left = left.reshape((1, *a.shape)) if a.rank == 1 else left
     right = right.reshape((*b.shape, 1)) if b.rank == 1 else right
     _check_channels(b.shape[-1])
+    right = _lift_dead_channels(left, right, fields.get("output"))
     operator = gemm.Gemm.parse({"a": left, "b": right, "transpose_b": transposed} | fields)
     lowered = operator.lower(call.builder)
     call.mixes_rows |= not lowered.row_fields or a.rank == 1 or call.varies(1) or call.varies(2)
@@ -146,6 +148,22 @@ def _multiply(call: Call, a: View, b: View, fields: dict[str, Any]) -> View:
     *batch, rows, columns = output.shape
     shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
     return View.of(output.reshape(shape), dtype=_seen_as(output))
+
+
+@np.errstate(all="ignore")
+def _lift_dead_channels(input: Value, weights: Value, output: object) -> Value:
+    """Raises the scales whose multipliers would underflow. Every sum still rounds to zero."""
+    if not isinstance(output, TensorInfo):
+        return weights
+    info, least = weights.info, np.asarray(input.info.scale).min()
+    scale, result = np.asarray(info.scale), np.asarray(output.scale)
+    dead = least * scale / result < np.finfo(FLOAT32).smallest_normal
+    if not dead.any():
+        return weights
+    lifted = np.where(dead, result / least * _NEGLIGIBLE, scale)
+    return Value(
+        weights.buffer, TensorInfo(info.shape, info.dtype, lifted, info.zero_point, info.axis)
+    )
 
 
 def _seen_as(output: Value) -> DType:

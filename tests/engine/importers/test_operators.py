@@ -51,10 +51,11 @@ def test_an_int32_bias_is_added_to_integer_sums(each_engine, bias, order):
 
 
 @pytest.mark.parametrize("product", ["Conv", "Gemm"])
-def test_a_dead_channel_runs_in_both_forms(engine, product):
+@pytest.mark.parametrize("gain", [1, 100])  # which makes the channel's multiplier subnormal too
+def test_a_dead_channel_runs_in_both_forms(engine, product, gain):
     net = Net(("batch", 3, 4, 4))
     weights, bias = net.normal(4, 3, 4, 4), net.normal(4)
-    weights[1], bias[1] = weights[1] * 1e-36, 0
+    weights, bias[1] = weights * np.float32([gain, 1e-36, gain, gain]).reshape(4, 1, 1, 1), 0
     if product == "Conv":
         net.Relu(net.Conv("x", weights, bias))
     else:
