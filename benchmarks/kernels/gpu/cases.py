@@ -119,5 +119,6 @@ CASES: tuple[Gemm | Conv, ...] = (
     Conv(64, 56, 64),
     Conv(64, 14, 256),
     *(Gemm(size, size, size, FLOAT32) for size in (1024, 4096)),
+    *(Gemm(*shape, FLOAT32) for shape in ((1, 512, 1000), (1, 4096, 4096), (16, 4096, 4096))),
     Gemm(8192, 8192, 8192, pace=SUSTAINED),
 )

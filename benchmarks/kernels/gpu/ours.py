@@ -31,10 +31,7 @@ class Ours:
         checked = self._backend.compile(program, self._stopwatch.cache)
         (got,) = checked.run([])
         (expected,) = CpuBackend().compile(program, KeepingCache()).run([])
-        if got.dtype == FLOAT32:  # well inside the bound, since its terms have random signs
-            right = np.allclose(got, expected, rtol=0, atol=step.input.shape[-1] * 2.0**-22)
-        else:
-            right = np.array_equal(got, expected)
+        right = got.tobytes() == expected.tobytes()
         timed = self._stopwatch.compile([case.step(turn) for turn in range(repeats)])
         seconds = self._stopwatch.seconds(timed, rounds, rest) / repeats
         kernel, operations = checked.kernels[0], step.operations

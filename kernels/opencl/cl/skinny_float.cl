@@ -6,12 +6,31 @@
 // each, go through them all.
 
 #define SUMS 16
-#define STEPS_AHEAD 4  // how early weights are called into the cache
+#define STEPS_AHEAD 4   // how early weights are called into the cache
+#define CHUNKS_AHEAD 4  // and how early operands leave local memory
+
+// Each fma waits for the one before, so it must not wait for a load too. Without `volatile`,
+// compilers move each load back to its use. The count is rounded up, which adds zeros, and a few
+// more chunks are read but not used.
+INLINE Sum add_terms(local const volatile uint4* row, local const volatile uint4* column, int count,
+                     Sum sum) {
+  uint4 a[CHUNKS_AHEAD], b[CHUNKS_AHEAD];
+  UNROLL for (int j = 0; j < CHUNKS_AHEAD; j++) a[j] = row[j], b[j] = column[j];
+#pragma nounroll
+  for (int i = CHUNKS_AHEAD; i < count + CHUNKS_AHEAD; i += CHUNKS_AHEAD) {
+    UNROLL for (int j = 0; j < CHUNKS_AHEAD; j++) {
+      sum = dot_add_chunks(a[j], b[j], sum);
+      a[j] = row[i + j], b[j] = column[i + j];
+    }
+  }
+  return sum;
+}
 
 KERNEL(THREADS)
 skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, Product p) {
-  // The spare chunk spreads rows and columns over the banks.
-  local uint4 input_chunks[4][THREADS + 1], weight_chunks[4][THREADS + 1];
+  // The odd length spreads rows and columns over the banks.
+  local uint4 input_chunks[4][THREADS + CHUNKS_AHEAD + 1],
+      weight_chunks[4][THREADS + CHUNKS_AHEAD + 1];
   local int sums[THREADS];
   if (p.span.end == 0) return;
   int item = get_local_id(0), team = 1 << p.team_bits, member = item & (team - 1);
@@ -40,11 +59,8 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
         fetch_early((global const uchar*)&weights[weight_chunk(columns[i], ahead, p)]);
       }
     }
-    int ready = start > 0 && member < SUMS ? min(team, p.depth - (start - team)) : 0;
-    for (int i = 0; i < ready; i += SUMS) {  // past the depth, both hold zeros
-      UNROLL for (int j = 0; j < SUMS; j++) {
-        sum = dot_add_chunks(own_row[i + j], own_column[i + j], sum);
-      }
+    if (start > 0 && member < SUMS) {
+      sum = add_terms(own_row, own_column, min(team, p.depth - (start - team)), sum);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int i = 0; i < 4; i++) {

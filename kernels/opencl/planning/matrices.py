@@ -179,10 +179,12 @@ def _bare_launch(
 
 
 def _skinny_team_bits(tuning: Tuning, m: Matrices, tiles: int) -> int:
-    bits = fields.team_bits(tuning, tiles, m.depth, coalescing=8)
     if m.dtype != FLOAT32:
-        return bits
-    return min(max(1 << bits, _FLOAT_SUMS), untiled_module(tuning, True).threads).bit_length() - 1
+        return fields.team_bits(tuning, tiles, m.depth, coalescing=8)
+    # More members take fewer steps, but only help while each unit has no more than two groups.
+    threads = untiled_module(tuning, True).threads
+    team = min(2 * threads * tuning.compute_units // tiles, threads)
+    return max(team, _FLOAT_SUMS).bit_length() - 1
 
 
 def _padding(builder: ScheduleBuilder, source: Input) -> Memory | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from functools import cache, partial
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def _first_device_or_why_not():
 
     info = found.devices[0]
     try:
-        cl.Program(cl.Context([info.handle]), "kernel void nothing(void) {}").build()
+        with warnings.catch_warnings(action="ignore"):  # some drivers always leave a log
+            cl.Program(cl.Context([info.handle]), "kernel void nothing(void) {}").build()
     except cl.Error:
         return f"{info.platform} {info.driver_version} compiles nothing for {info.name}.{cure}"
     return info

@@ -213,8 +213,8 @@ def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, ca
     [
         ("fma(as_float(a), as_float(b), sum)", "as_float(a) * as_float(b) + sum"),
         (
-            "own_row[i + j], own_column[i + j]",
-            "own_row[i + j ^ 1], own_column[i + j ^ 1]",
+            "dot_add_chunks(a[j], b[j], sum)",
+            "dot_add_chunks(a[j].yxzw, b[j].yxzw, sum)",
         ),
         (
             "isnan(x) ? as_float(0x7fc00000) : x",
@@ -224,6 +224,7 @@ def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, ca
     ],
     ids=["unfused", "another order", "no subnormals", "another NaN"],
 )
+@pytest.mark.filterwarnings("ignore::pyopencl.CompilerWarning")
 def test_the_float_test_notices_other_arithmetic(opencl, right, wrong):
     context = opencl.context
     assert float_test.float_defect(context) is None
