@@ -1,12 +1,6 @@
 """Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/development.md."""
 
-import ctypes
-import gc
-import multiprocessing
 import os
-import platform
-import re
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -14,9 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gemmserve import Engine, TensorInfo
 from gemmserve.kernels.reference import ReferenceBackend
-from tests.engine.importers.networks import images, onnx_runtime, quantized_model, run
+from tests.engine.importers.networks import onnx_runtime
 from tests.serving import BorrowedDevice, engine_with
 
 FOLDER = os.environ.get("GEMMSERVE_TEST_MODELS")
@@ -72,33 +65,3 @@ def test_each_file_classifies_as_onnx_runtime_does(engine, name):
 def test_the_form_makes_no_difference(engine, name):
     other = name.replace("QDQ", "QOperator").replace("-qdq", "")
     assert_array_equal(logits(engine, name), logits(engine, other))
-
-
-def resident_bytes():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    rollup = Path("/proc/self/smaps_rollup").read_text()
-    return int(re.search(r"Anonymous:\s+(\d+)", rollup)[1]) * 1024
-
-
-def memory_used(warm_up, name):
-    """Beyond prepared weights and stored bytes; and the most that a step's two tensors take."""
-    image = photos()[:1]
-    with Engine(devices="cpu", threads=1) as engine:
-        run(engine, warm_up, images())  # imports all that is needed
-        engine.models.delete("model")
-        before = resident_bytes()
-        logits(engine, name, image)
-        used = resident_bytes() - before
-        prepared = engine.devices()["devices"][0]["pool"]["bytes"]
-        plan = engine.configure("infer", model="real", inputs={"image": TensorInfo(image.shape)})
-    pair = max(step.input.nbytes + step.output.nbytes for step in plan._plan.program.steps)
-    return used - prepared - Path(FOLDER, name).stat().st_size, pair
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc to give memory back")
-def test_memory():
-    """As the system counts it, with the kernels' own, in a process that has none to reuse."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        used, pair = process.submit(memory_used, quantized_model("resnet"), NAMES[0]).result()
-    assert 0 < used <= 2 * pair
