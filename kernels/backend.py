@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -62,6 +62,21 @@ class WeightCache(Protocol):
 
     def has_room(self, key: Hashable, nbytes: int) -> bool:
         """Whether a packing that trades memory for speed is cached, or fits without evicting."""
+
+
+class KeepingCache:
+    """A `WeightCache` that never evicts."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        if key not in self._entries:
+            self._entries[key] = prepare()
+        return cast(Prepared, self._entries[key])
+
+    def has_room(self, key: Hashable, nbytes: int) -> bool:
+        return True
 
 
 class Timing(NamedTuple):

@@ -33,17 +33,11 @@ class CumulativeSum(Step):
     input: Buffer
 
 
-class Norm(IntEnum):
-    LAYER = 0  # less its mean, over sqrt(variance + epsilon)
-    LENGTH = 1  # over max(its Euclidean length, epsilon)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Normalize(Step):
-    """Each row of float32 [rows, C] by its norm, then times `scale` and plus `bias`."""
+    """Layer norm of each row of float32 [rows, C], then times `scale` and plus `bias`."""
 
     input: Buffer
-    norm: Norm
     epsilon: float
     scale: Buffer | None = None  # [C]
     bias: Buffer | None = None  # [C]

@@ -17,6 +17,7 @@ from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
+from gemmserve.engine.text.stored import card_of
 from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.steps import Quantize
 
@@ -49,6 +50,8 @@ class Infer(Operator):
 
     def lower(self, builder: Builder) -> Lowered:
         record, _ = builder.resolve("models", check_reference(self.model, "model"), "model")
+        if card := card_of(record):
+            raise invalid("model", f"takes texts, not tensors; use {card.task}")
         model = open_model(record, builder.limits)
         names = list(model.graph.outputs) if self.outputs is None else self.outputs
         check_count("outputs", len(names))

@@ -12,6 +12,7 @@ from gemmserve.engine.graph.graph import DYNAMIC, held
 from gemmserve.engine.graph.model import Model
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.formats import import_model, open_model
+from gemmserve.engine.importers.options import ImportOptions, Precision
 from gemmserve.engine.importers.sources import ModelSource, model_members
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
@@ -21,6 +22,7 @@ from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
+from gemmserve.engine.text.stored import CARD, check_text_model
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import default_float_mode
 
@@ -39,16 +41,20 @@ class Models:
         name: str,
         model: ModelSource,
         *,
+        precision: Precision = "auto",
+        truncate: bool = False,
         if_match: str | None = None,
         if_none_match: str | None = None,
     ) -> str:
-        """Stores an ONNX file, given its path or its bytes, and returns the digest.
+        """Stores a model, and returns its digest.
 
+        It is a text model's hub id or folder, or an ONNX file's path or bytes.
         A model that cannot run is refused, and the name keeps what it had.
         """
         check_name(name)
         condition = read_condition(if_match, if_none_match)
-        return self._store(name, model_members(model), condition).digest
+        members = model_members(model, ImportOptions(precision, truncate))
+        return self._store(name, members, condition).digest
 
     def get(self, name: str) -> bytes:
         """The file that was stored, or for a model of several, a bundle that `put` takes."""
@@ -91,7 +97,10 @@ class Models:
     ) -> ModelInfo:
         constants = {key: held(array) for key, array in members.items()}
         with default_float_mode():
-            info = _signature(name, "", import_model(constants, self._settings))
+            model = import_model(constants, self._settings)
+            info = _signature(name, "", model)
+            if CARD in members:
+                check_text_model(constants, model, self._settings)
         tensors = {key: Tensor(array) for key, array in members.items()}
         return replace(info, digest=self._catalog.put(name, tensors, condition))
 

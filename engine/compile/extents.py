@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmserve.kernels import steps
+from gemmserve.kernels import transformer_steps as transformers
 from gemmserve.kernels.buffers import Buffer
 from gemmserve.kernels.program import Extent, Program
 from gemmserve.kernels.steps import Step, leaves
@@ -42,12 +43,21 @@ _ROWS = (
     _Rows(steps.Quantize, _IN_OUT, (0, 2)),
     _Rows(steps.FromIntegers, _IN_OUT, (0, 2)),
     _Rows(steps.QuantizeRows, (*_IN_OUT, "scale")),
-    _Rows(steps.Pointwise, (*_IN_OUT, "addend")),
+    _Rows(steps.Pointwise, (*_IN_OUT, "addend", "gate")),
     _Rows(steps.Reduce, _IN_OUT),
     _Rows(steps.TopK, (*_IN_OUT, "indices")),
     _Rows(steps.Softmax, _IN_OUT),
     _Rows(steps.Pool, _IN_OUT),
     _Rows(steps.Lstm, ("gate_inputs", "output", *_STATES), (1,)),
+    _Rows(transformers.Gather, ("indices", "output")),
+    _Rows(transformers.CumulativeSum, _IN_OUT),
+    _Rows(transformers.Normalize, _IN_OUT),
+    _Rows(transformers.QuantizeRotated, (*_IN_OUT, "scale")),
+    _Rows(transformers.Rotary, (*_IN_OUT, "angles")),
+    _Rows(transformers.Attention, _IN_OUT),
+    _Rows(transformers.Attention, ("ends",)),
+    _Rows(transformers.PoolSequences, ("input",)),
+    _Rows(transformers.PoolSequences, ("ends", "skipped", "output")),
 )
 
 
@@ -123,6 +133,7 @@ def _in_rows(step: Step, extents: Mapping[object, Extent]) -> Step:
         step,
         input=step.input.reshape(*shape),
         addend=step.addend and step.addend.reshape(*shape),
+        gate=step.gate and step.gate.reshape(*shape),
         output=step.output.reshape(*shape),
     )
 

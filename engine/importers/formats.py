@@ -16,12 +16,13 @@ from gemmserve.engine.errors import GemmserveError, shorten
 from gemmserve.engine.graph.graph import Graph, lazy
 from gemmserve.engine.graph.model import Model
 from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import ALONE, Record
 from gemmserve.kernels.buffers import Array, Constant
 
 FORMAT = "format"
-IMPORTERS = {"onnx": "gemmserve.engine.importers.onnx"}
+IMPORTERS = {"onnx": "gemmserve.engine.importers.onnx", "text": "gemmserve.engine.importers.hub"}
 
 _LONGEST_FORMAT = 64
 _importing = threading.Lock()
@@ -30,7 +31,7 @@ _importing = threading.Lock()
 class Importer(Protocol):
     """A module of IMPORTERS."""
 
-    def collect(self, path: Path) -> dict[str, Array]:
+    def collect(self, path: Path, options: ImportOptions) -> dict[str, Array]:
         """The members to store. It runs on the side of the model's owner, and may open files."""
 
     def read(self, members: Mapping[str, Constant]) -> Graph:

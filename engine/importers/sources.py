@@ -3,40 +3,61 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.importers import bundles
+from gemmserve.engine.importers.download import download, hub_id_of
 from gemmserve.engine.importers.formats import importer
+from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.kernels.buffers import UINT8, Array
 
 ModelSource = str | os.PathLike[str] | Bytes
 
 
-def model_members(source: ModelSource) -> dict[str, Array]:
-    """All that is to be stored. Only a path brings along other files."""
+_DEFAULTS = ImportOptions()
+
+
+def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> dict[str, Array]:
+    """All that is to be stored. Only a path or a hub id brings along other files."""
     if isinstance(source, bytes | bytearray | memoryview):
+        _refuse_options(options)
         return bundles.unpack(source)
     if not isinstance(source, str | os.PathLike):
-        raise invalid("model", "must be the path of an ONNX file, or its bytes; export it first")
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise GemmserveError(f"there is no file {path.absolute()}", "unreadable", "model")
+        forms = "a hub id, a model's folder, or an ONNX file's path or bytes"
+        raise invalid("model", f"must be {forms}; save or export it first")
+    if hub_id := hub_id_of(source):
+        path = download(hub_id)
+        options = replace(options, source=hub_id.name, revision=path.name)
+    elif not (path := Path(source).expanduser()).exists():
+        message = f"there is no file or folder {path.absolute()}; a hub id is owner/name"
+        raise GemmserveError(message, "unreadable", "model")
     try:
-        if path.is_file():
-            with path.open("rb") as file:
-                if bundles.is_bundle(file.read(64)):
-                    return bundles.unpack(np.memmap(path, UINT8, "r").data)
-            bundles.check_file_size(path.stat().st_size)
-        return importer("onnx").collect(path)
+        return importer("text").collect(path, options) if path.is_dir() else _file(path, options)
     except OSError as error:
         complaint = f"{path} cannot be read: {shorten(str(error), 300)}"
         raise GemmserveError(complaint, "unreadable", "model") from None
 
 
-def model_pieces(source: ModelSource) -> list[Bytes]:
+def model_pieces(source: ModelSource, options: ImportOptions = _DEFAULTS) -> list[Bytes]:
     """The body of an upload."""
-    return bundles.pack(model_members(source))
+    return bundles.pack(model_members(source, options))
+
+
+def _file(path: Path, options: ImportOptions) -> dict[str, Array]:
+    _refuse_options(options)
+    with path.open("rb") as file:
+        if bundles.is_bundle(file.read(64)):
+            return bundles.unpack(np.memmap(path, UINT8, "r").data)
+    bundles.check_file_size(path.stat().st_size)
+    return importer("onnx").collect(path, options)
+
+
+def _refuse_options(options: ImportOptions) -> None:
+    if options != _DEFAULTS:
+        field = "truncate" if options.truncate else "precision"
+        raise invalid(field, "is for a text model's folder or hub id; a file runs as it is")

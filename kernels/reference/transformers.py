@@ -37,14 +37,9 @@ def row_dot(a: Array, b: Array) -> Array:
 
 
 def normalize(step: steps.Normalize, load: Load) -> Array:
-    x, epsilon = load(step.input), f32(step.epsilon)
-    if step.norm == steps.Norm.LAYER:
-        count = f32(x.shape[1])
-        x = x - row_dot(x, np.ones_like(x)) / count
-        norm = np.sqrt(row_dot(x, x) / count + epsilon)
-    else:
-        norm = np.maximum(np.sqrt(row_dot(x, x)), epsilon)
-    x = x * (f32(1) / norm)
+    x, count = load(step.input), f32(step.input.shape[1])
+    x = x - row_dot(x, np.ones_like(x)) / count
+    x = x * (f32(1) / np.sqrt(row_dot(x, x) / count + f32(step.epsilon)))
     if step.scale is not None:
         x = x * load(step.scale)
     if step.bias is not None:

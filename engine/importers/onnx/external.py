@@ -15,6 +15,7 @@ from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.formats import FORMAT
 from gemmserve.engine.importers.onnx.protobuf import parse
 from gemmserve.engine.importers.onnx.tensors import element_type, is_external, read_array
+from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors.dtypes import DTYPES
 from gemmserve.kernels.buffers import UINT8, Array
@@ -22,7 +23,7 @@ from gemmserve.kernels.buffers import UINT8, Array
 FILE, WEIGHTS = "model.onnx", "weights/"  # the members' keys; a weight's name follows the second
 
 
-def collect(path: Path) -> dict[str, Array]:
+def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
     data = path.read_bytes()
     if not any(_external(parse(memoryview(data)).model)):
         return {ALONE: np.frombuffer(data, UINT8)}

@@ -56,8 +56,6 @@ GEMMSERVE_INLINE float row_sum(const float* x, size_t length, float mean) {
 }
 
 class Normalize final : public Step {
-  enum class Norm { kLayer, kLength };
-
  public:
   explicit Normalize(const Fields& fields)
       : input_(fields.operand("input")),
@@ -66,7 +64,6 @@ class Normalize final : public Step {
         bias_(fields.operand("bias")),
         rows_(fields.live_length("input", 0)),
         length_(fields.shape("input")[1]),
-        norm_(Norm(fields.integer("norm"))),
         epsilon_(fields.real("epsilon")) {}
 
   std::string kernel() const override { return "normalize"; }
@@ -78,11 +75,8 @@ class Normalize final : public Step {
       for (size_t row = begin; row < end; ++row) {
         const float* x = run.at<float>(input_) + row * length;
         float* y = run.at<float>(output_) + row * length;
-        const bool layer = norm_ == Norm::kLayer;
-        const float mean = layer ? row_sum<false>(x, length, 0) / length : 0;
-        const float squares = row_sum<true>(x, length, mean);
-        const float factor = 1 / (layer ? std::sqrt(squares / length + epsilon_)
-                                        : max(epsilon_, std::sqrt(squares)));
+        const float mean = row_sum<false>(x, length, 0) / length;
+        const float factor = 1 / std::sqrt(row_sum<true>(x, length, mean) / length + epsilon_);
         for_vectors(length, [=](size_t i, size_t size) __attribute__((always_inline)) {
           F32 value = (load_first<F32>(x + i, size) - mean) * factor;
           if (scale) value *= load_first<F32>(scale + i, size);
@@ -97,7 +91,6 @@ class Normalize final : public Step {
   Operand input_, output_, scale_, bias_;
   Length rows_;
   size_t length_;
-  Norm norm_;
   float epsilon_;
 };
 

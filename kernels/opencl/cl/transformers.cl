@@ -49,11 +49,8 @@ INLINE float fold_halves(float partial, local float* shares) {
   return two.x + two.y;
 }
 
-enum { LAYER_NORM, LENGTH_NORM };
-
 typedef struct {
   Teams teams;
-  int norm;
   float epsilon;
 } Normalize;
 
@@ -65,13 +62,9 @@ normalize_rows(global const float* input, global const float* scale, global cons
   uint start = m.row * m.length;
   float sum = 0, count = p.teams.length;
   EACH_OF_ROW(i, m) sum += input[start + i];
-  sum = fold_halves(sum, shares);
-  float mean = p.norm == LAYER_NORM ? sum / count : 0, squares = 0;
+  float mean = fold_halves(sum, shares) / count, squares = 0;
   EACH_OF_ROW(i, m) squares = fma(input[start + i] - mean, input[start + i] - mean, squares);
-  squares = fold_halves(squares, shares);
-  float norm = p.norm == LAYER_NORM ? sqrt(squares / count + p.epsilon)
-                                    : bound(sqrt(squares), p.epsilon, INFINITY);
-  float factor = 1.0f / norm;
+  float factor = 1.0f / sqrt(fold_halves(squares, shares) / count + p.epsilon);
   EACH_OF_ROW(i, m) {
     float x = (input[start + i] - mean) * factor;
     if (scale) x *= scale[i];

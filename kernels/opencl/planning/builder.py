@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, cast, overload
+from typing import overload
 
-from gemmserve.kernels.backend import DeviceMemoryError, Prepared, WeightCache
+from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
+from gemmserve.kernels.backend import KeepingCache as KeepingCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import (
@@ -24,21 +25,6 @@ from gemmserve.kernels.program import Program
 _LEAST_OPERATIONS, _LEAST_BYTES = 1e9, 1e7
 # A small buffer that lasts must not hold a large block, or each later step might need another.
 _MOST_WASTE = 16
-
-
-class KeepingCache:
-    """A `WeightCache` that never evicts."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, Any] = {}
-
-    def get(self, key: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
-        if key not in self._entries:
-            self._entries[key] = prepare()
-        return cast(Prepared, self._entries[key])
-
-    def has_room(self, key: Hashable, nbytes: int) -> bool:
-        return True
 
 
 class _Packed:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from gemmserve.kernels.backend import KeepingCache
 from gemmserve.kernels.buffers import Array, Constant
-from gemmserve.kernels.opencl.planning.builder import KeepingCache, ScheduleBuilder
+from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.steps import plan_step
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, LiveLaunch, Region, Resident

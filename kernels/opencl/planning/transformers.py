@@ -69,7 +69,6 @@ def _normalize(builder: ScheduleBuilder, step: steps.Normalize) -> None:
         rows,
         [builder.memory(buffer) for buffer in (step.input, step.scale, step.bias, step.output)],
         teams=record("Teams", length=length, team_bits=_PARTIAL_SUMS.bit_length() - 1),
-        norm=step.norm,
         epsilon=step.epsilon,
     )
     launch = launch._replace(work=launch.work * length, items_each=_PARTIAL_SUMS)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyopencl as cl
 
+from gemmserve.kernels.backend import KeepingCache
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
-from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import POCL

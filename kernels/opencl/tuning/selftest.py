@@ -11,9 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, KeepingCache
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant, DType
-from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo, discover

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gemmserve.kernels.backend import KeepingCache
 from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant, DType
-from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE

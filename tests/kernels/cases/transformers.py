@@ -36,7 +36,6 @@ def normalize(draw):
     draw.sprinkle(x, share=draw.pick(0, 0, 0.3 / shape[1]))
     return steps.Normalize(
         input=draw.operand(x),
-        norm=draw.pick(*steps.Norm),
         epsilon=draw.real(1e-12, 1e-5),
         scale=draw.parameter(draw.floats(shape[1])) if draw.chance(0.7) else None,
         bias=draw.parameter(draw.floats(shape[1])) if draw.chance() else None,

@@ -1,0 +1,228 @@
+"""The parts of a transformer. Each works on float32 matrices with a row for each token."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.graph.view import View
+from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.kernels import transformer_steps as steps
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Buffer, DType
+from gemmserve.kernels.stage import FloatStage
+from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
+
+LOG2_E = 1.4426950408889634
+DEEPEST_ROTATED = 65_793  # so that a sum of bytes fits int32
+# What a run names if it meets a NaN or an infinity. Finite weights make those only by overflowing.
+_ACTIVATION = "an activation of the model"
+
+
+def _operand(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer:
+    """A length of None allows any."""
+    if not call.has(index):
+        raise malformed(f"its input {index} is missing")
+    view = call.operand(index).arranged(call.builder).literal(call.builder)
+    fits = all(want in (None, got) for want, got in zip(shape, view.shape, strict=False))
+    if view.dtype != dtype or view.rank != len(shape) or not fits:
+        wanted = ", ".join(str(length or "any") for length in shape)
+        raise malformed(f"its input {index} is {view.dtype} {list(view.shape)}, not [{wanted}]")
+    return view.value.buffer
+
+
+def _optional(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer | None:
+    return _operand(call, index, *shape, dtype=dtype) if call.has(index) else None
+
+
+def _result(call: Call, step: Step, *shape: int) -> View:
+    output = call.builder.emit(step).reshape(*(shape or step.output.shape))
+    return View.of(Value(output, TensorInfo(output.shape, output.dtype)))
+
+
+def rotation_block(depth: int) -> int:
+    """The largest that divides the depth."""
+    return math.gcd(depth, steps.LARGEST_ROTATION)
+
+
+@dataclass(frozen=True)
+class Embedding(Operation):
+    """table, int32 indices, [addend]."""
+
+    def lower(self, call: Call) -> View:
+        table, indices = _operand(call, 0, None, None), _operand(call, 1, None, dtype=INT32)
+        shape = indices.size, table.shape[1]
+        rows = call.builder.allocate(FLOAT32, shape)
+        step: Step = steps.Gather(table=table, indices=indices, output=rows)
+        if addend := _optional(call, 2, *shape):
+            call.builder.emit(step)
+            step = Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
+        return _result(call, step)
+
+
+@dataclass(frozen=True)
+class Linear(Operation):
+    """x, weights [N, K], [bias], [residual], and with int8 their scales [N] and a balance [K].
+
+    Int8 weights have been divided by the balance and rotated, as docs/arithmetic.md describes. Each
+    row of x is then rotated to match, and quantized with a scale of its own.
+    """
+
+    def lower(self, call: Call) -> View:
+        x, quantized = _operand(call, 0, None, None), call.has(4)
+        rows, depth = x.shape
+        weights = _operand(call, 1, None, depth, dtype=INT8 if quantized else FLOAT32)
+        columns = weights.shape[0]
+        scale = row_scale = None
+        if quantized:
+            _operand(call, 4, columns)
+            scale = call.constant(4, "scales")
+            x, row_scale = self._rotated(call, x)
+        step = Gemm(
+            input=x.reshape(1, rows, depth),
+            weights=weights.reshape(1, columns, depth),
+            transposed=True,
+            input_zero_point=128 * quantized,
+            stage=FloatStage(
+                scale=scale,
+                row_scale=row_scale,
+                addend=(one := _optional(call, 3, rows, columns)) and one.reshape(1, rows, -1),
+                bias=_optional(call, 2, columns),
+            ),
+            output=call.builder.allocate(FLOAT32, (1, rows, columns)),
+        )
+        return _result(call, step, rows, columns)
+
+    @staticmethod
+    def _rotated(call: Call, x: Buffer) -> tuple[Buffer, Buffer]:
+        rows, depth = x.shape
+        if depth > DEEPEST_ROTATED:
+            raise unsupported(f"an int8 product may be at most {DEEPEST_ROTATED} deep")
+        step = steps.QuantizeRotated(
+            input=x,
+            balance=_operand(call, 5, depth),
+            block=rotation_block(depth),
+            scale=Buffer(FLOAT32, (rows,)),
+            label=_ACTIVATION,
+            output=Buffer(UINT8, x.shape),
+        )
+        return call.builder.emit(step), step.scale
+
+
+@dataclass(frozen=True)
+class LayerNorm(Operation):
+    """x, [gain], [bias]."""
+
+    epsilon: float
+
+    def lower(self, call: Call) -> View:
+        x = _operand(call, 0, None, None)
+        if not 0 <= self.epsilon < 1:
+            raise malformed("its epsilon must be from 0 to 1")
+        step = steps.Normalize(
+            input=x,
+            epsilon=float(np.float32(self.epsilon)),
+            scale=_optional(call, 1, x.shape[1]),
+            bias=_optional(call, 2, x.shape[1]),
+            output=Buffer(FLOAT32, x.shape),
+        )
+        return _result(call, step)
+
+
+@dataclass(frozen=True)
+class GatedActivation(Operation):
+    """x, [gate]. The gate multiplies the activation."""
+
+    curve: Curve = Curve.IDENTITY
+    rectified: bool = False
+
+    def lower(self, call: Call) -> View:
+        x = _operand(call, 0, None, None)
+        step = Pointwise(
+            input=x,
+            low=0.0 if self.rectified else -math.inf,
+            curve=self.curve,
+            gate=_optional(call, 1, *x.shape),
+            output=Buffer(FLOAT32, x.shape),
+        )
+        return _result(call, step)
+
+
+@dataclass(frozen=True)
+class SequenceEnds(Operation):
+    """The int32 length of each sequence."""
+
+    def lower(self, call: Call) -> View:
+        lengths, call.mixes_rows = _operand(call, 0, None, dtype=INT32), True
+        return _result(
+            call, steps.CumulativeSum(input=lengths, output=Buffer(INT32, lengths.shape))
+        )
+
+
+@dataclass(frozen=True)
+class SelfAttention(Operation):
+    """Queries, keys and values side by side, the sequences' ends, [bias], [rotary angles].
+
+    The bias is by relative position, and in powers of two: see the step.
+    """
+
+    heads: int
+    longest: int
+    reach: int | None = None
+
+    def lower(self, call: Call) -> View:
+        x, call.mixes_rows = _operand(call, 0, None, None), True
+        rows, width = x.shape
+        if self.heads < 1 or width % (3 * self.heads):
+            raise malformed(f"{width} columns are not three times {self.heads} heads")
+        depth = width // (3 * self.heads)
+        if depth > steps.LARGEST_HEAD:
+            raise unsupported(f"a head may have at most {steps.LARGEST_HEAD} values, not {depth}")
+        if not (0 < self.longest < 2**24 and 0 <= (self.reach or 0) < 2**24):
+            raise malformed("its longest sequence or its window is out of range")
+        bias = _optional(call, 2, self.heads, None)
+        if bias and bias.shape[1] % 2 == 0:
+            raise malformed("its bias must reach equally far both ways")
+        if angles := _optional(call, 3, rows, depth):
+            x = self._turned(call, x.reshape(rows, -1, depth), angles)
+        step = steps.Attention(
+            input=x.reshape(rows, 3, self.heads, depth),
+            ends=_operand(call, 1, None, dtype=INT32),
+            longest=self.longest,
+            scale=float(np.float32(LOG2_E / math.sqrt(depth))),
+            bias=bias,
+            reach=self.reach,
+            label=_ACTIVATION,
+            output=Buffer(FLOAT32, (rows, self.heads, depth)),
+        )
+        return _result(call, step, rows, self.heads * depth)
+
+    def _turned(self, call: Call, x: Buffer, angles: Buffer) -> Buffer:
+        if x.shape[2] % 2:
+            raise malformed("rotary positions need heads of an even size")
+        output = Buffer(FLOAT32, x.shape)
+        step = steps.Rotary(input=x, angles=angles, turned=2 * self.heads, output=output)
+        return call.builder.emit(step)
+
+
+@dataclass(frozen=True)
+class SequencePool(Operation):
+    """x, the sequences' ends, [how many leading rows of each to leave out]."""
+
+    pooling: steps.Pooling
+
+    def lower(self, call: Call) -> View:
+        x, ends = _operand(call, 0, None, None), _operand(call, 1, None, dtype=INT32)
+        call.mixes_rows = True
+        step = steps.PoolSequences(
+            input=x,
+            ends=ends,
+            pooling=self.pooling,
+            skipped=_optional(call, 2, ends.size, dtype=INT32),
+            output=call.builder.allocate(FLOAT32, (ends.size, x.shape[1])),
+        )
+        return _result(call, step)

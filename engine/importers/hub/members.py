@@ -1,0 +1,62 @@
+"""What is stored of a text model: its card, its tokenizer, its graph and the graph's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+from gemmserve.engine.graph.graph import Graph
+from gemmserve.engine.graph.refusals import malformed
+from gemmserve.engine.importers.formats import FORMAT
+from gemmserve.engine.importers.hub.convert import convert
+from gemmserve.engine.importers.hub.int8 import add_int8_weights, with_int8
+from gemmserve.engine.importers.hub.precision import Choice, Trials, choose_products
+from gemmserve.engine.importers.hub.probes import probe_texts
+from gemmserve.engine.importers.hub.saved import GRAPH, load_graph, save_graph
+from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.text.stored import CARD, TOKENIZER
+from gemmserve.engine.text.tokens import Tokenizer
+from gemmserve.kernels.backend import NotFiniteError
+from gemmserve.kernels.buffers import UINT8, Array, Constant
+from gemmserve.kernels.cpu import CpuBackend, default_float_mode
+
+
+def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
+    with default_float_mode(), closing(CpuBackend()) as backend:
+        graph, products, definition, card = convert(path)
+        tokenizer, trials = Tokenizer(definition, card), Trials(graph, backend)
+        probes = tokenizer.encode(
+            probe_texts(card.task), prompt=tokenizer.prompt(None), truncate=True
+        )
+        try:
+            dimensions = trials.run(next(probes.split(1))).shape[1]
+            choice = Choice([], None)
+            if options.precision != "float32":
+                add_int8_weights(graph, products, backend)
+                choice = choose_products(trials, probes, products, options.precision == "auto")
+        except NotFiniteError:
+            raise malformed("the model's numbers overflow float32") from None
+    widened = [name for name in products if name not in choice.int8] if choice.int8 else []
+    found = {
+        "dimensions": dimensions,
+        "truncate": options.truncate,
+        "source": options.source,
+        "revision": options.revision,
+        "precision": "mixed" if widened else "int8" if choice.int8 else "float32",
+        "widened": tuple(widened),
+        "fidelity": choice.fidelity,
+    }
+    nodes, weights = save_graph(with_int8(graph, choice.int8))
+    card_text = orjson.dumps(card.model_copy(update=found).model_dump())
+    files = {FORMAT: b"text", CARD: card_text, TOKENIZER: definition, GRAPH: nodes}
+    return {key: np.frombuffer(text, UINT8) for key, text in files.items()} | weights
+
+
+def read(members: Mapping[str, Constant]) -> Graph:
+    if not {CARD, TOKENIZER} <= members.keys():
+        raise malformed(f"a text model needs its {CARD} and its {TOKENIZER}")
+    return load_graph(members)

@@ -1,0 +1,1 @@
+"""Text models: what they promise, how texts become tokens, and how results are finished."""

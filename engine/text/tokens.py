@@ -1,0 +1,172 @@
+"""From texts to the inputs of a model: tokens that lie end to end, with no padding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
+from gemmserve.engine.text.card import TextCard
+from gemmserve.kernels.buffers import INT32, Array
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Text = str | tuple[str, str]
+Side = Literal["right", "left"]  # the end of a text that is cut off
+
+MOST_CHARACTERS = 1_000_000  # of one text
+_CHARACTERS_AT_ONCE = 1 << 18  # the library holds some 100 bytes for each token until we are done
+
+
+class Tokens(NamedTuple):
+    """A model's inputs, by these names. All are int32."""
+
+    # For each token
+    tokens: Array
+    positions: Array
+    types: Array
+    # For each text
+    lengths: Array
+    skipped: Array  # the tokens of its prompt, which some models leave out of the pooling
+
+    @classmethod
+    def joined(cls, parts: Sequence[Tokens]) -> Tokens:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def split(self, most_tokens: int) -> Iterator[Tokens]:
+        """Runs of whole texts, each within the limit unless it is a single text."""
+        ends, first, start = np.cumsum(self.lengths), 0, 0
+        while first < len(ends):
+            last = max(int(np.searchsorted(ends, start + most_tokens, "right")), first + 1)
+            by_token, by_text = slice(start, ends[last - 1]), slice(first, last)
+            yield Tokens(*(a[by_token] for a in self[:3]), *(a[by_text] for a in self[3:]))
+            first, start = last, ends[last - 1]
+
+
+class Tokenizer:
+    """Any number of threads may share one."""
+
+    def __init__(self, definition: bytes, card: TextCard) -> None:
+        """`definition` is the text of a tokenizer.json."""
+        try:
+            self._library = tokenizers.Tokenizer.from_buffer(definition)
+        except ValueError as error:
+            message = f"the model's tokenizer cannot be read: {shorten(str(error))}"
+            raise GemmserveError(message, "unreadable", "model") from None
+        self._library.no_padding()
+        self._library.no_truncation()
+        self._card = card
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self._library.get_vocab_size())
+
+    def prompt(self, name: str | None) -> str:
+        """The prompt of this name, or by default the model's own."""
+        prompts = self._card.prompts
+        if name is not None and name not in prompts:
+            cure = suggest(name, prompts) if prompts else "put the prompt before each text instead"
+            raise invalid("prompt_name", f"is not one of the model's prompts; {cure}")
+        return prompts.get(name or self._card.default_prompt or "", "")
+
+    def encode(
+        self,
+        texts: Sequence[Text],
+        field: str = "texts",
+        *,
+        prompt: str = "",
+        truncate: bool | None = None,
+        side: Side = "right",
+        first_index: int = 0,
+    ) -> Tokens:
+        """Errors name a text as `field` and its index, counted from `first_index`."""
+        check_texts(texts, field, first_index)
+        truncate = self._card.truncate if truncate is None else truncate
+        ids, types = [], []
+        for index, encoding in enumerate(self._encodings(texts, prompt), first_index):
+            if len(encoding) > self._card.max_tokens and not truncate:
+                raise self._too_long(f"{field}.{index}", len(encoding))
+            kept = self._kept(encoding, side)
+            ids.append(np.array(encoding.ids, INT32)[kept])
+            types.append(np.array(encoding.type_ids, INT32)[kept])
+            if not 0 < len(ids[-1]) <= self._card.max_tokens:
+                raise invalid(f"{field}.{index}", "gives no tokens that this model can run")
+        tokens, lengths = np.concatenate(ids), np.array([len(one) for one in ids], INT32)
+        skipped = np.minimum(self._prompt_length(prompt), lengths - 1)
+        positions = self._positions(tokens, lengths)
+        return Tokens(tokens, positions, np.concatenate(types), lengths, skipped)
+
+    def explain(self, text: str, special: bool = True) -> Encoding:
+        """Each token with its text and its offsets, however many there are."""
+        return self._library.encode(text, add_special_tokens=special)
+
+    def _encodings(self, texts: Sequence[Text], prompt: str) -> Iterator[Encoding]:
+        group: list[Text] = []
+        size = 0
+        for text in texts:
+            group.append(prompt + text if isinstance(text, str) else (prompt + text[0], text[1]))
+            size += len(prompt) + sum(map(len, _parts(text)))
+            if size > _CHARACTERS_AT_ONCE:
+                yield from self._library.encode_batch_fast(group)
+                group, size = [], 0
+        yield from self._library.encode_batch_fast(group)
+
+    def _kept(self, encoding: Encoding, side: Side) -> slice | Array:
+        """Special tokens stay. Of a pair, the longer text is cut first."""
+        if (excess := len(encoding) - self._card.max_tokens) <= 0:
+            return slice(None)
+        owners = np.array([-1 if one is None else one for one in encoding.sequence_ids])
+        shorter, longer = sorted((np.flatnonzero(owners == part) for part in (0, 1)), key=len)
+        room = max(len(shorter) + len(longer) - excess, 0)
+        share = min(len(shorter), room // 2)
+        kept = owners < 0
+        for places, count in (shorter, share), (longer, room - share):
+            kept[places[:count] if side == "right" else places[len(places) - count :]] = True
+        return np.flatnonzero(kept)
+
+    def _positions(self, tokens: Array, lengths: Array) -> Array:
+        padding = self._card.padding_token
+        counted = np.full(len(tokens), True) if padding is None else tokens != padding
+        before = np.cumsum(counted) - counted
+        places = before - np.repeat(before[np.cumsum(lengths) - lengths], lengths)
+        if padding is not None:
+            places = np.where(counted, padding + 1 + places, padding)
+        return np.asarray(places, INT32)
+
+    def _prompt_length(self, prompt: str) -> int:
+        """With the special tokens before it, but not the one that would end it."""
+        special = self._library.encode(prompt).special_tokens_mask if prompt else []
+        return len(special) - sum(special[-1:])
+
+    def _too_long(self, field: str, count: int) -> GemmserveError:
+        complaint = f"has {count} tokens, but the model takes {self._card.max_tokens}"
+        cure = "split it, or set truncate, or push the model with --truncate"
+        return invalid(field, f"{complaint}; {cure}", "too_large")
+
+
+def check_texts(texts: Sequence[Text], field: str = "texts", first_index: int = 0) -> None:
+    """Refuses quickly what the tokenizer could not take, or would take long over."""
+    if not texts:
+        raise invalid(field, "must hold at least one text")
+    for index, text in enumerate(texts, first_index):
+        parts = _parts(text)
+        if len(parts) > 2 or not all(isinstance(part, str) for part in parts):
+            raise invalid(f"{field}.{index}", "must be a string")
+        for part in parts:
+            if len(part) > MOST_CHARACTERS:
+                complaint = f"has {len(part)} characters, over the limit of {MOST_CHARACTERS}"
+                raise invalid(f"{field}.{index}", f"{complaint}; split it", "too_large")
+            try:
+                part.encode()
+            except UnicodeEncodeError as error:
+                complaint = f"has half of a surrogate pair at character {error.start}"
+                cure = "decode it as UTF-8, and do not cut it within an emoji"
+                raise invalid(f"{field}.{index}", f"{complaint}; {cure}") from None
+
+
+def _parts(text: Text) -> tuple[str, ...]:
+    return text if isinstance(text, tuple) else (text,)
