@@ -32,10 +32,12 @@ def test_one_step_is_wrong_for_us_and_two_for_a_peer(shape, rounding):
     assert judge.of_peer(rounded_as_peers_do ^ 2) == 1
 
 
-def test_floats_must_be_within_the_bound():
+def test_our_floats_must_be_exact_and_a_peers_within_the_bound():
     problem = float_problem(Conv(6, 3, 4, 3), OFFSETS)
     judge, output = Judge(problem), our_output(problem)
     assert judge.of_ours(output, "float") == 0
+    nudged = np.nextafter(output, np.inf)
+    assert (judge.of_ours(nudged, "float"), judge.of_peer(nudged)) == (1, 0)
     assert judge.of_peer(output.astype(np.float16)) > 0.5
     assert judge.of_peer(output * np.nan) == 1
 

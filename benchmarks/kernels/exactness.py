@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.harness.problems import INPUT_SCALE, Problem, multiply
+from benchmarks.kernels import ours
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.reference.fixed_point import derive_rescale, rescale
 
@@ -21,9 +22,11 @@ class Judge:
         self._slack: Array | int = 1 if problem.quantized else _float_bound(problem)
 
     def of_ours(self, output: Array, rule: str) -> float:
-        if not self._problem.quantized:
-            return self.of_peer(output)
-        return _share_beyond(output, _requantize(self._problem, rule), 0)
+        if self._problem.quantized:
+            return _share_beyond(output, _requantize(self._problem, rule), 0)
+        # The reference's exact fma would take minutes, so the portable kernels stand in for it.
+        with ours.contender(self._problem, 1, "portable", rule) as portable:
+            return max(self.of_peer(output), _share_beyond(output, portable.output(), 0))
 
     def of_peer(self, output: Array) -> float:
         return _share_beyond(output, self._expected, self._slack)
