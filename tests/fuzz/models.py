@@ -88,6 +88,18 @@ _GRAPHS = {
         e = Flatten (d)
         f = QLinearMatMul (e, t, z, matrix8, s, zero8, t, z)
         y = com.microsoft.QLinearSoftmax <axis = -1, opset = 13> (f, t, z, s, z) }""",
+    "masks": """(int64[N, 4] x) => (int64[N, 2] y, float[N, 2] v) {
+        a, b = Split <axis = 1, num_outputs = 2> (x)
+        c = Cast <to = 9> (a)
+        d = Not (c)
+        y = Cast <to = 7> (d)
+        e = Shape (b)
+        f = Equal (e, minus)
+        g = Where (f, i1, e)
+        h = Reshape (b, g)
+        k = Cast <to = 6> (h)
+        l = Add (k, k)
+        v = Cast <to = 1> (l) }""",
     "integer": """(uint8[1, 2, 3, 6] x) => (int32[1, 4, 1, 4] y, int32[1, 9, 4] v) {
         y = ConvInteger (x, filters8, z, zero8)
         to = Constant <value = int64[2] {-1, 4}> ()

@@ -35,6 +35,7 @@ def grow(net, x, shape, earlier):
         lambda: net.Reshape(x, net.Concat(length(), [-1, 1], axis=0)),
         lambda: net.Unsqueeze(x, [axis]) if rank < 5 else net.Identity(x),
         lambda: net.Pad(x, random.integers(0, 4, 2 * rank) // 3, np.float32(0.5)),
+        lambda: net.Pad(x, [*np.eye(rank, dtype=int)[axis] * 2, *-np.eye(rank, dtype=int)[axis]]),
         lambda: net.Slice(x, [shape[axis] // 2], [2**62], [axis], [number(1, 2)]),
         lambda: net.Slice(net.Slice(x, [0], [2**62]), [-1], [-(2**62)], [axis], [-1]),
         lambda: net.Gather(x, random.integers(-1, 1, (2,) * number(rank < 2, 2)), axis=axis),
