@@ -28,11 +28,11 @@ def random_model(channels, layers):
     """Its layers would pass the limit if their outputs did not share memory."""
     net, levels = Net(IMAGE.shape), (np.float32(0.1), np.uint8(128))
     x, depth = net.QuantizeLinear("x", *levels), 3
-    for stride in [4] + [1] * layers:
+    for stride in [2] + [1] * layers:
         weights = net.random.integers(-127, 128, (channels, depth, 3, 3), np.int8)
         operands = x, *levels, weights, np.float32(0.001), np.int8(0), *levels
         x, depth = net.QLinearConv(*operands, pads=[1] * 4, strides=[stride] * 2), channels
-    net.DequantizeLinear(net.MaxPool(x, kernel_shape=[56, 56]), *levels)
+    net.DequantizeLinear(net.MaxPool(x, kernel_shape=[112, 112]), *levels)
     return net.bytes()
 
 
@@ -64,7 +64,7 @@ def memory_used(warm_up, path, input_name, huge_pages):
 @pytest.fixture(params=["random", "resnet18"])
 def model(request, tmp_path):
     if request.param == "random":
-        (tmp_path / "model.onnx").write_bytes(random_model(channels=256, layers=5))
+        (tmp_path / "model.onnx").write_bytes(random_model(channels=128, layers=6))
         return tmp_path / "model.onnx", "x"
     if not (folder := os.environ.get("GEMMSERVE_TEST_MODELS")):
         pytest.skip("GEMMSERVE_TEST_MODELS is not set")

@@ -19,7 +19,7 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-constexpr size_t kStripColumns = 64;
+constexpr size_t kWidestStrip = 64;  // in columns
 constexpr ptrdiff_t kLongestLine = 36;
 constexpr ptrdiff_t kFewestPixels = 3;  // a shorter line takes as long, to read its weights
 
@@ -71,8 +71,11 @@ class Bordered final : public Step {
     const Packing& packing = weights_.packing();
     const Weights::Packed weights(weights_, run);
     const Stage stage = stage_.bind(run);
-    const size_t columns = packing.shape.columns, strips = divide_up(columns, kStripColumns);
-    const size_t strip_size = kStripColumns / kLanes * packing.panel_stride;
+    // Every line reads a strip of weights again. A large one leaves no room to fetch the next.
+    const bool large = 2 * kWidestStrip / kLanes * packing.panel_stride > second_level_cache();
+    const size_t strip_columns = large ? 4 * kLanes : kWidestStrip;
+    const size_t columns = packing.shape.columns, strips = divide_up(columns, strip_columns);
+    const size_t strip_size = strip_columns / kLanes * packing.panel_stride;
     const Geometry g = g_.live(run);
     const size_t cycles =
         g.output_pixels() * columns * packing.shape.depth / packing.kernel->macs_per_cycle;
@@ -80,22 +83,22 @@ class Bordered final : public Step {
     const size_t threads = run.threads.count_for(cycles);
     const Ahead afterwards = threads == 1 ? run.afterwards : Ahead{};
     run.threads.share(threads, count, [&](Tasks& tasks) {
-      const Scratch sums(kLongestLine * kStripColumns * 4);
+      const Scratch sums(kLongestLine * strip_columns * 4);
       for (size_t task; tasks.next(task);) {
         const size_t index = task % lines_.size(), image = task / lines_.size() % g.images;
-        const size_t strip = task / lines_.size() / g.images, column = strip * kStripColumns;
-        const size_t width = min(kStripColumns, columns - column);
+        const size_t strip = task / lines_.size() / g.images, column = strip * strip_columns;
+        const size_t width = min(strip_columns, columns - column);
         const Line& line = lines_[index];
         const Zone& zone = zones_[line.zone];
         const uint8_t* const b = weights.data + strip * strip_size;
-        const Ahead ahead =
-            strip + 1 < strips ? Ahead{b + strip_size, b + 2 * strip_size} : afterwards;
+        const Ahead next{b + strip_size, b + (large ? 1 : 2) * strip_size};
+        const Ahead ahead = strip + 1 < strips ? next : afterwards;
         Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * pixel_size_,
                     b,
                     sums.data(),
                     line.input_step * pixel_size_,
                     packing.panel_stride,
-                    kStripColumns * 4,
+                    strip_columns * 4,
                     line.pixels,
                     divide_up(width, kLanes),
                     zone.depth,

@@ -159,6 +159,7 @@ struct Centred {
   bool small;  // all are within ±kSmallSum
 };
 
+// `read` serves every case. The two ways that save its pass are about 1.4 times as quick.
 class IntegerReader {
  public:
   IntegerReader(const Integers& integers, const uint8_t* input, const int32_t* bias)
