@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
@@ -20,7 +21,7 @@ from gemmserve.service.http.errors import error_reply, head_too_large, stalled
 from gemmserve.service.pipeline.call import overloaded
 from gemmserve.service.settings import ServerSettings
 
-ON_END = "gemmserve.on_end"  # in a scope's state: what to call once its request is over
+CONNECTION = "gemmserve.connection"  # its key in a scope's state
 
 _MOST_PIPELINED = 64
 _LINGER = 2.0  # seconds for a client to read the connection's last words
@@ -51,11 +52,13 @@ class _Wire:
 
 class Connection(HttpToolsProtocol):
     def __init__(self, settings: ServerSettings, app_state: dict[str, Any], **rest: Any) -> None:
-        super().__init__(app_state={**app_state, ON_END: self._end_request}, **rest)
+        super().__init__(app_state={**app_state, CONNECTION: self}, **rest)
+        self.in_body = False  # whether more of one is to come
+        self.sink: Callable[[bytes], None] | None = None  # takes the rest of this body, if set
         self._settings = settings
         self._tick = min(settings.stall_timeout / 2, settings.idle_timeout / 2, 1.0)
         self._open = 0  # requests whose heads have come and that are not yet over
-        self._in_head = self._in_body = False
+        self._in_head = False
         self._unparsed = 0  # bytes since a head was last completed, or a body last grew
         self._waited = 0.0  # seconds that the client has kept us waiting
         self._sent = 0  # bytes, at the last tick
@@ -68,12 +71,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self.sink = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._last_words:
             return
-        if not self._in_body and (offer := _UPGRADE.search(data, 0, data.find(b"\r\n\r\n"))):
+        if not self.in_body and (offer := _UPGRADE.search(data, 0, data.find(b"\r\n\r\n"))):
             data = b"%s\r\nx-%s" % (data[: offer.start()], data[offer.start() + 2 :])
         self._unparsed += len(data)
         super().data_received(data)
@@ -92,24 +96,25 @@ class Connection(HttpToolsProtocol):
             raise error  # which stops the parser
         super().on_headers_complete()
         self._open += 1
-        self._in_head, self._in_body, self._unparsed = False, True, 0
+        self._in_head, self.in_body, self._unparsed = False, True, 0
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
-        super().on_body(body)
+        (self.sink or super().on_body)(body)
 
     def on_message_complete(self) -> None:
-        self._in_body, self._unparsed = False, 0
+        self.in_body, self.sink, self._unparsed = False, None, 0
         super().on_message_complete()
 
     def send_400_response(self, msg: str) -> None:
         message = "this is not valid HTTP/1.1; check the framing, and http:// against https://"
         self._refuse(GemmserveError(message, "unreadable"))
 
-    def _end_request(self) -> None:
+    def end_request(self) -> None:
+        """The application calls this when it is done with one."""
         self._open -= 1
         self._waited = 0.0
-        if self._in_body and not self._open:  # the application has given up on the rest
+        if self.in_body and not self._open:  # the application has given up on the rest
             self._wire.close()
         elif self._last_words:
             self._refuse(self._last_words)
@@ -117,7 +122,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: GemmserveError) -> None:
         """Ends the connection with an error, once the requests before it have their answers."""
         self._last_words = self._last_words or error
-        if self._open > self._in_body or self._wire.has_ended or self._wire.is_closing():
+        if self._open > self.in_body or self._wire.has_ended or self._wire.is_closing():
             return
         reply = error_reply(self._last_words)
         lines = [

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope
 
 from gemmserve.engine.errors import GemmserveError, invalid, too_large
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.http.connection import CONNECTION, Connection
 from gemmserve.service.http.errors import head_too_large, stalled
 from gemmserve.service.pipeline import memory
 from gemmserve.service.pipeline.call import Call
@@ -28,6 +29,8 @@ class Exchange(Request):
     def __init__(self, scope: Scope, receive: Receive, pipeline: Pipeline) -> None:
         super().__init__(scope, receive)
         self.call = pipeline.begin(self._departure)
+        # None under another server, such as Ray's.
+        self.connection: Connection | None = scope.get("state", {}).get(CONNECTION)
         self.rights: frozenset[str] = frozenset()
         self.fields = _join_repeats(scope["headers"])  # quicker to look up than `headers`
         # HTTP allows any number of leading zeros, and `int` does not.
@@ -90,25 +93,12 @@ class Exchange(Request):
         chunk = await self.next_chunk(setting) if self.has_unread_body else b""
         if not self.length:
             return await self._gather(chunk, setting, growth)
-        if not self.has_unread_body:
-            return chunk
-        body, end = memory.untouched(self.length), len(chunk)
-        body[:end] = chunk
-        while self.has_unread_body:
-            chunk = await self.next_chunk(setting)
-            body[end : (end := end + len(chunk))] = chunk
-        return body[:end]
+        return await self._fill(chunk) if self.has_unread_body else chunk
 
     async def next_chunk(self, setting: str) -> bytes:
-        """Only the time that is spent waiting for it counts as stalling."""
-        stall, start = self._settings.stall_timeout, time.perf_counter()
-        try:
-            async with asyncio.timeout(stall - self._waited):
-                chunk = await self._receive_chunk()
-        except TimeoutError:
-            raise stalled("body", stall) from None
-        has_progressed = self.received % _PROGRESS + len(chunk) >= _PROGRESS
-        self._waited = 0.0 if has_progressed else self._waited + time.perf_counter() - start
+        """It may be empty."""
+        is_here = self.connection and not self.connection.in_body
+        chunk = await (self._receive_chunk() if is_here else self._await_chunk())
         self.received += len(chunk)
         self.check_size(self.received, setting)
         return chunk
@@ -121,6 +111,25 @@ class Exchange(Request):
                     async with asyncio.timeout(_LONGEST_PAUSE):
                         await self._receive_chunk()
 
+    async def _fill(self, start: bytes) -> Bytes:
+        """A body of known size."""
+        body = memory.untouched(self.length)
+        body[: len(start)] = start
+
+        def keep(chunk: bytes) -> None:
+            body[self.received : self.received + len(chunk)] = chunk
+            self.received += len(chunk)
+
+        if self.connection:  # by way of ASGI, each chunk is copied twice more and wakes a task
+            self.connection.sink = keep
+        try:
+            while self.has_unread_body:
+                keep(await self._await_chunk())
+        finally:
+            if self.connection and self.connection.sink is keep:
+                self.connection.sink = None
+        return body
+
     async def _gather(self, start: bytes, setting: str, growth: int) -> Bytes:
         """A body of unknown size."""
         self.call.reserve(len(start) * growth)
@@ -130,6 +139,19 @@ class Exchange(Request):
             self.call.reserve(len(chunk) * growth)
             body += chunk
         return body
+
+    async def _await_chunk(self) -> bytes:
+        """Empty after a while without one. Only the time that is spent here counts as stalling."""
+        stall, start, before = self._settings.stall_timeout, time.perf_counter(), self.received
+        chunk = b""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(stall / 8):
+                chunk = await self._receive_chunk()
+        has_progressed = (self.received + len(chunk)) // _PROGRESS > before // _PROGRESS
+        self._waited = 0.0 if has_progressed else self._waited + time.perf_counter() - start
+        if self._waited >= stall and self.has_unread_body:
+            raise stalled("body", stall)
+        return chunk
 
     async def _receive_chunk(self) -> bytes:
         message = await self.receive()

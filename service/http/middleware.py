@@ -13,7 +13,6 @@ from fastapi import APIRouter
 from starlette.types import Receive, Scope, Send
 
 from gemmserve.engine.errors import shorten
-from gemmserve.service.http.connection import ON_END
 from gemmserve.service.http.errors import error_reply, explain
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.guard import Guard
@@ -67,8 +66,8 @@ class Middleware:
             call.release()
             if self._logs_access:
                 _log_access(exchange, reply.status_code, code)
-            if on_end := scope.get("state", {}).get(ON_END):
-                on_end()
+            if exchange.connection:
+                exchange.connection.end_request()
             del scope[EXCHANGE], exchange.call  # or these cycles would keep the reply in memory
 
     def _id_of(self, exchange: Exchange) -> bytes:

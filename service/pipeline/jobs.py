@@ -20,11 +20,12 @@ class Jobs:
     async def finish(self, call: Call, job: Job) -> None:
         """Returns when the job has its results or its error."""
         if time.perf_counter() < job.deadline and self._manager.is_brief(job):
-            # Requests that arrived together are in this same turn of the loop, and can be batched.
-            if not self._brief:
-                asyncio.get_running_loop().call_soon(self._run_brief)
             self._brief.append(job)
+            # Requests that have already arrived get here within two turns, and share the run.
             await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            if job in self._brief:
+                self._run_brief()
         if not job.done:
             await self._queue(call, job)
 

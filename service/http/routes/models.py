@@ -11,7 +11,8 @@ from fastapi import APIRouter, Path
 from pydantic import BaseModel, Field
 
 from gemmserve.engine.api.infer import Infer
-from gemmserve.engine.api.models import ModelInfo, StepInfo, store_model
+from gemmserve.engine.api.model_info import ModelInfo, StepInfo
+from gemmserve.engine.api.models import store_model
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.store.catalog import check_name, check_reference

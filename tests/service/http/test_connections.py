@@ -144,6 +144,21 @@ def test_a_slow_but_steady_body_gets_through(served):
     assert statuses(connection) == [200]
 
 
+def test_a_large_body_that_stalls_is_let_go(served):
+    connection = connect(served, "POST /gemm HTTP/1.1\r\nContent-Length: 900000", b" " * 600_000)
+    assert last_words(connection) == (408, "timeout")
+
+
+def test_large_bodies_that_follow_each_other_are_kept_apart(served):
+    def request(number, last=""):
+        body = b'{"a": [[%d]],%s"b": [[1]]}' % (number, b" " * 700_000)
+        return f"POST /gemm HTTP/1.1\r\n{last}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+    sent = request(1) + request(2) + request(3, "Connection: close\r\n")
+    (connection := dial(served)).sendall(sent)
+    assert re.findall(rb"\[\[(\d)", until_closed(connection)) == [b"1", b"2", b"3"]
+
+
 def test_a_refused_body_leaves_the_connection_usable(served):
     connection = connect(served, "POST /gemm HTTP/1.1\r\nContent-Length: 2000000", b" " * 2_000_000)
     connection.sendall(f"{GEMM}\r\nConnection: close\r\n\r\n".encode() + BODY)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import tempfile
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -105,6 +106,7 @@ def test_health_tells_of_a_store_that_takes_no_uploads(tmp_path, monkeypatch):
     with serving(tmp_path, threads=1) as served:
         assert served.http.get("/health").json()["store"] == "up"
         monkeypatch.setattr(os, "fsync", refuse)
+        monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
         assert not served.http.put("/weights/w", json=[[1]]).is_success
         wait_until(lambda: served.http.get("/health").json()["store"] == "read_only", 10)
         assert served.http.get("/health").json()["status"] == "degraded"
