@@ -41,7 +41,8 @@ REFUSED = {
     "second outputs": r"argmax|mask",
     "training": r"training",
     "padding that is not a constant": r"edge|reflect|wrap|negative_pad_axes",
-    "empty tensors": r"_empty|zero_size|allowzero|int_shape_zero|clip_end_neg|start_greater|start_out_of",
+    "empty tensors": r"_empty|zero_size|allowzero|int_shape_zero|clip_end_neg"
+    r"|start_greater|start_out_of",
 }
 
 
