@@ -31,8 +31,8 @@ class Function:
     def __init__(self, plan: Plan, manager: DeviceManager) -> None:
         self._plan = plan
         self._manager = manager
-        self._device, configured = manager.prepare(plan)
-        executable = configured.executable
+        self._device, compiled = manager.prepare(plan)
+        executable = compiled.executable
         is_long = self._device.forecast(plan).full > LONG
         self._run = partial(_run_interruptibly, executable) if is_long else executable.run
         names = [sys.intern(str(place)) for place in plan.places]
@@ -42,7 +42,7 @@ class Function:
         is_plain = not others and info.dtype == plan.program.outputs[0].dtype
         self._only = info if is_plain else None
         self.device: str = self._device.id
-        self.kernel: str = configured.kernel
+        self.kernel: str = compiled.kernel
 
     def run(self, **inputs: Any) -> Any:
         """Takes the data of each field that was configured with a `TensorInfo`.

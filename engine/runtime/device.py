@@ -1,4 +1,4 @@
-"""One piece of hardware: its backend, its pool of configured functions, and its health."""
+"""One piece of hardware: its backend, its pool of compiled plans, and its health."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class OpenBackend(Backend, Protocol):
 
 
 @dataclass(frozen=True)
-class Configured:
+class CompiledPlan:
     """A plan, compiled for one device."""
 
     executable: Executable
@@ -44,13 +44,13 @@ class Device(ABC):
         self.id = id
         self.name = name
         self.slots = slots  # jobs that may run at once
-        self.pool: Pool[Configured] = Pool(memory_budget, lambda entry: entry.records)
+        self.pool: Pool[CompiledPlan] = Pool(memory_budget, lambda entry: entry.records)
         self.backend: OpenBackend | None = None
         self.problem: str | None = "it has not been started"
         self.operations = 0
         self.forecasts: WeakKeyDictionary[Program, Forecast] = WeakKeyDictionary()
-        # The function last built from each record. It keeps that record's weights in the pool.
-        self._prepared: WeakValueDictionary[int, Configured] = WeakValueDictionary()
+        # The plan last compiled from each record. It keeps that record's weights in the pool.
+        self._prepared: WeakValueDictionary[int, CompiledPlan] = WeakValueDictionary()
 
     @abstractmethod
     def open(self) -> OpenBackend:
@@ -101,14 +101,14 @@ class Device(ABC):
         return forecast
 
     def batch_share(self, plan: Plan) -> float:
-        """The share of a batch that one job takes. Over a half, it finds no company of its size."""
+        """The share of a batch that one job takes. Over a half, no job of its size can join it."""
         return plan.io_bytes / _BATCH_BYTES
 
     def has_weights(self, plan: Plan) -> bool:
         """Whether the stored weights that a plan names are likely to be prepared here."""
         return bool(plan.records) and all(id(record) in self._prepared for record in plan.records)
 
-    def configure(self, plan: Plan) -> Configured:
+    def configure(self, plan: Plan) -> CompiledPlan:
         """From the pool if it is there."""
         return self.pool.find(plan.serial) or self.pool.get(
             plan.serial, lambda cache: self._compile(plan, cache)
@@ -120,7 +120,7 @@ class Device(ABC):
         identity = {"id": self.id, "kind": self.kind, "name": self.name, "up": self.up}
         return {**identity, **self.details(), **state, "pool": pool}
 
-    def _compile(self, plan: Plan, cache: WeightCache) -> Configured:
+    def _compile(self, plan: Plan, cache: WeightCache) -> CompiledPlan:
         backend, steps = self.backend, plan.program.steps
         if backend is None:
             raise DeviceFaultError(self.problem)
@@ -128,6 +128,6 @@ class Device(ABC):
             executable = backend.compile(plan.program, cache)
         main = max(range(len(steps)), key=lambda index: steps[index].operations)
         nbytes = executable.nbytes + _BYTES_PER_STEP * len(steps)
-        configured = Configured(executable, executable.kernels[main], plan.records, nbytes)
-        self._prepared.update({id(record): configured for record in plan.records})
-        return configured
+        compiled = CompiledPlan(executable, executable.kernels[main], plan.records, nbytes)
+        self._prepared.update({id(record): compiled for record in plan.records})
+        return compiled

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.runtime.deadlines import Deadlines
-from gemmserve.engine.runtime.device import Configured, Device
+from gemmserve.engine.runtime.device import CompiledPlan, Device
 from gemmserve.engine.runtime.interrupts import LONG, interruptibly
 from gemmserve.engine.runtime.job import Job, joined_inputs, share_outputs
 from gemmserve.engine.runtime.placement import choose, eligible
@@ -65,7 +65,7 @@ class DeviceManager:
         if all(queue.device.up for queue in candidates):
             choose(candidates, plan)
 
-    def prepare(self, plan: Plan) -> tuple[Device, Configured]:
+    def prepare(self, plan: Plan) -> tuple[Device, CompiledPlan]:
         """Compiles a plan, and prepares its weights, on the device that would run it."""
         device = choose(self._eligible(plan.device), plan).device
         try:
@@ -274,14 +274,14 @@ class DeviceManager:
 
 def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]) -> list[Array]:
     device, start = queue.device, time.perf_counter()
-    function = device.configure(plan)
+    compiled = device.configure(plan)
     prepared, alone = time.perf_counter(), queue.running <= 1
-    outputs, timing = _run_while_wanted(function.executable, inputs, jobs)
+    outputs, timing = _run_while_wanted(compiled.executable, inputs, jobs)
     if alone and queue.running <= 1:
         device.forecast(plan).observe(time.perf_counter() - prepared, plan.fill)
     device.operations += plan.operations
     for job in jobs:
-        job.kernel = function.kernel
+        job.kernel = compiled.kernel
         job.executions += 1 / len(jobs)
         job.prepare += prepared - start
         job.transfer += timing.transfer

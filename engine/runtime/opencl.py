@@ -9,7 +9,7 @@ from gemmserve.engine.runtime.device import Device, OpenBackend
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels import opencl
 
-_LANES = 2  # one job's transfers overlap with another's kernels
+_SLOTS = 2  # one job's transfers overlap with another's kernels
 
 
 class OpenClDevice(Device):
@@ -18,11 +18,11 @@ class OpenClDevice(Device):
     def __init__(self, index: int, info: opencl.DeviceInfo, settings: EngineSettings) -> None:
         # The rest is for the tensors of running jobs.
         budget = min(settings.memory_budget, info.memory_bytes // 2)
-        super().__init__(f"opencl:{index}", info.name, _LANES, budget)
+        super().__init__(f"opencl:{index}", info.name, _SLOTS, budget)
         self._info = info
         self._wanted_path = settings.opencl_path
-        # For padded copies of operands. A short job may run beside those that hold the lanes.
-        self._scratch_limit = settings.max_scratch_size // (_LANES + 1)
+        # For padded copies of operands. A short job may run beside those that hold the slots.
+        self._scratch_limit = settings.max_scratch_size // (_SLOTS + 1)
         self._path: str | None = None
 
     def open(self) -> OpenBackend:

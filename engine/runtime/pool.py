@@ -33,7 +33,7 @@ class _Shared:
 
 
 class Pool(Generic[Entry]):
-    """Keeps entries, such as configured functions, and the prepared weights that they share.
+    """Keeps entries, such as compiled plans, and the prepared weights that they share.
 
     The least recently used entry goes first, and weights go with the last entry that uses them.
     Whoever holds an evicted entry can go on using it. Every method is thread-safe.

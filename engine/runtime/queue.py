@@ -33,8 +33,8 @@ class _Turn(NamedTuple):
 class DeviceQueue:
     """First come, first served, with three exceptions.
 
-    A job takes along those behind it that differ only in their rows; nothing ever waits for such
-    company. Between its slices, a long job lets shorter ones pass. And when long jobs hold every
+    A job takes along those behind it that differ only in their rows; no job waits for a batch
+    to fill. Between its slices, a long job lets shorter ones pass. And when long jobs hold every
     slot, one extra thread runs the short ones, unless they are only more of what is running.
 
     A job also waits while its scratch memory would not fit beside that of the running ones.

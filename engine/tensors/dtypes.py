@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import numpy as np
 
 from gemmserve.engine.errors import invalid, shorten
@@ -33,6 +35,8 @@ def type_name(value: object) -> str | None:
 
 def parse_dtype(name: object) -> DType:
     """The type for one of its names, or for a type of NumPy or PyTorch."""
+    if isinstance(name, np.dtype) and name in DTYPES:  # NumPy is slow to tell a type's name
+        return DTYPES[DTYPES.index(name)]
     name = type_name(name) or name
     if isinstance(name, str) and (dtype := _BY_NAME.get(name.strip().lower())) is not None:
         return dtype
@@ -60,7 +64,7 @@ def nearest_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype.kind == "f" else INT32
 
 
-def is_ready(value: object) -> bool:
+def is_ready(value: object) -> TypeGuard[Array]:
     """Whether this is an array that needs no conversion, and has no empty dimension."""
     if type(value) is not np.ndarray:
         return False

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
 from gemmserve.engine.tensors.arrays import as_array, check_whole_numbers_survive, is_literal
-from gemmserve.engine.tensors.dtypes import convert
+from gemmserve.engine.tensors.dtypes import convert, is_ready
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, parse_shape, quantized, tensor_of
 from gemmserve.kernels.buffers import FLOAT32, Array
 
@@ -37,6 +37,8 @@ class Untyped:
 def read_operand(value: object, field: str) -> Tensor | Untyped | TensorInfo | str:
     if isinstance(value, Tensor | TensorInfo | str):
         return value
+    if is_ready(value):
+        return tensor_of(value, TensorInfo(value.shape, value.dtype))
     if value is None or isinstance(value, bool):
         raise invalid(field, "must be a tensor: a nested list, an object or a stored name")
     try:
