@@ -6,7 +6,7 @@ import asyncio
 import logging
 
 from gemmserve.engine.errors import GemmserveError, too_large
-from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.wire.reply import Reply, json_reply
 
 RETRY_AFTER = 1  # seconds
 STATUS = {

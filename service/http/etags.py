@@ -9,7 +9,7 @@ from gemmserve.engine.store.condition import ANY, Condition, read_condition
 from gemmserve.engine.store.record import Record
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.pipeline.threads import Work
-from gemmserve.service.reply import Reply
+from gemmserve.service.wire.reply import Reply
 
 
 def condition_of(exchange: Exchange) -> Condition | None:

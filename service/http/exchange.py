@@ -16,8 +16,8 @@ from gemmserve.service.http.errors import head_too_large, stalled
 from gemmserve.service.pipeline import memory
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.reply import Reply
 from gemmserve.service.wire import media
+from gemmserve.service.wire.reply import Reply
 
 _PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
 _LONGEST_PAUSE = 5.0  # seconds, in a body that is being thrown away

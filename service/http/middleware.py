@@ -20,7 +20,7 @@ from gemmserve.service.http.router import EXCHANGE
 from gemmserve.service.logs import request_id
 from gemmserve.service.pipeline.call import STAGES, Call
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.reply import Reply
+from gemmserve.service.wire.reply import Reply
 
 _USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()

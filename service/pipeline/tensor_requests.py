@@ -16,8 +16,8 @@ from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.known_forms import LONGEST_HEADER, KnownForms
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.threads import Work
-from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.wire import answers, json, media, multipart, safetensors
+from gemmserve.service.wire.reply import Reply, json_reply
 
 GROWTH = {media.JSON: json.GROWTH, media.MULTIPART: multipart.GROWTH, media.SAFETENSORS: 1}
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from gemmserve.engine.tensors.safetensors import raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of, quantization_of
-from gemmserve.service.reply import Reply
 from gemmserve.service.wire import json, media, npy, safetensors
+from gemmserve.service.wire.reply import Reply
 
 JSON_BYTES_PER_ELEMENT = 12  # about the most that a number and its comma take
 _MAX_HEADER_SIZE = 7000  # what common proxies pass on

@@ -19,8 +19,8 @@ from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, is_whole, parse_shape
 from gemmserve.kernels.buffers import Array, DType
-from gemmserve.service.reply import Reply
 from gemmserve.service.wire import json, media
+from gemmserve.service.wire.reply import Reply
 
 HEADER_LENGTH = b"inference-header-content-length"
 _MAX_CLASSES = 100_000

@@ -11,7 +11,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
-from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.wire.reply import Reply, json_reply
 
 _SCRIPT, _STYLE, _ICON = "swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png"
 _FILES = {_SCRIPT: "text/javascript", _STYLE: "text/css", _ICON: "image/png"}

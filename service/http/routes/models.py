@@ -24,8 +24,8 @@ from gemmserve.service.http.routes.operators import TensorRoutes
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.tensor_requests import Target
 from gemmserve.service.pipeline.threads import Work
-from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.wire import media
+from gemmserve.service.wire.reply import Reply, json_reply
 
 Name = Annotated[
     str,

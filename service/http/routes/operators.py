@@ -13,8 +13,8 @@ from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.tensor_requests import GROWTH, Target, TensorRequests
-from gemmserve.service.reply import Reply
 from gemmserve.service.wire import media
+from gemmserve.service.wire.reply import Reply
 
 
 class TensorRoutes:

@@ -14,7 +14,7 @@ from gemmserve.service.http.errors import error_reply
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.reply import Reply, json_reply
+from gemmserve.service.wire.reply import Reply, json_reply
 
 Probe = Callable[[Exchange], Awaitable[Reply]]
 

@@ -29,9 +29,9 @@ from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.tensor_requests import text_size
 from gemmserve.service.pipeline.threads import Work
-from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.wire import inference_protocol as protocol
 from gemmserve.service.wire import json, media
+from gemmserve.service.wire.reply import Reply, json_reply
 
 VERSION = "1"
 PROBES = ("/v2/health/live", "/v2/health/ready")

@@ -25,8 +25,8 @@ from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.threads import Work
-from gemmserve.service.reply import Reply, json_reply
 from gemmserve.service.wire import answers, json, media, multipart, npy, safetensors
+from gemmserve.service.wire.reply import Reply, json_reply
 
 Name = Annotated[
     str, Path(json_schema_extra=schemas.NAME_SCHEMA, openapi_examples={"fc1": {"value": "fc1"}})
