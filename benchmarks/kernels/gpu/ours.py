@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.kernels.gpu import cases
 from gemmserve import Engine, TensorInfo
+from gemmserve.kernels.backend import KeepingCache
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.kernels.opencl import OpenClBackend
-from gemmserve.kernels.opencl.planning.builder import KeepingCache
 from gemmserve.kernels.opencl.tuning.stopwatch import Stopwatch
 from gemmserve.kernels.program import Program
 

@@ -2,10 +2,9 @@
 // cannot be shared out as in skinny.cl; only the loading can.
 //
 // A team of 2^team_bits work-items, 16 or more, makes one block of 4 × 4. In every step each member
-// brings one chunk of every row and column to local memory. Then the first 16, which have a sum
+// brings one chunk of every row and column to local memory. Then the first few, which have a sum
 // each, go through them all.
 
-#define SUMS 16
 #define STEPS_AHEAD 4   // how early weights are called into the cache
 #define CHUNKS_AHEAD 4  // and how early operands leave local memory
 
@@ -37,7 +36,7 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
   uint index = p.span.first + (uint)(get_global_id(0) >> p.team_bits);
   Tile tile = locate_tile(min(index, p.span.end - 1), 4, 4, p);
   int height = min(p.rows - tile.row, 4);
-  local const uint4* own_row = input_chunks[min(member / 4, height - 1)] + (item - member);
+  local const uint4* own_row = input_chunks[member / 4 % 4] + (item - member);
   local const uint4* own_column = weight_chunks[member % 4] + (item - member);
 
   InputRow rows[4];
@@ -59,7 +58,7 @@ skinny(global const uint4* input, global const uint4* weights, STAGE_ARGUMENTS, 
         fetch_early((global const uchar*)&weights[weight_chunk(columns[i], ahead, p)]);
       }
     }
-    if (start > 0 && member < SUMS) {
+    if (start > 0 && member < 4 * height) {
       sum = add_terms(own_row, own_column, min(team, p.depth - (start - team)), sum);
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import overload
 
 from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
-from gemmserve.kernels.backend import KeepingCache as KeepingCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import (

@@ -17,6 +17,8 @@ from gemmserve.kernels.opencl.runtime.launch import Live
 from gemmserve.kernels.opencl.runtime.streams import NO_FAILURE, Events, seconds_between
 from gemmserve.kernels.program import Program
 
+_BYTES_PER_LAUNCH = 12 << 10  # its kernel and arguments on the host, as measured with PoCL
+
 
 class OpenClExecutable:
     def __init__(self, context: Context, program: Program, cache: WeightCache) -> None:
@@ -24,7 +26,7 @@ class OpenClExecutable:
             builder = ScheduleBuilder(context, program, cache)
             self.kernels = [plan_step(builder, step) for step in program.steps]
             self.schedule = builder.finish()
-        self.nbytes = builder.own_bytes
+        self.nbytes = builder.own_bytes + _BYTES_PER_LAUNCH * len(self.schedule.launches)
         self._streams, self._labels, self._cached = context.streams, builder.labels, builder.cached
         self._program = replace(program, steps=())  # the steps may hold weights
 

@@ -35,7 +35,7 @@ ONE_TAP = Window((1, 1))
 
 _BAND = 16  # as in operands.cl
 _SKINNY_ROWS, _SKINNY_COLUMNS = 16, 4
-_FLOAT_SUMS = 16  # as in skinny_float.cl
+_FLOAT_SUMS = 16  # of a team in skinny_float.cl
 # A GPU's tiled kernels do an operation in this share of a plain kernel's time, or less.
 _TILED_SHARE, _TENSOR_SHARE = 1 / 16, 1 / 256
 

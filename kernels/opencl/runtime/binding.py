@@ -95,15 +95,21 @@ class Binding:
 
     def enqueue(self) -> Iterator[cl.Event]:
         """Pauses with an event after the first kernel, each piece's worth of work, and the last."""
-        for call, is_watched in self._pieces():
-            if is_watched:
-                yield call.enqueue_with_event()
-            else:
-                call.enqueue()
+        if self.is_long:
+            yield from self._enqueue_in_pieces()
+            return
+        yield self._calls[0].enqueue_with_event()
+        for call in self._calls[1:-1]:
+            call.enqueue()
+        if len(self._calls) > 1:
+            yield self._calls[-1].enqueue_with_event()
 
     def enqueue_unwatched(self) -> None:
-        """Without events, each of which holds up the device too."""
-        for call, _ in self._pieces():
+        """With as few events as a run needs between its ends. Each holds up the device too."""
+        if self.is_long:
+            list(self._enqueue_in_pieces())
+            return
+        for call in self._calls:
             call.enqueue()
 
     def _call(self, place: int, launch: Launch) -> _Call:
@@ -116,19 +122,18 @@ class Binding:
         call.cover(0, launch.tasks)
         return call
 
-    def _pieces(self) -> Iterator[tuple[_Call, bool]]:
-        """Each call, once for each piece of a long one, and whether it should have an event."""
-        unwatched, limit, last = math.inf, self._tuning.piece_work, self._calls[-1]
+    def _enqueue_in_pieces(self) -> Iterator[cl.Event]:
+        unwatched, limit = math.inf, self._tuning.piece_work
         for call in self._calls:
             tasks = call.launch.tasks
             if (work := tasks * call.launch.work) > limit:
                 size = call.launch.tasks_per_piece(self._tuning)
                 for first in range(0, tasks, size):
                     call.cover(first, min(first + size, tasks))
-                    yield call, True
+                    yield call.enqueue_with_event()
                 unwatched = 0.0
-            elif (unwatched := unwatched + work) > limit or call is last:
-                yield call, True
+            elif (unwatched := unwatched + work) > limit or call is self._calls[-1]:
+                yield call.enqueue_with_event()
                 unwatched = 0.0
             else:
-                yield call, False
+                call.enqueue()

@@ -71,7 +71,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tuning:
-    group: int  # the work-items in a group of every kernel but the tiled one
+    group: int  # the work-items in a group of every kernel but the tiled one: 32 or more
     float_tiles: tuple[Tile, ...]
     integer_tiles: tuple[Tile, ...]
     path: str = "portable"

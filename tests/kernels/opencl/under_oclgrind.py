@@ -21,7 +21,7 @@ MOST_OPERATIONS, CASES_EACH = 40_000, 2
 # A GPU's code, with a tile that spills in two slabs. Groups are small, since a work-item that has
 # nothing to do costs the simulator nearly as much as any other.
 TILES = (Tile(16, 16, 2, (8, 4)),)
-TUNING = Tuning(16, TILES, TILES)
+TUNING = Tuning(32, TILES, TILES)
 
 
 @cache
@@ -67,7 +67,7 @@ def test_no_report(family, capfd):
 @pytest.mark.parametrize(
     ("family", "right", "wrong", "report"),
     [
-        ("add", "if (i < p.count) output", "if (p.count && i <= p.count) output", "Invalid write"),
+        ("add", "i < p.span.end) output", "p.span.end && i <= p.span.end) output", "Invalid write"),
         ("softmax", "barrier(CLK_LOCAL_MEM_FENCE);", ";", "data race"),
     ],
 )
