@@ -8,6 +8,7 @@ from typing import Any
 
 from gemmserve.engine.api.models import Models
 from gemmserve.engine.api.samples import sample_forms
+from gemmserve.engine.api.text_models import TextModels
 from gemmserve.engine.api.weights import Weights
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
@@ -42,7 +43,11 @@ class Core:
         self.manager = DeviceManager(
             devices, self.plans, settings, self.no_gpu or "None was found."
         )
-        self.models = Models(self.catalogs["models"], settings, self.plans, self.manager)
+        budget = max(device.token_budget for device in devices)
+        self.texts = TextModels(self.catalogs["models"], settings, budget)
+        self.models = Models(
+            self.catalogs["models"], settings, self.plans, self.manager, self.texts
+        )
         self.store.start()
 
     def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -89,7 +94,10 @@ class Core:
                 if error.code == "not_found":
                     continue
                 raise
-            if kind == "models":
+            if text_model := kind == "models" and self.texts.of(record):
+                for plan in text_model.load():
+                    self.manager.prepare_everywhere(plan)
+            elif kind == "models":
                 self.models.describe(name)
             else:
                 self._preload_weights(record)
@@ -115,5 +123,6 @@ class Core:
 
     def _retire(self, record: Record) -> None:
         self.plans.pool.retire(record)
+        self.texts.retire(record)
         for device in self.manager.devices:
             device.pool.retire(record)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import Shape
 
 
@@ -26,3 +27,4 @@ class ModelInfo:
     # For one sample, on the device that would run it.
     device: str | None = None
     steps: tuple[StepInfo, ...] = ()
+    text: TextCard | None = None  # of a text model, which has no inputs or outputs by name

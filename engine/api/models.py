@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.api.model_info import ModelInfo, StepInfo
+from gemmserve.engine.api.text_models import TextModels
 from gemmserve.engine.compile.form import Purpose, split
+from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, held
 from gemmserve.engine.graph.model import Model
@@ -22,19 +24,26 @@ from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
-from gemmserve.engine.text.stored import CARD, check_text_model
+from gemmserve.engine.text.card import TextCard
+from gemmserve.engine.text.stored import CARD, card_of, check_text_model, parse_card
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import default_float_mode
 
 
 class Models:
     def __init__(
-        self, catalog: Catalog, settings: EngineSettings, plans: PlanCache, manager: DeviceManager
+        self,
+        catalog: Catalog,
+        settings: EngineSettings,
+        plans: PlanCache,
+        manager: DeviceManager,
+        texts: TextModels,
     ) -> None:
         self._catalog = catalog
         self._settings = settings
         self._plans = plans
         self._manager = manager
+        self._texts = texts
 
     def put(
         self,
@@ -62,15 +71,13 @@ class Models:
         return b"".join(bundles.pack({key: member.map() for key, member in members.items()}))
 
     def describe(self, name: str) -> ModelInfo:
-        """Its inputs and outputs, and the kernel of each step. This prepares its weights."""
+        """Its inputs and outputs or its `text`, and the kernel of each step. This prepares it."""
         record = self._record(name)
-        model, info = self._open(record)
-        if (sample := model.interface.sample) is None:
-            return info
-        form, _ = split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)
+        info = self._signature(record)
         try:
-            plan = self._plans.get(form)
-            device, configured = self._manager.prepare(plan)
+            if (plan := self._sample_plan(record, name)) is None:
+                return info
+            device, compiled = self._manager.prepare(plan)
         except GemmserveError as error:
             guessed = any(DYNAMIC in spec.shape[1:] for spec in info.inputs.values())
             if record.current and guessed and error.code == "too_large":
@@ -79,7 +86,7 @@ class Models:
                 raise
         if not record.current:  # the plan may be that of its successor
             return self.describe(name)
-        kernels = configured.executable.kernels
+        kernels = compiled.executable.kernels
         steps = tuple(
             StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
             for s, kernel in zip(plan.program.steps, kernels, strict=True)
@@ -98,16 +105,28 @@ class Models:
         constants = {key: held(array) for key, array in members.items()}
         with default_float_mode():
             model = import_model(constants, self._settings)
-            info = _signature(name, "", model)
             if CARD in members:
                 check_text_model(constants, model, self._settings)
+                info = _text_signature(name, "", parse_card(members[CARD].tobytes()))
+            else:
+                info = _tensor_signature(name, "", model)
         tensors = {key: Tensor(array) for key, array in members.items()}
-        return replace(info, digest=self._catalog.put(name, tensors, condition))
+        digest = self._catalog.put(name, tensors, condition)
+        self._texts.search_anew()
+        return replace(info, digest=digest)
 
-    def _open(self, record: Record) -> tuple[Model, ModelInfo]:
+    def _signature(self, record: Record) -> ModelInfo:
+        if card := card_of(record):
+            return _text_signature(record.name, record.digest, card)
         with default_float_mode():
-            model = open_model(record, self._settings)
-            return model, _signature(record.name, record.digest, model)
+            return _tensor_signature(record.name, record.digest, open_model(record, self._settings))
+
+    def _sample_plan(self, record: Record, name: str) -> Plan | None:
+        if text_model := self._texts.of(record):
+            return text_model.plans.get(text_model.plans.capacities[0], 1)
+        if (sample := open_model(record, self._settings).interface.sample) is None:
+            return None
+        return self._plans.get(split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)[0])
 
     def _record(self, name: str) -> Record:
         return self._catalog.resolve(check_reference(name), "name")[0]
@@ -115,7 +134,7 @@ class Models:
 
 def read_signature(models: Models, name: str) -> ModelInfo:
     """A description without the steps. It prepares nothing, and is quick the second time."""
-    return models._open(models._record(name))[1]
+    return models._signature(models._record(name))
 
 
 def store_model(
@@ -125,6 +144,10 @@ def store_model(
     return models._store(name, bundles.unpack(data), condition)
 
 
-def _signature(name: str, digest: str, model: Model) -> ModelInfo:
+def _text_signature(name: str, digest: str, card: TextCard) -> ModelInfo:
+    return ModelInfo(name, digest, {}, {}, batched=True, text=card)
+
+
+def _tensor_signature(name: str, digest: str, model: Model) -> ModelInfo:
     interface = model.interface
     return ModelInfo(name, digest, dict(model.graph.inputs), interface.outputs, interface.batched)

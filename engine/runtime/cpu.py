@@ -12,6 +12,7 @@ from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
 
 _TURN_OVERHEAD = 1e-4  # seconds of Python
 _BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
+_TOKENS_PER_THREAD, _MOST_TOKENS = 512, 4096  # so that activations stay in the caches
 
 
 class CpuDevice(Device):
@@ -20,6 +21,7 @@ class CpuDevice(Device):
     def __init__(self, settings: EngineSettings) -> None:
         assert settings.threads, "Core fills in the default"
         super().__init__("cpu", processor_name(), settings.threads, settings.memory_budget)
+        self.token_budget = min(_TOKENS_PER_THREAD * settings.threads, _MOST_TOKENS)
         self._isa = (settings.cpu_isa or available_isas()[0]).lower().replace("-", "_")
         if self._isa not in available_isas():
             choices = ", ".join(available_isas())

@@ -39,6 +39,7 @@ class Device(ABC):
 
     kind: str
     rates: Rates
+    token_budget = 16_384  # the most tokens that it wants in one run of a text model
 
     def __init__(self, id: str, name: str, slots: int, memory_budget: int) -> None:
         self.id = id

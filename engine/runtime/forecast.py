@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from gemmserve.kernels.buffers import FLOAT32, Constant
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.steps import Lstm, Product, Step
+from gemmserve.kernels.transformer_steps import Attention
 
 _PREPARE_RATE = 1e9  # bytes a second to read, verify, pack and upload weights
 _TRUSTED_AFTER = 3  # runs; the first ones pay for cold caches and new allocations
@@ -84,6 +85,8 @@ class Rates:
         traffic = sum(buffer.nbytes for buffer in (*step.reads, *step.writes))
         if isinstance(step, Product):
             rate = self.floating if step.input.dtype == FLOAT32 else self.integer
+        elif isinstance(step, Attention):
+            rate = self.floating
         elif isinstance(step, Lstm):
             rate, traffic = self.integer, step.weights.nbytes * step.output.shape[0]
         else:

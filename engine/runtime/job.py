@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.runtime.device import Device
+from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 
+TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
+_SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
 _COMPARED_AT_MOST = 1 << 16  # bytes of an inline bias or the like
+
+
+class Run(NamedTuple):
+    """What a device is given: a job, a slice of one, or a batch of several."""
+
+    plan: Plan
+    inputs: list[Array]
 
 
 @dataclass(eq=False, slots=True)
@@ -68,10 +80,30 @@ class Job:
             if index not in ours.row_inputs
         )
 
-    def sliced_inputs(self, rows: int) -> list[Array]:
-        """The inputs for the next `rows` rows."""
-        span, by_rows = slice(self.rows_done, self.rows_done + rows), self.plan.row_inputs
-        return [data[span] if i in by_rows else data for i, data in enumerate(self.inputs)]
+    def batch_share(self, device: Device) -> float:
+        """The share of a batch that it takes."""
+        return device.batch_share(self.plan)
+
+    def joined(self, jobs: Sequence[Job], plans: PlanCache) -> Run:
+        """A batch, of which this job is the first."""
+        inputs = [
+            np.concatenate([job.inputs[i] for job in jobs]) if i in self.plan.row_inputs else data
+            for i, data in enumerate(self.inputs)
+        ]
+        return Run(plans.resized(self.plan, sum(job.plan.rows for job in jobs)), inputs)
+
+    def next_slice(self, device: Device, plans: PlanCache) -> Run:
+        """The rows for one turn, which may be all of them."""
+        plan, left = self.plan, self.plan.rows - self.rows_done
+        # A job that never waited runs on its owner's thread, which has nothing else to do.
+        rows = min(left, _rows_per_turn(device, plan)) if self.waiting_since else left
+        if rows == plan.rows:
+            return Run(plan, self.inputs)
+        span = slice(self.rows_done, self.rows_done + rows)
+        inputs = [
+            data[span] if i in plan.row_inputs else data for i, data in enumerate(self.inputs)
+        ]
+        return Run(plans.resized(plan, rows), inputs)
 
     def keep_slice(self, outputs: list[Array]) -> None:
         if not self.rows_done:
@@ -81,12 +113,13 @@ class Job:
         self.rows_done += len(outputs[0])
 
 
-def joined_inputs(jobs: list[Job]) -> list[Array]:
-    first = jobs[0]
-    return [
-        np.concatenate([job.inputs[i] for job in jobs]) if i in first.plan.row_inputs else data
-        for i, data in enumerate(first.inputs)
-    ]
+def _rows_per_turn(device: Device, plan: Plan) -> int:
+    forecast = device.forecast(plan)
+    seconds = forecast.seconds(plan.fill)
+    if seconds < 2 * TURN or not plan.row_fields:
+        return plan.rows
+    turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
+    return math.ceil(plan.rows / math.ceil(seconds / turn))
 
 
 def share_outputs(jobs: list[Job], outputs: list[Array]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -15,11 +14,11 @@ from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.runtime.deadlines import Deadlines
 from gemmserve.engine.runtime.device import CompiledPlan, Device
 from gemmserve.engine.runtime.interrupts import LONG, interruptibly
-from gemmserve.engine.runtime.job import Job, joined_inputs, share_outputs
+from gemmserve.engine.runtime.job import Job, share_outputs
 from gemmserve.engine.runtime.placement import choose, eligible
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.runtime.pool import OverBudgetError
-from gemmserve.engine.runtime.queue import TURN, DeviceQueue, closed
+from gemmserve.engine.runtime.queue import DeviceQueue, closed
 from gemmserve.engine.runtime.recovery import Recovery
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.backend import (
@@ -35,7 +34,6 @@ from gemmserve.kernels.program import Program
 
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
 _LONGEST_IN_PLACE = 0.001
-_SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
 
 
 class DeviceManager:
@@ -73,6 +71,14 @@ class DeviceManager:
         except Exception as error:
             raise self.explain(device, plan, error) from None
 
+    def prepare_everywhere(self, plan: Plan) -> None:
+        """The same, and then on each other device that is up and has the room."""
+        self.prepare(plan)
+        for device in self.devices:
+            if device.up and device.forecast(plan).refusal is None:
+                with suppress(MemoryError, DeviceFaultError):  # a job would go elsewhere
+                    device.configure(plan)
+
     def run(self, job: Job) -> None:
         """Blocks until the job is done. It runs on this thread, unless it has to wait."""
         finished = threading.Lock()
@@ -102,7 +108,8 @@ class DeviceManager:
         device = queue.device
         # With few cores, there is little that a thread could do meanwhile.
         limit = HANDOVER if queue.running else max(HANDOVER, _LONGEST_IN_PLACE / device.slots)
-        return job.cost < limit and device.kind == "cpu" and bool(device.pool.peek(job.plan.serial))
+        is_ready = device.kind == "cpu" and device.pool.peek(job.plan.serial) is not None
+        return job.cost < limit and is_ready and job.batch_share(device) <= 1
 
     def run_in_place(self, jobs: list[Job]) -> None:
         """Runs brief jobs on this thread, as batches where they can be.
@@ -213,19 +220,17 @@ class DeviceManager:
         if len(jobs) == 1:
             first.outputs = self._execute(queue, first.plan, first.inputs, jobs)
         else:
-            plan = self._plans.resized(first.plan, sum(job.plan.rows for job in jobs))
-            share_outputs(jobs, self._execute(queue, plan, joined_inputs(jobs), jobs))
+            share_outputs(jobs, self._execute(queue, *first.joined(jobs, self._plans), jobs))
 
     def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
         """Whether the job is complete, or has more slices to go."""
-        plan, left = job.plan, job.plan.rows - job.rows_done
-        # A job that never waited runs on its owner's thread, which has nothing else to do.
-        rows = min(left, _rows_per_turn(queue.device, plan)) if job.waiting_since else left
-        if rows == plan.rows:
-            job.outputs = self._execute(queue, plan, job.inputs, [job])
+        plan, inputs = job.next_slice(queue.device, self._plans)
+        outputs = self._execute(queue, plan, inputs, [job])
+        rows, left = plan.rows, job.plan.rows - job.rows_done
+        if rows == job.plan.rows:
+            job.outputs = outputs
             return True
-        part = self._plans.resized(plan, rows)
-        job.keep_slice(self._execute(queue, part, job.sliced_inputs(rows), [job]))
+        job.keep_slice(outputs)
         job.cost *= 1 - rows / left
         return rows == left
 
@@ -308,12 +313,3 @@ def _run_while_wanted(
     finally:
         for job in jobs:
             job.on_dropped = None
-
-
-def _rows_per_turn(device: Device, plan: Plan) -> int:
-    forecast = device.forecast(plan)
-    seconds = forecast.seconds(plan.fill)
-    if seconds < 2 * TURN or not plan.row_fields:
-        return plan.rows
-    turn = max(TURN, forecast.fixed / _SLICE_OVERHEAD)
-    return math.ceil(plan.rows / math.ceil(seconds / turn))

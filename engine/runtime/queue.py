@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.device import Device
-from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.runtime.job import TURN, Job
 from gemmserve.engine.settings import EngineSettings
 
-TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 SHORT = 0.01  # seconds: a job like this need not wait for longer ones to end
 _NEARLY_SHORT = 2 * SHORT  # or a forecast that wavers about SHORT would fill the queue twice
 
@@ -134,13 +133,13 @@ class DeviceQueue:
             return jobs
         seconds -= first.cost
         scratch = self._free_scratch - first.plan.scratch_bytes
-        spare = 1 - self.device.batch_share(first.plan)
+        spare = 1 - first.batch_share(self.device)
         for job in others:
             if len(jobs) == self._settings.max_batch or spare <= 0:
                 break
             plan = job.plan
             fits = job is not first and job.cost <= seconds and plan.scratch_bytes <= scratch
-            if fits and first.can_join(job) and (share := self.device.batch_share(plan)) <= spare:
+            if fits and first.can_join(job) and (share := job.batch_share(self.device)) <= spare:
                 jobs.append(job)
                 seconds -= job.cost
                 spare -= share

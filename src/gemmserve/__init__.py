@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from gemmserve.engine.api.weights import WeightsInfo
     from gemmserve.engine.errors import GemmserveError
     from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
+    from gemmserve.engine.text.card import TextCard
+    from gemmserve.engine.text.requests import Prediction, Ranked
     from gemmserve.service.client.asynchronous import AsyncClient
     from gemmserve.service.client.blocking import Client
 
@@ -24,8 +26,11 @@ __all__ = [
     "Function",
     "GemmserveError",
     "ModelInfo",
+    "Prediction",
+    "Ranked",
     "Tensor",
     "TensorInfo",
+    "TextCard",
     "WeightsInfo",
     "convert_lstm",
 ]
@@ -38,8 +43,11 @@ _HOMES = {
     "Function": "engine.api.function",
     "GemmserveError": "engine.errors",
     "ModelInfo": "engine.api.model_info",
+    "Prediction": "engine.text.requests",
+    "Ranked": "engine.text.requests",
     "Tensor": "engine.tensors.tensor",
     "TensorInfo": "engine.tensors.tensor",
+    "TextCard": "engine.text.card",
     "WeightsInfo": "engine.api.weights",
     "convert_lstm": "engine.api.lstm_converter",
 }
