@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.store.catalog import Catalog, check_name
 from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import ALONE, Member, select
 from gemmserve.engine.tensors.operands import TENSOR_FIELDS, TensorLike, read_tensor
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, identity, is_whole, tensor_of
 from gemmserve.kernels.buffers import FLOAT32, INT8
 
 MAX_MEMBERS = 10_000
+
+_append_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()  # by name
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,17 @@ class Weights:
         """
         condition = read_condition(if_match, if_none_match)
         return store_weights(self._catalog, name, weights, quantize, axis, condition).digest
+
+    def append(self, name: str, rows: TensorLike, *, if_match: str | None = None) -> int:
+        """Adds rows after the last of a stored tensor, and returns the index of the first.
+
+        Floats that join int8 rows are quantized as `put` does with `axis=0`. Of appends that come
+        at once, each is made whole, one after another.
+        """
+        new = read_tensor(rows, "rows")
+        whole = append_rows(self._catalog, name, new, read_condition(if_match)).contents
+        assert isinstance(whole, TensorInfo)
+        return whole.shape[0] - new.shape[0]
 
     def get(self, name: str) -> Tensor | dict[str, Tensor]:
         """A tensor, a whole group, or the member `group/key`."""
@@ -89,6 +104,57 @@ def store_weights(
         raise invalid("axis", "goes with quantize, or with a tensor's list of scales")
     infos = {key: tensor.info for key, tensor in tensors.items()}
     return WeightsInfo(name, catalog.put(name, tensors, condition), infos.get(ALONE, infos))
+
+
+def append_rows(
+    catalog: Catalog, name: str, new: Tensor, condition: Condition | None
+) -> WeightsInfo:
+    check_name(name)
+    with _append_locks.setdefault(name, threading.Lock()):  # only saves work: the store decides
+        catalog.refresh()
+        while True:
+            record = catalog.get(name)
+            if condition:
+                condition.check(name, record.digest)
+            if record.is_group:
+                raise invalid("name", "holds a group; store the rows under a name of their own")
+            try:
+                old = record.members[ALONE]
+                whole = _joined(tensor_of(old.map(), old.info), new)
+                digest = catalog.put(name, {ALONE: whole}, read_condition(record.digest))
+                return WeightsInfo(name, digest, whole.info)
+            except GemmserveError as error:
+                if error.code not in ("precondition_failed", "replaced"):
+                    raise
+                catalog.forget(record)  # another change came first
+
+
+def _joined(old: Tensor, new: Tensor) -> Tensor:
+    """Every row keeps its real values."""
+    if not old.shape or not new.shape or new.shape[1:] != old.shape[1:]:
+        shapes = f"has shape {list(new.shape)}, but the stored tensor has {list(old.shape)}"
+        raise invalid("rows", f"{shapes}; they must have a first axis, and differ only in that")
+    by_rows = old.scale is not None and old.axis in (None, 0)
+    if by_rows and (old.dtype, new.dtype) == (INT8, FLOAT32) and not np.any(old.zero_point):
+        new = quantize_symmetric(new, 0, "rows")
+    if new.dtype != old.dtype:
+        raise invalid("rows", f"is {new.dtype}, but the stored rows are {old.dtype}; convert it")
+    scale, zero_point, axis = old.scale, old.zero_point, old.axis
+    if by_rows and new.scale is not None and new.axis in (None, 0):
+        scale = _by_row(old.scale, new.scale, len(old.data), len(new.data))
+        zero_point = _by_row(old.zero_point, new.zero_point, len(old.data), len(new.data))
+        axis = 0
+    elif axis == 0 or identity(new.info)[2:] != identity(old.info)[2:]:
+        cure = "give both a scale for each row, or both the same quantization"
+        raise invalid("rows", f"is not quantized as the stored rows are; {cure}")
+    return Tensor(np.concatenate([old.data, new.data]), scale, zero_point, axis)
+
+
+def _by_row(old: Any, new: Any, old_rows: int, new_rows: int) -> Any:
+    """Scales or zero points. One that all rows share stays one."""
+    if np.ndim(old) == np.ndim(new) == 0 and old == new:
+        return old
+    return np.concatenate([np.broadcast_to(old, old_rows), np.broadcast_to(new, new_rows)])
 
 
 def read_weights(weights: Any) -> dict[str, Tensor]:

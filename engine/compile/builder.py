@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -61,10 +62,14 @@ class Value:
         return Value(self.buffer.reshape(*shape), reshaped(self.info, shape, axis))
 
 
+def _no_store(kind: str, reference: str, field: str) -> NoReturn:
+    raise AssertionError("a model names nothing that is stored")
+
+
 class Builder:
     """Moving constants about costs no step: it is done when their weights are prepared."""
 
-    def __init__(self, limits: EngineSettings, resolve: Resolver) -> None:
+    def __init__(self, limits: EngineSettings, resolve: Resolver = _no_store) -> None:
         self.limits = limits
         self.resolve = resolve
         self.inputs: list[Buffer] = []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.errors import GemmserveError
@@ -86,7 +86,7 @@ def _sample(graph: Graph, lengths: Lengths) -> dict[str, TensorInfo]:
 
 
 def _try(graph: Graph, weight_bytes: int, limits: EngineSettings, trial: _Trial) -> _Trial:
-    builder, names = Builder(limits, _no_store), list(graph.outputs)
+    builder, names = Builder(limits), list(graph.outputs)
     for node in graph.nodes:
         if isinstance(node.operation, Refused):
             trial.faults[node] = node.operation.error
@@ -105,10 +105,6 @@ def _try(graph: Graph, weight_bytes: int, limits: EngineSettings, trial: _Trial)
     except GemmserveError as error:
         trial.faults[None] = detached(error)
     return trial
-
-
-def _no_store(kind: str, reference: str, field: str) -> NoReturn:
-    raise AssertionError("a model names nothing that is stored")
 
 
 def _raise_certain(trials: Sequence[_Trial], least: dict[str, TensorInfo]) -> None:

@@ -58,6 +58,12 @@ class Job:
     on_dropped: Callable[[], object] | None = None  # set while it runs
     passed_over: tuple[str, ...] = ()  # devices that could not run it
 
+    @property
+    def turn_cost(self) -> float:
+        """About how long it would hold up a shorter job."""
+        rows = self.plan.rows - self.rows_done
+        return min(self.cost, max(TURN, self.cost / max(rows, 1)))
+
     def finish(self, error: Exception | None = None) -> None:
         self.error, self.done, self.inputs = error, True, []
         self.on_done()

@@ -66,7 +66,7 @@ class DeviceQueue:
         limits, waiting = self._settings, len(self._waiting)
         if cost <= SHORT:
             return self._short_waiting < limits.max_queue
-        return not waiting or (waiting < limits.max_queue and self.backlog < limits.max_wait)
+        return not waiting or (waiting < limits.max_queue and self._ahead(cost) < limits.max_wait)
 
     @property
     def running(self) -> int:
@@ -153,6 +153,13 @@ class DeviceQueue:
             self._changed.notify_all()
         for worker in self._workers:
             worker.join()
+
+    def _ahead(self, cost: float) -> float:
+        """Seconds of work before a new job. One that takes a single turn passes sliced ones."""
+        if cost > TURN or self.backlog < self._settings.max_wait:
+            return self.backlog
+        jobs = (*list(self._waiting), *(job for turn in list(self._running) for job in turn.jobs))
+        return sum(job.turn_cost for job in jobs)
 
     def _wake(self) -> None:
         if self._idle:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NoReturn
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.graph.lowering import Lowering
@@ -48,7 +47,7 @@ def lower_text(model: Model, builder: Builder, inputs: Mapping[str, Value]) -> L
 
 def fixed_program(model: Model, limits: EngineSettings, tokens: int, texts: int) -> Program:
     """For these counts alone, with the inputs in the order of `Tokens`."""
-    builder = Builder(limits, _no_store)
+    builder = Builder(limits)
     inputs = {name: builder.input(info, name) for name, info in input_infos(tokens, texts).items()}
     lowering = lower_text(model, builder, inputs)
     return builder.finish({name: lowering.result(name) for name in model.graph.outputs})
@@ -62,7 +61,3 @@ def check_against_card(model: Model, card: TextCard, limits: EngineSettings) -> 
         expected = [(FLOAT32, (texts, card.dimensions))] * len(names)
         if list(model.graph.outputs) != names or found != expected or len(card.labels) != labels:
             raise malformed("the model's outputs are not those that it describes")
-
-
-def _no_store(kind: str, reference: str, field: str) -> NoReturn:
-    raise AssertionError("a model names nothing that is stored")

@@ -154,6 +154,7 @@ def _method(
 
 class AsyncWeights(_Remote):
     put = _method(calls.put_weights)
+    append = _method(calls.append_weights)
     get = _method(calls.get_weights)
     describe = _method(calls.describe_weights)
     list = _method(calls.list_weights)

@@ -130,6 +130,7 @@ class RemoteWeights(_Remote):
     """The server's stored weights, with the methods of `Engine.weights`."""
 
     put = _method(calls.put_weights)
+    append = _method(calls.append_weights)
     get = _method(calls.get_weights)
     describe = _method(calls.describe_weights)
     list = _method(calls.list_weights)

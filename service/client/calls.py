@@ -21,7 +21,7 @@ from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
-from gemmserve.engine.tensors.operands import TensorLike, lower_keys
+from gemmserve.engine.tensors.operands import TensorLike, lower_keys, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.wire import media, safetensors
@@ -92,6 +92,18 @@ def put_weights(
     headers = _SENDS_TENSORS | _conditions(if_match, if_none_match)
     body = safetensors.encode_weights(read_weights(weights))
     return put_file("weights", name, body, quantize=quantize, axis=axis)._replace(headers=headers)
+
+
+def append_weights(name: str, rows: TensorLike, *, if_match: str | None = None) -> Call[int]:
+    """Adds rows after the last of a stored tensor, and returns the index of the first."""
+    new = read_tensor(rows, "rows")
+    return Call(
+        "PATCH",
+        f"/weights/{check_name(name)}",
+        lambda answer: orjson.loads(answer)["shape"][0] - new.shape[0],
+        safetensors.encode_weights(read_weights(new)),
+        _SENDS_TENSORS | _conditions(if_match),
+    )
 
 
 def get_weights(name: str) -> Call[Tensor | dict[str, Tensor]]:

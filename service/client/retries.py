@@ -17,11 +17,12 @@ BROKEN = (httpx.TransportError, OSError)  # what a connection can raise
 _PASSING = ("overloaded", "draining", "replaced", "out_of_memory", "unavailable", "timeout")
 _PASSING_AT_A_PROXY = (429, 502, 503, 504)
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # by the release of OpenSSL
+_MAYBE_CHANGED = "an answer was lost, so this change may have been made; read the name again"
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.05, 2.0, 30
 
 
 class Attempts:
-    """The tries of one call. Every request of the API can be repeated without harm.
+    """The tries of one call. Every request but a PATCH can be repeated without harm.
 
     After a failure, this gives the seconds to pause before the next try, or raises the error.
     """
@@ -39,9 +40,9 @@ class Attempts:
 
     def after_refusal(self, answer: Answer) -> float:
         if answer.status == 412 and self._maybe_done:
-            message = "an answer was lost, so this change may have been made; read the name again"
-            raise GemmserveError(message, "unavailable")
-        self._maybe_done |= answer.status in (502, 504)  # a proxy has lost the answer
+            raise GemmserveError(_MAYBE_CHANGED, "unavailable")
+        if answer.status in (502, 504):  # a proxy has lost the answer
+            self._lose_answer()
         # Up to twice as long as asked, so that clients refused together do not return together.
         return self._pause(self._error(answer)) + _retry_after(answer) * random.uniform(1, 2)
 
@@ -58,7 +59,8 @@ class Attempts:
             complaint = f"is {url}, but that port does not speak TLS; use http://"
             raise invalid("url", complaint) from None
         connected = not isinstance(error, httpx.ConnectError)
-        self._maybe_done |= connected
+        if connected:
+            self._lose_answer()
         if was_idle and connected:  # the server closes connections that lie idle
             return 0.0
         cure = "is `gemmserve serve` running there?"
@@ -66,6 +68,11 @@ class Attempts:
             cure += " If it serves TLS, use https://"
         reason = shorten(str(cause) or "the connection closed")
         return self._pause(GemmserveError(f"cannot reach {url} ({reason}); {cure}", "unavailable"))
+
+    def _lose_answer(self) -> None:
+        self._maybe_done = True
+        if self._method == "PATCH":  # its rows would be appended twice
+            raise GemmserveError(_MAYBE_CHANGED, "unavailable") from None
 
     def _pause(self, error: GemmserveError) -> float:
         if error.code not in _PASSING or self._failures >= self._endpoint.retries:

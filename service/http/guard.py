@@ -19,7 +19,7 @@ from gemmserve.service.settings import KEY_VARIABLE, ServerSettings
 Key = tuple[bytes, frozenset[str]]  # its digest, and its rights
 
 RIGHTS = frozenset({"run", "store"})
-_NEEDED = {"POST": "run", "PUT": "store", "DELETE": "store"}
+_NEEDED = {"POST": "run", "PUT": "store", "PATCH": "store", "DELETE": "store"}
 # No outsider can register such a name, and so none can point one at us for a page of theirs.
 _PRIVATE_NAMES = ("*.localhost", "*.svc", "*.local", "*.internal")
 

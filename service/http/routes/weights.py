@@ -11,7 +11,7 @@ import numpy as np
 from fastapi import APIRouter, Path
 from pydantic import BaseModel
 
-from gemmserve.engine.api.weights import WeightsInfo, store_weights
+from gemmserve.engine.api.weights import WeightsInfo, append_rows, store_weights
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
 from gemmserve.engine.store.catalog import check_name
 from gemmserve.engine.store.record import ALONE
@@ -104,6 +104,32 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
                 ),
             )
         log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
+        return etags.tagged(_describe(stored), stored.digest)
+
+    @router.patch(
+        "/weights/{name:path}",
+        tags=["weights"],
+        response_model=StoredWeights,
+        openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}}
+        | schemas.query(**{name: text for name, text in _QUERY.items() if name != "quantize"}),
+    )
+    async def append_weights(exchange: Exchange, name: Name) -> Reply:
+        """Adds rows after the stored ones. Floats that join int8 rows are quantized."""
+        call = exchange.counted_as("weights")
+        check_name(name)
+        query = _read_query(exchange.query_params.multi_items())
+        condition = etags.condition_of(exchange)
+        _check_stated_format(exchange)
+        check = partial(_check_format, exchange)
+        async with uploads.receive(exchange, core.store.incoming, check) as upload:
+            work = await _reserve(call, upload, quantized=True)
+            record = await call.offload(Work.STORE, partial(catalog.get, name))
+            call.reserve_at_most(record.nbytes + 2 * upload.size)
+            stored = await call.offload(
+                work,
+                lambda: append_rows(catalog, name, _read_rows(upload.read(), query), condition),
+            )
+        log.info("rows were appended", extra={"weights": name, "digest": stored.digest})
         return etags.tagged(_describe(stored), stored.digest)
 
     @router.get("/weights", tags=["weights"], response_model=WeightsList)
@@ -219,6 +245,16 @@ def _read_upload(body: Bytes, query: dict[str, Any]) -> tuple[Any, str | None, i
     for name in stated.keys() & tensor.keys():
         raise invalid(name, "is in both the query and the body")
     return read_tensor({**tensor, **stated}, "weights"), quantize, axis
+
+
+def _read_rows(body: Bytes, query: dict[str, Any]) -> Tensor:
+    rows, quantize, axis = _read_upload(body, query)
+    if quantize is not None or axis is not None:
+        field = "axis" if quantize is None else "quantize"
+        raise invalid(field, "is settled by the stored rows; leave it out")
+    if not isinstance(rows, Tensor):
+        raise invalid("rows", 'must be one tensor; in safetensors, set the metadata "single"')
+    return rows
 
 
 def _read_json(body: Bytes) -> Any:

@@ -211,6 +211,13 @@ def test_a_condition_is_not_said_to_fail_when_an_earlier_try_may_have_met_it(con
     assert b"If-Match: *\r\n" in heard[0]
 
 
+@pytest.mark.parametrize("lost", [None, (502, b"bad gateway")])
+def test_rows_are_not_sent_again_when_they_may_have_been_appended(connect, lost):
+    with scripted([lost], heard=(heard := [])) as url:
+        error = failure(lambda: connect(url).weights.append("w", [[1.0]]))
+    assert (error.code, len(heard)) == ("unavailable", 1) and "read the name again" in str(error)
+
+
 def test_a_missing_key_is_named_as_a_client_gives_it(connect):
     with scripted([refusal(401, "unauthorized")]) as url:
         assert "GEMMSERVE_API_KEY" in str(failure(connect(url).devices))
