@@ -40,7 +40,7 @@ class Encoder:
         import onnxruntime
 
         self._session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 
     def __call__(self, sentences: list[str]) -> Array:
         """Unit vectors, one a row."""

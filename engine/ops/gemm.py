@@ -89,7 +89,7 @@ class Gemm(StagedOperator):
     def _target(self, shape: Shape) -> Target:
         if self.top_k is not None:
             stated = (self.output.scale, self.output.zero_point)
-            lists = any(np.iterable(values) and len(values) > 1 for values in stated)
+            lists = any(np.iterable(values) and len(list(values)) > 1 for values in stated)
             if lists and self.output.axis in (-1, len(shape) - 1):
                 complaint = "cannot rank results that each have their own scale"
                 raise invalid("top_k", f"{complaint}; ask for float32 output")

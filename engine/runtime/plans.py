@@ -111,7 +111,7 @@ class PlanCache:
             (family, relative.records), lambda: CapacityPlan(relative, capacities, self._limits)
         )
         plan = full.shrink(form, counts)
-        return plan and _Entry(plan, plan.form_bytes)
+        return _Entry(plan, plan.form_bytes) if plan else None
 
     def _resolve(self, kind: str, reference: str, field: str) -> tuple[Record, str | None]:
         return self._catalogs[kind].resolve(reference, field)

@@ -102,7 +102,7 @@ def attention(step: steps.Attention, load: Load) -> Array:
 
 def pool(rows: Array, pooling: steps.Pooling) -> Array:
     if pooling in (steps.Pooling.FIRST, steps.Pooling.LAST):
-        return rows.take(0 if pooling == steps.Pooling.FIRST else -1, axis=0)
+        return np.asarray(rows[0 if pooling == steps.Pooling.FIRST else -1])
     if pooling == steps.Pooling.MAX:
         best = np.full(rows.shape[1], -np.inf, f32)
         for row in rows:

@@ -106,7 +106,7 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
     if reply.size <= _JOINED_AT_MOST and not discards:
         await send({"type": "http.response.body", "body": b"".join(reply.pieces)})
         return
-    for piece in map(memoryview, reply.pieces):
+    for piece in (memoryview(one) for one in reply.pieces):
         for start in range(0, len(piece), _CHUNK):
             chunk = piece[start : start + _CHUNK]
             await send({"type": "http.response.body", "body": chunk, "more_body": True})

@@ -25,7 +25,7 @@ class Route(APIRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        if scope["method"] not in self.methods:
+        if scope["method"] not in (self.methods or ()):
             raise _wrong_method(exchange)
         given = scope["path_params"]
         exchange.reply = await self.endpoint(exchange, **{p: given[p] for p in self._parameters})

@@ -25,7 +25,7 @@ _MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.001, 0.025
 _TOKENS_TO_RANK_BY = 96
 _MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
 # These are not the server's limits, on which a model's digest must not depend.
-_LIMITS = EngineSettings(max_scratch_size=1 << 34, max_operations=1e15)
+_LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
 
 
 class Choice(NamedTuple):

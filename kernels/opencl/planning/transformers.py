@@ -36,7 +36,7 @@ def _gather(builder: ScheduleBuilder, step: steps.Gather) -> None:
 def _rotary(builder: ScheduleBuilder, step: steps.Rotary) -> None:
     _, heads, depth = step.input.shape
     layout = {"depth": divisor(depth), "heads": divisor(heads), "turned": step.turned}
-    _each_element(builder, "rotary", step, "input", "angles", **layout)
+    _each_element(builder, "rotary", step, "input", "angles", reads=1, **layout)
 
 
 def _pool_sequences(builder: ScheduleBuilder, step: steps.PoolSequences) -> None:
