@@ -35,6 +35,7 @@ class Value:
     untyped: bool = False  # bare integers in a request; see Builder.as_type
     literal: Array | None = None  # those numbers as they were typed, if they are a constant
     is_zero: bool = False  # described without data, where that stands for real zeros
+    is_stored: bool = False  # it was named, not sent
 
     @classmethod
     def constant(cls, tensor: Tensor) -> Value:
@@ -43,7 +44,9 @@ class Value:
     @classmethod
     def stored(cls, member: Member) -> Value:
         info = member.info
-        return cls(Constant(info.dtype, info.shape, member.digest, member.load), info)
+        return cls(
+            Constant(info.dtype, info.shape, member.digest, member.load), info, is_stored=True
+        )
 
     @property
     def shape(self) -> Shape:

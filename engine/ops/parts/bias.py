@@ -7,7 +7,7 @@ import numpy as np
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts.output import Target
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant
 
 
 def typed_bias(builder: Builder, bias: Value | None, whole: bool, target: Target) -> Value | None:
@@ -27,9 +27,24 @@ def typed_bias(builder: Builder, bias: Value | None, whole: bool, target: Target
     if whole and bias.dtype == FLOAT32 and target.is_raw:
         cure = "send int32 in their units, or ask for a float32 or quantized output"
         raise invalid("bias.dtype", f"is float32, which int32 sums cannot take; {cure}")
+    if whole and target.staged.dtype != FLOAT32 and _may_have_been_integers(bias):
+        raise invalid(
+            "bias",
+            "is stored as float32 but holds only whole numbers, which could be in either unit; "
+            "store it with the dtype int32 for the units of the integers, or send real values in "
+            "the request",
+        )
     if np.any(bias.info.zero_point):
         raise invalid("bias.zero_point", "must be 0")
     return bias
+
+
+def _may_have_been_integers(bias: Value) -> bool:
+    """A plain list such as [100] is stored as float32, though in a request it is int32."""
+    if not (bias.is_stored and bias.dtype == FLOAT32 and isinstance(bias.buffer, Constant)):
+        return False
+    values = bias.buffer.load()
+    return bool(values.any() and np.array_equal(values, np.rint(values)))
 
 
 def bias_buffer(bias: Value | None, channels: int, unit: Array | None) -> Buffer | None:

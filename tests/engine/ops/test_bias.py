@@ -37,6 +37,18 @@ def test_integers_count_accumulators_and_floats_are_real(api, run):
         real(bias=[100.0], output="int32")
 
 
+@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
+def test_storing_a_list_never_changes_its_answer(api, run):
+    def real(bias):
+        api.weights.put("a-bias", bias)
+        return run(api, bias="a-bias", output=QUANTIZED).dequantize().item()
+
+    with refused("bias", "int32"):
+        real([100])
+    assert real({"dtype": "int32", "data": [100]}) == 32.5
+    assert (real([100.5]), real([0])) == (108, 7.5)
+
+
 @pytest.mark.parametrize(("text", "level"), [("[100]", 65), ("[100.0]", 215), ("[1e2]", 215)])
 def test_json_tells_them_apart_as_python_does(server, text, level):
     sums = '{"dtype": "int32", "data": [30], "scale": 0.25}'
