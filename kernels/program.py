@@ -37,8 +37,9 @@ class Program:
     piece, and no two outputs are the same one; later steps may read it. An input may go unused.
 
     `extents` lets one program serve many sizes. A run then gives what the same steps would if each
-    of those buffers had its live shape, and costs about as much. Some input has each extent. It
-    never shrinks weights, a depth, an image's plane, a row's length or an axis of channels.
+    of those buffers had its live shape, and costs about as much. Some input has each extent. A
+    constant may have one too. It never shrinks weights, a depth, an image's plane, a row's length
+    or an axis of channels.
     """
 
     inputs: tuple[Buffer, ...]

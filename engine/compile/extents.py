@@ -8,13 +8,16 @@ extents.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmserve.kernels import steps
 from gemmserve.kernels import transformer_steps as transformers
-from gemmserve.kernels.buffers import Buffer
+from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.program import Extent, Program
 from gemmserve.kernels.steps import Step, leaves
 
@@ -67,9 +70,10 @@ def with_extents(program: Program, of_inputs: Mapping[object, Extent]) -> Progra
     None unless that is sound, and every output has an extent.
     """
     extents, followed = dict(of_inputs), []
+    readers = Counter(buffer.memory for step in program.steps for buffer in step.reads)
     for step in program.steps:
         followed.append(step := _in_rows(step, extents))
-        if not _follow(step, extents):
+        if not _follow(step, extents, readers):
             return None
     edges = [*program.outputs, *(one for one in program.inputs if one.memory in extents)]
     if not all(one.memory in extents and _divides(one, extents[one.memory]) for one in edges):
@@ -77,7 +81,7 @@ def with_extents(program: Program, of_inputs: Mapping[object, Extent]) -> Progra
     return replace(program, steps=tuple(followed), extents=extents)
 
 
-def _follow(step: Step, extents: dict[object, Extent]) -> bool:
+def _follow(step: Step, extents: dict[object, Extent], readers: Mapping[object, int]) -> bool:
     """Gives what the step writes its extents, if all that it reads allows it."""
     unexplained = [buffer for buffer in step.reads if buffer.memory in extents]
     if not unexplained:
@@ -88,19 +92,29 @@ def _follow(step: Step, extents: dict[object, Extent]) -> bool:
             continue
         buffers = [buffer for path in rows.paths for buffer in _buffers_at(step, path)]
         read = [buffer for buffer in buffers if buffer.memory not in written]
-        extent, *others = {extents.get(buffer.memory) for buffer in read}
-        if others:  # such as a constant with a row for each of the capacity's
-            return False
-        if extent is None:
+        counted = [buffer for buffer in read if buffer.memory in extents]
+        if not counted:
             continue
-        if not all(_divides(buffer, extent) for buffer in buffers):
+        extent, *others = {extents[buffer.memory] for buffer in counted}
+        if others or not all(_divides(buffer, extent) for buffer in buffers):
+            return False
+        fixed = (buffer for buffer in read if buffer not in counted)
+        if not all(readers[one.memory] == 1 and _has_equal_rows(one, extent) for one in fixed):
             return False
         if _first_axis(buffers[0]) not in rows.axes or not _repeats_by_row(step, extent.capacity):
             return False
-        for buffer in read:
+        for buffer in counted:
             unexplained.remove(buffer)
         extents.update({buffer.memory: extent for buffer in buffers})
     return not unexplained and written <= extents.keys()
+
+
+def _has_equal_rows(buffer: Buffer, extent: Extent) -> bool:
+    """Whether this is a constant, such as a border, that was repeated for each of the rows."""
+    if not isinstance(buffer, Constant):
+        return False
+    rows = buffer.load().reshape(extent.capacity, -1).view(np.uint8)
+    return bool((rows == rows[0]).all())
 
 
 def _repeats_by_row(step: Step, capacity: int) -> bool:

@@ -19,8 +19,8 @@ def evaluate(program: Program, inputs: Sequence[Array], stop: StopFlag | None = 
     memory: dict[object, Array] = {}
 
     def load(buffer: Buffer) -> Array:
-        if isinstance(buffer, Constant):
-            return buffer.load()
+        if isinstance(buffer, Constant):  # one with an extent holds more than its live part
+            return buffer.source().ravel()[: buffer.size].reshape(buffer.shape)
         return memory[buffer.memory].reshape(buffer.shape)
 
     for buffer, array in zip(program.inputs, inputs, strict=True):

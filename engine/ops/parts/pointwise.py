@@ -12,7 +12,7 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import QuantizedSum, type_range
 from gemmserve.kernels.steps import Add, Levels, Lookup, Pointwise, Requantize, Softmax
 
@@ -35,13 +35,23 @@ def affine(
     output = builder.allocate(FLOAT32, shape)
     row = _row(shape, operands)
     view = (-1, math.prod(row))
-    whole = shift.buffer.reshape(*view) if shift and shift.info.size == output.size else None
+
+    def whole(operand: Value) -> Buffer:
+        return builder.broadcast(operand.buffer, shape).reshape(*view)
+
+    def has_rows(operand: Value) -> bool:
+        """Data that differs along the first axis stays by rows, so any batch size fits the plan."""
+        return math.prod(row) == output.size and not isinstance(operand.buffer, Constant)
+
+    addend = whole(shift) if shift and (shift.info.size == output.size or has_rows(shift)) else None
+    gate = whole(scale) if scale and not shift and has_rows(scale) else None
     builder.emit(
         Pointwise(
-            input=builder.broadcast(source.buffer, shape).reshape(*view),
-            scale=scale and _one_row(builder, scale, row),
-            addend=whole,
-            bias=_one_row(builder, shift, row) if shift and not whole else None,
+            input=whole(source),
+            scale=_one_row(builder, scale, row) if scale and not gate else None,
+            addend=addend,
+            bias=_one_row(builder, shift, row) if shift and not addend else None,
+            gate=gate,
             output=output.reshape(*view),
         )
     )

@@ -37,6 +37,7 @@ def integers(*shape, **options):
 REQUESTS = {
     "float product": ("gemm", {"a": floats(20, 9)}, {"b": floats(9, 5), "activation": "tanh"}),
     "stacked product": ("gemm", {"a": integers(20, 2, 3, 9)}, {"b": integers(2, 9, 5)}),
+    "product with a stored c": ("gemm", {"a": floats(20, 9)}, {"b": floats(9, 5), "c": "row"}),
     "scores": ("gemm", {"a": floats(20, 9)}, {"b": integers(9, 7, axis=1), "top_k": 2}),
     "conv": (
         "conv",
@@ -66,6 +67,7 @@ def described(results):
 def test_an_operator_compiles_once_for_each_capacity(backend, kind):
     operator, rows, others = REQUESTS[kind]
     with engine_with(device := ScriptedDevice(backend)) as engine:
+        engine.weights.put("row", floats(5))
         whole = engine._run(operator, rows | others)
         for count in (5, 3, 16, 2, 1, 4, 11):
             got = engine._run(operator, first(count, rows) | others)
@@ -94,23 +96,71 @@ def test_a_network_compiles_a_handful_of_times_for_64_batch_sizes(backend, form)
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "squeezenet", "inception", "densenet", "gated"])
-def test_networks_give_the_same_bytes_whether_or_not_they_can_share(engine, name):
-    engine.models.put(name, float_model(name))
-    whole = engine.infer(name, {"x": (x := images(6))})["y"].data
-    for count in (2, 5, 3):
-        assert engine.infer(name, {"x": x[:count]})["y"].data.tobytes() == whole[:count].tobytes()
+@pytest.mark.parametrize("make", [float_model, quantized_model])
+def test_every_kind_of_network_shares_its_programs(name, make):
+    assert programs_for_five_sizes(make(name), images(6)) == 3
+
+
+@pytest.mark.parametrize("kind", ["border", "quantized sum", "quantized residual"])
+def test_constants_that_repeat_for_each_row_share_programs(backend, kind):
+    net = Net(("batch", 3, 2, 2))
+
+    def rounded(x):
+        levels = np.float32(0.05), np.uint8(128)
+        return net.DequantizeLinear(net.QuantizeLinear(x, *levels), *levels)
+
+    if kind == "border":
+        net.Pad("x", [0, 1, 0, 2, 0, 0, 1, 0], np.float32(7))
+    else:
+        x = rounded("x")
+        if kind == "quantized residual":
+            x = rounded(net.Conv(x, rounded(net.normal(3, 3, 1, 1))))
+        rounded(net.Add(x, rounded(net.normal(3, 1, 2))))
+    assert programs_for_five_sizes(net.bytes(), net.normal(6, 3, 2, 2), backend) == 3
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
+@pytest.mark.parametrize("squeezed", [False, True])
+def test_arithmetic_on_two_tensors_shares_its_programs(op, squeezed):
+    net = Net(("batch", 3, 2, 2))
+    getattr(net, op)(net.GlobalAveragePool("x") if squeezed else net.Tanh("x"), "x")
+    assert programs_for_five_sizes(net.bytes(), net.normal(6, 3, 2, 2)) == 3
+
+
+def programs_for_five_sizes(model, x, backend=CPU):
+    with engine_with(device := ScriptedDevice(backend)) as engine:
+        engine.models.put("m", model)
+        whole = engine.infer("m", {"x": x})["y"].data
+        for count in (2, 5, 3, 4):
+            assert (
+                engine.infer("m", {"x": x[:count]})["y"].data.tobytes() == whole[:count].tobytes()
+            )
+        return len(device.script.compiled)
 
 
 def test_a_size_that_a_model_does_not_take_is_still_refused(engine):
-    fixed, reshaped = Net((4, 2)), Net(("batch", 2))
+    fixed, reshaped, added, joined = Net((4, 2)), *(Net(("batch", 2)) for _ in range(3))
     fixed.Relu("x")
+    added.Add("x", np.ones((4, 2), np.float32))
+    joined.Concat("x", np.ones((4, 2), np.float32), axis=1)
     reshaped.Relu(reshaped.Reshape("x", [4, 2]))
-    for net in (fixed, reshaped):
+    for net in (fixed, reshaped, added, joined):
         engine.models.put("four", net.bytes())
         engine.infer("four", {"x": np.ones((4, 2), np.float32)})
         with pytest.raises(GemmserveError) as caught:
             engine.infer("four", {"x": np.ones((3, 2), np.float32)})
         assert caught.value.field.startswith("inputs")
+
+
+def test_stored_rows_fit_only_their_own_number(engine):
+    engine.weights.put("four-rows", np.ones((4, 1)))
+    for run in (
+        lambda x: engine.concat([x, "four-rows"], axis=1),
+        lambda x: engine.gemm(x, [[1]], c="four-rows"),
+    ):
+        run(np.ones((4, 1)))
+        with pytest.raises(GemmserveError):
+            run(np.ones((3, 1)))
 
 
 def test_rows_that_affect_each_other_keep_their_own_programs(engine):

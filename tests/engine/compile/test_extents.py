@@ -21,6 +21,9 @@ def ones(*shape):
     return Constant.of(np.ones(shape, FLOAT32))
 
 
+RISING = Constant.of(np.arange(24, dtype=FLOAT32).reshape(1, 8, 3))
+
+
 def copy(shape, strides, start=0):
     return steps.Copy(input=X, strides=strides, start=start, output=floats(*shape))
 
@@ -89,7 +92,7 @@ UNSOUND = {
     "rows as input and weights": gemm(X.reshape(1, 8, 4), X.reshape(1, 4, 8)),
     "rows as depth": gemm(X.reshape(1, 1, 32), ones(1, 32, 4)),
     "a matrix for each row": gemm(X, ones(4, 4, 3)),
-    "a constant for each row": gemm(X.reshape(1, 8, 4), ones(1, 4, 3), addend=ones(1, 8, 3)),
+    "a constant for each row": gemm(X.reshape(1, 8, 4), ones(1, 4, 3), addend=RISING),
     "rows as channels": pointwise((1, 32), bias=ones(32)),
     "a sum over rows": reduce(1, 4, 8),
     "a sum over pairs of rows": reduce(2, 2, 8),
@@ -109,6 +112,16 @@ def test_which_steps_keep_rows_apart(name):
     program = with_extents(Program((X,), (step.output,), (step,)), {X.memory: extent})
     expected = {X.memory: extent, step.output.memory: extent} if name in SOUND else None
     assert (program and program.extents) == expected
+
+
+def test_a_constant_with_equal_rows_shrinks_unless_another_operand_needs_it_whole():
+    extent, addend = Extent(4), ones(4, 8)
+    step = pointwise((4, 8), addend=addend)
+    program = with_extents(Program((X,), (step.output,), (step,)), {X.memory: extent})
+    assert program.extents[addend.memory] is extent
+    product = gemm(X.reshape(1, 8, 4), addend.reshape(1, 4, 8))
+    both = Program((X,), (product.output, step.output), (product, step))
+    assert not with_extents(both, {X.memory: extent})
 
 
 def test_two_counts_must_not_meet_in_one_step():
