@@ -29,7 +29,7 @@ from gemmserve.service.pipeline import memory
 from gemmserve.service.settings import ServerSettings
 
 _BACKLOG = 4096
-_LULL = 2  # seconds between looks at whether a surge has ended
+_TRIM_EVERY, _LULL = 4, 16 << 20  # seconds; bytes in flight below which it is done
 _TIME_TO_CLOSE = 4  # seconds for the engine, once requests have had their time
 _OBJECTS_PER_COLLECTION = 20_000  # more than a full queue holds, so that it is not walked in vain
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
@@ -123,8 +123,8 @@ async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket)
 
 async def _trim_memory(app: Middleware) -> None:
     while True:
-        await asyncio.sleep(_LULL)
-        if app.pipeline.budget.has_ebbed():
+        await asyncio.sleep(_TRIM_EVERY)
+        if app.pipeline.budget.reserved < _LULL:
             await asyncio.to_thread(memory.give_back)
 
 

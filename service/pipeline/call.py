@@ -50,8 +50,6 @@ class Call:
             raise overloaded()
         self._reserved += nbytes
         budget.reserved += nbytes
-        if budget.reserved > budget.peak:
-            budget.peak = budget.reserved
 
     def reserve_at_most(self, nbytes: int, share: float = 1 / 2) -> None:
         """For what must stay possible at any size: it claims up to a share of the budget.

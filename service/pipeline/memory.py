@@ -6,7 +6,6 @@ import ctypes
 
 import numpy as np
 
-_SURGE = 64 << 20  # bytes in flight
 _M_ARENA_MAX = -8
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
@@ -18,15 +17,6 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
-        self.peak = 0  # since `has_ebbed` was last asked
-        self._highest = 0
-
-    def has_ebbed(self) -> bool:
-        """True once after each surge, when little has been claimed since it was last asked."""
-        recent, self.peak = self.peak, self.reserved
-        ebbed = self._highest >= _SURGE and recent < self._highest // 8
-        self._highest = recent if ebbed else max(self._highest, recent)
-        return ebbed
 
 
 def untouched(size: int) -> memoryview:

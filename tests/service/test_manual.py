@@ -93,14 +93,16 @@ def test_every_command_that_is_shown_exists_with_its_flags():
         assert set(re.findall(r"[ [](--?[a-z][\w-]*)", rest)) <= flags, name + rest
 
 
-def test_every_setting_metric_and_error_is_described(server):
+def test_every_setting_metric_and_error_is_described(server, monkeypatch):
+    monkeypatch.setattr("gemmserve.engine.settings.memory_limit", lambda: 8 << 30)
+    defaults = ServerSettings()
     page = (ROOT / "docs/operations.md").read_text()
     for name, field in ServerSettings.model_fields.items():
         flag = f"`--{name.replace('_', '-')}`"
         assert flag in page
         if name.startswith("max_"):
             [stated] = re.findall(rf"^\| {flag} \| (\S+)", page, re.MULTILINE)
-            assert TypeAdapter(field.annotation).validate_python(stated) == field.default
+            assert TypeAdapter(field.annotation).validate_python(stated) == getattr(defaults, name)
     for metric in re.findall(r"# TYPE (gemmserve_\w+)", server.http.get("/metrics").text):
         assert f"`{metric}`" in page
     for code, status in STATUS.items():

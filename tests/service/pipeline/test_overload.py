@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from gemmserve.kernels.cpu import CpuBackend
-from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.threads import THREADS, Work
 from gemmserve.service.wire import json as wire_json
 from tests.engine.faults import ScriptedDevice
@@ -121,11 +120,3 @@ def test_bodies_that_wait_to_be_decoded_are_bounded_and_dropped(served, monkeypa
     assert [status(connection) for connection in [*running, late]] == [200, 200, 504]
     wait_until(lambda: "in_flight_bytes 0.0" in served.http.get("/metrics").text)
     assert len(parsed) == len(running)
-
-
-def test_memory_is_given_back_once_after_a_surge_and_not_between_large_requests():
-    budget, verdicts = Budget(1 << 30), []
-    for mebibytes in (1, 0, 500, 100, 500, 1, 0):
-        budget.peak = mebibytes << 20
-        verdicts.append(budget.has_ebbed())
-    assert verdicts == [False] * 5 + [True, False]
