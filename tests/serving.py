@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from unittest import mock
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import uvicorn
 
 from gemmserve import Client, Engine
@@ -57,7 +57,7 @@ def engine_with(*devices, **settings):
 @dataclass
 class Served:
     url: str
-    http: httpx.Client
+    http: httpx2.Client
     client: Client
     core: Core | None = None
     app: Middleware | None = None
@@ -68,7 +68,7 @@ class Served:
 @contextmanager
 def _connected(url, **more):
     with (
-        httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http,
+        httpx2.Client(base_url=url, timeout=60, trust_env=False, verify=False) as http,
         Client(url) as client,
     ):
         yield Served(url, http, client, **more)

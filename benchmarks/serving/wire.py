@@ -125,7 +125,15 @@ def batching(servers: Servers, rounds: int) -> Figures:
 
 def client(servers: Servers, rounds: int) -> Figures:
     """1×64×64 float32 from Python, one call after another"""
-    a, w = floats(1, 64), floats(64, 64)
+    return from_python(servers, floats(1, 64), floats(64, 64), rounds)
+
+
+def large(servers: Servers, rounds: int) -> Figures:
+    """16384×64×64 float32 from Python, 4 MiB each way"""
+    return from_python(servers, floats(16384, 64), floats(64, 64), rounds)
+
+
+def from_python(servers: Servers, a: NDArray[Any], w: NDArray[Any], rounds: int) -> Figures:
     ours = servers.enter_context(Client(with_weights(servers, w)))
     calls: dict[str, Callable[[], Any]] = {"gemmserve": lambda: ours.gemm(a, "w").data}
     if servers.peers:
@@ -145,7 +153,7 @@ def client(servers: Servers, rounds: int) -> Figures:
     return {name: {"per_second": 1 / one, "alone_us": one * 1e6} for name, one in seconds.items()}
 
 
-CASES = {case.__name__: case for case in (binary, text, batching, client)}
+CASES = {case.__name__: case for case in (binary, text, batching, client, large)}
 
 
 def wire(

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, Concatenate, Self
 
-import httpcore
-import httpx
+import httpcore2
+import httpx2
 
 from gemmserve.engine.api.methods import AsyncOperatorMethods
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
@@ -19,8 +19,8 @@ from gemmserve.service.client.endpoint import (
     ONE_CONNECTION,
     SMALL,
     Answer,
+    Body,
     Endpoint,
-    Upload,
 )
 from gemmserve.service.client.retries import BROKEN, Attempts
 
@@ -71,7 +71,7 @@ class AsyncSession:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._idle: list[httpx2.AsyncHTTPTransport] = []
         self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -105,8 +105,8 @@ class AsyncSession:
 
     async def _attempt(self, call: Call[Any]) -> Answer:
         try:
-            return await self._exchange(self._endpoint.request(call, Upload(call.body)))
-        except httpx.ReadError:
+            return await self._exchange(self._endpoint.request(call, Body(call.body)))
+        except httpx2.ReadError:
             # A server may refuse a large body and hang up. When a write fails, asyncio throws away
             # what it has not read, so ask for the refusal again with the head alone.
             if call.size > SMALL:
@@ -115,12 +115,12 @@ class AsyncSession:
                     return await self._exchange(head)
             raise
 
-    async def _exchange(self, request: httpx.Request) -> Answer:
+    async def _exchange(self, request: httpx2.Request) -> Answer:
         """If it is cancelled, httpx closes the connection, and the server drops the work."""
         try:
             transport = self._idle.pop()
         except IndexError:
-            transport = httpx.AsyncHTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
+            transport = httpx2.AsyncHTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
         async with aclosing(await transport.handle_async_request(request)) as response:
             answer = Answer(response)
             async for chunk in response.aiter_raw():
@@ -129,11 +129,11 @@ class AsyncSession:
         return answer
 
 
-class _Withheld(httpx.AsyncByteStream):
+class _Withheld(httpx2.AsyncByteStream):
     """A body that is never sent. After a failed write, httpx goes on to read the answer."""
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        raise httpcore.WriteError
+        raise httpcore2.WriteError
 
 
 class _Remote:

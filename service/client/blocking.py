@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any, Concatenate, Self
 
-import httpx
+import httpx2
 
 from gemmserve.engine.api.methods import OperatorMethods
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
@@ -18,9 +18,9 @@ from gemmserve.service.client.endpoint import (
     DEFAULT_URL,
     ONE_CONNECTION,
     Answer,
+    Body,
     Endpoint,
     Progress,
-    Upload,
 )
 from gemmserve.service.client.retries import BROKEN, Attempts
 
@@ -70,7 +70,7 @@ class Session:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._idle: list[httpx.HTTPTransport] = []
+        self._idle: list[httpx2.HTTPTransport] = []
         self._process = os.getpid()
 
     def send(self, call: Call[Result], progress: Progress | None = None) -> Result:
@@ -79,7 +79,7 @@ class Session:
             self._process = os.getpid()
         endpoint = self._endpoint
         attempts = Attempts(endpoint, call.method)
-        request = endpoint.request(call, Upload(call.body, progress), endpoint.timeout)
+        request = endpoint.request(call, Body(call.body, progress), endpoint.timeout)
         while True:
             was_idle = bool(self._idle)
             try:
@@ -98,11 +98,11 @@ class Session:
             while True:
                 self._idle.pop().close()
 
-    def _exchange(self, request: httpx.Request) -> Answer:
+    def _exchange(self, request: httpx2.Request) -> Answer:
         try:
             transport = self._idle.pop()
         except IndexError:
-            transport = httpx.HTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
+            transport = httpx2.HTTPTransport(self._endpoint.tls, limits=ONE_CONNECTION)
         with closing(transport.handle_request(request)) as response:
             answer = Answer(response)
             for chunk in response.iter_raw():

@@ -11,7 +11,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, cast
 
-import httpx
+import httpx2
 import numpy as np
 
 from gemmserve.engine.errors import invalid
@@ -23,7 +23,7 @@ SMALL = 1 << 16  # bytes of a body that is sent or read in one go
 _SENT_AT_ONCE, _READ_AT_ONCE = 1 << 19, 1 << 18  # httpx copies these, so they should fit the cache
 # httpx's pool looks at every pair of its connections for each request. So a client keeps a stack
 # of transports, each with one connection, for as long as the server will.
-ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=None)
+ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=None)
 
 Progress = Callable[[int], object]  # told the number of bytes that have been sent
 
@@ -49,24 +49,24 @@ class Endpoint:
             self._headers["Gemmserve-Deadline"] = f"{timeout:g}"
 
     def request(
-        self, call: Call[Any], body: httpx.AsyncByteStream, timeout: float | None = None
-    ) -> httpx.Request:
+        self, call: Call[Any], body: httpx2.AsyncByteStream, timeout: float | None = None
+    ) -> httpx2.Request:
         """`timeout` is for each wait on the socket."""
         headers = {**self._headers, **call.headers, "Content-Length": str(call.size)}
         extensions = {
             "target": self._prefix + call.path.encode(),  # saves parsing a URL
-            "timeout": httpx.Timeout(timeout).as_dict(),
+            "timeout": httpx2.Timeout(timeout).as_dict(),
         }
-        return httpx.Request(
+        return httpx2.Request(
             call.method,
             self._url,
-            headers=httpx.Headers(headers, encoding="utf-8"),
+            headers=httpx2.Headers(headers, encoding="utf-8"),
             stream=body,
             extensions=extensions,
         )
 
 
-class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
+class Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """A request's body. A small one is one chunk, and a large one is never copied whole."""
 
     def __init__(self, pieces: Sequence[Bytes], progress: Progress | None = None) -> None:
@@ -89,7 +89,7 @@ class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
 class Answer:
     """A response, whose body is gathered in one buffer that the results can be views of."""
 
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: httpx2.Response) -> None:
         self.status, self.headers = response.status_code, response.headers
         stated = int(self.headers.get("content-length", 0))
         self._buffer = np.empty(stated, np.uint8)  # NumPy asks for huge pages, which fill sooner
@@ -113,11 +113,11 @@ def _widen_reads(stream: Any) -> None:
     stream.read = lambda _, timeout=None: type(stream).read(stream, _READ_AT_ONCE, timeout)
 
 
-def _parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> httpx2.URL:
     try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL:
-        url = httpx.URL()
+        url = httpx2.URL(text if "://" in text else f"http://{text}")
+    except httpx2.InvalidURL:
+        url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 1 << 16:
         raise invalid("url", "must be like http://localhost:8000")
     return url

@@ -6,13 +6,13 @@ import random
 import ssl
 from contextlib import suppress
 
-import httpx
+import httpx2
 import orjson
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.service.client.endpoint import Answer, Endpoint
 
-BROKEN = (httpx.TransportError, OSError)  # what a connection can raise
+BROKEN = (httpx2.TransportError, OSError)  # what a connection can raise
 
 _PASSING = ("overloaded", "draining", "replaced", "out_of_memory", "unavailable", "timeout")
 _PASSING_AT_A_PROXY = (429, 502, 503, 504)
@@ -48,7 +48,7 @@ class Attempts:
 
     def after_break(self, error: Exception, was_idle: bool) -> float:
         url, cause = self._endpoint.origin, _first_cause(error)
-        if isinstance(error, httpx.TimeoutException | TimeoutError):
+        if isinstance(error, httpx2.TimeoutException | TimeoutError):
             message = f"{url} did not answer within {self._endpoint.timeout} s; raise timeout"
             raise GemmserveError(message, "deadline") from None
         if isinstance(cause, ssl.SSLCertVerificationError):
@@ -58,7 +58,7 @@ class Attempts:
         if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS:
             complaint = f"is {url}, but that port does not speak TLS; use http://"
             raise invalid("url", complaint) from None
-        connected = not isinstance(error, httpx.ConnectError)
+        connected = not isinstance(error, httpx2.ConnectError)
         if connected:
             self._lose_answer()
         if was_idle and connected:  # the server closes connections that lie idle

@@ -12,15 +12,15 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 BIN = Path(sys.executable).parent
 
 # It keeps no connection, since the servers come and go.
-http = httpx.Client(
-    trust_env=False, verify=False, timeout=30, limits=httpx.Limits(max_keepalive_connections=0)
+http = httpx2.Client(
+    trust_env=False, verify=False, timeout=30, limits=httpx2.Limits(max_keepalive_connections=0)
 )
 
 
@@ -38,7 +38,7 @@ def compose_services(*profiles, **variables):
 
 
 def answers(url, **options):
-    with suppress(httpx.TransportError):
+    with suppress(httpx2.TransportError):
         return http.get(url, **options).is_success
     return False
 

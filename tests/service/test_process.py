@@ -9,7 +9,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 import trustme
@@ -48,7 +48,7 @@ def test_sigterm_turns_readiness_off_and_finishes_what_was_accepted(tmp_path):
         served.process.terminate()
         wait_until(lambda: served.http.get("/health/ready").status_code == 503)
         assert served.http.post("/gemm", content=BODY).is_success
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(httpx2.TransportError):
             wait_until(lambda: not served.http.get("/health/live").is_success)
         prompt.sendall(BODY)
         assert (status(prompt), status(tardy), served.process.wait(30)) == (200, 503, 0)
@@ -186,7 +186,7 @@ def test_an_idle_tls_client_does_not_hold_up_a_shutdown(tmp_path, caplog):
     ours = tmp_path / "ours.pem"
     trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
     with (
-        httpx.Client(verify=False, trust_env=False) as idle,
+        httpx2.Client(verify=False, trust_env=False) as idle,
         serving(tmp_path / "store", threads=1, ssl_certfile=ours, shutdown_timeout=5) as served,
     ):
         assert idle.get(f"{served.url.replace('http', 'https')}/health").is_success
@@ -211,10 +211,10 @@ def test_tls_with_and_without_client_certificates(tmp_path, monkeypatch):
                 client.gemm(np.ones((1, 5_000_000), np.int8), "w")
     with serving(tmp_path / "store", ssl_certfile=ours, ssl_ca_certs=trusted) as served:
         url, context = served.url.replace("http", "https"), ssl.create_default_context()
-        with pytest.raises(httpx.TransportError):
-            httpx.get(f"{url}/health", verify=context, trust_env=False)
+        with pytest.raises(httpx2.TransportError):
+            httpx2.get(f"{url}/health", verify=context, trust_env=False)
         context.load_cert_chain(ours)
-        assert httpx.get(f"{url}/health", verify=context, trust_env=False).is_success
+        assert httpx2.get(f"{url}/health", verify=context, trust_env=False).is_success
     for wrong in ({"ssl_keyfile": ours}, {"ssl_certfile": trusted}):
         with pytest.raises(GemmserveError, match="--ssl"), serving(tmp_path / "store", **wrong):
             pass

@@ -51,7 +51,7 @@ _UPLOAD = {
 log = logging.getLogger("gemmserve")
 
 
-class LongList(BaseModel):
+class ListSummary(BaseModel):
     count: int
     min: float
     max: float
@@ -60,8 +60,8 @@ class LongList(BaseModel):
 class Description(schemas.TensorObject):
     """A tensor without its data."""
 
-    scale: float | list[float] | LongList | None = None  # type: ignore[assignment]
-    zero_point: int | list[int] | LongList = 0  # type: ignore[assignment]
+    scale: float | list[float] | ListSummary | None = None  # type: ignore[assignment]
+    zero_point: int | list[int] | ListSummary = 0  # type: ignore[assignment]
 
 
 class StoredWeights(Description):

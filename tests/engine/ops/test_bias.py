@@ -2,7 +2,7 @@
 
 from functools import partial
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -53,7 +53,7 @@ def test_storing_a_list_never_changes_its_answer(api, run):
 def test_json_tells_them_apart_as_python_does(server, text, level):
     sums = '{"dtype": "int32", "data": [30], "scale": 0.25}'
     body = f'{{"input": {sums}, "bias": {text}, "output": {{"dtype": "uint8", "scale": 0.5}}}}'
-    assert httpx.post(f"{server.url}/requantize", content=body).json()["output"]["data"] == [level]
+    assert httpx2.post(f"{server.url}/requantize", content=body).json()["output"]["data"] == [level]
 
 
 def test_bare_integers_keep_every_digit(api):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 import trustme
@@ -245,7 +245,7 @@ def test_a_refusal_is_read_though_the_server_hangs_up_on_the_upload(connect, sta
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_retry_after_is_honoured_and_spread(status):
-    answer = Answer(httpx.Response(status, headers={"Retry-After": "3"}))
+    answer = Answer(httpx2.Response(status, headers={"Retry-After": "3"}))
     endpoint = Endpoint("localhost", None, None, retries=1)
     pauses = [retries.Attempts(endpoint, "POST").after_refusal(answer) for _ in range(200)]
     assert 3 <= min(pauses) < 4 and 5 < max(pauses) < 6.1
