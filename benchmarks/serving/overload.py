@@ -35,7 +35,8 @@ def overload(
     queue: Annotated[int, typer.Option(help="The server's --max-queue.")] = 256,
     factor: Annotated[int, typer.Option(help="Clients for each place in the queue.")] = 10,
     job: Annotated[float, typer.Option(help="Milliseconds that one request computes.")] = 10,
-    seconds: Annotated[float, typer.Option(help="Of the overload; each peak takes a third.")] = 8,
+    seconds: Annotated[float, typer.Option(help="Of the overload; each peak takes a third.")] = 9,
+    arrival: Annotated[float, typer.Option(help="Seconds over which the crowd connects.")] = 3,
 ) -> None:
     """Throughput and health on one core, under a crowd of clients that honour Retry-After."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -43,9 +44,9 @@ def overload(
         os.sched_setaffinity(0, [CLIENT_CORE])
         request = _request_of(served, job)
         # The overload lies between two peaks, because a machine's speed drifts.
-        before = _phase(served, request, _PEAK_CLIENTS, 0.2, seconds / 3)
-        over = _phase(served, request, factor * queue, 2, seconds)
-        after = _phase(served, request, _PEAK_CLIENTS, 1, seconds / 3)
+        before = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 3)
+        over = _phase(served, request, factor * queue, arrival, seconds)
+        after = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 3)
         memory = served.memory("VmHWM")
     peak = (before.answered + after.answered) / 2
     print(
@@ -67,12 +68,13 @@ def _request_of(served: Server, milliseconds: float) -> bytes:
     return with_rows(max(1, round(64 * milliseconds / statistics.median(times))))
 
 
-def _phase(served: Server, request: bytes, clients: int, onset: float, seconds: float) -> _Phase:
-    """Throughput counts after `onset`, when the queue has filled. Health counts throughout."""
+def _phase(served: Server, request: bytes, clients: int, arrival: float, seconds: float) -> _Phase:
+    """Throughput counts from a second after all have arrived. Health counts throughout."""
     statuses = Counter[int]()
 
     async def keep_asking() -> None:
         connection, pause = Connection(served), _FIRST_PAUSE
+        await asyncio.sleep(random.uniform(0, arrival))
         try:
             while True:
                 answer = await connection.ask(request)
@@ -89,7 +91,7 @@ def _phase(served: Server, request: bytes, clients: int, onset: float, seconds: 
     async def count() -> Counter[int]:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(keep_asking()) for _ in range(clients)]
-            await asyncio.sleep(onset)
+            await asyncio.sleep(arrival + 1)
             before = statuses.copy()
             await asyncio.sleep(seconds)
             for task in tasks:

@@ -67,7 +67,8 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._wire = _Wire(cast(asyncio.Transport, transport))
         super().connection_made(cast(asyncio.Transport, self._wire))
-        self._timer = asyncio.get_running_loop().call_later(self._tick, self._check)
+        loop = asyncio.get_running_loop()  # all connections tick together, and so wake it once
+        self._timer = loop.call_later(self._tick - loop.time() % self._tick, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()

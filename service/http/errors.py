@@ -8,7 +8,6 @@ import logging
 from gemmserve.engine.errors import GemmserveError, too_large
 from gemmserve.service.wire.reply import Reply, json_reply
 
-RETRY_AFTER = 1  # seconds
 STATUS = {
     "unreadable": 400,
     "unauthorized": 401,
@@ -54,11 +53,11 @@ def explain(error: BaseException) -> GemmserveError:
     return GemmserveError(message, "internal")
 
 
-def error_reply(error: GemmserveError) -> Reply:
+def error_reply(error: GemmserveError, retry_after: int = 1) -> Reply:
     status = STATUS.get(error.code, INVALID)
     reply = json_reply({"error": str(error), "code": error.code, "field": error.field}, status)
     if status == 503:
-        reply.raw_headers.append((b"retry-after", b"%d" % RETRY_AFTER))
+        reply.raw_headers.append((b"retry-after", b"%d" % retry_after))
     if status == 401:
         reply.raw_headers.append((b"www-authenticate", b"Bearer"))
     return reply

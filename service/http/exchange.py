@@ -41,6 +41,11 @@ class Exchange(Request):
         self._settings = pipeline.settings
         self._waited = 0.0  # seconds, since the body last made progress
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the whole body is known to have come from the client, read or not."""
+        return self.connection is not None and not self.connection.in_body
+
     def header(self, name: bytes) -> str:
         return self.fields.get(name, b"").decode("latin-1")
 
@@ -97,8 +102,7 @@ class Exchange(Request):
 
     async def next_chunk(self, setting: str) -> bytes:
         """It may be empty."""
-        is_here = self.connection and not self.connection.in_body
-        chunk = await (self._receive_chunk() if is_here else self._await_chunk())
+        chunk = await (self._receive_chunk() if self.has_arrived else self._await_chunk())
         self.received += len(chunk)
         self.check_size(self.received, setting)
         return chunk

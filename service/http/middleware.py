@@ -55,7 +55,7 @@ class Middleware:
             await self.router(scope, receive, send)
             reply = exchange.reply
         except (Exception, asyncio.CancelledError) as error:
-            reply, code = _refuse(error)
+            reply, code = _refuse(error, self.pipeline)
             call.label, call.kernel = call.label or "other", ""
             call.release()
         reply.raw_headers += (*exchange.reply_headers, (b"x-request-id", identifier), *_ran(call))
@@ -77,9 +77,9 @@ class Middleware:
         return self._id_pattern % next(self._serials)
 
 
-def _refuse(error: BaseException) -> tuple[Reply, str]:
+def _refuse(error: BaseException, pipeline: Pipeline) -> tuple[Reply, str]:
     explained = explain(error)
-    return error_reply(explained), explained.code
+    return error_reply(explained, pipeline.retry_after()), explained.code
 
 
 def _ran(call: Call) -> list[tuple[bytes, bytes]]:
@@ -102,7 +102,7 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
         reply.raw_headers.append((b"connection", b"close"))
     status, headers = reply.status_code, reply.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    discards = exchange.has_unread_body and not is_last
+    discards = exchange.has_unread_body and not (is_last or exchange.has_arrived)
     if reply.size <= _JOINED_AT_MOST and not discards:
         await send({"type": "http.response.body", "body": b"".join(reply.pieces)})
         return

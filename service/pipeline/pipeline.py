@@ -5,6 +5,7 @@ All of it runs on the event loop, which hands what would take long to threads.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from gemmserve.service.settings import ServerSettings
 Answer = TypeVar("Answer")
 
 _MOST_DIGESTS = 32  # more would not pass a proxy as a header
+_LONGEST_RETRY_AFTER = 10  # seconds
 
 
 class Pipeline:
@@ -106,6 +108,11 @@ class Pipeline:
             self.metrics.count(call.label, call.device, status)
             if call.kernel:
                 self.metrics.observe(call.label, call.seconds)
+
+    def retry_after(self) -> int:
+        """Seconds for a refused client to stay away: as long as the work that is here will take."""
+        waits = [queue.wait for queue in self.core.manager.queues if queue.device.up]
+        return min(max(math.ceil(min(waits, default=0)), 1), _LONGEST_RETRY_AFTER)
 
     def why_unready(self) -> str | None:
         if self.is_draining():

@@ -48,6 +48,15 @@ def test_the_excess_is_refused_without_reading_it(served, device):
     assert served.http.post("/gemm", content=body).is_success
 
 
+@pytest.mark.parametrize(("backlog", "asked"), [(2.5, "3"), (25, "10")])
+def test_a_refused_client_is_asked_to_outwait_the_backlog(served, device, backlog, asked):
+    accepted = fill_the_queue(served, device)
+    served.core.manager.queues[0].backlog = backlog
+    assert served.http.post("/gemm", json=REQUEST).headers["retry-after"] == asked
+    device.script.gate.set()
+    assert [status(connection) for connection in accepted] == [200] * 3
+
+
 def test_a_body_is_not_invited_while_the_queue_is_full(served, device):
     accepted = fill_the_queue(served, device)
     for path in ("/conv", "/models/m/infer", "/v2/models/m/infer"):
