@@ -67,7 +67,7 @@ def test_jobs_waiting_for_a_device_that_fails(served, gpu):
     gpu.script.gate.clear()
     with ThreadPoolExecutor(6) as threads:
         answers = [threads.submit(ask, served, device=name) for name in ["auto", "opencl:0"] * 3]
-        wait_until(lambda: len(served.core.manager.queues[1]) + len(gpu.script.runs) == 6)
+        wait_until(lambda: len(served.core.manager.queues[1].accepted()) == 6)
         gpu.script.broken = True
         gpu.script.gate.set()
     assert [answer.result() for answer in answers] == ["cpu", "device_down"] * 3
