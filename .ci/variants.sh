@@ -8,7 +8,7 @@ packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PATH=$(dirname "$python"):$PATH
 unset PYTHONDONTWRITEBYTECODE  # under emulation, compiling the imports takes longer than the tests
 
-# build_variant NAME CMAKE_OPTION...: makes build/NAME/site, which holds gemmserve.kernels.
+# build_variant NAME CMAKE_OPTION...: makes build/NAME/site, which holds the kernels and the engine.
 build_variant() {
     local folder=$PWD/build/$1
     cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
@@ -16,8 +16,7 @@ build_variant() {
     cmake --build "$folder" --parallel "$(nproc)" -- --quiet
     rm -rf "$folder/site"
     mkdir -p "$folder/site/gemmserve"
-    cp -Rp kernels "$folder/site/gemmserve"
-    touch "$folder/site/gemmserve/__init__.py"
+    cp -Rp kernels engine src/gemmserve/__init__.py "$folder/site/gemmserve"
     cmake --install "$folder" --prefix "$folder/site" > /dev/null
 }
 
