@@ -144,6 +144,9 @@ def text_model(folder, family="bert", *, labels=(), pooling="mean", normalize=Tr
     write_json(folder / "config.json", config)
     save_file(weights, folder / "model.safetensors")
     make_tokenizer().save(str(folder / "tokenizer.json"))
+    own = {"bert": "BertTokenizer", "distilbert": "DistilBertTokenizer"}
+    settings = {"tokenizer_class": own.get(family, "PreTrainedTokenizerFast"), "pad_token": "[PAD]"}
+    write_json(folder / "tokenizer_config.json", settings)
     if not labels:
         kinds = ["Transformer", "Pooling"] + ["Normalize"] * normalize
         write_modules(folder, *kinds)

@@ -31,10 +31,13 @@ def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> di
         forms = "a hub id, a model's folder, or an ONNX file's path or bytes"
         raise invalid("model", f"must be {forms}; save or export it first")
     if hub_id := hub_id_of(source):
-        path = download(hub_id)
+        from gemmserve.engine.importers.hub.convert import read_settings  # see formats.py
+
+        path = download(hub_id, read_settings)
         options = replace(options, source=hub_id.name, revision=path.name)
-    elif not (path := Path(source).expanduser()).exists():
-        message = f"there is no file or folder {path.absolute()}; a hub id is owner/name"
+    elif not os.path.exists(path := Path(os.path.expanduser(source))):
+        missing = shorten(str(path.absolute()), 300)
+        message = f"there is no file or folder {missing}; a hub id is owner/name"
         raise GemmserveError(message, "unreadable", "model")
     try:
         return importer("text").collect(path, options) if path.is_dir() else _file(path, options)

@@ -39,5 +39,6 @@ class TextCard(_Frozen):
     prompts: dict[str, str] = Field(default_factory=dict)
     default_prompt: str | None = None  # a name
     labels: tuple[str, ...] = ()
+    token_types: bool = True  # whether the model is told which text of a pair each token is from
     # If set, positions start after this token's id, which is that token's own position.
     padding_token: Annotated[int, Field(ge=0, le=MOST_TOKENS)] | None = None

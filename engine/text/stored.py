@@ -6,16 +6,19 @@ import threading
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from pydantic import ValidationError
 
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.model import Model
+from gemmserve.engine.graph.operations.transformers import SelfAttention
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.text.card import TextCard
 from gemmserve.engine.text.lowering import check_against_card
 from gemmserve.engine.text.tokens import Tokenizer, Tokens
-from gemmserve.kernels.buffers import Constant
+from gemmserve.kernels.buffers import INT32, Constant
 
 CARD, TOKENIZER = "card.json", "tokenizer.json"  # members
 
@@ -51,10 +54,20 @@ def check_text_model(members: Mapping[str, Constant], model: Model, limits: Engi
     if TOKENIZER not in members or set(model.graph.inputs) != set(Tokens._fields):
         raise malformed(f"only a text model may have a {CARD}")
     card, graph = parse_card(members[CARD].load().tobytes()), model.graph
-    check_against_card(model, card, limits)
-    size = Tokenizer(members[TOKENIZER].load().tobytes(), card).vocabulary_size
+    try:
+        check_against_card(model, card, limits)
+    except GemmserveError as error:  # which blames a request's inputs for what does not fit
+        raise GemmserveError(str(error), error.code, "model") from None
+    if card.default_prompt not in (None, *card.prompts):
+        raise malformed("the model's default prompt is not one of its prompts")
+    token, kind = Tokenizer(members[TOKENIZER].load().tobytes(), card).largest_ids()
+    if max(token, kind) > np.iinfo(INT32).max:
+        raise malformed("the model's tokenizer has ids beyond int32")
     for node in graph.nodes:
+        # Kernels size their scratch memory by `longest`, and only the card limits a text.
+        if isinstance(node.operation, SelfAttention) and node.operation.longest < card.max_tokens:
+            raise malformed("the model's attention is for shorter texts than it describes")
         table = graph.constants.get(node.input(0))
-        if table and node.input(1) == "tokens" and table.shape[0] < size:
-            counts = f"{size} tokens, but its embeddings have {table.shape[0]}"
+        if table and node.input(1) == "tokens" and table.shape[0] <= token:
+            counts = f"{token + 1} tokens, but its embeddings have {table.shape[0]}"
             raise malformed(f"the model's tokenizer has {counts}")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import tokenizers
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
+from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import INT32, Array
 
@@ -52,18 +55,24 @@ class Tokenizer:
 
     def __init__(self, definition: bytes, card: TextCard) -> None:
         """`definition` is the text of a tokenizer.json."""
-        try:
+        with _library_faults():
             self._library = tokenizers.Tokenizer.from_buffer(definition)
-        except ValueError as error:
-            message = f"the model's tokenizer cannot be read: {shorten(str(error))}"
-            raise GemmserveError(message, "unreadable", "model") from None
+        if getattr(self._library.model, "dropout", None):
+            raise unsupported(
+                "the model's tokenizer.json has a dropout, which is random; remove it"
+            )
         self._library.no_padding()
         self._library.no_truncation()
         self._card = card
 
-    @property
-    def vocabulary_size(self) -> int:
-        return int(self._library.get_vocab_size())
+    def largest_ids(self) -> tuple[int, int]:
+        """Of the tokens that it can give, and of their types."""
+        with _library_faults():
+            unknown = "\N{LINEAR B SYLLABLE B008 A}"  # to try the token for what it does not know
+            samples = self._library.encode_batch([unknown, (unknown, unknown)])
+        ids = chain(self._library.get_vocab().values(), *(one.ids for one in samples))
+        types = chain(*(one.type_ids for one in samples))
+        return max(ids, default=0), max(types, default=0)
 
     def prompt(self, name: str | None) -> str:
         """The prompt of this name, or by default the model's own."""
@@ -97,12 +106,13 @@ class Tokenizer:
                 raise invalid(f"{field}.{index}", "gives no tokens that this model can run")
         tokens, lengths = np.concatenate(ids), np.array([len(one) for one in ids], INT32)
         skipped = np.minimum(self._prompt_length(prompt), lengths - 1)
-        positions = self._positions(tokens, lengths)
-        return Tokens(tokens, positions, np.concatenate(types), lengths, skipped)
+        given = np.concatenate(types) if self._card.token_types else np.zeros_like(tokens)
+        return Tokens(tokens, self._positions(tokens, lengths), given, lengths, skipped)
 
     def explain(self, text: str, special: bool = True) -> Encoding:
         """Each token with its text and its offsets, however many there are."""
-        return self._library.encode(text, add_special_tokens=special)
+        with _library_faults():
+            return self._library.encode(text, add_special_tokens=special)
 
     def _encodings(self, texts: Sequence[Text], prompt: str) -> Iterator[Encoding]:
         group: list[Text] = []
@@ -111,9 +121,13 @@ class Tokenizer:
             group.append(prompt + text if isinstance(text, str) else (prompt + text[0], text[1]))
             size += len(prompt) + sum(map(len, _parts(text)))
             if size > _CHARACTERS_AT_ONCE:
-                yield from self._library.encode_batch_fast(group)
+                yield from self._encode_group(group)
                 group, size = [], 0
-        yield from self._library.encode_batch_fast(group)
+        yield from self._encode_group(group)
+
+    def _encode_group(self, texts: list[Text]) -> list[Encoding]:
+        with _library_faults():
+            return list(self._library.encode_batch_fast(texts))
 
     def _kept(self, encoding: Encoding, side: Side) -> slice | Array:
         """Special tokens stay. Of a pair, the longer text is cut first."""
@@ -139,7 +153,7 @@ class Tokenizer:
 
     def _prompt_length(self, prompt: str) -> int:
         """With the special tokens before it, but not the one that would end it."""
-        special = self._library.encode(prompt).special_tokens_mask if prompt else []
+        special = self.explain(prompt).special_tokens_mask if prompt else []
         return len(special) - sum(special[-1:])
 
     def _too_long(self, field: str, count: int) -> GemmserveError:
@@ -154,7 +168,9 @@ def check_texts(texts: Sequence[Text], field: str = "texts", first_index: int = 
         raise invalid(field, "must hold at least one text")
     for index, text in enumerate(texts, first_index):
         parts = _parts(text)
-        if len(parts) > 2 or not all(isinstance(part, str) for part in parts):
+        if len(parts) != 1 + isinstance(text, tuple) or not all(
+            isinstance(part, str) for part in parts
+        ):
             raise invalid(f"{field}.{index}", "must be a string")
         for part in parts:
             if len(part) > MOST_CHARACTERS:
@@ -166,6 +182,18 @@ def check_texts(texts: Sequence[Text], field: str = "texts", first_index: int = 
                 complaint = f"has half of a surrogate pair at character {error.start}"
                 cure = "decode it as UTF-8, and do not cut it within an emoji"
                 raise invalid(f"{field}.{index}", f"{complaint}; {cure}") from None
+
+
+@contextmanager
+def _library_faults() -> Iterator[None]:
+    """For a faulty definition, the library raises a bare Exception, or panics, which is none."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:
+        message = f"the model's tokenizer.json does not work: {shorten(str(error))}"
+        raise GemmserveError(message, "unreadable", "model") from None
 
 
 def _parts(text: Text) -> tuple[str, ...]:

@@ -12,9 +12,9 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.hub.families import FAMILIES
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
 from gemmserve.engine.importers.hub.modules import IDENTITY, SIGMOID, Modules
-from gemmserve.engine.importers.hub.network import ACTIVATIONS, Network
-from gemmserve.engine.importers.hub.saved import text_graph
-from gemmserve.engine.importers.hub.tokenizer import tokenizer_definition
+from gemmserve.engine.importers.hub.network import ACTIVATIONS, Family, Network
+from gemmserve.engine.importers.hub.saved import json_bytes, text_graph
+from gemmserve.engine.importers.hub.tokenizer import read_tokenizer
 from gemmserve.engine.text.card import MOST_TOKENS, TextCard
 from gemmserve.engine.text.lowering import OUTPUT, SCORES
 
@@ -30,18 +30,24 @@ class Converted(NamedTuple):
     card: TextCard  # its `dimensions` are 1 until the graph has been run
 
 
-def convert(folder: Path) -> Converted:
+def read_settings(folder: Path) -> tuple[Modules, Settings, Family]:
+    """Refuses most of what cannot run, and needs neither the weights nor the tokenizer."""
     modules = Modules.read(folder)
+    if (modules.encoder / "adapter_config.json").exists():
+        cure = "merge it with merge_and_unload, and call save_pretrained"
+        raise unsupported(f"the model is an adapter, as its adapter_config.json says; {cure}")
     config = Settings.read(modules.encoder / "config.json")
     family = config.choose("model_type", FAMILIES)
-    config.allow(auto_map=None, quantization_config=None, pruned_heads={})
+    config.allow(auto_map=None, quantization_config=None, transformers_weights=None)
+    config.allow(pruned_heads={}, is_causal=False)
+    return modules, config, family
+
+
+def convert(folder: Path) -> Converted:
+    modules, config, family = read_settings(folder)
     tokenizer_settings = Settings.read(modules.encoder / "tokenizer_config.json", optional=True)
-    tokenizer = tokenizer_definition(
-        modules.encoder,
-        tokenizer_settings,
-        config.get("model_type", str),
-        modules.encoder_settings.get("do_lower_case", bool, False),
-    )
+    lowercase = modules.encoder_settings.get("do_lower_case", bool, False)
+    tokenizer = read_tokenizer(modules.encoder, tokenizer_settings, config, lowercase)
     padding = family.padding_token(config)
     limit = _token_limit(config, tokenizer_settings, modules.encoder_settings, padding)
     classifies = not modules.after and _has_classifier(config)
@@ -62,8 +68,9 @@ def convert(folder: Path) -> Converted:
         default_prompt=default_prompt,
         labels=labels,
         padding_token=padding,
+        token_types=tokenizer.gives_types,
     )
-    return Converted(net.graph, products, tokenizer, card)
+    return Converted(net.graph, products, json_bytes(tokenizer.json), card)
 
 
 def _token_limit(
@@ -71,10 +78,9 @@ def _token_limit(
 ) -> int:
     positions = config.get("max_position_embeddings", int, 512)
     positions -= 0 if padding is None else padding + 1
-    stated = module.values.get(
-        "max_seq_length", tokenizer.values.get("model_max_length", positions)
-    )
-    if not isinstance(stated, int | float) or min(stated, positions) < 1 or (padding or 0) < 0:
+    stated = tokenizer.values.get("model_max_length", tokenizer.values.get("max_len", positions))
+    stated = module.values.get("max_seq_length", stated)
+    if not isinstance(stated, int | float) or min(stated, positions) < 1:
         raise malformed("the model's limit of tokens must be a positive number")
     return int(min(stated, positions, MOST_TOKENS))
 
@@ -89,15 +95,17 @@ def _has_classifier(config: Settings) -> bool:
 def _add_scores(net: Network, logits: str, settings: Settings) -> tuple[str, ...]:
     """Returns the labels."""
     config, count = net.config, net.graph.constants[f"{logits}.weight"].shape[0]
-    # A cross-encoder may ask for its logits as they are. `raw_scores` gives those.
+    # A cross-encoder may name an activation, and the last of these wins. Asking for none leaves
+    # the scores as they would be, since `raw_scores` gives the logits.
+    named = IDENTITY
     for owner, key in (
-        (settings, "activation_fn"),
-        (config.part("sentence_transformers"), "activation_fn"),
         (config, "sbert_ce_default_activation_function"),
+        (config.part("sentence_transformers"), "activation_fn"),
+        (settings, "activation_fn"),
     ):
-        owner.choose(key, dict.fromkeys([IDENTITY, SIGMOID]), IDENTITY)
+        named = owner.choose(key, {IDENTITY: IDENTITY, SIGMOID: SIGMOID}, named)
     problem = config.get("problem_type", str, "")
-    if count == 1 or problem == "multi_label_classification":
+    if count == 1 or named == SIGMOID or problem == "multi_label_classification":
         net.add(ACTIVATIONS["sigmoid"], SCORES, logits)
     else:
         net.add(GatedActivation() if problem == "regression" else Softmax(), SCORES, logits)
@@ -108,7 +116,7 @@ def _add_scores(net: Network, logits: str, settings: Settings) -> tuple[str, ...
 
 def _prompts(settings: Settings) -> tuple[dict[str, str], str | None]:
     named = settings.part("prompts")
-    prompts = {name: named.get(name, str) for name in sorted(named.values)}
+    prompts = {name: named.get(name, str, "") for name in sorted(settings.get("prompts", dict, {}))}
     default = settings.get("default_prompt_name", str, "")
     if default and default not in prompts:
         raise unsupported("the model's default_prompt_name is not one of its prompts")

@@ -18,25 +18,36 @@ T = TypeVar("T")
 
 _WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
-_GIT_POINTER = b"version https://git-lfs"
+_GIT_POINTER = "version https://git-lfs"
 
 
 def unreadable(reason: str) -> GemmserveError:
     return GemmserveError(reason, "unreadable", "model")
 
 
-def read_json(path: Path) -> Any:
+def read_text(path: Path) -> str:
     try:
-        return orjson.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
         raise unreadable(f"the model has no {path.name}") from None
+    except UnicodeDecodeError:
+        raise unreadable(f"the model's {path.name} must be saved as UTF-8") from None
+    _refuse_pointer(path, text)
+    return text
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return orjson.loads(read_text(path))
     except ValueError as error:
         raise unreadable(f"the model's {path.name} is not JSON in UTF-8: {error}") from None
 
 
 def within(folder: Path, name: object) -> Path:
     """A path that one of the model's files names, which must not lead out of its folder."""
-    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+    if not (isinstance(name, str) and name.isprintable()) or (
+        Path(name).is_absolute() or ".." in Path(name).parts
+    ):
         raise malformed(f"the model names {shorten(str(name))}, which is outside its folder")
     return folder / name
 
@@ -95,7 +106,7 @@ class Checkpoint:
         self._entries: dict[str, tuple[safetensors.Entry, memoryview]] = {}
         for path in _weight_files(folder):
             file = _map(path)
-            for name, entry in safetensors.read_header(file, len(file)).entries.items():
+            for name, entry in _entries(path, file).items():
                 *parts, last = name.split(".")
                 parts = parts[1:] if parts and parts[0] in prefixes else parts
                 self._entries[".".join([*parts, _OLD_NAMES.get(last, last)])] = entry, file
@@ -110,6 +121,8 @@ class Checkpoint:
         array = entry.view(file)
         if array.dtype.kind != "f":
             raise unsupported(f"the model's {name} is {array.dtype}; use its unquantized weights")
+        if not array.ndim:
+            raise malformed(f"the model's {name} is a single number")
         with np.errstate(over="ignore"):
             array = np.require(array, FLOAT32, ["C", "A"])
         if not np.isfinite([array.min(), array.max()]).all():
@@ -130,6 +143,17 @@ def _weight_files(folder: Path) -> list[Path]:
 def _map(path: Path) -> memoryview:
     with path.open("rb") as file:
         start = file.read(len(_GIT_POINTER))
-    if start == _GIT_POINTER:
-        raise unreadable(f"the model's {path.name} is only a pointer; run git lfs pull")
+    _refuse_pointer(path, start.decode(errors="replace"))
     return np.memmap(path, UINT8, "r").data if start else memoryview(b"")
+
+
+def _entries(path: Path, file: memoryview) -> dict[str, safetensors.Entry]:
+    try:
+        return safetensors.read_header(file, len(file)).entries
+    except GemmserveError as error:
+        raise unreadable(f"the model's {path.name} cannot be read: {error}") from None
+
+
+def _refuse_pointer(path: Path, start: str) -> None:
+    if start.startswith(_GIT_POINTER):
+        raise unreadable(f"the model's {path.name} is only a pointer; run git lfs pull")

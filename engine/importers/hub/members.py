@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import orjson
 
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.formats import FORMAT
@@ -16,7 +16,7 @@ from gemmserve.engine.importers.hub.convert import convert
 from gemmserve.engine.importers.hub.int8 import add_int8_weights, with_int8
 from gemmserve.engine.importers.hub.precision import Choice, Trials, choose_products
 from gemmserve.engine.importers.hub.probes import probe_texts
-from gemmserve.engine.importers.hub.saved import GRAPH, load_graph, save_graph
+from gemmserve.engine.importers.hub.saved import GRAPH, json_bytes, load_graph, save_graph
 from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.text.stored import CARD, TOKENIZER
 from gemmserve.engine.text.tokens import Tokenizer
@@ -40,6 +40,8 @@ def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
                 choice = choose_products(trials, probes, products, options.precision == "auto")
         except NotFiniteError:
             raise malformed("the model's numbers overflow float32") from None
+        except GemmserveError as error:  # of weights whose shapes do not fit each other
+            raise GemmserveError(str(error), error.code, "model") from None
     widened = [name for name in products if name not in choice.int8] if choice.int8 else []
     found = {
         "dimensions": dimensions,
@@ -51,7 +53,7 @@ def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
         "fidelity": choice.fidelity,
     }
     nodes, weights = save_graph(with_int8(graph, choice.int8))
-    card_text = orjson.dumps(card.model_copy(update=found).model_dump())
+    card_text = json_bytes(card.model_copy(update=found).model_dump())
     files = {FORMAT: b"text", CARD: card_text, TOKENIZER: definition, GRAPH: nodes}
     return {key: np.frombuffer(text, UINT8) for key, text in files.items()} | weights
 

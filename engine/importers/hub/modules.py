@@ -54,9 +54,9 @@ class Modules:
 
     @classmethod
     def read(cls, folder: Path) -> Modules:
-        (kind, encoder), *after = _listed(folder)
-        if kind != "Transformer":
-            raise unsupported(f"the model starts with the module {kind}, not with a Transformer")
+        listed = _listed(folder)
+        _check_order([module.kind for module in listed])
+        (_, encoder), *after = listed
         names = sorted(encoder.glob("sentence_*_config.json"))
         own = Settings.read(names[0]) if names else Settings({}, "sentence_bert_config.json")
         _check_encoder(own)
@@ -64,8 +64,12 @@ class Modules:
         settings.choose(
             "model_type", dict.fromkeys(["SentenceTransformer", "CrossEncoder"]), "CrossEncoder"
         )
-        settings.allow(truncate_dim=None)
-        return cls(encoder, [one for one in after if one.kind != "Dropout"], own, settings)
+        if "truncate_dim" in settings.values:
+            cure = "remove it, and ask for dimensions in each request"
+            raise unsupported(
+                f"truncate_dim in the model's {settings.name} is not supported; {cure}"
+            )
+        return cls(encoder, after, own, settings)
 
     @property
     def normalize(self) -> bool:
@@ -77,14 +81,7 @@ class Modules:
             return net.pool(x, Pooling.MEAN)
         if self.normalize:
             Settings.read(self.after[-1].folder / "config.json", optional=True).allow(**_WIRING)
-        for index, (kind, folder) in enumerate(
-            self.after[: -1 if self.normalize else None] or self.after
-        ):
-            if kind != ("Dense" if index else "Pooling"):
-                order = (
-                    "gemmserve runs Transformer, Pooling, any Dense, and Normalize, in that order"
-                )
-                raise unsupported(f"the model's module {kind} is not supported there; {order}")
+        for index, (_, folder) in enumerate(self.after[: -1 if self.normalize else None]):
             settings = Settings.read(folder / "config.json")
             x = _dense(net, x, settings, folder, index) if index else _pool(net, x, settings)
         return x
@@ -100,13 +97,18 @@ def _listed(folder: Path) -> list[Module]:
         settings = Settings(entry, "modules.json")
         name = settings.get("type", str)
         if not name.startswith("sentence_transformers."):
-            raise unsupported(
-                f"the model's module {quoted(name)} is code that gemmserve cannot run"
-            )
-        modules.append(
-            Module(name.rpartition(".")[2], within(folder, settings.get("path", str, "")))
-        )
-    return modules
+            raise unsupported(f"the model's module {quoted(name)} is remote code, which is not run")
+        path = within(folder, settings.get("path", str, ""))
+        modules.append(Module(name.rpartition(".")[2], path))
+    return modules[:1] + [module for module in modules[1:] if module.kind != "Dropout"]
+
+
+def _check_order(kinds: list[str]) -> None:
+    for index, kind in enumerate(kinds):
+        ends = kind == "Normalize" and index == len(kinds) - 1 and index > 1
+        if not ends and kind != ("Transformer", "Pooling", "Dense")[min(index, 2)]:
+            order = "gemmserve runs Transformer, Pooling, any Dense, and Normalize, in that order"
+            raise unsupported(f"the model's module {quoted(kind)} is not supported there; {order}")
 
 
 def _check_encoder(settings: Settings) -> None:

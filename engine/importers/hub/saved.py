@@ -6,11 +6,11 @@ The names and fields of these operations are part of the store's format.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from gemmserve.engine.graph.budget import MAX_STEPS
@@ -56,6 +56,11 @@ class _Graph(BaseModel):
     outputs: list[str] = Field(min_length=1, max_length=2)
 
 
+def json_bytes(value: object) -> bytes:
+    """A digest covers these. Python spells a float in one way, which orjson's versions do not."""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
+
+
 def text_graph() -> Graph:
     """With the inputs of every text model, and nothing else."""
     return Graph(dict.fromkeys((*BY_TOKEN, *BY_TEXT), TensorSpec(INT32, (DYNAMIC,))))
@@ -76,7 +81,7 @@ def save_graph(graph: Graph) -> tuple[bytes, dict[str, Array]]:
     constants = {
         WEIGHTS + name: one.load() for name, one in graph.constants.items() if name in read
     }
-    return orjson.dumps({"nodes": nodes, "outputs": list(graph.outputs)}), constants
+    return json_bytes({"nodes": nodes, "outputs": list(graph.outputs)}), constants
 
 
 def load_graph(members: Mapping[str, Constant]) -> Graph:

@@ -24,13 +24,13 @@ class Names(NamedTuple):
     layer_count: str = "num_hidden_layers"
     head_count: str = "num_attention_heads"
     activation: str = "hidden_act"
+    epsilon: str | None = "layer_norm_eps"  # None if the family has no such setting
 
 
-def embeddings(net: Network, types: int | None, first_position: int = 0) -> str:
-    """`types` is how many token types to keep: None for all, and 0 if there is no such table."""
+def embeddings(net: Network, types: bool = True, first_position: int = 0) -> str:
     x = net.embedding("embeddings.word_embeddings", "tokens")
-    if types != 0:
-        x = net.embedding("embeddings.token_type_embeddings", "types", x, types)
+    if types:
+        x = net.embedding("embeddings.token_type_embeddings", "types", x)
     return net.embedding(
         "embeddings.position_embeddings", "positions", x, first_position + net.longest
     )
@@ -40,7 +40,8 @@ def layers(net: Network, x: str, names: Names, bias: str | None = None) -> str:
     """From the embeddings to the last hidden state."""
     config = net.config
     config.allow(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
-    heads, epsilon = config.get(names.head_count, int), config.get("layer_norm_eps", float, 1e-12)
+    heads = config.get(names.head_count, int)
+    epsilon = config.get(names.epsilon, float, 1e-12) if names.epsilon else 1e-12
     activation = config.choose(names.activation, ACTIVATIONS, "gelu")
     x = net.norm(x, "embeddings.LayerNorm", epsilon)
     for index in range(config.get(names.layer_count, int)):
@@ -62,6 +63,6 @@ def head(net: Network, x: str, hidden: str, activation: str, last: str) -> str:
 
 FAMILY = Family(
     prefixes=("bert",),
-    encode=lambda net: layers(net, embeddings(net, types=None), Names()),
+    encode=lambda net: layers(net, embeddings(net), Names()),
     classify=lambda net, x: head(net, x, "pooler.dense", "tanh", "classifier"),
 )

@@ -16,10 +16,11 @@ _NAMES = bert.Names(
     layer_count="n_layers",
     head_count="n_heads",
     activation="activation",
+    epsilon=None,
 )
 
 FAMILY = Family(
     prefixes=("distilbert",),
-    encode=lambda net: bert.layers(net, bert.embeddings(net, types=0), _NAMES),
+    encode=lambda net: bert.layers(net, bert.embeddings(net, types=False), _NAMES),
     classify=lambda net, x: bert.head(net, x, "pre_classifier", "relu", "classifier"),
 )

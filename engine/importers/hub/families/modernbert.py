@@ -15,10 +15,8 @@ _BASES = {_FULL: ("global_rope_theta", 160_000.0), _LOCAL: ("local_rope_theta", 
 
 
 def _layer_kinds(config: Settings) -> list[str]:
-    count, period = (
-        config.get("num_hidden_layers", int),
-        config.get("global_attn_every_n_layers", int, 3),
-    )
+    count = config.get("num_hidden_layers", int)
+    period = config.get("global_attn_every_n_layers", int, 3)
     usual = [_LOCAL if index % max(period, 1) else _FULL for index in range(min(count, 4096))]
     kinds: list[str] = config.get("layer_types", list, usual)
     if len(kinds) != count or any(kind not in (_FULL, _LOCAL) for kind in kinds):
@@ -51,19 +49,21 @@ def _gated(net: Network, x: str, name: str) -> str:
 
 def _encode(net: Network) -> str:
     config = net.config
-    config.allow(rope_scaling=None, is_causal=False)
     heads, epsilon = config.get("num_attention_heads", int), config.get("norm_eps", float, 1e-5)
     if heads < 1 or not 0 < (depth := config.get("hidden_size", int) // heads) <= 1024:
         raise malformed("the model's hidden_size does not fit its num_attention_heads")
-    kinds = _layer_kinds(config)
+    reach, kinds = config.get("local_attention", int, 128) // 2, _layer_kinds(config)
+    config.allow(rope_scaling=None, head_dim=depth, sliding_window=reach)
+    config.part("rope_parameters").allow_only(_BASES)
     angles = {kind: _angles(net, kind, depth) for kind in dict.fromkeys(kinds)}
-    reaches = {_FULL: None, _LOCAL: config.get("local_attention", int, 128) // 2}
     x = net.norm(net.embedding("embeddings.tok_embeddings", "tokens"), "embeddings.norm", epsilon)
     for index, kind in enumerate(kinds):
         at = f"layers.{index}."
         normed = net.norm(x, at + "attn_norm", epsilon) if index else x
         qkv = net.linear(normed, at + "attn.Wqkv")
-        mixed = net.attention(qkv, heads, angles=angles[kind], reach=reaches[kind])
+        mixed = net.attention(
+            qkv, heads, angles=angles[kind], reach=reach if kind == _LOCAL else None
+        )
         x = net.linear(mixed, at + "attn.Wo", residual=x)
         wide = _gated(net, net.norm(x, at + "mlp_norm", epsilon), at + "mlp.Wi")
         x = net.linear(wide, at + "mlp.Wo", residual=x)

@@ -34,7 +34,7 @@ def _relative_bias(net: Network) -> str:
 
 
 def _encode(net: Network) -> str:
-    x = bert.embeddings(net, types=0, first_position=_PADDING_TOKEN + 1)
+    x = bert.embeddings(net, types=False, first_position=_PADDING_TOKEN + 1)
     return bert.layers(net, x, _NAMES, _relative_bias(net))
 
 

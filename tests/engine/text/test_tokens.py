@@ -1,0 +1,91 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from gemmserve import GemmserveError
+from gemmserve.engine.text.card import TextCard
+from gemmserve.engine.text.tokens import MOST_CHARACTERS, Tokenizer, Tokens
+from tests.text_models import VOCABULARY, WORDS, make_tokenizer
+
+
+def tokenizer(max_tokens=32, **more):
+    card = TextCard(task="embed", dimensions=1, max_tokens=max_tokens, **more)
+    return Tokenizer(make_tokenizer().to_str().encode(), card)
+
+
+def refusal(function, *arguments, **options):
+    with pytest.raises(GemmserveError) as caught:
+        function(*arguments, **options)
+    return caught.value
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("limit", [8, 9])
+def test_texts_and_pairs_are_cut_as_the_library_cuts_them(limit, side):
+    singles = [" ".join(WORDS[:count]) for count in range(13)]
+    texts = [*singles, *product(singles, singles)]
+    library = make_tokenizer()
+    library.no_padding()
+    library.enable_truncation(limit, direction=side)
+    found = tokenizer(limit).encode(texts, truncate=True, side=side).split(1)
+    for text, ours, theirs in zip(texts, found, library.encode_batch(texts), strict=True):
+        assert (ours.tokens.tolist(), ours.types.tolist()) == (theirs.ids, theirs.type_ids), text
+
+
+def test_the_padding_and_truncation_of_the_file_are_off():
+    assert tokenizer().encode(["", "a " * 30]).lengths.tolist() == [2, 32]
+
+
+def test_a_long_text_is_refused_unless_the_request_or_the_model_says_to_cut_it():
+    texts = ["a", "a " * 31]
+    for ours, options in (tokenizer(), {}), (tokenizer(truncate=True), {"truncate": False}):
+        error = refusal(ours.encode, texts, "input", first_index=10, **options)
+        assert (error.code, error.field) == ("too_large", "input.11")
+        assert "33" in str(error) and "truncate" in str(error)
+    assert tokenizer(truncate=True).encode(texts).lengths.tolist() == [3, 32]
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "word"),
+    [
+        ("a\ud83d", "invalid", "surrogate"),
+        (("a", "\udc00"), "invalid", "surrogate"),
+        (None, "invalid", "string"),
+        (("a",), "invalid", "string"),
+        (("a", "b", "c"), "invalid", "string"),
+        ("a" * (MOST_CHARACTERS + 1), "too_large", "split"),
+    ],
+    ids=range(6),
+)
+def test_what_cannot_be_tokenized_is_named(text, code, word):
+    error = refusal(tokenizer().encode, ["a", text], truncate=True)
+    assert (error.code, error.field) == (code, "texts.1") and word in str(error)
+
+
+def test_positions_start_anew_with_each_text_and_pass_over_the_padding_token():
+    texts = ["a [PAD] cat", ""]
+    assert tokenizer().encode(texts).positions.tolist() == [0, 1, 2, 3, 4, 0, 1]
+    assert tokenizer(padding_token=1).encode(texts).positions.tolist() == [2, 3, 1, 4, 5, 2, 3]
+
+
+def test_prompts():
+    ours = tokenizer(prompts={"query": "query: ", "none": ""}, default_prompt="query")
+    tokens = ours.encode(["cat"], prompt=ours.prompt(None))
+    assert [VOCABULARY[one] for one in tokens.tokens] == ["[CLS]", "query", ":", "cat", "[SEP]"]
+    assert tokens.skipped.tolist() == [3]
+    assert ours.prompt("none") == ""
+    error = refusal(ours.prompt, "querry")
+    assert error.field == "prompt_name" and "mean query" in str(error)
+
+
+def test_runs_hold_whole_texts_and_join_again():
+    tokens = tokenizer().encode(["a", "a", "a " * 9, "", "a"])
+    runs = list(tokens.split(6))
+    assert [run.lengths.tolist() for run in runs] == [[3, 3], [11], [2, 3]]
+    assert all(map(np.array_equal, Tokens.joined(runs), tokens))
+
+
+def test_more_texts_than_the_library_gets_at_once_keep_their_order():
+    texts = [word + " " * 50_000 for word in WORDS]
+    assert [VOCABULARY[one] for one in tokenizer().encode(texts).tokens[1::3]] == WORDS
