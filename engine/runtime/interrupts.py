@@ -9,11 +9,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
 LONG = 0.02  # forecast seconds, beside which a hand-over between threads is nothing
+# Seconds. A signal that comes just as a thread starts to wait is seen only once that wait ends.
+LONGEST_WAIT = 0.1
 
 Result = TypeVar("Result")
 
@@ -24,7 +26,10 @@ def interruptibly(work: Callable[[], Result]) -> Result:
     # Once the interpreter exits, the main thread counts as ended and executors take no work.
     if threading.current_thread() is not main or not main.is_alive():
         return work()
-    return _executor().submit(work).result()
+    future = _executor().submit(work)
+    while not future.done():
+        wait([future], LONGEST_WAIT)
+    return future.result()
 
 
 @cache

@@ -101,12 +101,13 @@ def test_closing_stops_what_outlasts_its_timeout(device):
 
 
 @contextmanager
-def interrupted(when):
-    """Presses Ctrl-C once a condition holds."""
+def interrupted(when, wakes):
+    """Presses Ctrl-C once a condition holds. A signal need not wake the main thread."""
 
     def press():
         wait_until(when)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        receiver = threading.main_thread() if wakes else threading.current_thread()
+        signal.pthread_kill(receiver.ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     presser = threading.Thread(target=press)
@@ -120,12 +121,13 @@ def interrupted(when):
 
 
 @pytest.mark.parametrize("configured", [False, True])
-def test_ctrl_c_stops_a_long_run(device, configured):
+@pytest.mark.parametrize("wakes", [False, True])
+def test_ctrl_c_stops_a_long_run(device, configured, wakes):
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread is interrupted")
     with engine_with(device) as engine:
         function = engine.configure("conv", **ENDLESS | {"input": TensorInfo((1, 1, 1, 1))})
-        with interrupted(when=lambda: device.script.runs):
+        with interrupted(lambda: device.script.runs, wakes):
             function.run(input=ENDLESS["input"]) if configured else engine.conv(**ENDLESS)
         wait_until(lambda: device.script.stops, 10)
         assert engine.gemm([[2]], [[3]]).data == 6
