@@ -19,7 +19,7 @@ LAYERS = {
     "engine": "errors|settings tensors store compile ops graph text importers runtime api",
     "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",
     "engine/importers": "options|bundles|download formats onnx|hub sources",
-    "service": "logs|reply|settings wire client|pipeline http app server|ray_serve cli",
+    "service": "logs|settings wire client|pipeline http app server|ray_serve cli",
 }
 
 OUTSIDE = ("tests", "benchmarks", "examples")

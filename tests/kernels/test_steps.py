@@ -93,7 +93,8 @@ def test_what_cannot_be_quantized_is_refused_by_label(name, value, backend):
 
 
 def concrete_kinds(kind):
-    return set().union(*map(concrete_kinds, kind.__subclasses__())) or {kind}
+    ours = [one for one in kind.__subclasses__() if one.__module__.startswith("gemmserve.")]
+    return set().union(*map(concrete_kinds, ours)) or {kind}
 
 
 def test_every_kind_of_step_has_a_meaning_and_cases():

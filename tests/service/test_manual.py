@@ -16,8 +16,8 @@ from gemmserve.engine.importers.onnx.operators import OPERATORS as ONNX_OPERATOR
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
+from tests.engine.api.test_lstm_converter import FEATURES, float_lstm, state_dict
 from tests.engine.importers.networks import Net
-from tests.engine.ops.test_lstm_converter import FEATURES, float_lstm, state_dict
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
