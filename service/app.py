@@ -10,7 +10,18 @@ from gemmserve.engine.api.core import Core
 from gemmserve.service.http.guard import Guard
 from gemmserve.service.http.middleware import Middleware
 from gemmserve.service.http.router import new_router
-from gemmserve.service.http.routes import docs, models, operators, schemas, status, v2, weights
+from gemmserve.service.http.routes import (
+    cohere,
+    docs,
+    models,
+    openai,
+    operators,
+    schemas,
+    status,
+    tei,
+    v2,
+    weights,
+)
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.settings import ServerSettings, check_variables
 
@@ -27,7 +38,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Middleware
         await asyncio.to_thread(pipeline.close)
 
     router = new_router(lifespan=lifespan, responses=schemas.ERRORS)
-    for resource in (operators, models, v2, weights, status):
+    for resource in (operators, openai, tei, cohere, models, v2, weights, status):
         resource.add_routes(router, pipeline)
     docs.add_routes(router, needs_key=guard.has_keys)
     return Middleware(router, guard, pipeline)

@@ -7,11 +7,11 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from platformdirs import user_data_path
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import GemmserveError, invalid
@@ -33,6 +33,13 @@ _NOT_SETTINGS = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_TEST_|_SKIP_ISAS")
 log = logging.getLogger("gemmserve")
 
 
+def _listed(given: object) -> object:
+    """A variable has commas where a flag is repeated."""
+    if not isinstance(given, str):
+        return given
+    return [item.strip() for item in given.split(",") if item.strip()]
+
+
 class ServerSettings(BaseSettings, EngineSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True)
 
@@ -42,6 +49,11 @@ class ServerSettings(BaseSettings, EngineSettings):
         default_factory=lambda: user_data_path("gemmserve") / "store",
         description="The folder or s3://BUCKET/PREFIX that keeps weights and models. By default, "
         "a folder in the user's data.",
+    )
+    model: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
+        (),
+        description="A hub id or a folder to import, unless NAME is stored already. NAME is by "
+        "default its last part. Repeat the flag for more, or put commas in the variable.",
     )
     preload: str = Field(
         "", description="Names of weights and models, with commas, to load before being ready."
@@ -114,7 +126,7 @@ def check_variables() -> None:
         log.warning("a variable is not a setting, and is ignored", extra={"variable": variable})
 
 
-def read_settings(**flags: str | None) -> ServerSettings:
+def read_settings(**flags: str | list[str] | None) -> ServerSettings:
     """From the flags that were given, and the environment."""
     try:
         given: dict[str, Any] = {name: text for name, text in flags.items() if text is not None}

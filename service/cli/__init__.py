@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.cli import bench, devices, gemm, push, serve, tune
+from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,7 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (serve.serve, push.push, gemm.gemm, devices.devices, bench.bench, tune.tune):
+_COMMANDS = serve.serve, push.push, embed.embed, gemm.gemm, devices.devices, bench.bench, tune.tune
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""`gemmserve push`: uploads a file to a server's store."""
+"""`gemmserve push`: uploads weights or a model to a server's store."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import mmap
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.importers.download import hub_id_of
+from gemmserve.engine.importers.options import Precision
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.service.cli.progress import progress_bar
+from gemmserve.service.cli.progress import progress_bar, waiting
 from gemmserve.service.client import calls
 from gemmserve.service.client.blocking import Session
 from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
@@ -20,15 +22,20 @@ from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
 
 def push(
     name: Annotated[str, typer.Argument(help="What requests will call it.")],
-    file: Annotated[
-        Path,
+    source: Annotated[
+        str,
         typer.Argument(
-            exists=True,
-            dir_okay=False,
-            help="A .onnx model, or weights as .npy, .safetensors or JSON.",
+            help="A text model's folder or hub id (owner/name[@revision]), a .onnx model, or "
+            "weights as .npy, .safetensors or JSON."
         ),
     ],
     url: Annotated[str, typer.Option(help="The server.")] = DEFAULT_URL,
+    precision: Annotated[
+        str, typer.Option(help="Of a text model: int8, float32, or auto for int8 where faithful.")
+    ] = "auto",
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="A text model cuts texts that are over its limit.")
+    ] = False,
     scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,
     zero_point: Annotated[str | None, typer.Option(help="Likewise.")] = None,
     axis: Annotated[
@@ -38,16 +45,28 @@ def push(
 ) -> None:
     """Upload weights or a model, and print the digest.
 
-    An API key is read from GEMMSERVE_API_KEY.
+    A text model is fetched and converted here. An API key is read from GEMMSERVE_API_KEY.
     """
     given = {"scale": scale, "zero_point": zero_point, "axis": axis, "quantize": quantize}
-    if file.suffix.lower() != ".onnx":
-        call = calls.put_file("weights", name, [_map(file)], **given)
-    elif any(value is not None for value in given.values()):
-        raise GemmserveError("a model takes no quantization options; quantize it beforehand")
-    else:
-        call = calls.put_model(name, file)
-    print(_upload(url, call))
+    path = Path(source).expanduser()
+    with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
+        if path.is_file() and path.suffix.lower() != ".onnx":
+            if truncate or precision != "auto":
+                raise GemmserveError("--precision and --truncate are for a folder or a hub id")
+            call = calls.put_file("weights", name, [_map(path)], **given)
+        elif (path.exists() or hub_id_of(source)) and any(
+            one is not None for one in given.values()
+        ):
+            raise GemmserveError(
+                "a model takes no quantization options; a text model has --precision"
+            )
+        else:
+            session.send(calls.devices())  # a wrong URL or key should show before the long work
+            with waiting("Fetching and converting the model"):
+                call = calls.put_model(
+                    name, source, precision=cast(Precision, precision), truncate=truncate
+                )
+        print(_upload(session, call))
 
 
 def _map(path: Path) -> Bytes:
@@ -57,12 +76,12 @@ def _map(path: Path) -> Bytes:
         return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
-def _upload(url: str, call: calls.Call[str]) -> str:
+def _upload(session: Session, call: calls.Call[str]) -> str:
     from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    endpoint, size = Endpoint(url, api_key=None, timeout=600, retries=3), call.size
-    with progress_bar(*columns) as bar, closing(Session(endpoint)) as session:
+    size = call.size
+    with progress_bar(*columns) as bar:
         task = bar.add_task("Uploading", total=size)
 
         def show(sent: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import ByteSize
@@ -12,8 +12,11 @@ from pydantic.fields import FieldInfo
 
 from gemmserve.service.settings import ServerSettings, read_settings
 
+_SOURCES = tuple[str, ...]
+_FLAG_TYPES: dict[object, Any] = {bool: bool, _SOURCES: list[str]}
 
-def serve(**flags: str | None) -> None:
+
+def serve(**flags: str | list[str] | None) -> None:
     """Serve over HTTP.
 
     Each flag can also be set by a variable, such as GEMMSERVE_PORT.
@@ -30,11 +33,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         help=f"{field.description}  [default: {shown}]" if shown else field.description,
         metavar=_placeholder(field),
     )
-    annotation = (
-        Annotated[bool | None, option]
-        if field.annotation is bool
-        else Annotated[str | None, option]
-    )
+    annotation = Annotated[_FLAG_TYPES.get(field.annotation, str) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
@@ -42,6 +41,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _placeholder(field: FieldInfo) -> str:
     kinds: dict[object, str] = {ByteSize: "SIZE", int: "N", int | None: "N", float: "N"}
+    kinds[_SOURCES] = "[NAME=]SOURCE"
     return "FILE" if field.annotation == Path | None else kinds.get(field.annotation, "TEXT")
 
 
@@ -54,6 +54,6 @@ def _shown(default: object) -> str:
 
 
 _FIELDS = sorted(
-    ServerSettings.model_fields.items(), key=lambda item: item[0] not in ("host", "port")
+    ServerSettings.model_fields.items(), key=lambda item: item[0] not in ("model", "host", "port")
 )
 serve.__signature__ = inspect.Signature([_parameter(*item) for item in _FIELDS])  # type: ignore[attr-defined]

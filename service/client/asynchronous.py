@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
-from typing import Any, Concatenate, Self
+from typing import Any, Concatenate, Self, cast
 
 import httpcore2
 import httpx2
 
 from gemmserve.engine.api.methods import AsyncOperatorMethods
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
-from gemmserve.service.client import calls
-from gemmserve.service.client.calls import Arguments, Call, Result
+from gemmserve.service.client import calls, text_calls
+from gemmserve.service.client.calls import Arguments, Call, Calls, Result
 from gemmserve.service.client.endpoint import (
     DEFAULT_URL,
     ONE_CONNECTION,
@@ -26,6 +27,18 @@ from gemmserve.service.client.retries import BROKEN, Attempts
 
 _MAX_CONNECTIONS = 128  # further calls wait, so that a large `gather` cannot overload a server
 _REFUSAL_WAIT = 1.0  # seconds within which a server refuses a request by its head
+
+
+def _text_method(
+    make: Callable[Arguments, Calls[Result]],
+) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
+    async def method(
+        self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        return await self._session.send_all(make(*args, **kwargs))
+
+    calls.document(method, make)
+    return method
 
 
 class AsyncClient(AsyncOperatorMethods):
@@ -45,6 +58,10 @@ class AsyncClient(AsyncOperatorMethods):
         self._session = AsyncSession(Endpoint(url, api_key, timeout, retries))
         self.weights = AsyncWeights(self._session)
         self.models = AsyncModels(self._session)
+
+    embed = _text_method(text_calls.embed)
+    rerank = _text_method(text_calls.rerank)
+    classify = _text_method(text_calls.classify)
 
     async def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -89,9 +106,21 @@ class AsyncSession:
                     pause = attempts.after_break(error, was_idle)
                 else:
                     if attempts.succeeded(answer):
+                        call.heed(answer.headers)
                         return call.read(answer.body)
                     pause = attempts.after_refusal(answer)
                 await asyncio.sleep(pause)
+
+    async def send_all(self, several: Calls[Result]) -> Result:
+        try:
+            call = next(several)
+            while True:
+                try:
+                    call = several.send(await self.send(call))
+                except GemmserveError as error:
+                    call = several.throw(error)
+        except StopIteration as end:
+            return cast(Result, end.value)
 
     async def close(self) -> None:
         self._follow_loop()

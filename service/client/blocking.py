@@ -6,14 +6,15 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from typing import Any, Concatenate, Self
+from typing import Any, Concatenate, Self, cast
 
 import httpx2
 
 from gemmserve.engine.api.methods import OperatorMethods
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
-from gemmserve.service.client import calls
-from gemmserve.service.client.calls import Arguments, Call, Result
+from gemmserve.service.client import calls, text_calls
+from gemmserve.service.client.calls import Arguments, Call, Calls, Result
 from gemmserve.service.client.endpoint import (
     DEFAULT_URL,
     ONE_CONNECTION,
@@ -23,6 +24,16 @@ from gemmserve.service.client.endpoint import (
     Progress,
 )
 from gemmserve.service.client.retries import BROKEN, Attempts
+
+
+def _text_method(
+    make: Callable[Arguments, Calls[Result]],
+) -> Callable[Concatenate[Client, Arguments], Result]:
+    def method(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._session.send_all(make(*args, **kwargs))
+
+    calls.document(method, make)
+    return method
 
 
 class Client(OperatorMethods):
@@ -44,6 +55,10 @@ class Client(OperatorMethods):
         self._session = Session(Endpoint(url, api_key, timeout, retries))
         self.weights = RemoteWeights(self._session)
         self.models = RemoteModels(self._session)
+
+    embed = _text_method(text_calls.embed)
+    rerank = _text_method(text_calls.rerank)
+    classify = _text_method(text_calls.classify)
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -89,9 +104,21 @@ class Session:
                 pause = attempts.after_break(error, was_idle)
             else:
                 if attempts.succeeded(answer):
+                    call.heed(answer.headers)
                     return call.read(answer.body)
                 pause = attempts.after_refusal(answer)
             time.sleep(pause)
+
+    def send_all(self, several: Calls[Result]) -> Result:
+        try:
+            call = next(several)
+            while True:
+                try:
+                    call = several.send(self.send(call))
+                except GemmserveError as error:
+                    call = several.throw(error)
+        except StopIteration as end:
+            return cast(Result, end.value)
 
     def close(self) -> None:
         with suppress(IndexError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 from urllib.parse import quote, urlencode
@@ -18,12 +18,14 @@ from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.importers.bundles import is_bundle
+from gemmserve.engine.importers.options import ImportOptions, Precision
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
 from gemmserve.engine.tensors.operands import TensorLike, lower_keys, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
+from gemmserve.engine.text.card import TextCard
 from gemmserve.service.wire import media, safetensors
 
 Arguments = ParamSpec("Arguments")
@@ -38,17 +40,21 @@ class Call(NamedTuple, Generic[Result]):
     read: Callable[[memoryview], Result]  # the body of a successful answer
     body: Sequence[Bytes] = ()
     headers: Mapping[str, str] = {}
+    heed: Callable[[Mapping[str, str]], None] = lambda headers: None  # of a successful answer
 
     @property
     def size(self) -> int:
         return sum(map(len, self.body))
 
 
-def document(method: Any, make: Callable[..., Call[Any]]) -> None:
+Calls = Generator[Call[Any], Any, Result]  # several, each of which is sent what the last one gave
+
+
+def document(method: Any, make: Callable[..., object]) -> None:
     """Gives a client's method the name, parameters and docstring of what makes its call."""
     signature = inspect.signature(make)
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    result = signature.return_annotation.removeprefix("Call[").removesuffix("]")
+    result = signature.return_annotation.partition("[")[2].removesuffix("]")
     method.__signature__ = inspect.Signature(
         [this, *signature.parameters.values()], return_annotation=result
     )
@@ -125,17 +131,29 @@ def delete_weights(name: str, *, if_match: str | None = None) -> Call[None]:
 
 
 def put_model(
-    name: str, model: ModelSource, *, if_match: str | None = None, if_none_match: str | None = None
+    name: str,
+    model: ModelSource,
+    *,
+    precision: Precision = "auto",
+    truncate: bool = False,
+    if_match: str | None = None,
+    if_none_match: str | None = None,
 ) -> Call[str]:
-    """Stores an ONNX file, given its path or its bytes, and returns the digest."""
-    headers, body = _conditions(if_match, if_none_match), model_pieces(model)
+    """Stores a model, and returns its digest.
+
+    It is a text model's hub id or folder, which is fetched and converted here, or an ONNX file's
+    path or bytes.
+    """
+    check_name(name)
+    headers = _conditions(if_match, if_none_match)
+    body = model_pieces(model, ImportOptions(precision, truncate))
     if is_bundle(body[0]):
         headers["Content-Type"] = media.SAFETENSORS
     return put_file("models", name, body)._replace(headers=headers)
 
 
 def get_model(name: str) -> Call[bytes]:
-    """The ONNX file."""
+    """The file that was stored, or for a model of several, a bundle that `put` takes."""
     return Call("GET", _model_path(name), bytes, headers={"Accept": media.BINARY})
 
 
@@ -202,7 +220,8 @@ def _read_model_info(answer: memoryview) -> ModelInfo:
             for key, spec in fields[side].items()
         }
     steps = (StepInfo(**step | {"shape": tuple(step["shape"])}) for step in fields["steps"])
-    return ModelInfo(**fields | {"steps": tuple(steps)})
+    card = fields.get("text") and TextCard(**fields["text"])
+    return ModelInfo(**fields | {"steps": tuple(steps), "text": card})
 
 
 def _model_path(reference: str, field: str = "name") -> str:

@@ -83,6 +83,8 @@ class Attempts:
     def _error(self, answer: Answer) -> GemmserveError:
         with suppress(orjson.JSONDecodeError, KeyError, TypeError):
             fields = orjson.loads(answer.body)
+            if isinstance(inner := fields["error"], dict):  # in OpenAI's form
+                fields = {"error": inner["message"], "code": inner["code"], "field": inner["param"]}
             cure = "; set GEMMSERVE_API_KEY, or pass api_key" * (answer.status == 401)
             return GemmserveError(fields["error"] + cure, fields["code"], fields["field"])
         # Not ours: a proxy's, or another server's.

@@ -34,6 +34,8 @@ STATUS = {
     "store_full": 507,
 }
 INVALID = 422  # every other code
+_OPENAI_PATHS = ("/v1/embeddings", "/v1/models")
+_TEI_PATHS = ("/embed", "/rerank", "/predict", "/similarity", "/tokenize", "/info")
 
 log = logging.getLogger("gemmserve")
 
@@ -53,9 +55,18 @@ def explain(error: BaseException) -> GemmserveError:
     return GemmserveError(message, "internal")
 
 
-def error_reply(error: GemmserveError, retry_after: int = 1) -> Reply:
+def error_reply(error: GemmserveError, retry_after: int = 1, path: str = "") -> Reply:
+    """On the paths of others' protocols, it has the form that their clients read."""
     status = STATUS.get(error.code, INVALID)
-    reply = json_reply({"error": str(error), "code": error.code, "field": error.field}, status)
+    body: dict[str, object] = {"error": str(error), "code": error.code, "field": error.field}
+    if path.startswith(_OPENAI_PATHS):
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        fields = {"message": str(error), "type": kind, "param": error.field, "code": error.code}
+        body = {"error": fields}
+    elif path in _TEI_PATHS:
+        ours = "Overloaded" if status == 503 else "Backend"
+        body["error_type"] = "Validation" if status < 500 else ours
+    reply = json_reply(body, status)
     if status == 503:
         reply.raw_headers.append((b"retry-after", b"%d" % retry_after))
     if status == 401:

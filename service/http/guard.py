@@ -28,7 +28,7 @@ log = logging.getLogger("gemmserve")
 
 class Guard:
     def __init__(self, settings: ServerSettings, open_paths: Iterable[str]) -> None:
-        """`open_paths` need no key."""
+        """`open_paths` need no key to be read."""
         self._key_file = settings.api_key_file
         self._keys = _read_keys(self._key_file)
         self._open_paths = frozenset(open_paths)
@@ -52,7 +52,7 @@ class Guard:
             raise GemmserveError("requests from other sites' pages are refused", "forbidden")
         if not self._keys:
             exchange.rights = RIGHTS
-        elif exchange.scope["path"] not in self._open_paths:
+        elif exchange.method in _NEEDED or exchange.scope["path"] not in self._open_paths:
             exchange.rights = self._rights_of(exchange.fields.get(b"authorization", b""))
             if needed := _NEEDED.get(exchange.method):
                 exchange.require(needed, exchange.method)

@@ -55,7 +55,7 @@ class Middleware:
             await self.router(scope, receive, send)
             reply = exchange.reply
         except (Exception, asyncio.CancelledError) as error:
-            reply, code = _refuse(error, self.pipeline)
+            reply, code = _refuse(error, self.pipeline, scope["path"])
             call.label, call.kernel = call.label or "other", ""
             call.release()
         reply.raw_headers += (*exchange.reply_headers, (b"x-request-id", identifier), *_ran(call))
@@ -77,21 +77,21 @@ class Middleware:
         return self._id_pattern % next(self._serials)
 
 
-def _refuse(error: BaseException, pipeline: Pipeline) -> tuple[Reply, str]:
+def _refuse(error: BaseException, pipeline: Pipeline, path: str) -> tuple[Reply, str]:
     explained = explain(error)
-    return error_reply(explained, pipeline.retry_after()), explained.code
+    return error_reply(explained, pipeline.retry_after(), path), explained.code
 
 
 def _ran(call: Call) -> list[tuple[bytes, bytes]]:
-    if not call.kernel:
-        return []
-    headers = [
-        (b"gemmserve-device", call.device.encode()),
-        (b"gemmserve-kernel", call.kernel.encode()),
-        (b"server-timing", _TIMING % tuple([seconds * 1000 for seconds in call.seconds])),
-    ]
-    if call.digest:
+    headers = [(b"gemmserve-model", call.model.encode())] if call.model else []
+    if call.digest and (call.kernel or call.model):
         headers.append((b"gemmserve-digest", call.digest.encode()))
+    if call.kernel:
+        headers += [
+            (b"gemmserve-device", call.device.encode()),
+            (b"gemmserve-kernel", call.kernel.encode()),
+            (b"server-timing", _TIMING % tuple([seconds * 1000 for seconds in call.seconds])),
+        ]
     return headers
 
 

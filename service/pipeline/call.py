@@ -32,6 +32,8 @@ class Call:
         self.arrived = time.perf_counter()
         self.deadline = math.inf  # by the same clock
         self.label: str | None = None  # its `operator` in the metrics; None is not counted
+        self.model = ""  # a stored model's name, and never just what a request says
+        self.tokens = 0  # that a text model has run
         self.device = "none"
         self.kernel = ""  # the one that did most of the work, once a job has run
         self.digest = ""  # of the model and the stored weights that ran, in that order

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label ever holds a shape, a name or a path, so their number is bounded."""
+"""Prometheus metrics. No label holds what a request says, so their number is bounded."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ _BOUNDS = [*(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 
 _PENDING = 256
 
 
+def _labels(*values: object) -> list[str]:
+    """The last is `model`, which only requests for a text model have."""
+    return [str(value) for value in values if value != ""]
+
+
 class _StageHistograms:
     """Sorts observations in bulk. One by one, they cost a tenth of a small request."""
 
@@ -41,11 +46,12 @@ class _StageHistograms:
         self._sums += seconds.sum(axis=0)
         self.pending.clear()
 
-    def add_to(self, family: HistogramMetricFamily, operator: str) -> None:
+    def add_to(self, family: HistogramMetricFamily, operator: str, model: str) -> None:
         self.settle()
         bounds = [floatToGoString(bound) for bound in _BOUNDS]  # type: ignore[no-untyped-call]
         for stage, counts, total in zip((*STAGES, "total"), self._counts, self._sums, strict=True):
-            family.add_metric([operator, stage], list(zip(bounds, counts, strict=True)), total)
+            buckets = list(zip(bounds, counts, strict=True))
+            family.add_metric(_labels(operator, stage, model), buckets, total)
 
 
 class Metrics(Collector):
@@ -55,36 +61,48 @@ class Metrics(Collector):
         self._core = core
         self._budget = budget
         self.registry = CollectorRegistry()
-        self._requests: Counter[tuple[str, str, int]] = Counter()
-        self._seconds: defaultdict[str, _StageHistograms] = defaultdict(_StageHistograms)
+        self._requests: Counter[tuple[str, str, int, str]] = Counter()
+        self._tokens: Counter[str] = Counter()
+        self._seconds: defaultdict[tuple[str, str], _StageHistograms] = defaultdict(
+            _StageHistograms
+        )
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def count(self, operator: str, device: str, status: int) -> None:
-        self._requests[operator, device, status] += 1
+    def count(self, operator: str, model: str, device: str, status: int) -> None:
+        self._requests[operator, device, status, model] += 1
 
-    def observe(self, operator: str, seconds: list[float]) -> None:
+    def count_tokens(self, model: str, tokens: int) -> None:
+        self._tokens[model] += tokens
+
+    def observe(self, operator: str, model: str, seconds: list[float]) -> None:
         """`seconds` has an entry for each of STAGES."""
-        histograms = self._seconds[operator]
+        histograms = self._seconds[operator, model]
         histograms.pending.append(seconds)
         if len(histograms.pending) == _PENDING:
             histograms.settle()
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
-            "gemmserve_requests", "Requests, by HTTP status.", labels=["operator", "device", "code"]
+            "gemmserve_requests",
+            "Requests, by HTTP status.",
+            labels=["operator", "device", "code", "model"],
         )
         for labels, count in self._requests.items():
-            requests.add_metric([str(label) for label in labels], count)
+            requests.add_metric(_labels(*labels), count)
         yield requests
         seconds = HistogramMetricFamily(
             "gemmserve_request_seconds",
             "Time in each stage of a successful request, and in total.",
-            labels=["operator", "stage"],
+            labels=["operator", "stage", "model"],
         )
-        for operator, histograms in self._seconds.items():
-            histograms.add_to(seconds, operator)
+        for names, histograms in self._seconds.items():
+            histograms.add_to(seconds, *names)
         yield seconds
+        tokens = CounterMetricFamily("gemmserve_tokens", "Tokens that were run.", labels=["model"])
+        for model, count in self._tokens.items():
+            tokens.add_metric([model], count)
+        yield tokens
         yield from self._engine_metrics()
 
     def _engine_metrics(self) -> Iterator[Metric]:

@@ -19,6 +19,7 @@ from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.pipeline.call import Call, Departure, overloaded
+from gemmserve.service.pipeline.first_import import import_once, read_sources
 from gemmserve.service.pipeline.jobs import Jobs
 from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.metrics import Metrics
@@ -35,15 +36,21 @@ _LONGEST_RETRY_AFTER = 10  # seconds
 class Pipeline:
     def __init__(self, settings: ServerSettings, core: Core | None = None) -> None:
         """Starts the devices, unless it is given a `core`. Either way, `close` closes them."""
-        names = read_names(settings.preload)
+        names, sources = read_names(settings.preload), read_sources(settings.model)
         self.settings = settings
         self.core = core or Core(settings)
+        try:
+            for name, source in sources.items():
+                import_once(self.core, name, source)
+        except BaseException:
+            self.core.close()
+            raise
         self.budget = Budget(settings.max_in_flight_size)
         self.threads = {kind: Threads(kind, settings.max_queue) for kind in Work}
         self.metrics = Metrics(self.core, self.budget)
         self.is_draining: Callable[[], bool] = lambda: False  # a server puts its own here
         self._jobs = Jobs(self.core.manager)
-        self._preload = Preload(self.core, names)
+        self._preload = Preload(self.core, [*names, *sources])
 
     def begin(self, departure: Departure) -> Call:
         return Call(self.budget, self.threads, departure)
@@ -105,9 +112,11 @@ class Pipeline:
     def count(self, call: Call, status: int) -> None:
         """`status` is the `code` in the metrics. Once the answer is sent, `release` the call."""
         if call.label:
-            self.metrics.count(call.label, call.device, status)
+            self.metrics.count(call.label, call.model, call.device, status)
             if call.kernel:
-                self.metrics.observe(call.label, call.seconds)
+                self.metrics.observe(call.label, call.model, call.seconds)
+                if call.tokens:
+                    self.metrics.count_tokens(call.model, call.tokens)
 
     def retry_after(self) -> int:
         """Seconds for a refused client to stay away: as long as the work that is here will take."""

@@ -18,11 +18,14 @@ class Work(Enum):
     CODEC = auto()  # decoding bodies and encoding answers
     BULK = auto()  # those so large that they hold the interpreter, and much memory, for long
     PLAN = auto()
+    QUERY = auto()  # tokenizing a few short texts
+    TEXTS = auto()  # tokenizing any more
     UPLOAD = auto()  # importing, hashing and writing weights and models
     STORE = auto()  # all other use of the store and the disk
 
 
 THREADS = {Work.CODEC: 2, Work.BULK: 1, Work.PLAN: 2, Work.UPLOAD: 4, Work.STORE: 4}
+THREADS |= {Work.QUERY: 2, Work.TEXTS: 2}
 
 
 class Threads:

@@ -17,6 +17,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.engine.text.card import TextCard
 from gemmserve.service.http import etags, uploads
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
@@ -50,6 +51,7 @@ class StoredModel(BaseModel):
     batched: bool = Field(description="Whether concurrent requests can run as one.")
     device: str | None = Field(description="Where one sample would run.")
     steps: list[StepInfo] = Field(description="What runs there. An upload's answer has none.")
+    text: TextCard | None = Field(description="Of a text model, which has no inputs or outputs.")
 
 
 class ModelList(BaseModel):
@@ -155,4 +157,4 @@ def _describe(info: ModelInfo) -> dict[str, Any]:
     fields = asdict(info)
     for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
         spec["dtype"] = spec["dtype"].name
-    return fields
+    return fields | {"text": info.text and info.text.model_dump()}
