@@ -11,25 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve.__main__ import main as entry_point
-from gemmserve.service.cli import bench, main
+from gemmserve.service.cli import bench
 from gemmserve.service.cli.push import push
 from gemmserve.service.settings import read_settings
 from tests.engine.importers.networks import float_model
 from tests.serving import server_process
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Runs the command here, and returns what it printed or the message that it failed with."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gemmserve", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or capsys.readouterr().out
-
-    return run
 
 
 def test_gemm_on_files(run):
