@@ -21,9 +21,12 @@ services:
       # These are passed on if they are set, in the shell or in .env.
       GEMMSERVE_API_KEY:
       GEMMSERVE_ALLOWED_HOSTS:
+      GEMMSERVE_MODEL:
       GEMMSERVE_PRELOAD:
       GEMMSERVE_THREADS:
       GEMMSERVE_MEMORY_BUDGET:
+      HF_TOKEN:
+      HF_ENDPOINT:
       AWS_ENDPOINT_URL:
       AWS_REGION:
       AWS_ACCESS_KEY_ID:

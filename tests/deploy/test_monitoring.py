@@ -9,6 +9,7 @@ import yaml
 
 from tests.deploy.rig import DEPLOY, Rig, answers, http
 from tests.sharing import shared_folder
+from tests.text_models import text_model
 
 PROMETHEUS, ADDRESS, KEY = "http://127.0.0.1:9090", "192.0.2.10", "not-a-secret"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/gemmserve.json").read_text())
@@ -51,7 +52,9 @@ def scraped(tmp_path_factory, request):
     with Rig(folder := tmp_path_factory.mktemp("monitoring")) as rig:
         rig.resolve({"gemmserve-all": [ADDRESS]})
         start_prometheus(rig, request.param)
-        rig.serve("server", ADDRESS, {"GEMMSERVE_STORE": str(folder / "store"), **request.param})
+        model = text_model(folder / "tiny")
+        settings = {"GEMMSERVE_STORE": str(folder / "store"), "GEMMSERVE_MODEL": str(model)}
+        rig.serve("server", ADDRESS, settings | request.param)
         rig.wait(lambda: answers(f"{PROMETHEUS}/-/ready"))
 
         key = {"Authorization": f"Bearer {KEY}"}
@@ -59,7 +62,8 @@ def scraped(tmp_path_factory, request):
         def has_rates():
             for b in ([[2]], "missing"):
                 http.post(f"http://{ADDRESS}:8000/gemm", json={"a": [[1]], "b": b}, headers=key)
-            return query("rate(gemmserve_requests_total[1m]) > 0")
+            http.post(f"http://{ADDRESS}:8000/embed", json={"inputs": "a cat"}, headers=key)
+            return query("rate(gemmserve_tokens_total[1m]) > 0")
 
         rig.wait(has_rates)
         yield rig

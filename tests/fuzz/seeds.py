@@ -1,15 +1,20 @@
 """Valid requests in every encoding, from which the fuzzers start."""
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from gemmserve import Tensor
 from gemmserve.engine.compile.operator import tensor_fields
+from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.sources import model_pieces
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.wire import media, npy, safetensors
 from tests.fuzz.models import MODELS
 from tests.fuzz.subject import Request
+from tests.text_models import text_model
 
 BOUNDARY = b"--frontier"
 _FORM = {"content-type": f"{media.MULTIPART}; boundary=frontier"}
@@ -36,6 +41,12 @@ def _form(parts):
     return body + BOUNDARY + b"--\r\n"
 
 
+def _text_model(**options):
+    with TemporaryDirectory() as name:
+        folder = text_model(Path(name), **options)
+        return b"".join(model_pieces(folder, ImportOptions("float32")))
+
+
 _GROUP = _weights(
     w=Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], axis=1),
     f=Tensor(_RNG.integers(-128, 128, (4, 4, 3, 3), np.int8), 0.01),
@@ -45,6 +56,8 @@ UPLOADS = [
     Request("PUT /weights/g", {}, _GROUP),
     Request("PUT /models/dense", {}, MODELS["dense"]),
     Request("PUT /models/pools", {}, MODELS["pools"]),
+    Request("PUT /models/a", _BINARY, _text_model(prompts={"x": "query: "})),
+    Request("PUT /models/b", _BINARY, _text_model(labels=["relevant"])),
 ]
 
 _OUTPUT = {"dtype": "uint8", "scale": 0.5, "zero_point": 3}
@@ -166,7 +179,30 @@ def _v2():
     yield Request("POST /v2/models/pools/versions/1/infer", headers, text.encode() + bytes(72))
 
 
+def _texts():
+    texts = ["a cat", "", "é 😀\0 שלום"]
+    options = {"truncate": True, "truncation_direction": "left", "device": "cpu"}
+    embedding = {"model": "a", "prompt_name": "x", "dimensions": 5, "normalize": False}
+    for path, fields in [
+        ("/v1/embeddings", {"input": texts, "encoding_format": "float"} | embedding),
+        ("/v1/embeddings", {"input": "a " * 200, "encoding_format": "base64"} | options),
+        ("/v1/rerank", {"query": "a", "documents": [{"text": "a"}], "return_documents": True}),
+        ("/v2/rerank", {"query": "a", "documents": texts, "top_n": 2, "max_tokens_per_doc": 999}),
+        ("/embed", {"inputs": texts} | embedding),
+        ("/rerank", {"query": "a", "texts": texts, "raw_scores": True, "return_text": True}),
+        ("/predict", {"inputs": [["a"], texts[:2]], "model": "b"} | options),
+        ("/predict", {"inputs": texts[:2], "parameters": {}}),
+        (
+            "/similarity",
+            {"inputs": {"source_sentence": "a", "sentences": texts}, "parameters": options},
+        ),
+        ("/tokenize?model=a", {"inputs": texts, "add_special_tokens": False, "prompt_name": "x"}),
+    ]:
+        yield Request(f"POST {path}", {}, json.dumps(fields).encode())
+
+
 SEEDS = {
+    "texts": [*_texts()],
     "json": [*_json()],
     "multipart": [*_multipart()],
     "npy": [*_npy_files()],

@@ -58,7 +58,11 @@ class Subject:
         assert time.process_time() - start < _SLOW, "it took too long"
         assert status == 200 or 400 <= status < 500, body
         if status != 200:
-            assert json.loads(body).keys() == {"error", "code", "field"}, body
+            error = json.loads(body)
+            if request.line.startswith("POST /v1/embeddings"):
+                assert error["error"].keys() == {"message", "type", "param", "code"}, body
+            else:
+                assert error.keys() - {"error_type"} == {"error", "code", "field"}, body
             assert len(body) < _LONGEST_ERROR, body
         return status, body
 

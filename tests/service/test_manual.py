@@ -18,6 +18,8 @@ from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
 from tests.engine.api.test_lstm_converter import FEATURES, float_lstm, state_dict
 from tests.engine.importers.networks import Net
+from tests.service.text_serving import copy_models
+from tests.serving import serving
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -72,10 +74,29 @@ def test_the_page_on_the_lstm(server):
     assert np.allclose(names["y"], float_lstm(state_dict(), signal)[320:], atol=0.05)
 
 
+def test_the_page_on_text_models(local, tmp_path, monkeypatch, capsys):
+    """Tiny models stand in for those of the hub."""
+    from huggingface_hub import close_session
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    code, names = "".join(snippets("docs/text.md", "python")), {}
+    with serving(tmp_path) as served:
+        copy_models(local, served.client, "reranker", "sentiment")
+        served.client.models.put("all-MiniLM-L6-v2", local.models.get("embedder"))
+        curl_commands("docs/text.md", served)
+        exec(code.replace("localhost:8000", served.url.removeprefix("http://")), names)
+        names["client"].close()
+        names["langchain"].client._client.close()
+        names["ranker"]._client_wrapper.httpx_client.httpx_client.close()
+        close_session()
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
 def test_no_page_has_snippets_that_nothing_runs():
     runs = {
-        "```python": {"README.md", "python.md", "models.md", "qlstm.md"},
-        "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md"},
+        "```python": {"README.md", "python.md", "models.md", "qlstm.md", "text.md"},
+        "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md", "text.md"},
     }
     for mark, pages in runs.items():
         assert {page.name for page in PAGES if mark in page.read_text()} == pages

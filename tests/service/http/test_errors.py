@@ -268,5 +268,5 @@ def test_unknown_routes_get_our_errors(server):
     assert "-F a=@a.npy" in server.http.post("/gemm", json=FLOATS | {"a": "a.npy"}).json()["error"]
     response = server.http.get("/gemm")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
-    assert server.http.post("/weights/w").headers["allow"] == "DELETE, GET, PUT"
+    assert server.http.post("/weights/w").headers["allow"] == "DELETE, GET, PATCH, PUT"
     assert response.json()["code"] == "method_not_allowed"
