@@ -1,29 +1,22 @@
-"""Stores sentence embeddings as int8, and answers float queries with `top_k`.
+"""Embeds sentences, stores them as int8, searches them with `top_k`, and reranks the best.
 
     make example ARGS=search_sentences
 
 The sentences are those of Python's language reference, which comes with Python. Some are held out
-as queries, to measure how many of float32's ten best matches the server finds.
+as queries, to measure how many of float32's ten best matches the stored rows give.
 """
 
 from __future__ import annotations
 
-import os
 import re
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from examples.common import announce, command_line, connected
 
-Array = NDArray[Any]
-
-MODEL = "Xenova/all-MiniLM-L6-v2"
-QUERIES, K = 300, 10
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERIES, AT_ONCE, CANDIDATES, K = 300, 1000, 30, 10
 
 
 def reference_sentences() -> list[str]:
@@ -34,46 +27,38 @@ def reference_sentences() -> list[str]:
     return [prose[index] for index in np.random.default_rng(0).permutation(len(prose))]
 
 
-class Encoder:
-    def __init__(self) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import
-        import onnxruntime
-
-        self._session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-
-    def __call__(self, sentences: list[str]) -> Array:
-        """Unit vectors, one a row."""
-        vectors = np.array([self._mean_of_tokens(sentence) for sentence in sentences])
-        units: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-        return units
-
-    def _mean_of_tokens(self, sentence: str) -> Any:
-        encoding = self._tokenizer.encode(sentence)
-        ids = np.array(encoding.ids, np.int64)[None, : sum(encoding.attention_mask)]
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-        return self._session.run(None, feed)[0][0].mean(axis=0)
-
-
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("question", nargs="?", default="How do I catch several exceptions?")
     options = parser.parse_args()
+    question, device, sentences = options.question, options.device, reference_sentences()
+    held_out, stored = sentences[:QUERIES], sentences[QUERIES:]
 
     with connected(options.url) as client:
-        announce(f"Embedding the sentences with {MODEL}")
-        encode, sentences = Encoder(), reference_sentences()
-        stored = sentences[QUERIES:]
-        rows, queries = encode(stored), encode([options.question, *sentences[:QUERIES]])
-        client.weights.put("sentences", rows, quantize="int8", axis=0)
-        best = client.gemm(queries, "sentences", transpose_b=True, top_k=K, device=options.device)
+        for name, source in ("example-embedder", EMBEDDER), ("example-reranker", RERANKER):
+            if name not in client.models.list():
+                announce(f"Importing {source}")
+                client.models.put(name, source, precision="int8")
 
-    scores, indices = best["output"].data, best["indices"].data
-    print(options.question)
-    for score, index in zip(scores[0, :3], indices[0, :3], strict=True):
-        print(f"  {score:.3f}  {stored[index]}")
-    exact = np.argsort(-(queries[1:] @ rows.T), axis=1)[:, :K]
-    recall = np.mean([np.isin(*pair) for pair in zip(exact, indices[1:], strict=True)])
+        announce(f"Embedding {len(stored)} sentences")
+        first = client.embed("example-embedder", stored[:AT_ONCE], device=device)
+        client.weights.put("sentences", first, quantize="int8", axis=0)
+        later = client.embed("example-embedder", stored[AT_ONCE:], device=device)
+        client.weights.append("sentences", later)
+
+        # The vectors have the length 1, so their products are cosines.
+        queries = client.embed("example-embedder", [question, *held_out], device=device)
+        best = client.gemm(queries, "sentences", transpose_b=True, top_k=CANDIDATES, device=device)
+        indices = best["indices"].data
+
+        candidates = [stored[index] for index in indices[0]]
+        ranked = client.rerank("example-reranker", question, candidates, top_k=3, device=device)
+
+    print(question)
+    for index, score in ranked:
+        print(f"  {score:.3f}  {candidates[index]}")
+    exact = np.argsort(-(queries[1:] @ np.vstack([first, later]).T), axis=1)[:, :K]
+    recall = np.mean([np.isin(*pair) for pair in zip(exact, indices[1:, :K], strict=True)])
     print(f"recall@{K} against float32: {recall:.4f} ({QUERIES} queries, {len(stored)} sentences)")
 
 

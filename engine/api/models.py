@@ -75,23 +75,14 @@ class Models:
         record = self._record(name)
         info = self._signature(record)
         try:
-            if (plan := self._sample_plan(record, name)) is None:
-                return info
-            device, compiled = self._manager.prepare(plan)
+            if (plan := self._sample_plan(record, name)) is not None:
+                info = self._with_steps(info, plan)
         except GemmserveError as error:
             guessed = any(DYNAMIC in spec.shape[1:] for spec in info.inputs.values())
-            if record.current and guessed and error.code == "too_large":
-                return info
-            if record.current:
+            if record.current and not (guessed and error.code == "too_large"):
                 raise
-        if not record.current:  # the plan may be that of its successor
-            return self.describe(name)
-        kernels = compiled.executable.kernels
-        steps = tuple(
-            StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
-            for s, kernel in zip(plan.program.steps, kernels, strict=True)
-        )
-        return replace(info, device=device.id, steps=steps)
+        # If it was replaced meanwhile, the plan may be that of its successor.
+        return info if record.current else self.describe(name)
 
     def list(self) -> list[str]:
         return self._catalog.names()
@@ -127,6 +118,14 @@ class Models:
         if (sample := open_model(record, self._settings).interface.sample) is None:
             return None
         return self._plans.get(split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)[0])
+
+    def _with_steps(self, info: ModelInfo, plan: Plan) -> ModelInfo:
+        device, compiled = self._manager.prepare(plan)
+        steps = tuple(
+            StepInfo(type(s).__name__, plan.writers.get(s.output.memory), s.output.shape, kernel)
+            for s, kernel in zip(plan.program.steps, compiled.executable.kernels, strict=True)
+        )
+        return replace(info, device=device.id, steps=steps)
 
     def _record(self, name: str) -> Record:
         return self._catalog.resolve(check_reference(name), "name")[0]

@@ -122,8 +122,7 @@ class TextModel:
         tokens = Tokens.joined([first, self._encode(_strings(texts, field), options, field)])
 
         def convert(outputs: list[Array]) -> list[float]:
-            scores: list[float] = np.float32(cosines(outputs[0][1:], outputs[0][:1])).tolist()
-            return scores
+            return list(map(float, cosines(outputs[0][1:], outputs[0][:1]).astype(np.float32)))
 
         return self._work(tokens, options, convert)
 

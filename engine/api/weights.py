@@ -15,7 +15,7 @@ from gemmserve.engine.store.catalog import Catalog, check_name
 from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.record import ALONE, Member, select
 from gemmserve.engine.tensors.operands import TENSOR_FIELDS, TensorLike, read_tensor
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, identity, is_whole, tensor_of
+from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole, tensor_of
 from gemmserve.kernels.buffers import FLOAT32, INT8
 
 MAX_MEMBERS = 10_000
@@ -144,10 +144,15 @@ def _joined(old: Tensor, new: Tensor) -> Tensor:
         scale = _by_row(old.scale, new.scale, len(old.data), len(new.data))
         zero_point = _by_row(old.zero_point, new.zero_point, len(old.data), len(new.data))
         axis = 0
-    elif axis == 0 or identity(new.info)[2:] != identity(old.info)[2:]:
+    elif axis == 0 or not _quantized_alike(old, new):
         cure = "give both a scale for each row, or both the same quantization"
         raise invalid("rows", f"is not quantized as the stored rows are; {cure}")
     return Tensor(np.concatenate([old.data, new.data]), scale, zero_point, axis)
+
+
+def _quantized_alike(old: Tensor, new: Tensor) -> bool:
+    pairs: Any = (old.scale, new.scale), (old.zero_point, new.zero_point)
+    return old.axis == new.axis and all(np.array_equal(*pair) for pair in pairs)
 
 
 def _by_row(old: Any, new: Any, old_rows: int, new_rows: int) -> Any:

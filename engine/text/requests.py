@@ -55,7 +55,7 @@ def in_requests(texts: Sequence[Any], query: object = "") -> Iterator[tuple[int,
         yield first, texts[first:]
 
 
-def check_top_k(top_k: object, field: str = "top_k") -> None:
+def check_top_k(top_k: int | None, field: str = "top_k") -> None:
     if top_k is not None and not (is_whole(top_k) and top_k > 0):
         raise invalid(field, "must be a whole number from 1")
 
