@@ -27,10 +27,6 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
-def edit_json(path, **changes):
-    write_json(path, json.loads(path.read_text()) | changes)
-
-
 def make_tokenizer():
     ids = {word: index for index, word in enumerate(VOCABULARY)}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))

@@ -65,7 +65,7 @@ def _tokenizer_file(folder: Path) -> Settings:
     """Many BERT models have only a list of words."""
     if (folder / "tokenizer.json").exists():
         return Settings.read(folder / "tokenizer.json")
-    words = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
+    words = read_text(folder / "vocab.txt").rstrip("\n").split("\n")
     ids = {word.rstrip(): index for index, word in enumerate(words)}
     return Settings({"version": "1.0", "model": {"vocab": ids}}, "vocab.txt")
 

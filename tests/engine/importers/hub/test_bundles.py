@@ -34,7 +34,7 @@ def test_files_saved_on_windows_give_the_same_digest(engine, tmp_path, name):
         text = path.read_text()
         if path.suffix == ".json":
             text = json.dumps(json.loads(text), indent=2, sort_keys=True)
-        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+        path.write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
     assert put() == digest
 
 
