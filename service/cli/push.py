@@ -76,7 +76,7 @@ def _map(path: Path) -> Bytes:
         return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
 
 
-def _upload(session: Session, call: calls.Call[str]) -> str:
+def _upload(session: Session, call: calls.RemoteCall[str]) -> str:
     from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn())

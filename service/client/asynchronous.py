@@ -14,7 +14,7 @@ from gemmserve.engine.api.methods import AsyncOperatorMethods
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls, text_calls
-from gemmserve.service.client.calls import Arguments, Call, Calls, Result
+from gemmserve.service.client.calls import Arguments, Calls, RemoteCall, Result
 from gemmserve.service.client.endpoint import (
     DEFAULT_URL,
     ONE_CONNECTION,
@@ -92,7 +92,7 @@ class AsyncSession:
         self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    async def send(self, call: Call[Result]) -> Result:
+    async def send(self, call: RemoteCall[Result]) -> Result:
         self._follow_loop()
         attempts = Attempts(self._endpoint, call.method)
         async with self._slots:
@@ -132,7 +132,7 @@ class AsyncSession:
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop, self._idle, self._slots = loop, [], asyncio.Semaphore(_MAX_CONNECTIONS)
 
-    async def _attempt(self, call: Call[Any]) -> Answer:
+    async def _attempt(self, call: RemoteCall[Any]) -> Answer:
         try:
             return await self._exchange(self._endpoint.request(call, Body(call.body)))
         except httpx2.ReadError:
@@ -171,7 +171,7 @@ class _Remote:
 
 
 def _method(
-    make: Callable[Arguments, Call[Result]],
+    make: Callable[Arguments, RemoteCall[Result]],
 ) -> Callable[Concatenate[_Remote, Arguments], Coroutine[Any, Any, Result]]:
     async def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # On a thread, since an upload may read a file or convert tensors.

@@ -14,7 +14,7 @@ from gemmserve.engine.api.methods import OperatorMethods
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.service.client import calls, text_calls
-from gemmserve.service.client.calls import Arguments, Call, Calls, Result
+from gemmserve.service.client.calls import Arguments, Calls, RemoteCall, Result
 from gemmserve.service.client.endpoint import (
     DEFAULT_URL,
     ONE_CONNECTION,
@@ -88,7 +88,7 @@ class Session:
         self._idle: list[httpx2.HTTPTransport] = []
         self._process = os.getpid()
 
-    def send(self, call: Call[Result], progress: Progress | None = None) -> Result:
+    def send(self, call: RemoteCall[Result], progress: Progress | None = None) -> Result:
         if self._process != os.getpid():  # after a fork, we would read the parent's answers
             self.close()
             self._process = os.getpid()
@@ -144,7 +144,7 @@ class _Remote:
 
 
 def _method(
-    make: Callable[Arguments, Call[Result]],
+    make: Callable[Arguments, RemoteCall[Result]],
 ) -> Callable[Concatenate[_Remote, Arguments], Result]:
     def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self._session.send(make(*args, **kwargs))

@@ -34,7 +34,7 @@ Result = TypeVar("Result")
 _SENDS_TENSORS = {"Content-Type": media.SAFETENSORS}
 
 
-class Call(NamedTuple, Generic[Result]):
+class RemoteCall(NamedTuple, Generic[Result]):
     method: str
     path: str
     read: Callable[[memoryview], Result]  # the body of a successful answer
@@ -47,7 +47,9 @@ class Call(NamedTuple, Generic[Result]):
         return sum(map(len, self.body))
 
 
-Calls = Generator[Call[Any], Any, Result]  # several, each of which is sent what the last one gave
+Calls = Generator[
+    RemoteCall[Any], Any, Result
+]  # several, each of which is sent what the last one gave
 
 
 def document(method: Any, make: Callable[..., object]) -> None:
@@ -62,24 +64,24 @@ def document(method: Any, make: Callable[..., object]) -> None:
     method.__doc__ = make.__doc__
 
 
-def devices() -> Call[dict[str, Any]]:
-    return Call("GET", "/devices", orjson.loads)
+def devices() -> RemoteCall[dict[str, Any]]:
+    return RemoteCall("GET", "/devices", orjson.loads)
 
 
-def run(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, Tensor]]:
+def run(operator: str, fields: Mapping[str, Any]) -> RemoteCall[dict[str, Tensor]]:
     path, body, group = _compute(operator, fields, with_data=True)
     read = partial(safetensors.decode_results, group=group)
-    return Call("POST", path, read, body, _SENDS_TENSORS)
+    return RemoteCall("POST", path, read, body, _SENDS_TENSORS)
 
 
-def validate(operator: str, fields: Mapping[str, Any]) -> Call[dict[str, TensorInfo]]:
+def validate(operator: str, fields: Mapping[str, Any]) -> RemoteCall[dict[str, TensorInfo]]:
     path, body, group = _compute(operator, fields, with_data=False)
 
     def read(answer: memoryview) -> dict[str, TensorInfo]:
         results = orjson.loads(answer)[group] if group else orjson.loads(answer)
         return {name: safetensors.result_info(**fields) for name, fields in results.items()}
 
-    return Call("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
+    return RemoteCall("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
 
 
 def put_weights(
@@ -90,7 +92,7 @@ def put_weights(
     axis: int | None = None,
     if_match: str | None = None,
     if_none_match: str | None = None,
-) -> Call[str]:
+) -> RemoteCall[str]:
     """Stores a tensor, or a dict of them as a group, and returns the digest.
 
     `if_match=digest` replaces only those contents, and `if_none_match="*"` only creates.
@@ -100,10 +102,10 @@ def put_weights(
     return put_file("weights", name, body, quantize=quantize, axis=axis)._replace(headers=headers)
 
 
-def append_weights(name: str, rows: TensorLike, *, if_match: str | None = None) -> Call[int]:
+def append_weights(name: str, rows: TensorLike, *, if_match: str | None = None) -> RemoteCall[int]:
     """Adds rows after the last of a stored tensor, and returns the index of the first."""
     new = read_tensor(rows, "rows")
-    return Call(
+    return RemoteCall(
         "PATCH",
         f"/weights/{check_name(name)}",
         lambda answer: orjson.loads(answer)["shape"][0] - new.shape[0],
@@ -112,21 +114,21 @@ def append_weights(name: str, rows: TensorLike, *, if_match: str | None = None) 
     )
 
 
-def get_weights(name: str) -> Call[Tensor | dict[str, Tensor]]:
+def get_weights(name: str) -> RemoteCall[Tensor | dict[str, Tensor]]:
     """A tensor, a whole group, or the member `group/key`."""
     accept = {"Accept": media.SAFETENSORS}
-    return Call("GET", _weights_path(name), safetensors.decode_weights, headers=accept)
+    return RemoteCall("GET", _weights_path(name), safetensors.decode_weights, headers=accept)
 
 
-def describe_weights(name: str) -> Call[WeightsInfo]:
-    return Call("GET", f"{_weights_path(name)}?scales=all", _read_weights_info)
+def describe_weights(name: str) -> RemoteCall[WeightsInfo]:
+    return RemoteCall("GET", f"{_weights_path(name)}?scales=all", _read_weights_info)
 
 
-def list_weights() -> Call[list[str]]:
+def list_weights() -> RemoteCall[list[str]]:
     return _list("weights")
 
 
-def delete_weights(name: str, *, if_match: str | None = None) -> Call[None]:
+def delete_weights(name: str, *, if_match: str | None = None) -> RemoteCall[None]:
     return _delete("weights", name, if_match)
 
 
@@ -138,7 +140,7 @@ def put_model(
     truncate: bool = False,
     if_match: str | None = None,
     if_none_match: str | None = None,
-) -> Call[str]:
+) -> RemoteCall[str]:
     """Stores a model, and returns its digest.
 
     It is a text model's hub id or folder, which is fetched and converted here, or an ONNX file's
@@ -152,38 +154,40 @@ def put_model(
     return put_file("models", name, body)._replace(headers=headers)
 
 
-def get_model(name: str) -> Call[bytes]:
+def get_model(name: str) -> RemoteCall[bytes]:
     """The file that was stored, or for a model of several, a bundle that `put` takes."""
-    return Call("GET", _model_path(name), bytes, headers={"Accept": media.BINARY})
+    return RemoteCall("GET", _model_path(name), bytes, headers={"Accept": media.BINARY})
 
 
-def describe_model(name: str) -> Call[ModelInfo]:
+def describe_model(name: str) -> RemoteCall[ModelInfo]:
     """Its inputs and outputs, and the kernel of each step."""
-    return Call("GET", _model_path(name), _read_model_info)
+    return RemoteCall("GET", _model_path(name), _read_model_info)
 
 
-def list_models() -> Call[list[str]]:
+def list_models() -> RemoteCall[list[str]]:
     return _list("models")
 
 
-def delete_model(name: str, *, if_match: str | None = None) -> Call[None]:
+def delete_model(name: str, *, if_match: str | None = None) -> RemoteCall[None]:
     return _delete("models", name, if_match)
 
 
-def put_file(kind: str, name: str, body: Sequence[Bytes], **options: object) -> Call[str]:
+def put_file(kind: str, name: str, body: Sequence[Bytes], **options: object) -> RemoteCall[str]:
     """`kind` is weights or models, here and below."""
     query = urlencode({key: value for key, value in options.items() if value is not None})
     path = f"/{kind}/{check_name(name)}?{query}"
-    return Call("PUT", path, lambda answer: orjson.loads(answer)["digest"], body)
+    return RemoteCall("PUT", path, lambda answer: orjson.loads(answer)["digest"], body)
 
 
-def _list(kind: str) -> Call[list[str]]:
-    return Call("GET", f"/{kind}", lambda text: [one["name"] for one in orjson.loads(text)[kind]])
+def _list(kind: str) -> RemoteCall[list[str]]:
+    return RemoteCall(
+        "GET", f"/{kind}", lambda text: [one["name"] for one in orjson.loads(text)[kind]]
+    )
 
 
-def _delete(kind: str, name: str, if_match: str | None) -> Call[None]:
+def _delete(kind: str, name: str, if_match: str | None) -> RemoteCall[None]:
     path = f"/{kind}/{check_name(name)}"
-    return Call("DELETE", path, lambda answer: None, headers=_conditions(if_match))
+    return RemoteCall("DELETE", path, lambda answer: None, headers=_conditions(if_match))
 
 
 def _conditions(if_match: str | None, if_none_match: str | None = None) -> dict[str, str]:

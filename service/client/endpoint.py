@@ -16,7 +16,7 @@ import numpy as np
 
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.service.client.calls import Call
+from gemmserve.service.client.calls import RemoteCall
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 SMALL = 1 << 16  # bytes of a body that is sent or read in one go
@@ -49,7 +49,7 @@ class Endpoint:
             self._headers["Gemmserve-Deadline"] = f"{timeout:g}"
 
     def request(
-        self, call: Call[Any], body: httpx2.AsyncByteStream, timeout: float | None = None
+        self, call: RemoteCall[Any], body: httpx2.AsyncByteStream, timeout: float | None = None
     ) -> httpx2.Request:
         """`timeout` is for each wait on the socket."""
         headers = {**self._headers, **call.headers, "Content-Length": str(call.size)}

@@ -21,7 +21,7 @@ from gemmserve.engine.text.requests import (
     check_top_k,
     in_requests,
 )
-from gemmserve.service.client.calls import Call, Calls
+from gemmserve.service.client.calls import Calls, RemoteCall
 from gemmserve.service.wire import media
 
 Side = Literal["right", "left"]
@@ -100,10 +100,10 @@ def classify(
     return predictions[: len(items)]
 
 
-def pin(model: str) -> Call[str]:
+def pin(model: str) -> RemoteCall[str]:
     """`name@digest` of what a name or a hub id stands for now."""
     path = f"/v1/models/{quote(model, safe='', errors='replace')}"
-    return Call("GET", path, lambda answer: "{id}@{digest}".format_map(orjson.loads(answer)))
+    return RemoteCall("GET", path, lambda answer: "{id}@{digest}".format_map(orjson.loads(answer)))
 
 
 def _options(
@@ -129,7 +129,7 @@ def _ask(
     # Unlike orjson, this writes half of a surrogate pair, whose text the server then names.
     body = json.dumps({**fields, field: part}, default=_plain).encode()
     try:
-        return (yield Call("POST", path, orjson.loads, [body], _SENDS_JSON, keep_to_model))
+        return (yield RemoteCall("POST", path, orjson.loads, [body], _SENDS_JSON, keep_to_model))
     except GemmserveError as error:
         name, _, index = (error.field or "").partition(".")
         if name != field:

@@ -26,21 +26,21 @@ class KnownForms:
         self._plans = plans
         self._known: dict[tuple[Hashable, bytes], _KnownForm] = {}
 
-    def job(self, target: Hashable, body: Bytes) -> Job | None:
+    def job(self, runnable: Hashable, body: Bytes) -> Job | None:
         """None if the body's header is new, or what it names has changed."""
-        known = self._known.get((target, bytes(body[: min(header_end(body), LONGEST_HEADER)])))
+        known = self._known.get((runnable, bytes(body[: min(header_end(body), LONGEST_HEADER)])))
         if known and known.size == len(body) and (plan := self._plans.find(known.key)):
             return Job(plan, [entry.view(body) for entry in known.inputs])
         return None
 
-    def add(self, target: Hashable, body: Bytes, plan: Plan) -> None:
+    def add(self, runnable: Hashable, body: Bytes, plan: Plan) -> None:
         """The header must be no longer than LONGEST_HEADER."""
         if (inputs := _plain_inputs(plan, body)) is None:
             return
         if len(self._known) == _MOST_KNOWN:
             del self._known[next(iter(self._known))]
         header = bytes(body[: header_end(body)])
-        self._known[target, header] = _KnownForm(len(body), plan.form.key(), inputs)
+        self._known[runnable, header] = _KnownForm(len(body), plan.form.key(), inputs)
 
 
 def _plain_inputs(plan: Plan, body: Bytes) -> list[Entry] | None:

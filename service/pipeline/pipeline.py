@@ -27,7 +27,7 @@ from gemmserve.service.pipeline.preload import Preload, read_names
 from gemmserve.service.pipeline.threads import Threads, Work
 from gemmserve.service.settings import ServerSettings
 
-Answer = TypeVar("Answer")
+Encoded = TypeVar("Encoded")
 
 _MOST_DIGESTS = 32  # more would not pass a proxy as a header
 _LONGEST_RETRY_AFTER = 10  # seconds
@@ -101,8 +101,8 @@ class Pipeline:
         return results
 
     async def encode(
-        self, call: Call, answer: Callable[[], Answer], text: int = 0, binary: int = 0
-    ) -> Answer:
+        self, call: Call, answer: Callable[[], Encoded], text: int = 0, binary: int = 0
+    ) -> Encoded:
         """Reserve the `text` before the job is run, so that finished work is never refused."""
         start = time.perf_counter()
         encoded = await call.convert(answer, text, binary, accepted=True)

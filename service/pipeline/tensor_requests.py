@@ -25,7 +25,7 @@ _BULK_VALIDATION = 1 << 18  # bytes
 _HEADER_COST = 32  # of a safetensors header, over that of as much JSON that is mostly numbers
 
 
-class Target(NamedTuple):
+class Runnable(NamedTuple):
     """What a request runs. A model is named apart from the body, and its results are grouped."""
 
     operator: type[Operator]
@@ -43,11 +43,11 @@ class TensorRequests:
         self._answer_headers: WeakKeyDictionary[Plan, dict[Hashable, Any]] = WeakKeyDictionary()
 
     async def run(
-        self, call: Call, target: Target, body: Bytes, content_type: str, wanted: str
+        self, call: Call, runnable: Runnable, body: Bytes, content_type: str, wanted: str
     ) -> Reply:
         pipeline, start = self._pipeline, time.perf_counter()
-        job = self._known.job(target, body) if content_type == media.SAFETENSORS else None
-        job = job or await self._decode(call, target, body, content_type)
+        job = self._known.job(runnable, body) if content_type == media.SAFETENSORS else None
+        job = job or await self._decode(call, runnable, body, content_type)
         call.seconds[0] = time.perf_counter() - start
         plan = job.plan
         text = text_size(plan) if wanted == media.JSON else 0
@@ -56,33 +56,35 @@ class TensorRequests:
         memo = self._answer_headers.setdefault(plan, {})
         return await pipeline.encode(
             call,
-            lambda: answers.answer(results, wanted, target.group, memo),
+            lambda: answers.answer(results, wanted, runnable.group, memo),
             text,
             plan.result_bytes,
         )
 
-    async def validate(self, call: Call, target: Target, body: Bytes, content_type: str) -> Reply:
+    async def validate(
+        self, call: Call, runnable: Runnable, body: Bytes, content_type: str
+    ) -> Reply:
         core = self._pipeline.core
         results = await call.offload(
             Work.BULK if len(body) > _BULK_VALIDATION else Work.PLAN,
-            lambda: core.validate(target.operator, _fields(target, body, content_type)),
+            lambda: core.validate(runnable.operator, _fields(runnable, body, content_type)),
         )
         described = answers.describe(results)
-        return json_reply({target.group: described} if target.group else described)
+        return json_reply({runnable.group: described} if runnable.group else described)
 
-    async def _decode(self, call: Call, target: Target, body: Bytes, content_type: str) -> Job:
+    async def _decode(self, call: Call, runnable: Runnable, body: Bytes, content_type: str) -> Job:
         is_binary = media.media_type(content_type) == media.SAFETENSORS
         header = min(header_end(body), len(body)) if is_binary else 0
         call.reserve(header * json.GROWTH)
         job = await self._pipeline.decode(
             call,
-            target.operator,
-            lambda: _fields(target, body, content_type),
+            runnable.operator,
+            lambda: _fields(runnable, body, content_type),
             text=header * _HEADER_COST if is_binary else len(body),
             binary=len(body) if is_binary else 0,
         )
         if is_binary and header <= LONGEST_HEADER:
-            self._known.add(target, body, job.plan)
+            self._known.add(runnable, body, job.plan)
         return job
 
 
@@ -91,16 +93,16 @@ def text_size(plan: Plan) -> int:
     return answers.JSON_BYTES_PER_ELEMENT * sum(info.size for info in plan.results.values())
 
 
-def _fields(target: Target, body: Bytes, content_type: str) -> dict[str, Any]:
-    encoding, arities = media.media_type(content_type), tensor_fields(target.operator)
+def _fields(runnable: Runnable, body: Bytes, content_type: str) -> dict[str, Any]:
+    encoding, arities = media.media_type(content_type), tensor_fields(runnable.operator)
     if encoding == media.JSON:
         fields = json.decode(body, arities)
     elif encoding == media.MULTIPART:
-        fields = multipart.decode(body, content_type, target.operator)
+        fields = multipart.decode(body, content_type, runnable.operator)
     else:
         fields = safetensors.decode_request(safetensors.read_header(body), body, arities)
-    if target.model is None:
+    if runnable.model is None:
         return fields
     if "model" in fields:
         raise invalid("model", "comes from the path; leave it out", "unknown_field")
-    return {**fields, "model": target.model}
+    return {**fields, "model": runnable.model}

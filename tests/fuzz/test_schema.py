@@ -4,7 +4,6 @@ import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.fuzz.seeds import UPLOADS
 from tests.fuzz.subject import LIMITS
@@ -19,11 +18,7 @@ def test_every_answer_is_as_the_schema_says(tmp_path):
     with serving(tmp_path / "store", threads=1, **LIMITS) as served:
         for upload in UPLOADS:
             served.http.request(*upload.line.split(), content=upload.body).raise_for_status()
-        command = [
-            Path(sys.executable).with_name("schemathesis"),
-            "run",
-            f"{served.url}/openapi.json",
-        ]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json"]
         command += [
             "--seed=1",
             f"--max-examples={math.ceil(3 * SCALE)}",

@@ -23,7 +23,7 @@ from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.http.routes.operators import TensorRoutes
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.pipeline.tensor_requests import Target
+from gemmserve.service.pipeline.tensor_requests import Runnable
 from gemmserve.service.pipeline.threads import Work
 from gemmserve.service.wire import media
 from gemmserve.service.wire.reply import Reply, json_reply
@@ -78,12 +78,12 @@ def _add_inference(router: APIRouter, routes: TensorRoutes) -> None:
     @post("/models/{name}/infer", responses=schemas.BINARY_ANSWERS)
     async def infer(exchange: Exchange, name: Name) -> Reply:
         """Runs a model. `outputs` may name any of its tensors, intermediate ones too."""
-        return await routes.run(exchange, Target(Infer, name))
+        return await routes.run(exchange, Runnable(Infer, name))
 
     @post("/models/{name}/infer/validate")
     async def validate_infer(exchange: Exchange, name: Name) -> Reply:
         """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
-        return await routes.validate(exchange, Target(Infer, name))
+        return await routes.validate(exchange, Runnable(Infer, name))
 
 
 def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:

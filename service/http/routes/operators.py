@@ -12,7 +12,7 @@ from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.pipeline.tensor_requests import GROWTH, Target, TensorRequests
+from gemmserve.service.pipeline.tensor_requests import GROWTH, Runnable, TensorRequests
 from gemmserve.service.wire import media
 from gemmserve.service.wire.reply import Reply
 
@@ -24,21 +24,21 @@ class TensorRoutes:
         self._pipeline = pipeline
         self._requests = TensorRequests(pipeline)
 
-    async def run(self, exchange: Exchange, target: Target) -> Reply:
-        call = exchange.counted_as(target.operator.name)
+    async def run(self, exchange: Exchange, runnable: Runnable) -> Reply:
+        call = exchange.counted_as(runnable.operator.name)
         content_type = _content_type(exchange)
         exchange.reply_headers.append((b"vary", b"Accept"))
         encoding, wanted = media.formats(content_type, exchange.header(b"accept"))
         self._pipeline.admit()
         body = await exchange.read(self._limit(encoding), GROWTH[encoding])
-        return await self._requests.run(call, target, body, content_type, wanted)
+        return await self._requests.run(call, runnable, body, content_type, wanted)
 
-    async def validate(self, exchange: Exchange, target: Target) -> Reply:
+    async def validate(self, exchange: Exchange, runnable: Runnable) -> Reply:
         call = exchange.counted_as("validate")
         content_type = _content_type(exchange)
         encoding, _ = media.formats(content_type, "")
         body = await exchange.read(self._limit(encoding), GROWTH[encoding])
-        return await self._requests.validate(call, target, body, content_type)
+        return await self._requests.validate(call, runnable, body, content_type)
 
     def _limit(self, encoding: str) -> str:
         return self._pipeline.settings.json_limit if encoding == media.JSON else "max_request_size"
@@ -47,32 +47,32 @@ class TensorRoutes:
 def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     routes = TensorRoutes(pipeline)
     for operator in OPERATORS.values():
-        _add_operator(router, routes, Target(operator))
+        _add_operator(router, routes, Runnable(operator))
 
 
-def _add_operator(router: APIRouter, routes: TensorRoutes, target: Target) -> None:
-    name = target.operator.name
+def _add_operator(router: APIRouter, routes: TensorRoutes, runnable: Runnable) -> None:
+    name = runnable.operator.name
     post = partial(
         router.post,
         tags=["operators"],
         response_model=schemas.Results,
-        openapi_extra=schemas.request_body(target.operator),
+        openapi_extra=schemas.request_body(runnable.operator),
     )
 
     @post(
         f"/{name}",
         operation_id=name,
         summary=f"Run {name}",
-        description=inspect.getdoc(target.operator),
+        description=inspect.getdoc(runnable.operator),
         responses=schemas.BINARY_ANSWERS,
     )
     async def run(exchange: Exchange) -> Reply:
-        return await routes.run(exchange, target)
+        return await routes.run(exchange, runnable)
 
     @post(f"/{name}/validate", operation_id=f"validate_{name}", summary=f"Validate {name}")
     async def validate(exchange: Exchange) -> Reply:
         """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
-        return await routes.validate(exchange, target)
+        return await routes.validate(exchange, runnable)
 
 
 def _content_type(exchange: Exchange) -> str:

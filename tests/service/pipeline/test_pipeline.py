@@ -11,7 +11,7 @@ from gemmserve import GemmserveError
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.ops.gemm import Gemm
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.pipeline.tensor_requests import Target, TensorRequests
+from gemmserve.service.pipeline.tensor_requests import Runnable, TensorRequests
 from gemmserve.service.settings import ServerSettings
 from gemmserve.service.wire import media, safetensors
 
@@ -73,7 +73,7 @@ def test_a_known_form_is_not_decoded_again_but_sees_every_change(pipeline, monke
     def product(a, b, cut=None):
         body = b"".join(safetensors.encode_request({"a": a, "b": b}, tensor_fields(Gemm)))[:cut]
         kind = media.SAFETENSORS
-        reply = asyncio.run(requests.run(begin(pipeline), Target(Gemm), body, kind, kind))
+        reply = asyncio.run(requests.run(begin(pipeline), Runnable(Gemm), body, kind, kind))
         return safetensors.decode_results(b"".join(reply.pieces))["output"].data
 
     for number in range(3):
