@@ -47,9 +47,8 @@ class RemoteCall(NamedTuple, Generic[Result]):
         return sum(map(len, self.body))
 
 
-Calls = Generator[
-    RemoteCall[Any], Any, Result
-]  # several, each of which is sent what the last one gave
+# Several, each of which is sent what the last one gave.
+Calls = Generator[RemoteCall[Any], Any, Result]
 
 
 def document(method: Any, make: Callable[..., object]) -> None:
