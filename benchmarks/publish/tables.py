@@ -53,6 +53,15 @@ def int8() -> Rows:
     yield "Geometric mean", *map(_mean, runs), ""
 
 
+def float32() -> Rows:
+    isas = {"avx2": "AVX2", "avx512_vnni": "AVX-512"}
+    runs = [load(f"{isa}-float32") for isa in isas]
+    yield "Case", *isas.values()
+    for title in runs[0]:
+        yield f"`{title}`", *(_speed(run[title]) for run in runs)
+    yield "Geometric mean", *map(_mean, runs)
+
+
 def other_weights() -> Rows:
     yield "Weights", "Instruction set", "Geometric mean", "Worst case"
     runs = [("With a zero point", isa, "asymmetric") for isa in ISAS]
@@ -117,7 +126,7 @@ def gpu() -> Rows:
 
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
-    for table in (int8, other_weights, rules, threads, models, operators, wire, gpu)
+    for table in (int8, other_weights, rules, threads, float32, models, operators, wire, gpu)
 }
 
 
