@@ -70,6 +70,10 @@ constexpr bool kRequantizes = false;
 template <class Op>
 constexpr bool kRequantizes<Op, std::enable_if_t<Op::kRequantizes>> = true;
 
+// Volatile, so that they are read only once a tile is summed. GCC 13 would otherwise hold them in
+// registers all along, and keep a sum on the stack.
+const volatile float kLateZero = 0, kLateNan = __builtin_nanf("");
+
 template <class Op, size_t Rows, size_t Panels>
 GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const uint8_t* b,
                                     uint8_t* out, Prefetcher& ahead) {
@@ -114,11 +118,18 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
   if constexpr (kMayRequantize) {
     if (requantizer) return requantizer->write(sums, out, stride);
   }
+  if constexpr (std::is_same_v<Sum, F32>) {
+    const F32 zero = splat<F32>(kLateZero), nan = splat<F32>(kLateNan);
+    GEMMSERVE_UNROLL
+    for (auto& row : sums) {
+      GEMMSERVE_UNROLL
+      for (F32& sum : row) sum = sum == sum ? sum + zero : nan;  // as `finished_sum`
+    }
+  }
   GEMMSERVE_UNROLL
   for (size_t r = 0; r < Rows; ++r) {
     GEMMSERVE_UNROLL
-    for (size_t p = 0; p < Panels; ++p)
-      store(out + r * stride + p * sizeof(Sum), finished_sum(sums[r][p]));
+    for (size_t p = 0; p < Panels; ++p) store(out + r * stride + p * sizeof(Sum), sums[r][p]);
   }
 }
 

@@ -43,3 +43,11 @@ def test_no_tile_keeps_its_sums_on_the_stack(loops, product):
     assert tiles
     spilling = [loop for loop in tiles if len(STACK_STORE.findall(loop)) >= loop.count(product)]
     assert not spilling, spilling[0]
+
+
+def test_the_full_float_tile_of_avx2_keeps_no_sum_on_the_stack(loops):
+    """It has one register to spare, and a single sum in memory costs a third of its speed."""
+    tiles = [loop for loop in loops if loop.count("vfmadd") == 2 * 6 * 2 and "zmm" not in loop]
+    assert tiles
+    spilling = [loop for loop in tiles if STACK_STORE.search(loop)]
+    assert not spilling, spilling[0]
