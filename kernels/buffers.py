@@ -16,6 +16,7 @@ DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)  # only between the steps of transformers
 UINT8: DType = np.dtype(np.uint8)
 INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)

@@ -66,7 +66,11 @@ class IntegerStage:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FloatStage:
-    """From int32 or float32 sums to float32, rounding once at each of these fields in order."""
+    """From int32 or float32 sums to float32, rounding once at each of these fields in order.
+
+    A `Gemm` of integers may have a float16 output, if it has no `sum_bias`, `addend` or bounds. Its
+    results are rounded once more: to the nearest, with ties to even, and from 65520 on to infinity.
+    """
 
     sum_bias: Buffer | None = None  # int32 [N], for int32 sums only; adding it saturates
     scale: Array | None = None  # float32 [N]: alpha, or the operands' scales

@@ -55,7 +55,7 @@ _ROWS = (
     _Rows(transformers.Gather, ("indices", "output")),
     _Rows(transformers.CumulativeSum, _IN_OUT),
     _Rows(transformers.Normalize, _IN_OUT),
-    _Rows(transformers.QuantizeRotated, (*_IN_OUT, "scale")),
+    _Rows(transformers.Rotation, (*_IN_OUT, "scale", "gate", "normalized")),
     _Rows(transformers.Rotary, (*_IN_OUT, "angles")),
     _Rows(transformers.Attention, _IN_OUT),
     _Rows(transformers.Attention, ("ends",)),

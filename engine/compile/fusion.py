@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +13,12 @@ import numpy as np
 from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum, Residual
 from gemmserve.kernels.steps import Add, Concat, Curve, Lookup, Pointwise, Product, Step
+from gemmserve.kernels.transformer_steps import (
+    Normalize,
+    QuantizeNormalized,
+    QuantizeRotated,
+    Rotation,
+)
 
 Bounded = TypeVar("Bounded", IntegerStage, QuantizedSum)
 
@@ -43,7 +49,31 @@ def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
                 del kept[writer.output.memory]
                 step = merged
         kept[step.output.memory] = position, step
-    return tuple(step for _, step in kept.values())
+    return _with_quantizing_norms([step for _, step in kept.values()])
+
+
+def _with_quantizing_norms(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Unlike the other merged steps, these keep both results, since a residual reads the first."""
+    merged: list[Step] = []
+    for step in steps:
+        norm = merged[-1] if merged else None
+        if not (
+            isinstance(norm, Normalize)
+            and isinstance(step, QuantizeRotated)
+            and (step.input.memory, step.input.shape) == (norm.output.memory, norm.output.shape)
+            and not step.gelu
+        ):
+            merged.append(step)
+            continue
+        shared = {field.name: getattr(step, field.name) for field in fields(Rotation)}
+        merged[-1] = QuantizeNormalized(
+            **shared | {"input": norm.input},
+            epsilon=norm.epsilon,
+            gain=norm.scale,
+            bias=norm.bias,
+            normalized=norm.output,
+        )
+    return tuple(merged)
 
 
 def _merge(first: Step, second: Step) -> Step | None:
@@ -122,14 +152,14 @@ def _floats(first: Step, second: Pointwise) -> Step | None:
     shape = first.output.shape
     if {"scale", "bias"} & set(later) and second.output.shape[-1] != shape[-1]:
         return None
-    fields = {name: getattr(second, name) for name in later}
-    fields |= {name: fields[name].reshape(*shape) for name in ("addend", "gate") if name in fields}
+    moved = {name: getattr(second, name) for name in later}
+    moved |= {name: moved[name].reshape(*shape) for name in ("addend", "gate") if name in moved}
     if isinstance(owner, Pointwise):
-        return replace(owner, slope=second.slope or owner.slope, **fields)
+        return replace(owner, slope=second.slope or owner.slope, **moved)
     if {"scale", "curve", "gate"} & set(later) or owner.beta != 1:
         return None
     assert isinstance(first, Product)
-    return replace(first, stage=replace(owner, **fields))
+    return replace(first, stage=replace(owner, **moved))
 
 
 def _operations(owner: FloatStage | Pointwise) -> list[str]:

@@ -17,6 +17,7 @@ TAYLOR = [f32(1 / math.factorial(power)) for power in range(7, 1, -1)]
 # Fitted polynomials, highest power first: 2^x from -1/2 to 1/2, and log2(1 - Φ(x)) from 0 to 6.
 EXP2 = (0.0013264742, 0.009671518, 0.055507336, 0.24022242, 0.693147, 1)
 LOG2_TAIL = (2.657352e-5, -0.000711013, 0.007885677, -0.053105216, -0.45900184, -1.1511277, -1)
+ROOT_OF_TAIL = (0.00535302, -0.04057651, -0.08663586, 0.9162076)  # (1 - Φ(x))^(1/8) from 0 to 5.5
 
 
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
@@ -102,6 +103,15 @@ def gelu(x: Array) -> Array:
     """x·Φ(x), as max(x, 0) less a tail that is 0 from 6 on."""
     size = np.where(np.abs(x) < 6, np.abs(x), f32(0))
     return fma(-size, exp2(polynomial(LOG2_TAIL, size)), np.where(x < 0, f32(0), x))
+
+
+def short_gelu(x: Array) -> Array:
+    """Within 0.0002 of `gelu`, in half its operations."""
+    size = np.fmin(np.abs(x), f32(5.5))
+    tail = polynomial(ROOT_OF_TAIL, size)
+    for _ in range(3):
+        tail = tail * tail
+    return fma(-size, tail, np.where(x < 0, f32(0), x))
 
 
 def gelu_tanh(x: Array) -> Array:

@@ -100,4 +100,4 @@ def product(step: Product, load: Load) -> Array:
         assert np.array_equal(sums, sat(sums, 32)), "a sum of products must fit int32"
     if isinstance(step.stage, IntegerStage):
         return integer_stage(sums, step.stage, load)
-    return float_stage(sums, step.stage, load)
+    return float_stage(sums, step.stage, load).astype(step.output.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from gemmserve.kernels import steps, transformer_steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.reference import floats, transformers
+from gemmserve.kernels.reference import attention, floats, transformers
 from gemmserve.kernels.reference.fixed_point import apply_rule, nearest, sat, wide
 from gemmserve.kernels.reference.floats import f32
 from gemmserve.kernels.reference.lstm import lstm
@@ -150,7 +150,9 @@ MEANINGS: dict[type[steps.Step], Callable[[Any, Load], Array | tuple[Array, ...]
     transformer_steps.CumulativeSum: transformers.cumulative_sum,
     transformer_steps.Normalize: transformers.normalize,
     transformer_steps.QuantizeRotated: transformers.quantize_rotated,
+    transformer_steps.QuantizeNormalized: transformers.quantize_normalized,
     transformer_steps.Rotary: transformers.rotary,
-    transformer_steps.Attention: transformers.attention,
+    transformer_steps.FloatAttention: attention.in_floats,
+    transformer_steps.IntegerAttention: attention.in_integers,
     transformer_steps.PoolSequences: transformers.pool_sequences,
 }

@@ -1,4 +1,4 @@
-"""The steps of transformer_steps.py."""
+"""The steps of transformer_steps.py, but for attention."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,12 @@ import numpy as np
 
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.backend import NotFiniteError
-from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.reference.fixed_point import nearest
-from gemmserve.kernels.reference.floats import canonical, dot, exp2, f32, fma
+from gemmserve.kernels.reference.floats import canonical, f32, fma, short_gelu
 from gemmserve.kernels.reference.operands import Load
 
 PARTIAL_SUMS = 32
-LEAST_EXPONENT = -64  # of an attention weight, which keeps its products from being subnormal
 
 
 def gather(step: steps.Gather, load: Load) -> Array:
@@ -36,15 +35,21 @@ def row_dot(a: Array, b: Array) -> Array:
     return sums
 
 
-def normalize(step: steps.Normalize, load: Load) -> Array:
-    x, count = load(step.input), f32(step.input.shape[1])
+def layer_norm(
+    x: Array, epsilon: float, gain: Buffer | None, bias: Buffer | None, load: Load
+) -> Array:
+    count = f32(x.shape[1])
     x = x - row_dot(x, np.ones_like(x)) / count
-    x = x * (f32(1) / np.sqrt(row_dot(x, x) / count + f32(step.epsilon)))
-    if step.scale is not None:
-        x = x * load(step.scale)
-    if step.bias is not None:
-        x = x + load(step.bias)
+    x = x * (f32(1) / np.sqrt(row_dot(x, x) / count + f32(epsilon)))
+    if gain is not None:
+        x = x * load(gain)
+    if bias is not None:
+        x = x + load(bias)
     return canonical(x)
+
+
+def normalize(step: steps.Normalize, load: Load) -> Array:
+    return layer_norm(load(step.input), step.epsilon, step.scale, step.bias, load)
 
 
 def hadamard(x: Array, block: int) -> Array:
@@ -56,8 +61,8 @@ def hadamard(x: Array, block: int) -> Array:
     return x
 
 
-def quantize_rotated(step: steps.QuantizeRotated, load: Load) -> tuple[Array, Array]:
-    x = hadamard(load(step.input) * load(step.balance), step.block)
+def levels_and_scales(x: Array, step: steps.Rotation, load: Load) -> tuple[Array, Array]:
+    x = hadamard(x * load(step.balance), step.block)
     if not np.isfinite(x).all():
         raise NotFiniteError(step.label)
     scale = np.abs(x).max(axis=1, keepdims=True) / f32(127)
@@ -65,39 +70,29 @@ def quantize_rotated(step: steps.QuantizeRotated, load: Load) -> tuple[Array, Ar
     return nearest(x * (f32(1) / scale)) + 128, scale
 
 
+def quantize_rotated(step: steps.QuantizeRotated, load: Load) -> tuple[Array, Array]:
+    x = load(step.input).astype(f32)
+    if step.gelu:
+        x = short_gelu(x) if step.gate is None else short_gelu(x) * load(step.gate)
+    return levels_and_scales(x, step, load)
+
+
+def quantize_normalized(step: steps.QuantizeNormalized, load: Load) -> tuple[Array, ...]:
+    x = layer_norm(load(step.input), step.epsilon, step.gain, step.bias, load)
+    return *levels_and_scales(x, step, load), x
+
+
 def rotary(step: steps.Rotary, load: Load) -> Array:
     x = load(step.input)
     cos, sin = np.split(load(step.angles)[:, None], 2, axis=2)
     first, second = np.split(x[:, : step.turned], 2, axis=2)
     turned = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
-    return np.concatenate([canonical(turned), x[:, step.turned :]], axis=1)
+    return np.concatenate([canonical(turned).astype(x.dtype), x[:, step.turned :]], axis=1)
 
 
 def sequences(x: Array, ends: Array) -> Iterator[Array]:
     assert ends[-1] == len(x)
     yield from np.split(x, ends[:-1])
-
-
-def attend(step: steps.Attention, rows: Array, load: Load) -> Array:
-    queries, keys, values = rows.transpose(1, 2, 0, 3)  # each [heads, length, D]
-    distance = np.arange(len(rows)) - np.arange(len(rows))[:, None]
-    scores = dot(queries, keys.swapaxes(1, 2)) * f32(step.scale)
-    if step.bias is not None:
-        bias = load(step.bias)
-        scores = scores + bias.take(distance + bias.shape[1] // 2, axis=1, mode="clip")
-    seen = np.abs(distance) <= (len(rows) if step.reach is None else step.reach)
-    largest = np.where(seen, scores, f32(-np.inf)).max(axis=2, keepdims=True)
-    weights = np.where(seen, exp2(np.maximum(scores - largest, f32(LEAST_EXPONENT))), f32(0))
-    total = dot(weights, np.ones((len(rows), 1), f32))
-    return np.swapaxes(dot(weights, values) * (f32(1) / total), 0, 1)
-
-
-def attention(step: steps.Attention, load: Load) -> Array:
-    parts = sequences(load(step.input), load(step.ends))
-    result = np.concatenate([attend(step, rows, load) for rows in parts])
-    if not np.isfinite(result).all():
-        raise NotFiniteError(step.label)
-    return result
 
 
 def pool(rows: Array, pooling: steps.Pooling) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 import numpy as np
 import pytest
 
-from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant
+from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.reference import evaluate
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -78,9 +78,8 @@ def describe(part):
 
 
 def differing_bits(got, expected):
-    if got.dtype != FLOAT32:
-        return got != expected
-    return got.view(np.uint32) != expected.view(np.uint32)
+    bits = f"u{got.itemsize}"
+    return got.view(bits) != expected.view(bits)
 
 
 class Expectation:

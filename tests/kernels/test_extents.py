@@ -11,7 +11,7 @@ from gemmserve.kernels import steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.program import Extent
-from gemmserve.kernels.transformer_steps import QuantizeRotated
+from gemmserve.kernels.transformer_steps import Rotation
 from tests.kernels.cases import FAMILIES
 from tests.kernels.cases.draw import SCALE
 from tests.kernels.harness import Expectation, compile_or_skip, guarded
@@ -53,7 +53,7 @@ SHARED_BY_ROWS = ("weights", "bias", "sum_bias", "scale", "table")
 
 def row_buffers(part, name=""):
     """The operands of a step that have one share for each row."""
-    if isinstance(part, steps.QuantizeRows | QuantizeRotated):
+    if isinstance(part, steps.QuantizeRows | Rotation):
         return [part.input, *part.writes]
     if name in SHARED_BY_ROWS:
         return []

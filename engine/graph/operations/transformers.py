@@ -1,9 +1,12 @@
-"""The parts of a transformer. Each works on float32 matrices with a row for each token."""
+"""The parts of a transformer. Each works on matrices with a row for each token.
+
+Those are float32, except that an int8 product may give float16 to another, or to attention.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels import transformer_steps as steps
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Buffer, DType
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, DType
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
 
@@ -37,6 +40,12 @@ def _operand(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32)
 
 def _optional(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer | None:
     return _operand(call, index, *shape, dtype=dtype) if call.has(index) else None
+
+
+def _rows(call: Call) -> Buffer:
+    """The first input, of an operation that takes float16 too."""
+    is_half = call.has(0) and call.operand(0).dtype == FLOAT16
+    return _operand(call, 0, None, None, dtype=FLOAT16 if is_half else FLOAT32)
 
 
 def _result(call: Call, step: Step, *shape: int) -> View:
@@ -66,51 +75,64 @@ class Embedding(Operation):
 
 @dataclass(frozen=True)
 class Linear(Operation):
-    """x, weights [N, K], [bias], [residual], and with int8 their scales [N] and a balance [K].
-
-    Int8 weights have been divided by the balance and rotated, as docs/arithmetic.md describes. Each
-    row of x is then rotated to match, and quantized with a scale of its own.
-    """
+    """x, weights [N, K], [bias], [residual]."""
 
     def lower(self, call: Call) -> View:
-        x, quantized = _operand(call, 0, None, None), call.has(4)
-        rows, depth = x.shape
-        weights = _operand(call, 1, None, depth, dtype=INT8 if quantized else FLOAT32)
-        columns = weights.shape[0]
-        scale = row_scale = None
-        if quantized:
-            _operand(call, 4, columns)
-            scale = call.constant(4, "scales")
-            x, row_scale = self._rotated(call, x)
-        step = Gemm(
-            input=x.reshape(1, rows, depth),
-            weights=weights.reshape(1, columns, depth),
-            transposed=True,
-            input_zero_point=128 * quantized,
-            stage=FloatStage(
-                scale=scale,
-                row_scale=row_scale,
-                addend=(one := _optional(call, 3, rows, columns)) and one.reshape(1, rows, -1),
-                bias=_optional(call, 2, columns),
-            ),
-            output=call.builder.allocate(FLOAT32, (1, rows, columns)),
-        )
-        return _result(call, step, rows, columns)
+        x = _operand(call, 0, None, None)
+        return _product(call, x, _operand(call, 1, None, x.shape[1]), FloatStage(), FLOAT32)
 
-    @staticmethod
-    def _rotated(call: Call, x: Buffer) -> tuple[Buffer, Buffer]:
+
+@dataclass(frozen=True)
+class Int8Linear(Operation):
+    """x, int8 weights [N, K], [bias], [residual], their scales [N], a balance [K], [gate].
+
+    The weights have been divided by the balance and rotated, as docs/arithmetic.md describes. Each
+    row of x is rotated to match, and quantized with a scale of its own.
+    """
+
+    gelu: bool = False  # of x, and then times the gate
+    half: bool = False  # whether the result is float16
+
+    def lower(self, call: Call) -> View:
+        x = _rows(call)
         rows, depth = x.shape
         if depth > DEEPEST_ROTATED:
             raise unsupported(f"an int8 product may be at most {DEEPEST_ROTATED} deep")
+        if (self.half and call.has(3)) or (call.has(6) and not self.gelu):
+            raise malformed("its residual or its gate does not go with its other fields")
+        weights = _operand(call, 1, None, depth, dtype=INT8)
+        _operand(call, 4, weights.shape[0])
         step = steps.QuantizeRotated(
             input=x,
+            gelu=self.gelu,
+            gate=_optional(call, 6, rows, depth, dtype=x.dtype),
             balance=_operand(call, 5, depth),
             block=rotation_block(depth),
             scale=Buffer(FLOAT32, (rows,)),
             label=_ACTIVATION,
             output=Buffer(UINT8, x.shape),
         )
-        return call.builder.emit(step), step.scale
+        stage = FloatStage(scale=call.constant(4, "scales"), row_scale=step.scale)
+        dtype = FLOAT16 if self.half else FLOAT32
+        return _product(call, call.builder.emit(step), weights, stage, dtype)
+
+
+def _product(call: Call, x: Buffer, weights: Buffer, stage: FloatStage, dtype: DType) -> View:
+    (rows, depth), columns = x.shape, weights.shape[0]
+    residual = _optional(call, 3, rows, columns)
+    step = Gemm(
+        input=x.reshape(1, rows, depth),
+        weights=weights.reshape(1, columns, depth),
+        transposed=True,
+        input_zero_point=128 if x.dtype == UINT8 else 0,
+        stage=replace(
+            stage,
+            addend=residual and residual.reshape(1, rows, columns),
+            bias=_optional(call, 2, columns),
+        ),
+        output=call.builder.allocate(dtype, (1, rows, columns)),
+    )
+    return _result(call, step, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -167,7 +189,8 @@ class SequenceEnds(Operation):
 class SelfAttention(Operation):
     """Queries, keys and values side by side, the sequences' ends, [bias], [rotary angles].
 
-    The bias is by relative position, and in powers of two: see the step.
+    The bias is by relative position, and in powers of two: see the step. Float16 goes through
+    integers, and comes out as float16.
     """
 
     heads: int
@@ -175,21 +198,22 @@ class SelfAttention(Operation):
     reach: int | None = None
 
     def lower(self, call: Call) -> View:
-        x, call.mixes_rows = _operand(call, 0, None, None), True
+        x, call.mixes_rows = _rows(call), True
         rows, width = x.shape
         if self.heads < 1 or width % (3 * self.heads):
             raise malformed(f"{width} columns are not three times {self.heads} heads")
         depth = width // (3 * self.heads)
         if depth > steps.LARGEST_HEAD:
             raise unsupported(f"a head may have at most {steps.LARGEST_HEAD} values, not {depth}")
-        if not (0 < self.longest < 2**24 and 0 <= (self.reach or 0) < 2**24):
+        if not (0 < self.longest <= steps.LONGEST_SEQUENCE and 0 <= (self.reach or 0) < 2**24):
             raise malformed("its longest sequence or its window is out of range")
         bias = _optional(call, 2, self.heads, None)
-        if bias and bias.shape[1] % 2 == 0:
-            raise malformed("its bias must reach equally far both ways")
+        if bias and not (bias.shape[1] % 2 and np.isfinite(call.constant(2, "bias")).all()):
+            raise malformed("its bias must be finite, and reach equally far both ways")
         if angles := _optional(call, 3, rows, depth):
             x = self._turned(call, x.reshape(rows, -1, depth), angles)
-        step = steps.Attention(
+        kind = steps.IntegerAttention if x.dtype == FLOAT16 else steps.FloatAttention
+        step = kind(
             input=x.reshape(rows, 3, self.heads, depth),
             ends=_operand(call, 1, None, dtype=INT32),
             longest=self.longest,
@@ -197,14 +221,14 @@ class SelfAttention(Operation):
             bias=bias,
             reach=self.reach,
             label=_ACTIVATION,
-            output=Buffer(FLOAT32, (rows, self.heads, depth)),
+            output=Buffer(x.dtype, (rows, self.heads, depth)),
         )
         return _result(call, step, rows, self.heads * depth)
 
     def _turned(self, call: Call, x: Buffer, angles: Buffer) -> Buffer:
         if x.shape[2] % 2:
             raise malformed("rotary positions need heads of an even size")
-        output = Buffer(FLOAT32, x.shape)
+        output = Buffer(x.dtype, x.shape)
         step = steps.Rotary(input=x, angles=angles, turned=2 * self.heads, output=output)
         return call.builder.emit(step)
 

@@ -1,28 +1,43 @@
-"""Makes a graph's products int8, with no calibration. docs/arithmetic.md has the recipe."""
+"""Makes a graph's products int8. docs/arithmetic.md has the recipe."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, held
-from gemmserve.engine.graph.operations.transformers import rotation_block
+from gemmserve.engine.graph.operations.transformers import (
+    GatedActivation,
+    Int8Linear,
+    SelfAttention,
+    rotation_block,
+)
 from gemmserve.kernels.backend import Backend, KeepingCache
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array, Buffer, Constant
 from gemmserve.kernels.program import Program
+from gemmserve.kernels.steps import Curve
 from gemmserve.kernels.transformer_steps import QuantizeRotated
 
 _LEAST_BALANCE = 2.0**-10  # of the largest, so that a channel with no weights divides nothing by 0
+# A share of the mean power that every channel is given, since other texts may wake a silent one.
+_POWER_FLOOR = 0.1
 _PARTS = ("int8", "scale", "balance")
+_GELU = GatedActivation(Curve.GELU)
 
 
-def add_int8_weights(graph: Graph, products: Collection[str], backend: Backend) -> None:
-    """Adds the constants that `with_int8` needs for these products."""
+def add_int8_weights(graph: Graph, powers: Mapping[str, Array], backend: Backend) -> None:
+    """Adds the constants that `with_int8` needs.
+
+    `powers` holds, by product, the mean square of each channel of its input, or any multiple.
+    """
     for node in graph.nodes:
-        if node.output in products:
-            parts = _quantized(graph.constants[node.input(1)].load(), backend)
+        if node.output in powers:
+            weights = graph.constants[node.input(1)].load()
+            balance = _balance(weights, powers[node.output])
+            parts = *_quantized(weights, balance, backend), balance
             graph.constants |= {
                 f"{node.output}.{name}": held(part)
                 for name, part in zip(_PARTS, parts, strict=True)
@@ -30,25 +45,66 @@ def add_int8_weights(graph: Graph, products: Collection[str], backend: Backend) 
 
 
 def with_int8(graph: Graph, products: Collection[str]) -> Graph:
-    """A copy in which these products are int8."""
+    """A copy in which these products are int8, and pass float16 among them where they can."""
+    bridges = _bridges(graph, products)
+    halves = {name for node in bridges.values() for name in _rows_read(node)}
 
     def quantized(node: Node) -> Node:
-        weights, scale, balance = (f"{node.output}.{name}" for name in _PARTS)
         x, _, bias, residual = node.inputs
-        return replace(node, inputs=(x, weights, bias, residual, scale, balance))
+        before, gate = bridges.get(x), ""
+        if gelu := before is not None and before.operation == _GELU:
+            x, gate = bridges[x].input(0), bridges[x].input(1)
+        weights, scale, balance = (f"{node.output}.{name}" for name in _PARTS)
+        return replace(
+            node,
+            operation=Int8Linear(gelu=gelu, half=node.output in halves),
+            inputs=(x, weights, bias, residual, scale, balance, gate),
+        )
 
-    nodes = [quantized(node) if node.output in products else node for node in graph.nodes]
+    nodes = [
+        quantized(node) if node.output in products else node
+        for node in graph.nodes
+        if not (node.output in bridges and node.operation == _GELU)
+    ]
     return replace(graph, nodes=nodes, constants=dict(graph.constants))
 
 
-def _quantized(weights: Array, backend: Backend) -> tuple[Array, Array, Array]:
+def _bridges(graph: Graph, products: Collection[str]) -> dict[str, Node]:
+    """The attentions and GELUs that lie between int8 products and meet nothing else, by result."""
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+
+    def is_bridge(node: Node) -> bool:
+        sources, after = _rows_read(node), readers[node.output]
+        return all(name in products and len(readers[name]) == 1 for name in sources) and all(
+            reader.output in products and reader.input(0) == node.output for reader in after
+        )
+
+    kinds = (n for n in graph.nodes if n.operation == _GELU or type(n.operation) is SelfAttention)
+    return {node.output: node for node in kinds if is_bridge(node)}
+
+
+def _rows_read(node: Node) -> list[str]:
+    return [name for name in node.inputs[: 2 if node.operation == _GELU else 1] if name]
+
+
+def ordered_sum(rows: Iterable[Array]) -> Array:
+    """In float64 and one by one, which a library's sum would not promise."""
+    return sum(rows, np.zeros(()))
+
+
+def _balance(weights: Array, power: Array) -> Array:
+    """What makes each channel as large in the input as in the weights."""
+    power = power + _POWER_FLOOR * ordered_sum(power) / len(power) if power.any() else power + 1
+    balance = np.sqrt(np.sqrt(ordered_sum(np.square(weights, dtype=np.float64)) / power))
+    return np.asarray(np.maximum(balance / (balance.max() or 1), _LEAST_BALANCE), FLOAT32)
+
+
+def _quantized(weights: Array, balance: Array, backend: Backend) -> tuple[Array, Array]:
     """Weights are rotated by the very step that rotates activations, which no machine changes."""
     columns, depth = weights.shape
-    squares = np.zeros(depth)
-    for row in weights.astype(np.float64):  # in this order, which a library's sum would not promise
-        squares += row * row
-    balance = np.sqrt(np.sqrt(squares))
-    balance = np.maximum(balance / (balance.max() or 1), _LEAST_BALANCE).astype(FLOAT32)
     step = QuantizeRotated(
         input=Buffer(FLOAT32, weights.shape),
         balance=Constant.of(np.float32(1) / balance),
@@ -59,4 +115,4 @@ def _quantized(weights: Array, backend: Backend) -> tuple[Array, Array, Array]:
     )
     program = Program((step.input,), (step.output, step.scale), (step,))
     levels, scale = backend.compile(program, KeepingCache()).run([weights])
-    return (levels ^ 128).view(INT8), scale / np.float32(step.block), balance
+    return (levels ^ 128).view(INT8), scale / np.float32(step.block)

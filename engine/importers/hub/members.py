@@ -36,7 +36,7 @@ def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
             dimensions = trials.run(next(probes.split(1))).shape[1]
             choice = Choice([], None)
             if options.precision != "float32":
-                add_int8_weights(graph, products, backend)
+                add_int8_weights(graph, trials.input_powers(probes, products), backend)
                 choice = choose_products(trials, probes, products, options.precision == "auto")
         except NotFiniteError:
             raise malformed("the model's numbers overflow float32") from None

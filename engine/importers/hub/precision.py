@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.importers.hub.int8 import with_int8
+from gemmserve.engine.importers.hub.int8 import ordered_sum, with_int8
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.text.card import Fidelity
 from gemmserve.engine.text.lowering import fixed_program
@@ -20,9 +21,10 @@ from gemmserve.kernels.backend import Backend, KeepingCache
 from gemmserve.kernels.buffers import Array
 
 # Faithful is a mean cosine of 0.9995 and none under 0.998, or scores within 0.05. Real texts are
-# many more than the probes, so their worst is worse: the probes must keep within half of that.
-_MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.001, 0.025
+# many more than the probes, so their worst is worse: the probes must keep well within that.
+_MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.0015, 0.025
 _TOKENS_TO_RANK_BY = 96
+_TOKENS_AT_ONCE = 384  # where every product's input is kept
 _MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
 # These are not the server's limits, on which a model's digest must not depend.
 _LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
@@ -43,9 +45,23 @@ class Trials:
         self.embeds = len(graph.outputs) == 1
 
     def run(self, tokens: Tokens, int8: Collection[str] = ()) -> Array:
-        model = Model(with_int8(self._graph, int8), _LIMITS)
+        return self._outputs(with_int8(self._graph, int8), tokens)[-1]
+
+    def input_powers(self, tokens: Tokens, products: Collection[str]) -> dict[str, Array]:
+        """By product, the sum over texts of the mean square of each channel of its input."""
+        inputs = {n.output: n.input(0) for n in self._graph.nodes if n.output in products}
+        graph = replace(self._graph, outputs=dict.fromkeys(inputs.values()))
+        powers = dict.fromkeys(graph.outputs, np.zeros(()))
+        for part in tokens.split(_TOKENS_AT_ONCE):
+            shares = np.repeat(1 / part.lengths, part.lengths)[:, None]
+            for name, rows in zip(powers, self._outputs(graph, part), strict=True):
+                powers[name] = powers[name] + ordered_sum(shares * rows * rows)
+        return {product: powers[name] for product, name in inputs.items()}
+
+    def _outputs(self, graph: Graph, tokens: Tokens) -> list[Array]:
+        model = Model(graph, _LIMITS)
         program = fixed_program(model, _LIMITS, len(tokens.tokens), len(tokens.lengths))
-        return self._backend.compile(program, self._packed).run(tokens)[-1]
+        return self._backend.compile(program, self._packed).run(tokens)
 
     def errors(self, tokens: Tokens, exact: Array, int8: Collection[str]) -> Array:
         """For each text: 1 less its cosine, or the largest error of its scores."""

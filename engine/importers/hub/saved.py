@@ -32,6 +32,7 @@ _OPERATIONS: dict[str, type[Operation]] = {
     "concat": Concat,
     "embedding": transformers.Embedding,
     "ends": transformers.SequenceEnds,
+    "int8_linear": transformers.Int8Linear,
     "layer_norm": transformers.LayerNorm,
     "linear": transformers.Linear,
     "pool": transformers.SequencePool,
