@@ -10,12 +10,22 @@ from typing import Any
 import numpy as np
 
 from gemmserve.kernels.backend import WeightCache
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array, Buffer, Constant
+from gemmserve.kernels.buffers import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Array,
+    Buffer,
+    Constant,
+)
 from gemmserve.kernels.cpu._native import Memory, address_of
 from gemmserve.kernels.program import Extent, Program, plan_arena
 from gemmserve.kernels.steps import Step
 
-_TYPES = (FLOAT32, UINT8, INT8, INT16, INT32)  # in the order of `Type`
+_TYPES = (FLOAT32, UINT8, INT8, INT16, INT32, FLOAT16)  # in the order of `Type`
 _CACHE_LINE = 64
 _NO_BASE = 0
 

@@ -1,4 +1,4 @@
-// The SIMD layer for AVX2 with FMA. portable/simd.h documents each primitive.
+// The SIMD layer for AVX2 with FMA and F16C. portable/simd.h documents each primitive.
 #pragma once
 
 #include <immintrin.h>
@@ -44,6 +44,12 @@ GEMMSERVE_INLINE I32 widen(const int8_t* from) {
 
 GEMMSERVE_INLINE I32 widen(const int16_t* from) {
   return I32(_mm256_cvtepi16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from))));
+}
+
+GEMMSERVE_INLINE F32 widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+GEMMSERVE_INLINE void store_halves(Half* to, F32 x) {
+  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 GEMMSERVE_INLINE I16 widen_to_words(const uint8_t* from) {

@@ -75,6 +75,12 @@ GEMMSERVE_INLINE I32 widen(const int16_t* from) {
   return I32(_mm512_cvtepi16_epi32(load<__m256i>(from)));
 }
 
+GEMMSERVE_INLINE F32 widen(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+GEMMSERVE_INLINE void store_halves(Half* to, F32 x) {
+  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 GEMMSERVE_INLINE I16 widen_to_words(const uint8_t* from) {
   return I16(_mm512_cvtepu8_epi16(load<__m256i>(from)));
 }

@@ -13,10 +13,11 @@
 
 namespace gemmserve {
 
-enum class Type { kFloat32, kUint8, kInt8, kInt16, kInt32 };
+enum class Type { kFloat32, kUint8, kInt8, kInt16, kInt32, kFloat16 };
 
 constexpr size_t size_of(Type type) {
-  return type == Type::kFloat32 || type == Type::kInt32 ? 4 : type == Type::kInt16 ? 2 : 1;
+  if (type == Type::kUint8 || type == Type::kInt8) return 1;
+  return type == Type::kInt16 || type == Type::kFloat16 ? 2 : 4;
 }
 
 using Shape = std::vector<size_t>;

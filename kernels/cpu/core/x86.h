@@ -16,7 +16,14 @@ struct ExtendedFeatures {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
 
-inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+inline bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+}
 
 inline bool has_avx_vnni() {
   return has_avx2() && ExtendedFeatures(0).eax >= 1 && (ExtendedFeatures(1).eax >> 4 & 1);

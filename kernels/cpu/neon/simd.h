@@ -41,6 +41,10 @@ GEMMSERVE_INLINE I32 widen(const int8_t* from) {
 
 GEMMSERVE_INLINE I32 widen(const int16_t* from) { return vmovl_s16(load<int16x4_t>(from)); }
 
+GEMMSERVE_INLINE F32 widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+
+GEMMSERVE_INLINE void store_halves(Half* to, F32 x) { store(to, vcvt_f16_f32(x)); }
+
 GEMMSERVE_INLINE I16 widen_to_words(const uint8_t* from) {
   return I16(vmovl_u8(load<uint8x8_t>(from)));
 }

@@ -8,6 +8,7 @@ constexpr unsigned kVectorBytes = 16;
 #include "simd/vector.h"
 // After vector.h, which they build on.
 #include "portable/fma.h"
+#include "portable/halves.h"
 #include "simd/partial.h"
 
 namespace gemmserve::portable {

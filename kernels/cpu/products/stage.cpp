@@ -2,6 +2,8 @@
 // the rows.
 #include "products/stage.h"
 
+#include "steps/halves.h"
+
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
@@ -118,9 +120,18 @@ void write_integers(const Strip& strip, size_t v) {
   }
 }
 
-// `Plain` sums are float32 and have no addend. Scaling by 1 and adding -0 change no bit.
-template <size_t Vectors, bool Plain>
+// The fields of a float stage that a loop is made for. Scaling by 1 and adding -0 change no bit.
+enum class Floats {
+  kPlain,   // float32 sums, with no addend or row scale
+  kLinear,  // int32 sums, with no bias of their own, beta or bounds
+  kHalves,  // the same into float16, with no addend
+  kGeneral,
+};
+
+template <size_t Vectors, Floats Kind>
 void write_floats(const Strip& strip) {
+  constexpr bool kPlain = Kind == Floats::kPlain, kGeneral = Kind == Floats::kGeneral;
+  constexpr bool kHalves = Kind == Floats::kHalves;
   const Stage& stage = strip.stage;
   I32 corrections[Vectors], sum_biases[Vectors];
   F32 scales[Vectors], biases[Vectors];
@@ -133,41 +144,48 @@ void write_floats(const Strip& strip) {
   }
   const F32 low = splat<F32>(stage.float_low), high = splat<F32>(stage.float_high);
   const size_t from_stride = strip.sums.stride, to_stride = strip.output_stride(),
-               rows = strip.sums.rows;
-  const size_t last_bytes = strip.bytes(Vectors - 1);
+               rows = strip.sums.rows, last_count = strip.bytes(Vectors - 1) / 4;
   const uint8_t* from = strip.top();
-  float* const output = static_cast<float*>(stage.output);
+  const float* const row_scales = kPlain ? nullptr : stage.row_scale;
+  const float* const addend = kPlain || kHalves ? nullptr : stage.addend;
+  auto* const output = static_cast<std::conditional_t<kHalves, Half, float>*>(stage.output);
+  const size_t top = strip.sums.row;
   for (size_t r = 0, at = strip.origin(); r < rows; ++r, from += from_stride, at += to_stride) {
-    const float row_scale = !Plain && stage.row_scale ? stage.row_scale[strip.sums.row + r] : 1;
+    const float row_scale = row_scales ? row_scales[top + r] : 1;
     GEMMSERVE_UNROLL
     for (size_t v = 0; v < Vectors; ++v) {
-      const size_t size = v + 1 < Vectors ? sizeof(F32) : last_bytes;
+      const size_t count = v + 1 < Vectors ? kLanes : last_count;
       F32 x = load<F32>(from + v * sizeof(F32));
-      if (!Plain && !stage.float_sums) {
-        x = to_float(add_saturated(I32(x) + corrections[v], sum_biases[v]));
+      if (kGeneral ? !stage.float_sums : !kPlain) {
+        const I32 sum = I32(x) + corrections[v];
+        x = to_float(kGeneral ? add_saturated(sum, sum_biases[v]) : sum);
       }
-      x *= Plain ? scales[v] : scales[v] * row_scale;
-      if (!Plain && stage.addend) {
-        x += stage.beta * load_first<F32>(stage.addend + at + v * kLanes, size);
-      }
-      store_first(output + at + v * kLanes, canonical(clamp(x + biases[v], low, high)), size);
+      x *= kPlain ? scales[v] : scales[v] * row_scale;
+      if (addend) x += (kGeneral ? stage.beta : 1) * load_floats(addend + at + v * kLanes, count);
+      x += biases[v];
+      if (kPlain || kGeneral) x = clamp(x, low, high);
+      store_floats(output + at + v * kLanes, kHalves ? x : canonical(x), count);
     }
   }
 }
 
-template <bool Plain>
+template <Floats Kind>
 void write_floats(const Strip& strip) {
-  constexpr decltype(&write_floats<1, Plain>) by_vectors[] = {
-      write_floats<1, Plain>, write_floats<2, Plain>, write_floats<3, Plain>,
-      write_floats<4, Plain>};
+  constexpr decltype(&write_floats<1, Kind>) by_vectors[] = {
+      write_floats<1, Kind>, write_floats<2, Kind>, write_floats<3, Kind>, write_floats<4, Kind>};
   by_vectors[(strip.width - 1) / kLanes](strip);
 }
 
 void finish_strip(const Strip& strip) {
   const Stage& stage = strip.stage;
+  if (stage.output_type == Type::kFloat16) return write_floats<Floats::kHalves>(strip);
   if (stage.output_type == Type::kFloat32) {
-    const bool plain = stage.float_sums && !stage.addend && !stage.row_scale;
-    return plain ? write_floats<true>(strip) : write_floats<false>(strip);
+    if (stage.float_sums && !stage.addend && !stage.row_scale) {
+      return write_floats<Floats::kPlain>(strip);
+    }
+    const bool linear = !stage.float_sums && !stage.sum_bias && stage.beta == 1 &&
+                        stage.float_low == -INFINITY && stage.float_high == INFINITY;
+    return linear ? write_floats<Floats::kLinear>(strip) : write_floats<Floats::kGeneral>(strip);
   }
   if (Requantizer requantizer; stage.prepare(strip.sums, strip.first, requantizer)) {
     return requantizer.write_rows(requantizer, {strip.top(), strip.sums.stride},
@@ -242,7 +260,7 @@ UnboundStage::UnboundStage(const Fields& fields, size_t depth) : output_(fields.
   stage.columns = fields.shape("output").back();
   stage.output_type = fields.type("output");
   stage.float_sums = fields.type("input") == Type::kFloat32;
-  if (stage.output_type == Type::kFloat32) {
+  if (stage.output_type == Type::kFloat32 || stage.output_type == Type::kFloat16) {
     sum_bias_ = fields.operand("stage.sum_bias");
     row_scale_ = fields.operand("stage.row_scale");
     addend_ = fields.operand("stage.addend");

@@ -62,7 +62,7 @@ struct Stage {
   bool residual_is_a = false;
   const uint8_t* table = nullptr;
 
-  // For float32 outputs.
+  // For float outputs.
   const float *scale = nullptr, *row_scale = nullptr, *addend = nullptr, *bias = nullptr;
   float beta = 1, float_low = -INFINITY, float_high = INFINITY;
 

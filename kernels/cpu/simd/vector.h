@@ -26,6 +26,8 @@ using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
 using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 
+enum class Half : uint16_t {};  // the bits of a float16
+
 constexpr size_t kLanes = kVectorBytes / 4;  // of F32 and I32
 
 #if defined(__FMA__) || defined(__aarch64__)

@@ -1,6 +1,8 @@
 // Small helpers over the SIMD layer that several steps share.
 #pragma once
 
+#include <utility>
+
 #include "core/step.h"
 #include "simd.h"
 
@@ -41,6 +43,17 @@ GEMMSERVE_INLINE I32 lane_numbers() {
   GEMMSERVE_UNROLL
   for (size_t i = 0; i < kLanes; ++i) numbers[i] = i;
   return numbers;
+}
+
+template <size_t Distance, size_t... I>
+GEMMSERVE_INLINE F32 partners(F32 x, std::index_sequence<I...>) {
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+}
+
+// Lane i gets the value of lane i ^ Distance.
+template <size_t Distance>
+GEMMSERVE_INLINE F32 partners(F32 x) {
+  return partners<Distance>(x, std::make_index_sequence<kLanes>{});
 }
 
 template <class V>

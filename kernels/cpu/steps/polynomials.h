@@ -31,4 +31,13 @@ GEMMSERVE_INLINE F32 log2_of_normal_tail(F32 x) {
       x);
 }
 
+// The GELU that comes before quantizing. The polynomial is (1 - Φ(x))^(1/8).
+GEMMSERVE_INLINE F32 short_gelu(F32 x) {
+  const F32 size = min(F32(I32(x) & INT32_MAX), splat<F32>(5.5f));
+  F32 tail = polynomial({0.00535302f, -0.04057651f, -0.08663586f, 0.9162076f}, size);
+  GEMMSERVE_UNROLL
+  for (size_t i = 0; i < 3; ++i) tail *= tail;
+  return fma(-size, tail, max(F32{}, x));
+}
+
 }  // namespace gemmserve::GEMMSERVE_LAYER

@@ -1,4 +1,4 @@
-// Transposes a matrix in small squares.
+// Transposes a matrix in small squares, or one square of vectors.
 #pragma once
 
 #include <utility>
@@ -62,6 +62,23 @@ void transpose(const T* from, size_t from_stride, T* to, size_t to_stride, size_
       for (size_t x = 0; x < width; ++x) to[y * to_stride + x] = from[x * from_stride + y];
     }
   }
+}
+
+// Exchanges the lanes of `a` whose number has this bit with those of `b` whose number lacks it.
+template <size_t Bit, class V, size_t... I>
+GEMMSERVE_INLINE void exchange_lanes(V& a, V& b, std::index_sequence<I...>) {
+  const V first = __builtin_shufflevector(a, b, (I & Bit ? kLanes + I - Bit : I)...);
+  b = __builtin_shufflevector(a, b, (I & Bit ? kLanes + I : I + Bit)...);
+  a = first;
+}
+
+template <class V, size_t Bit = 1>
+GEMMSERVE_INLINE void transpose(V (&rows)[kLanes]) {
+  GEMMSERVE_UNROLL
+  for (size_t i = 0; i < kLanes; ++i) {
+    if (!(i & Bit)) exchange_lanes<Bit>(rows[i], rows[i | Bit], std::make_index_sequence<kLanes>{});
+  }
+  if constexpr (2 * Bit < kLanes) transpose<V, 2 * Bit>(rows);
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER
