@@ -23,8 +23,8 @@ GEMMSERVE_INLINE I32 widen_first(const T* from, size_t count) {
 
 // For a stream that is being read at `at`. Hardware stops fetching ahead at the end of each page,
 // and while a loop computes on what it has. Addresses past the end of a buffer do no harm.
-GEMMSERVE_INLINE void fetch_ahead(const void* at) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 4096));
+GEMMSERVE_INLINE void fetch_ahead(const void* at, size_t distance = 4096) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + distance));
 }
 
 // Calls `work(i, size)` for each vector of so many 32-bit elements. Its size is in bytes.
@@ -45,15 +45,25 @@ GEMMSERVE_INLINE I32 lane_numbers() {
   return numbers;
 }
 
-template <size_t Distance, size_t... I>
-GEMMSERVE_INLINE F32 partners(F32 x, std::index_sequence<I...>) {
+template <size_t Distance, class V, size_t... I>
+GEMMSERVE_INLINE V partners(V x, std::index_sequence<I...>) {
   return __builtin_shufflevector(x, x, (I ^ Distance)...);
 }
 
 // Lane i gets the value of lane i ^ Distance.
-template <size_t Distance>
-GEMMSERVE_INLINE F32 partners(F32 x) {
-  return partners<Distance>(x, std::make_index_sequence<kLanes>{});
+template <size_t Distance, class V>
+GEMMSERVE_INLINE V partners(V x) {
+  return partners<Distance>(x, std::make_index_sequence<sizeof x / sizeof x[0]>{});
+}
+
+// Combines the lower half of the lanes with the upper half, until one is left.
+template <class V, class Combine, size_t Distance = sizeof(V) / sizeof(Lane<V>) / 2>
+GEMMSERVE_INLINE Lane<V> fold_lanes(V x, Combine combine) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return fold_lanes<V, Combine, Distance / 2>(combine(x, partners<Distance>(x)), combine);
+  }
 }
 
 template <class V>
@@ -66,10 +76,7 @@ GEMMSERVE_INLINE Lane<V> sum_of_lanes(V x) {
 
 template <class V>
 GEMMSERVE_INLINE Lane<V> largest_lane(V x) {
-  Lane<V> largest = x[0];
-  GEMMSERVE_UNROLL
-  for (size_t i = 1; i < sizeof x / sizeof largest; ++i) largest = max(x[i], largest);
-  return largest;
+  return fold_lanes(x, [](V a, V b) { return max(b, a); });
 }
 
 // Calls `function` with a zero of the C++ type that holds a `type`, which is an integer type.

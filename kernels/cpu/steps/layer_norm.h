@@ -1,4 +1,4 @@
-// Layer norm of one row.
+// Layer norm of a few rows.
 #pragma once
 
 #include <cmath>
@@ -6,15 +6,6 @@
 #include "steps/lanes.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
-
-template <size_t Distance = kLanes / 2>
-GEMMSERVE_INLINE float fold_halves(F32 x) {
-  if constexpr (Distance == 0) {
-    return x[0];
-  } else {
-    return fold_halves<Distance / 2>(x + partners<Distance>(x));
-  }
-}
 
 // The sum of (x - mean), or of its square, in the contract's 32 partial sums.
 template <bool Squares>
@@ -40,20 +31,33 @@ GEMMSERVE_INLINE float row_sum(const float* x, size_t length, float mean) {
     GEMMSERVE_UNROLL
     for (size_t v = 0; v < half; ++v) sums[v] += sums[v + half];
   }
-  return fold_halves(sums[0]);
+  return fold_lanes(sums[0], [](F32 a, F32 b) { return a + b; });
 }
 
+// Rows go through each pass together, so that one's work fills the waits at the end of another's.
+constexpr size_t kRowsAtOnce = 4;
+
 struct LayerNorm {
-  void apply(const float* x, float* y) const {
-    const float mean = row_sum<false>(x, length, 0) / length;
-    const float factor = 1 / std::sqrt(row_sum<true>(x, length, mean) / length + epsilon);
+  // On at most kRowsAtOnce.
+  void apply(const float* x, float* y, size_t rows) const {
+    float means[kRowsAtOnce], factors[kRowsAtOnce];
+    for (size_t r = 0; r < rows; ++r) means[r] = row_sum<false>(x + r * length, length, 0) / length;
+    for (size_t r = 0; r < rows; ++r) {
+      const float variance = row_sum<true>(x + r * length, length, means[r]) / length;
+      factors[r] = 1 / std::sqrt(variance + epsilon);
+    }
     const float *gains = gain, *biases = bias;
-    for_vectors(length, [=](size_t i, size_t size) __attribute__((always_inline)) {
-      F32 value = (load_first<F32>(x + i, size) - mean) * factor;
-      if (gains) value *= load_first<F32>(gains + i, size);
-      if (biases) value += load_first<F32>(biases + i, size);
-      store_first(y + i, canonical(value), size);
-    });
+    const size_t ahead = kRowsAtOnce * length;
+    for (size_t r = 0; r < rows; ++r, x += length, y += length) {
+      const float mean = means[r], factor = factors[r];
+      for_vectors(length, [=](size_t i, size_t size) __attribute__((always_inline)) {
+        fetch_ahead(x + i, 4 * ahead);
+        F32 value = (load_first<F32>(x + i, size) - mean) * factor;
+        if (gains) value *= load_first<F32>(gains + i, size);
+        if (biases) value += load_first<F32>(biases + i, size);
+        store_first(y + i, canonical(value), size);
+      });
+    }
   }
 
   size_t length;
