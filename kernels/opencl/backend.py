@@ -7,7 +7,7 @@ import sys
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import DeviceFaultError, WeightCache
-from gemmserve.kernels.buffers import FLOAT32
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.planning.limits import excess
 from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError
@@ -20,14 +20,14 @@ from gemmserve.kernels.opencl.tuning.choices import default_tunings, ignore_save
 from gemmserve.kernels.opencl.tuning.float_test import EXACT_DIVISION, claims, float_defect
 from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
-from gemmserve.kernels.transformer_steps import Attention, Normalize, PoolSequences, QuantizeRotated
+from gemmserve.kernels.transformer_steps import Attention, Normalize, PoolSequences, Rotation
 
 _log = logging.getLogger(__name__)
 
 # One build option makes square roots exact too.
 _DIVIDING = (
     *(steps.Quantize, steps.QuantizeRows, steps.Softmax),
-    *(Attention, Normalize, PoolSequences, QuantizeRotated),
+    *(Attention, Normalize, PoolSequences, Rotation),
 )
 
 
@@ -126,7 +126,7 @@ def _rounds_floats(step: steps.Step) -> bool:
     """Whether it computes with float32, and does not merely move it."""
     if isinstance(step, steps.Copy | steps.Concat | steps.TopK):
         return False
-    return any(buffer.dtype == FLOAT32 for buffer in step.reads + step.writes)
+    return any(buffer.dtype in (FLOAT16, FLOAT32) for buffer in step.reads + step.writes)
 
 
 def _largest_block(program: Program) -> int:

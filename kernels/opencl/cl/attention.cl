@@ -1,6 +1,6 @@
-// Attention. A work-item is one head of one query, and goes through its keys twice: for the largest
-// score, and then for the sums. Neighbours are the same head of the next queries, so they read the
-// same keys and values together. No score is kept.
+// FloatAttention. A work-item is one head of one query, and goes through its keys twice: for the
+// largest score, and then for the sums. Neighbours are the same head of the next queries, so they
+// read the same keys and values together. No score is kept.
 //
 // A task is QUERIES rows, with all their heads.
 
@@ -15,8 +15,7 @@ typedef struct {
   uint number;
 } Attention;
 
-// The rows of the sequence that holds one, as its first and its end.
-INLINE int2 sequence_of(int row, global const int* ends, int sequences) {
+INLINE int sequence_of(int row, global const int* ends, int sequences) {
   int low = 0, high = sequences - 1;
   while (low < high) {
     int middle = (low + high) / 2;
@@ -26,7 +25,30 @@ INLINE int2 sequence_of(int row, global const int* ends, int sequences) {
       low = middle + 1;
     }
   }
-  return (int2)(low ? ends[low - 1] : 0, ends[low]);
+  return low;
+}
+
+typedef struct {
+  int row, head, sequence;
+  int first, end;  // the rows of its keys
+} Query;
+
+// Tells whether the work-item has one.
+INLINE bool find_query(Query* q, global const int* ends, Attention p) {
+  if (p.span.first == p.span.end) return false;
+  uint task = get_global_id(0) / QUERIES;
+  q->head = split_off(&task, p.heads);
+  task += p.span.first;
+  q->row = task * QUERIES + get_global_id(0) % QUERIES;
+  if (task >= p.span.end || q->row >= p.rows) return false;
+  q->sequence = sequence_of(q->row, ends, p.sequences);
+  q->first = max(q->sequence ? ends[q->sequence - 1] : 0, q->row - p.reach);
+  q->end = min(ends[q->sequence], q->row + p.reach + 1);
+  return true;
+}
+
+INLINE float bias_at(global const float* bias, int distance, Attention p) {
+  return bias ? bias[p.bias_middle + clamp(distance, -p.bias_middle, p.bias_middle)] : 0.0f;
 }
 
 // Four values of a head from 4·quad on, with zeros past its depth, which change no sum.
@@ -47,21 +69,16 @@ INLINE float score_of(const float4* query, global const float* key, int depth,
     float4 q = query[quad], k = head_quad(key, quad, depth);
     sum = fma(q.w, k.w, fma(q.z, k.z, fma(q.y, k.y, fma(q.x, k.x, sum))));
   }
-  sum *= p.scale;
-  return bias ? sum + bias[p.bias_middle + clamp(distance, -p.bias_middle, p.bias_middle)] : sum;
+  return sum * p.scale + bias_at(bias, distance, p);
 }
 
 // Where `depth` is a constant, `query` and `sums` stay in a GPU's registers.
 INLINE void attend(global const float* input, global const int* ends, global const float* bias,
                    global float* output, global uint* failure, int depth, float4* query,
                    float4* sums, Attention p) {
-  if (p.span.first == p.span.end) return;
-  uint task = get_global_id(0) / QUERIES, head = split_off(&task, p.heads);
-  task += p.span.first;
-  int row = task * QUERIES + get_global_id(0) % QUERIES, width = p.heads.value * depth;
-  if (task >= p.span.end || row >= p.rows) return;
-  int2 sequence = sequence_of(row, ends, p.sequences);
-  int first = max(sequence.x, row - p.reach), end = min(sequence.y, row + p.reach + 1);
+  Query q;
+  if (!find_query(&q, ends, p)) return;
+  int row = q.row, head = q.head, width = p.heads.value * depth;
   input += head * depth;
   if (bias) bias += head * (2 * p.bias_middle + 1);
   EACH_QUAD(quad, depth) {
@@ -70,11 +87,11 @@ INLINE void attend(global const float* input, global const int* ends, global con
   }
 
   float largest = -INFINITY, total = 0;
-  for (int key = first; key < end; key++) {
+  for (int key = q.first; key < q.end; key++) {
     global const float* k = input + (key * 3 + 1) * width;
     largest = fmax(largest, score_of(query, k, depth, bias, key - row, p));
   }
-  for (int key = first; key < end; key++) {
+  for (int key = q.first; key < q.end; key++) {
     global const float* k = input + (key * 3 + 1) * width;
     float exponent = score_of(query, k, depth, bias, key - row, p) - largest;
     float weight = power_of_two(bound(exponent, -64.0f, INFINITY));

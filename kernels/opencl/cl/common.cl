@@ -22,7 +22,7 @@
 #define INLINE_ON_GPU __attribute__((noinline))
 #endif
 
-enum { UINT8, INT8, INT16, INT32, FLOAT32 };
+enum { UINT8, INT8, INT16, INT32, FLOAT32, FLOAT16 };
 enum { RULE_DOUBLE, RULE_SINGLE, RULE_FLOAT, RULE_NONE };
 
 // The tasks that one launch does, such as elements, rows or tiles. The host ends it at the live
@@ -93,6 +93,19 @@ INLINE void store(global void* data, uint index, int type, int value) {
   } else {
     ((global int*)data)[index] = value;
   }
+}
+
+// Of float32 or float16.
+INLINE float load_float(global const void* data, uint index, int type) {
+  if (type == FLOAT16) return vload_half(index, (global const half*)data);
+  return ((global const float*)data)[index];
+}
+
+// The bits of the nearest float16.
+INLINE ushort to_half(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half*)&bits);
+  return bits;
 }
 
 // Brings a line into the cache ahead of its use.

@@ -44,6 +44,13 @@ INLINE float gelu(float x) {
   return fma(-size, power_of_two(tail), x < 0 ? 0.0f : x);
 }
 
+INLINE float short_gelu(float x) {
+  float size = fmin(fabs(x), 5.5f);
+  float tail = fma(fma(fma(0.00535302f, size, -0.04057651f), size, -0.08663586f), size, 0.9162076f);
+  UNROLL for (int i = 0; i < 3; i++) tail *= tail;
+  return fma(-size, tail, x < 0 ? 0.0f : x);
+}
+
 INLINE float apply_curve(float x, int curve, float slope) {
   if (curve == IDENTITY || isnan(x)) return x;
   if (curve == SIGMOID) return sigmoid_of(x);

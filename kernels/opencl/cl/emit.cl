@@ -176,9 +176,11 @@ INLINE void finish_floats(Block* x, StageBuffers b, Stage s, Rows rows, Columns 
 // Takes a block of sums through the stage and into the output.
 INLINE_ON_GPU void emit(Block x, int4 residual, StageBuffers b, Stage s, Rows rows,
                         Columns columns) {
+  bool is_short = !FLOAT_SUMS && (s.type == INT16 || s.type == FLOAT16);
   if (!FLOAT_SUMS) centre(&x, b, rows, columns);
-  if (FLOAT_SUMS || s.type == FLOAT32) {
+  if (FLOAT_SUMS || s.type >= FLOAT32) {
     finish_floats(&x, b, s, rows, columns);
+    if (is_short) EACH_OF_BLOCK(r, c) x.at[r][c] = to_half(as_float(x.at[r][c]));
   } else if (s.type == INT32) {
     EACH_OF_BLOCK(r, c)
     x.at[r][c] = clamp(x.at[r][c], s.levels.low, s.levels.high) + (uint)s.levels.zero_point;
@@ -190,7 +192,7 @@ INLINE_ON_GPU void emit(Block x, int4 residual, StageBuffers b, Stage s, Rows ro
     }
     EACH_OF_BLOCK(r, c) x.at[r][c] = (int)as_float(x.at[r][c]);
   }
-  store_block(x, b.output, !FLOAT_SUMS && s.type == INT16 ? INT16 : INT32, s, rows, columns);
+  store_block(x, b.output, is_short ? INT16 : INT32, s, rows, columns);
 }
 
 // The same for a block whose columns have only their places set.

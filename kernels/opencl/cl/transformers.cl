@@ -80,15 +80,20 @@ typedef struct {
   Span span;
   Divisor width;
   uint size, block;
+  int type, has_gelu;
 } Hadamard;
 
 KERNEL(THREADS)
-hadamard(global const float* input, global const float* balance, global float* output, Hadamard p) {
+hadamard(global const void* input, global const void* gate, global const float* balance,
+         global float* output, Hadamard p) {
   local float values[STRETCH];
   uint start = (p.span.first + get_group_id(0)) * STRETCH;
   uint count = start < p.size ? min(p.size - start, (uint)STRETCH) : 0;
   for (uint i = get_local_id(0); i < count; i += THREADS) {
-    values[i] = input[start + i] * balance[modulo(start + i, p.width)];
+    float x = load_float(input, start + i, p.type);
+    if (p.has_gelu) x = short_gelu(x);
+    if (gate) x *= load_float(gate, start + i, p.type);
+    values[i] = x * balance[modulo(start + i, p.width)];
   }
   for (uint distance = 1; distance < p.block; distance *= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -117,20 +122,26 @@ typedef struct {
   Span span;
   Divisor depth, heads;
   uint turned;
+  int type;
 } Rotary;
 
 KERNEL(THREADS)
-rotary(global const float* input, global const float* angles, global float* output, Rotary p) {
+rotary(global const void* input, global const float* angles, global void* output, Rotary p) {
   uint i = own_task(p.span), row = i;
   if (i >= p.span.end) return;
   uint d = split_off(&row, p.depth), head = split_off(&row, p.heads), middle = p.depth.value / 2;
-  float x = input[i];
+  float x = load_float(input, i, p.type);
   if (head < p.turned) {
     global const float* angle = angles + row * p.depth.value + d;
-    x = canonical(d < middle ? x * angle[0] - input[i + middle] * angle[middle]
-                             : x * *(angle - middle) + input[i - middle] * angle[0]);
+    float other = load_float(input, d < middle ? i + middle : i - middle, p.type);
+    x = canonical(d < middle ? x * angle[0] - other * angle[middle]
+                             : x * *(angle - middle) + other * angle[0]);
   }
-  output[i] = x;
+  if (p.type == FLOAT16) {
+    store(output, i, INT16, to_half(x));
+  } else {
+    store(output, i, FLOAT32, as_int(x));
+  }
 }
 
 enum { POOL_FIRST, POOL_LAST, POOL_MAX, POOL_MEAN, POOL_ROOT_MEAN };

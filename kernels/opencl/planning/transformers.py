@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.opencl.planning import fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
-from gemmserve.kernels.opencl.runtime.launch import Launch, Live, scaled
-from gemmserve.kernels.opencl.source.records import ceil_div, divisor, record
+from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
+from gemmserve.kernels.opencl.source.records import TYPE_CODES, ceil_div, divisor, record
 from gemmserve.kernels.steps import Step
 
 # As in transformers.cl and attention.cl
@@ -36,6 +36,7 @@ def _gather(builder: ScheduleBuilder, step: steps.Gather) -> None:
 def _rotary(builder: ScheduleBuilder, step: steps.Rotary) -> None:
     _, heads, depth = step.input.shape
     layout = {"depth": divisor(depth), "heads": divisor(heads), "turned": step.turned}
+    layout["type"] = TYPE_CODES[step.input.dtype]
     _each_element(builder, "rotary", step, "input", "angles", reads=1, **layout)
 
 
@@ -75,15 +76,36 @@ def _normalize(builder: ScheduleBuilder, step: steps.Normalize) -> None:
     builder.add(scaled(launch, step.output))
 
 
+def _quantize_normalized(builder: ScheduleBuilder, step: steps.QuantizeNormalized) -> None:
+    norm = steps.Normalize(
+        input=step.input,
+        epsilon=step.epsilon,
+        scale=step.gain,
+        bias=step.bias,
+        output=step.normalized,
+    )
+    _normalize(builder, norm)
+    rotation = steps.QuantizeRotated(
+        input=step.normalized,
+        balance=step.balance,
+        block=step.block,
+        scale=step.scale,
+        label=step.label,
+        output=step.output,
+    )
+    _quantize_rotated(builder, rotation)
+
+
 def _quantize_rotated(builder: ScheduleBuilder, step: steps.QuantizeRotated) -> None:
     tuning, (rows, length) = builder.tuning, step.input.shape
-    rotated, (failure, number) = builder.scratch(step.input.nbytes), builder.failure(step.label)
-    sources = [builder.memory(step.input), builder.memory(step.balance), rotated]
+    rotated, (failure, number) = builder.scratch(4 * step.input.size), builder.failure(step.label)
+    sources = [*map(builder.memory, (step.input, step.gate, step.balance)), rotated]
     targets = [rotated, builder.memory(step.output), builder.memory(step.scale), failure]
 
     def rotate(live: Live) -> Launch:
         size = live.part(step.input, step.input.size)
         layout = {"width": divisor(length), "size": size, "block": step.block}
+        layout |= {"type": TYPE_CODES[step.input.dtype], "has_gelu": step.gelu}
         launch = fields.one_item_each(
             tuning, "hadamard", ceil_div(size, _STRETCH), sources, **layout
         )
@@ -97,18 +119,44 @@ def _quantize_rotated(builder: ScheduleBuilder, step: steps.QuantizeRotated) -> 
     builder.add(quantize)
 
 
-def _attention(builder: ScheduleBuilder, step: steps.Attention) -> None:
+def _float_attention(builder: ScheduleBuilder, step: steps.FloatAttention) -> None:
+    depth, (failure, number) = step.output.shape[2], builder.failure(step.label)
+    kernel = f"attention_{depth}" if depth in _TUNED_HEADS else "attention"
+    _each_query(builder, kernel, step, [failure], number)
+
+
+def _integer_attention(builder: ScheduleBuilder, step: steps.IntegerAttention) -> None:
+    pitch, (failure, number) = (
+        3 * step.output.size // step.output.shape[0],
+        builder.failure(step.label),
+    )
+    tasks = step.ends.size * pitch
+    quantized = [builder.scratch(step.input.size), builder.scratch(8 * tasks)]
+    buffers = [builder.memory(step.input), builder.memory(step.ends), *quantized, failure]
+    launch = fields.one_item_each(
+        builder.tuning, "quantize_channels", tasks, buffers, pitch=divisor(pitch), number=number
+    )
+    builder.add(scaled(launch._replace(work=launch.work * step.input.size / tasks), step.ends))
+    _each_query(builder, "integer_attention", step, quantized, number)
+
+
+def _each_query(
+    builder: ScheduleBuilder,
+    kernel: str,
+    step: steps.Attention,
+    more: Sequence[Memory],
+    number: int,
+) -> None:
     tuning, (rows, heads, depth) = builder.tuning, step.output.shape
-    failure, number = builder.failure(step.label)
     buffers = [builder.memory(buffer) for buffer in (step.input, step.ends, step.bias, step.output)]
 
     def launch(live: Live) -> Launch:
         live_rows = live.part(step.output, rows)
         return fields.one_item_each(
             tuning,
-            f"attention_{depth}" if depth in _TUNED_HEADS else "attention",
+            kernel,
             ceil_div(live_rows, _QUERIES),
-            [*buffers, failure],
+            [*buffers, *more],
             heads=divisor(heads),
             rows=live_rows,
             sequences=live.part(step.ends, step.ends.size),
@@ -127,7 +175,9 @@ TRANSFORMER_STEPS: dict[type[Step], Callable[[ScheduleBuilder, Any], None]] = {
     steps.CumulativeSum: _cumulative_sum,
     steps.Normalize: _normalize,
     steps.QuantizeRotated: _quantize_rotated,
+    steps.QuantizeNormalized: _quantize_normalized,
     steps.Rotary: _rotary,
-    steps.Attention: _attention,
+    steps.FloatAttention: _float_attention,
+    steps.IntegerAttention: _integer_attention,
     steps.PoolSequences: _pool_sequences,
 }

@@ -56,7 +56,7 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
 
 @cache
 def steps_module(tuning: Tuning) -> Module:
-    files = "curves elementwise reductions lstm pack transformers attention"
+    files = "curves elementwise reductions lstm pack transformers attention integer_attention"
     return _module(tuning, False, tuning.group, files)
 
 

@@ -8,11 +8,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 
 _FOLDER = Path(__file__).parents[1] / "cl"
 
-TYPE_CODES = {UINT8: 0, INT8: 1, INT16: 2, INT32: 3, FLOAT32: 4}
+TYPE_CODES = {UINT8: 0, INT8: 1, INT16: 2, INT32: 3, FLOAT32: 4, FLOAT16: 5}
 RULE_NONE = 3
 CHUNK = 16  # bytes
 
