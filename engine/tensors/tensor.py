@@ -185,7 +185,7 @@ def quantized(value: Any) -> Tensor | None:
 
 
 def widened(info: TensorInfo, dtype: DType) -> TensorInfo:
-    """Describes a model's result of int64 or bool, which no operand can have."""
+    """Describes a model's tensor of int64, bool or float16, which no request's operand can have."""
     wide = TensorInfo(info.shape, HELD_AS.get(dtype, dtype))
     wide.dtype = dtype
     return wide

@@ -14,7 +14,7 @@ from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.operation import Call, Operation
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
-from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.engine.tensors.tensor import TensorInfo, widened
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, DType
 from gemmserve.kernels.stage import FloatStage
@@ -50,7 +50,7 @@ def _rows(call: Call) -> Buffer:
 
 def _result(call: Call, step: Step, *shape: int) -> View:
     output = call.builder.emit(step).reshape(*(shape or step.output.shape))
-    return View.of(Value(output, TensorInfo(output.shape, output.dtype)))
+    return View.of(Value(output, widened(TensorInfo(output.shape), output.dtype)))
 
 
 def rotation_block(depth: int) -> int:

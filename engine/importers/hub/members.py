@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,14 +30,13 @@ def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
     with default_float_mode(), closing(CpuBackend()) as backend:
         graph, products, definition, card = convert(path)
         tokenizer, trials = Tokenizer(definition, card), Trials(graph, backend)
-        probes = tokenizer.encode(
-            probe_texts(card.task), prompt=tokenizer.prompt(None), truncate=True
-        )
+        encode = partial(tokenizer.encode, probe_texts(card.task), truncate=True)
+        probes = encode(prompt=tokenizer.prompt(None))
         try:
             dimensions = trials.run(next(probes.split(1))).shape[1]
             choice = Choice([], None)
             if options.precision != "float32":
-                add_int8_weights(graph, trials.input_powers(probes, products), backend)
+                add_int8_weights(graph, trials.input_powers(encode(), products), backend)
                 choice = choose_products(trials, probes, products, options.precision == "auto")
         except NotFiniteError:
             raise malformed("the model's numbers overflow float32") from None

@@ -11,13 +11,14 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.model import Model
+from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.importers.hub.int8 import ordered_sum, with_int8
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.text.card import Fidelity
 from gemmserve.engine.text.lowering import fixed_program
 from gemmserve.engine.text.tokens import Tokens
 from gemmserve.engine.text.vectors import cosines
-from gemmserve.kernels.backend import Backend, KeepingCache
+from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
 from gemmserve.kernels.buffers import Array
 
 # Faithful is a mean cosine of 0.9995 and none under 0.998, or scores within 0.05. Real texts are
@@ -65,7 +66,10 @@ class Trials:
 
     def errors(self, tokens: Tokens, exact: Array, int8: Collection[str]) -> Array:
         """For each text: 1 less its cosine, or the largest error of its scores."""
-        results = self.run(tokens, int8)
+        try:
+            results = self.run(tokens, int8)
+        except NotFiniteError:  # float16 has overflowed
+            return np.full(len(exact), np.inf)
         if self.embeds:
             return 1 - cosines(results, exact)
         return np.asarray(np.abs(results.astype(np.float64) - exact).max(axis=1))
@@ -75,6 +79,8 @@ def choose_products(trials: Trials, probes: Tokens, products: list[str], faithfu
     """All of them, or if the result must be `faithful`, as many as leave it so."""
     exact = trials.run(probes)
     errors = trials.errors(probes, exact, products)
+    if not faithful and np.isinf(errors).any():
+        raise unsupported("the model's numbers are too large for int8; use the precision auto")
     if not faithful or _is_faithful(errors, trials.embeds):
         return Choice(products, _fidelity(errors, trials.embeds))
     ranked, count = _by_harm(trials, probes, errors, products), 1

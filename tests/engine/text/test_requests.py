@@ -237,5 +237,5 @@ def test_a_description_has_the_card_and_the_kernels(own):
     card = info.text
     assert (card.task, card.dimensions, card.max_tokens) == ("embed", HIDDEN, MAX_TOKENS)
     assert card.precision == "int8" and 0.99 < card.fidelity.worst_cosine < 1
-    assert info.device == "cpu" and "Attention" in {step.step for step in info.steps}
+    assert info.device == "cpu" and "IntegerAttention" in {step.step for step in info.steps}
     assert own.models.describe("onnx").text is None
