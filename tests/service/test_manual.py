@@ -49,9 +49,11 @@ def curl_commands(page, server):
         assert stated in subprocess.check_output(command, shell=True, text=True)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/deployment.md"])
-def test_curl_snippets(server, page):
-    curl_commands(page, server)
+def test_curl_snippets(local, tmp_path):
+    with serving(tmp_path) as served:
+        copy_models(local, served.client, "embedder")
+        for page in "README.md", "docs/deployment.md":
+            curl_commands(page, served)
 
 
 def test_the_page_on_the_api(server, tmp_path, monkeypatch):
