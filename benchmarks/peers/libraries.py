@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
@@ -10,9 +11,9 @@ from benchmarks.peers import LIBRARIES, caps
 from gemmserve.kernels.cpu import available_isas, processor_name
 
 
-def installed_libraries() -> dict[str, str]:
+def installed_libraries(libraries: Iterable[str] = LIBRARIES.values()) -> dict[str, str]:
     versions = {}
-    for library in LIBRARIES.values():
+    for library in libraries:
         try:
             versions[library] = metadata.version(library)
         except metadata.PackageNotFoundError:

@@ -1,0 +1,46 @@
+"""ONNX Runtime, with fused attention, norms and GELU."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from benchmarks.peers.text import Embed, graphs, kept
+from benchmarks.peers.text.encoder import Encoder
+
+_INT8_ACTIVATIONS = 4  # an accuracy level
+
+
+def build(folder: Path, converted: Path, threads: int, int8: bool = False, block: int = 0) -> Embed:
+    encoder = Encoder(folder)
+    name = f"ort-int8-{block}.onnx" if int8 else "ort.onnx"
+    path = kept(converted / name, lambda path: _write(encoder, path, int8, block))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return encoder.padded(lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0])
+
+
+def _write(encoder: Encoder, path: Path, int8: bool, block: int) -> None:
+    # Its int8 Attention takes no relative bias.
+    apart = block or (int8 and encoder.config["model_type"] == "mpnet")
+    model = (graphs.FusedButForProjections if apart else graphs.Fused)(encoder).model()
+    logging.disable(logging.WARNING)  # the quantizers report every node
+    if not int8:
+        onnx.save(model, path)
+    elif block:
+        from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+        settings = nbits.DefaultWeightOnlyQuantConfig(block, True, _INT8_ACTIVATIONS, bits=8)
+        quantizer = nbits.MatMulNBitsQuantizer(model, algo_config=settings)
+        quantizer.process()
+        onnx.save(quantizer.model.model, path)
+    else:
+        from onnxruntime.quantization import quantize_dynamic
+
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantize_dynamic(model, path, ["MatMul", "Attention"], extra_options=options)

@@ -1,0 +1,1 @@
+"""Text models: how faithful they are, and how fast."""

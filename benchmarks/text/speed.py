@@ -1,0 +1,227 @@
+"""Times embedding, tokenizing included, beside every installed peer in one process."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from benchmarks.harness import saved
+from benchmarks.peers import caps
+from benchmarks.peers.libraries import installed_libraries
+from benchmarks.peers.text import PEERS, Embed
+from benchmarks.peers.text.encoder import Encoder
+from benchmarks.text import corpus, fidelity, ours, seeded
+from benchmarks.text.cases import CASES, count_tokens, take_turn, texts_of
+from benchmarks.text.references import FOLDER, MINILM, MPNET, Model, matching
+from gemmserve import Engine
+from gemmserve.engine.text.card import Fidelity
+from gemmserve.kernels.cpu import available_isas, processor_name
+
+US = "gemmserve"
+_HOPELESS = 1.5  # times the best of its own kind. Such a form is not timed again
+
+
+@dataclass(frozen=True)
+class Contender:
+    embed: Embed
+    fidelity: Fidelity | None  # unknown only with seeded weights, and then it counts as faithful
+    changes: bool  # whether a text's bytes depend on its batch
+
+    @property
+    def faithful(self) -> bool:
+        return self.fidelity is None or fidelity.is_faithful(self.fidelity)
+
+
+@dataclass(frozen=True)
+class Run:
+    engine: Engine
+    isa: str
+    threads: int
+    peers: dict[str, str]  # with the versions of their libraries
+    outlines: Path | None  # of seeded models
+
+
+def _changes_with_batch(embed: Embed) -> bool:
+    texts = [text[: 30 + 20 * index] for index, text in enumerate(corpus.paragraphs()[:4])]
+    alone = np.concatenate([embed([text], 1) for text in texts])
+    return alone.tobytes() != embed(texts, len(texts)).tobytes()
+
+
+def _contenders(run: Run, model: Model, folder: Path, name: str) -> dict[str, Contender]:
+    family = Encoder(folder).config["model_type"]
+    converted = folder.parent if run.outlines else FOLDER / model.name
+    embeds: dict[str, Embed] = {US: lambda texts, _: run.engine.embed(name, texts)}
+    for peer in run.peers:
+        if family in PEERS[peer].families:
+            embeds[peer] = PEERS[peer].build(folder, converted, run.threads)
+
+    def measured(contender: str) -> Fidelity | None:
+        if run.outlines:
+            return seeded.noted_fidelity(model, run.outlines).get(contender)
+        # An int8 peer's sums may saturate on one instruction set and not on another.
+        maker = [contender, run.peers.get(contender, name), *[run.isa] * ("int8" in contender)]
+        results = model.results("-".join(maker), lambda: embeds[contender](model.texts, 1))
+        return fidelity.measure(model, results)
+
+    return {
+        contender: Contender(embed, measured(contender), _changes_with_batch(embed))
+        for contender, embed in embeds.items()
+    }
+
+
+def _race(
+    contenders: dict[str, Contender],
+    texts: list[str],
+    batches: list[int],
+    rounds: int,
+    threads: int,
+) -> dict[str, tuple[float, int]]:
+    """Each one's best seconds, and its batch size. All take turns until they are hopeless."""
+    sizes = sorted({min(size, len(texts)) for size in batches})
+    entries = [(US, len(texts)), *((name, n) for name in contenders if name != US for n in sizes)]
+    best = dict.fromkeys(contenders, (math.inf, 0))
+    for _ in range(rounds):
+        seconds = {}
+        for name, size in entries:
+            seconds[name, size] = take_turn(partial(contenders[name].embed, texts, size), threads)
+            best[name] = min(best[name], (seconds[name, size], size))
+        entries = [
+            (name, size)
+            for name, size in entries
+            if name == US
+            or seconds[name, size]
+            < _HOPELESS * _fastest(best, contenders, contenders[name].faithful)
+        ]
+    return best
+
+
+def _fastest(
+    best: dict[str, tuple[float, int]], contenders: dict[str, Contender], faithful: bool
+) -> float:
+    peers = (name for name in best if name != US and (contenders[name].faithful or not faithful))
+    return min((best[name][0] for name in peers), default=math.nan)
+
+
+def _record(
+    best: dict[str, tuple[float, int]], contenders: dict[str, Contender], tokens: int
+) -> dict[str, Any]:
+    def figures(name: str) -> dict[str, Any]:
+        one = contenders[name]
+        found = one.fidelity or Fidelity()
+        return {
+            "us": best[name][0] / tokens * 1e6,
+            "batch": best[name][1],
+            "mean_loss": found.mean_cosine and 1 - found.mean_cosine,  # for more digits
+            "worst_loss": found.worst_cosine and 1 - found.worst_cosine,
+            "faithful": one.faithful,
+            "changes": one.changes,
+        }
+
+    return {
+        "tokens": tokens,
+        "over_faithful": _fastest(best, contenders, True) / best[US][0],
+        "over_any": _fastest(best, contenders, False) / best[US][0],
+        "contenders": {name: figures(name) for name in sorted(best, key=best.__getitem__)},
+    }
+
+
+def _lines(record: dict[str, Any]) -> Iterator[str]:
+    row = "  {:<26} {:>10} {:>6} {:>9} {:>9}  {:<9} {}"
+    yield f"\n{record['case']}, {record['tokens']} tokens"
+    yield row.format("", "µs a token", "batch", "cosine", "worst", "faithful", "bytes")
+    for name, one in record["contenders"].items():
+        losses = one["mean_loss"], one["worst_loss"]
+        cosines = ("" if loss is None else f"{1 - loss:.6f}" for loss in losses)
+        verdicts = "yes" if one["faithful"] else "no", "change" if one["changes"] else "stay"
+        yield row.format(name, f"{one['us']:.1f}", one["batch"], *cosines, *verdicts)
+    yield "  " + _ratios([record])
+    if "shares" in record:
+        yield "  " + ", ".join(f"{kind} {share:.1%}" for kind, share in record["shares"].items())
+    if record.get("of_peak"):
+        yield f"  The products reach {record['of_peak']:.0%} of the machine's peak."
+
+
+def _ratios(records: list[dict[str, Any]]) -> str:
+    faithful, every = (
+        statistics.geometric_mean(record[key] for record in records)
+        for key in ("over_faithful", "over_any")
+    )
+    return f"{faithful:.2f}× the fastest faithful peer, {every:.2f}× the fastest of any fidelity"
+
+
+def _set_up(isa: str, threads: int, pattern: str) -> tuple[dict[str, str], dict[str, Any]]:
+    """Caps the peers, none of which has been loaded yet. Gives those that take part."""
+    capped = isa != available_isas()[0]
+    os.environ.update(caps.environment(isa) if capped else {}, RAYON_NUM_THREADS=str(threads))
+    has_bfloat16 = not capped and "bf16" in Path("/proc/cpuinfo").read_text()
+    wanted = {
+        name: peer.library
+        for name, peer in PEERS.items()
+        if re.search(pattern, name) and (has_bfloat16 or "bfloat16" not in name)
+    }
+    libraries = installed_libraries(dict.fromkeys(wanted.values()))
+    uncapped = {*caps.impose(isa), "llama-cpp-python"} & {*libraries} if capped else set()
+    setup = {"processor": processor_name(), "isa": isa, "threads": threads}
+    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
+    if uncapped:
+        print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
+    peers = {name: libraries[library] for name, library in wanted.items() if library in libraries}
+    return peers, setup | {"libraries": libraries, "uncapped": sorted(uncapped)}
+
+
+def speed(
+    isa: Annotated[str, Option(help="Caps us, and the peers that allow it.")] = "",
+    threads: int = 1,
+    models: Annotated[str, Option(help="Only those that match.")] = "",
+    cases: Annotated[str, Option(help=f"Only those that match, of {', '.join(CASES)}.")] = "",
+    peers: Annotated[str, Option(help="Only those that match.")] = "",
+    batches: Annotated[str, Option(help="The sizes that peers try, with commas.")] = "1,4,32",
+    rounds: Annotated[int, Option(help="Turns for each. With 0, it only prepares.")] = 3,
+    profile: Annotated[bool, Option("--profile", help="Show where our time goes.")] = False,
+    figures: Annotated[Path | None, Option("--json", help="Save every figure.")] = None,
+    outline: Annotated[Path | None, Option(help="Write a folder for --seeded.")] = None,
+    outlines: Annotated[Path | None, Option("--seeded", help="Time random weights.")] = None,
+) -> None:
+    """Times embedding beside the peers, and tells which of them are faithful."""
+    isa = isa or available_isas()[0]
+    versions, setup = _set_up(isa, threads, peers)
+    sizes, records = [int(size) for size in batches.split(",")], []
+    for model in matching(models, (MINILM, MPNET)):
+        folder = seeded.seeded_folder(model, outlines) if outlines else model.folder
+        encoder = Encoder(folder)
+        with Engine(store=ours.STORE, devices="cpu", cpu_isa=isa, threads=threads) as engine:
+            title = "seeded-" * bool(outlines) + model.name
+            name = ours.stored(engine, title, folder, "int8" if outlines else "auto")
+            contenders = _contenders(
+                Run(engine, isa, threads, versions, outlines), model, folder, name
+            )
+            if outline:
+                found = {who: one.fidelity for who, one in contenders.items() if one.fidelity}
+                seeded.write_outline(model, outline, found)
+            for case in (one for one in CASES if rounds and re.search(cases, one)):
+                texts = texts_of(case, encoder)
+                best = _race(contenders, texts, sizes, rounds, threads)
+                tokens = count_tokens(texts, encoder)
+                record = {"case": f"{model.name}, {case}", **_record(best, contenders, tokens)}
+                if profile:
+                    shares = ours.profile(engine, name, partial(engine.embed, name, texts))
+                    share = sum(one for kind, one in shares.items() if kind.startswith("Gemm"))
+                    seconds = share * best[US][0] / tokens
+                    of_peak = ours.share_of_peak(encoder.config, seconds, isa, threads)
+                    record |= {"shares": shares, "of_peak": of_peak}
+                print(*_lines(record), sep="\n", flush=True)
+                records.append(record)
+                if figures:
+                    saved.write(figures, setup | {"seeded": bool(outlines)}, records)
+    if records:
+        print(f"\nGeometric mean: {_ratios(records)}")
