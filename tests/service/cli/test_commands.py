@@ -52,7 +52,7 @@ def test_push_a_model(run, server):
     onnx.save(model, "net.ONNX", "protobuf", save_as_external_data=True, location="weights")
     digest = run("push", "pushed", "net.ONNX", "--url", server.url)
     assert digest == f"{server.client.models.describe('pushed').digest}\n"
-    assert "beforehand" in run(
+    assert "--precision" in run(
         "push", "pushed", "net.ONNX", "--url", server.url, "--quantize", "int8"
     )
 

@@ -24,7 +24,8 @@ def fetched(monkeypatch, folders, tmp_path):
     """Stands in for the hub, and lists what it was asked for."""
     asked, snapshot = [], shutil.copytree(folders["embedder"], tmp_path / COMMIT)
     monkeypatch.setattr(
-        "gemmserve.engine.importers.sources.download", lambda id: asked.append(str(id)) or snapshot
+        "gemmserve.engine.importers.sources.download",
+        lambda id, _: asked.append(str(id)) or snapshot,
     )
     monkeypatch.setenv("GEMMSERVE_STORE", str(tmp_path / "store"))
     monkeypatch.setenv("GEMMSERVE_DEVICES", "cpu")
