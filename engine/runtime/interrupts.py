@@ -9,13 +9,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
 LONG = 0.02  # forecast seconds, beside which a hand-over between threads is nothing
 # Seconds. A signal that comes just as a thread starts to wait is seen only once that wait ends.
-LONGEST_WAIT = 0.1
+_LONGEST_WAIT = 0.1
 
 Result = TypeVar("Result")
 
@@ -26,10 +26,24 @@ def interruptibly(work: Callable[[], Result]) -> Result:
     # Once the interpreter exits, the main thread counts as ended and executors take no work.
     if threading.current_thread() is not main or not main.is_alive():
         return work()
-    future = _executor().submit(work)
-    while not future.done():
-        wait([future], LONGEST_WAIT)
+    finished = threading.Lock()
+    finished.acquire()
+
+    def work_and_tell() -> Result:
+        try:
+            return work()
+        finally:
+            finished.release()
+
+    future = _executor().submit(work_and_tell)
+    wait_for(finished)
     return future.result()
+
+
+def wait_for(finished: threading.Lock) -> None:
+    """A bare lock, since Ctrl-C in the wait of a future or an event can leave their locks held."""
+    while not finished.acquire(timeout=_LONGEST_WAIT):
+        pass
 
 
 @cache

@@ -13,7 +13,7 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, invalid, too_large, too_late
 from gemmserve.engine.runtime.deadlines import Deadlines
 from gemmserve.engine.runtime.device import CompiledPlan, Device
-from gemmserve.engine.runtime.interrupts import LONG, LONGEST_WAIT, interruptibly
+from gemmserve.engine.runtime.interrupts import LONG, interruptibly, wait_for
 from gemmserve.engine.runtime.job import Job, share_outputs
 from gemmserve.engine.runtime.placement import choose, eligible
 from gemmserve.engine.runtime.plans import PlanCache
@@ -93,8 +93,7 @@ class DeviceManager:
             )
             if not ran:
                 self._push(queue, job)
-            while not finished.acquire(timeout=LONGEST_WAIT):
-                pass
+            wait_for(finished)
         except BaseException:  # such as Ctrl-C
             self.abandon(job)
             raise
