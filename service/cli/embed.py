@@ -14,7 +14,7 @@ from numpy.lib import format as npy_format
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.download import hub_id_of
 from gemmserve.kernels.buffers import Array
-from gemmserve.service.cli.progress import progress_bar, waiting
+from gemmserve.service.cli.progress import announce, progress_bar
 from gemmserve.service.cli.text_file import Line, at_line, read_texts
 from gemmserve.service.client import text_calls
 from gemmserve.service.client.blocking import Session
@@ -85,17 +85,17 @@ def _local(
     is_folder = any((path / name).exists() for name in ("config.json", "modules.json"))
     # A folder may have changed since it was last used, so it is not kept.
     with closing(Core(settings.model_copy(update={"store": None} if is_folder else {}))) as core:
-        with waiting("Loading the model"):
-            if is_folder:
-                core.models.put("folder", model)
-                model = "folder"
-            try:
-                found = core.texts.find(model, "embed")
-            except GemmserveError as error:
-                if error.code != "not_found" or not hub_id_of(model):
-                    raise
-                import_once(core, name := default_name(model), model)
-                found = core.texts.find(name, "embed")
+        announce("Loading the model")
+        if is_folder:
+            core.models.put("folder", model)
+            model = "folder"
+        try:
+            found = core.texts.find(model, "embed")
+        except GemmserveError as error:
+            if error.code != "not_found" or not hub_id_of(model):
+                raise
+            import_once(core, name := default_name(model), model)
+            found = core.texts.find(name, "embed")
 
         def run(texts: Sequence[str]) -> Array:
             work = found.embed(texts, TextOptions(**options), **shaping)

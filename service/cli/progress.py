@@ -1,9 +1,8 @@
-"""Progress bars. They go to a terminal only, and leave nothing behind."""
+"""Progress bars. They go to a terminal only."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,11 +17,7 @@ def progress_bar(*columns: str | ProgressColumn) -> Progress:
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
-@contextmanager
-def waiting(doing: str) -> Iterator[None]:
-    """For work whose length is not known."""
-    from rich.progress import SpinnerColumn, TimeElapsedColumn
-
-    with progress_bar(SpinnerColumn(), doing, TimeElapsedColumn()) as bar:
-        bar.add_task(doing, total=None)
-        yield
+def announce(doing: str) -> None:
+    """For long work that draws bars of its own, as a download does."""
+    if sys.stderr.isatty():
+        print(f"{doing}…", file=sys.stderr)

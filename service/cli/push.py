@@ -14,7 +14,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.download import hub_id_of
 from gemmserve.engine.importers.options import Precision
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.service.cli.progress import progress_bar, waiting
+from gemmserve.service.cli.progress import announce, progress_bar
 from gemmserve.service.client import calls
 from gemmserve.service.client.blocking import Session
 from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
@@ -62,10 +62,10 @@ def push(
             )
         else:
             session.send(calls.devices())  # a wrong URL or key should show before the long work
-            with waiting("Fetching and converting the model"):
-                call = calls.put_model(
-                    name, source, precision=cast(Precision, precision), truncate=truncate
-                )
+            announce("Reading and converting the model")
+            call = calls.put_model(
+                name, source, precision=cast(Precision, precision), truncate=truncate
+            )
         print(_upload(session, call))
 
 

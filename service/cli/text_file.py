@@ -67,11 +67,10 @@ def _lines(path: Path) -> Iterator[Line]:
                 raise at_line(path, number, f"it has {_LONGEST_LINE} characters or more; split it")
             try:
                 end += len(line.encode())
-                is_text = "\0" not in line  # as all of UTF-16 has
             except UnicodeEncodeError:
-                is_text = False
-            if not is_text:
-                raise at_line(path, number, "it is not UTF-8 text; save the file as that")
+                raise at_line(path, number, "it is not UTF-8; save the file as that") from None
+            if "\0" in line:
+                raise at_line(path, number, "it has a NUL, as UTF-16 does; save it as UTF-8 text")
             # Files that were joined have a byte order mark on later lines too.
             if (text := line.removeprefix("\ufeff").removesuffix("\n")).strip():
                 yield Line(number, text, end)

@@ -62,7 +62,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         """Scores each document for the query, from 0 to 1."""
         model = await texts.find(call, request.model, "rerank")
         query, options = request.query, _options(request, model)
-        documents = [one.get("text") if isinstance(one, dict) else one for one in request.documents]
+        documents = [_text_of(one) for one in request.documents]
 
         def answer(ranked: list[Ranked]) -> Reply:
             results = [
@@ -75,6 +75,11 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
 
         prepare = partial(model.rerank, query, documents, options, field="documents")
         return await texts.run(call, prepare, length(documents, query), answer)
+
+
+def _text_of(document: Any) -> Any:
+    """The model refuses what is not a string."""
+    return document.get("text") if isinstance(document, dict) else document
 
 
 def _options(request: RerankRequest, model: TextModel) -> TextOptions:

@@ -78,7 +78,7 @@ class SimilarityRequest(ModelFields):
 
     inputs: Annotated[Sentences, WithJsonSchema(Sentences.model_json_schema())]
     parameters: Annotated[Options, WithJsonSchema(Options.model_json_schema())] = Field(
-        default_factory=Options
+        {}, validate_default=True
     )
 
 

@@ -70,9 +70,9 @@ def test_a_later_start_fetches_nothing_and_replaces_nothing(fetched, folders, tm
 
 
 def test_of_replicas_that_start_together_the_first_wins(folders, tmp_path, monkeypatch):
-    def download(_):
+    def download(*_):
         monkeypatch.setattr(
-            "gemmserve.engine.importers.sources.download", lambda _: tmp_path / COMMIT
+            "gemmserve.engine.importers.sources.download", lambda *_: tmp_path / COMMIT
         )
         with Engine(store=tmp_path / "store", devices="cpu") as other:
             other.models.put("tiny", "acme/tiny", precision="float32", truncate=True)
