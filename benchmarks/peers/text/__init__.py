@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gemmserve.kernels.buffers import Array
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 # Tokenizes texts and runs them in batches of this size, sorted by length if they are padded.
 Embed = Callable[[list[str], int], Array]
