@@ -61,9 +61,14 @@ def _contenders(run: Run, model: Model, folder: Path, name: str) -> dict[str, Co
     family = Encoder(folder).config["model_type"]
     converted = folder.parent if run.outlines else FOLDER / model.name
     embeds: dict[str, Embed] = {US: lambda texts, _: run.engine.embed(name, texts)}
-    for peer in run.peers:
-        if family in PEERS[peer].families:
-            embeds[peer] = PEERS[peer].build(folder, converted, run.threads)
+    for peer in (one for one in run.peers if family in PEERS[one].families):
+        try:
+            embed = PEERS[peer].build(folder, converted, run.threads)
+            embed(["a cat on a mat"], 1)
+        except Exception as error:  # one peer's fault should not cost the whole table
+            print(f"{peer} cannot run {model.name}: {' '.join(repr(error).split())[-300:]}")
+        else:
+            embeds[peer] = embed
 
     def measured(contender: str) -> Fidelity | None:
         if run.outlines:
