@@ -14,7 +14,7 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError, human_size
 from gemmserve.engine.graph.budget import FoldBudget, StepBudget, TooCostlyError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, held
-from gemmserve.engine.graph.operation import Call, Foldable, Refused, Tensors
+from gemmserve.engine.graph.operation import Foldable, NodeContext, Refused, Tensors
 from gemmserve.engine.graph.operations.conversions import Quantize, quantized
 from gemmserve.engine.graph.operations.shapes import ShapeOf
 from gemmserve.engine.graph.refusals import detached, unsupported
@@ -102,22 +102,22 @@ class Lowering:
         else:
             self._apply(node)
 
-    def _call(self, node: Node) -> Call:
+    def _context(self, node: Node) -> NodeContext:
         shared = self._builder, self._tensors, self._budget
-        return Call(*shared, node.operation, node.inputs, node.label, node.rounding)
+        return NodeContext(*shared, node.operation, node.inputs, node.label, node.rounding)
 
     def _apply(self, node: Node) -> None:
-        tensors, call = self._tensors, self._call(node)
+        tensors, context = self._tensors, self._context(node)
         if node.target:
             assert isinstance(node.target.operation, Quantize)
-            call.target = node.target.operation.result_info(self._call(node.target), ())
-        lowered = node.operation.lower(call)
+            context.target = node.target.operation.result_info(self._context(node.target), ())
+        lowered = node.operation.lower(context)
         results = lowered if isinstance(lowered, list) else [lowered]
         varies = not tensors.varying.isdisjoint(node.inputs)
         carried = set[str]().union(*(tensors.carried.get(name, ()) for name in node.inputs))
         for name, result in zip(node.outputs, results, strict=True):
             tensors.found[name] = view = (
-                quantized(call, result, call.target) if call.target else result
+                quantized(context, result, context.target) if context.target else result
             )
             if isinstance(view.value.buffer, Constant):
                 self._budget.add_derived(name, node.inputs)
@@ -125,7 +125,9 @@ class Lowering:
                 tensors.carried[name] = carried
             if varies:
                 tensors.varying.add(name)
-                mixed = call.follows_batch() or call.mixes_rows or view.shape[:1] != self._batch
+                mixed = (
+                    context.follows_batch() or context.mixes_rows or view.shape[:1] != self._batch
+                )
             else:
                 mixed = not tensors.grown.keys().isdisjoint(node.inputs)
             if mixed:

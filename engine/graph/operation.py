@@ -31,12 +31,12 @@ class Operation:
     """
 
     any_type: ClassVar[bool] = False  # its operands may be int64 or bool
-    any_rounding: ClassVar[bool] = False  # it follows `Call.rounding`; others know only "float"
+    any_rounding: ClassVar[bool] = False  # it follows its node's rule; others know only "float"
     keeps_order: ClassVar[bool] = False  # quantizing before it gives the same bytes as after
     keeps_values: ClassVar[bool] = False  # it moves or picks integers, and computes none
     reads_data: ClassVar[bool] = True
 
-    def lower(self, call: Call) -> View | list[View]:
+    def lower(self, node: NodeContext) -> View | list[View]:
         """Checks the operands, emits the steps, and returns each of the node's results."""
         raise NotImplementedError
 
@@ -70,7 +70,7 @@ class Foldable(Operation):
 class HostOnly(Foldable):
     """One that no step computes."""
 
-    def lower(self, call: Call) -> View:
+    def lower(self, node: NodeContext) -> View:
         raise self.refusal()
 
     @staticmethod
@@ -107,7 +107,9 @@ class Tensors:
 
 
 @dataclass
-class Call:
+class NodeContext:
+    """What an operation sees of the node that it lowers."""
+
     builder: Builder
     tensors: Tensors
     budget: StepBudget

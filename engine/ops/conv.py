@@ -90,9 +90,9 @@ class Conv(StagedOperator):
         weights = builder.transpose(self.weights, axis_order(weights_layout, "OHWI"))
         sums = self._sums(builder, image, weights)
         shape = [sums.shape[axis] for axis in outward]
-        target = self.target(shape, sums.dtype).transposed(inward)
-        bias = typed_bias(builder, self.bias, sums.is_whole, target)
-        output = builder.transpose(product.finish(builder, sums, bias, target), outward)
+        epilogue = self.epilogue(shape, sums.dtype).transposed(inward)
+        bias = typed_bias(builder, self.bias, sums.is_whole, epilogue)
+        output = builder.transpose(product.finish(builder, sums, bias, epilogue), outward)
         return Lowered({"output": output}, () if output.info.axis == 0 else ("input",))
 
     def _check_ranks(self) -> None:

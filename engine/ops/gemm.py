@@ -16,7 +16,7 @@ from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.ops.parts import blocks, product, ranking
 from gemmserve.engine.ops.parts.activation import as_float32
 from gemmserve.engine.ops.parts.bias import typed_bias
-from gemmserve.engine.ops.parts.output import StagedOperator, Target
+from gemmserve.engine.ops.parts.output import Epilogue, StagedOperator
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, reshaped, sliced
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, Shape
@@ -71,7 +71,7 @@ class Gemm(StagedOperator):
         if self.a.rank == 1:
             return self._lower_vector(builder)
         shape = self._checked_shape()
-        results = self._emit(builder, shape, self._target(shape))
+        results = self._emit(builder, shape, self._epilogue(shape))
         return Lowered(results, self._row_fields(results["output"]))
 
     def _lower_vector(self, builder: Builder) -> Lowered:
@@ -82,11 +82,11 @@ class Gemm(StagedOperator):
         c = self.c and self.c.reshape((info := _with_row(self.c.info)).shape, info.axis)
         matrix = self.model_copy(update={"a": a, "c": c, "transpose_a": False})
         shape = matrix._checked_shape()
-        target = self._target((*shape[:-2], shape[-1])).changed(_with_row)
-        results = matrix._emit(builder, shape, target)
+        epilogue = self._epilogue((*shape[:-2], shape[-1])).changed(_with_row)
+        results = matrix._emit(builder, shape, epilogue)
         return Lowered({name: _without_row(value) for name, value in results.items()})
 
-    def _target(self, shape: Shape) -> Target:
+    def _epilogue(self, shape: Shape) -> Epilogue:
         if self.top_k is not None:
             stated = (self.output.scale, self.output.zero_point)
             lists = any(np.iterable(values) and len(list(values)) > 1 for values in stated)
@@ -94,13 +94,13 @@ class Gemm(StagedOperator):
                 complaint = "cannot rank results that each have their own scale"
                 raise invalid("top_k", f"{complaint}; ask for float32 output")
             shape = (*shape[:-1], min(self.top_k, shape[-1]))
-        return self.target(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
+        return self.epilogue(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
 
-    def _emit(self, builder: Builder, shape: Shape, target: Target) -> dict[str, Value]:
+    def _emit(self, builder: Builder, shape: Shape, epilogue: Epilogue) -> dict[str, Value]:
         builder.tabulate(shape[-1])
-        bias = typed_bias(builder, self.bias, self.a.dtype != FLOAT32, target)
+        bias = typed_bias(builder, self.bias, self.a.dtype != FLOAT32, epilogue)
         if self.top_k is None:
-            return {"output": product.finish(builder, self._sums(builder, shape), bias, target)}
+            return {"output": product.finish(builder, self._sums(builder, shape), bias, epilogue)}
         # Only one block of rows has its scores in memory at a time.
         axis = int(np.argmax(shape[:-1]))
         spans = blocks.spans(builder, shape[axis], 4 * math.prod(shape), _SCORES_AT_ONCE)
@@ -109,7 +109,7 @@ class Gemm(StagedOperator):
         for span in spans:
             part = self._block(builder, axis - len(shape), span)
             sums = part._sums(builder, (*shape[:axis], len(span), *shape[axis + 1 :]))
-            wanted = target.changed(partial(sliced, axis=axis, span=span))
+            wanted = epilogue.changed(partial(sliced, axis=axis, span=span))
             ranked.append(ranking.best(builder, sums, bias, wanted))
         output, indices = (blocks.join(builder, parts, axis) for parts in zip(*ranked, strict=True))
         return {"output": output, "indices": indices}

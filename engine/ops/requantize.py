@@ -13,7 +13,7 @@ from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.ops.parts.activation import NONE
 from gemmserve.engine.ops.parts.bias import bias_buffer, typed_bias
-from gemmserve.engine.ops.parts.output import StagedOperator, Target
+from gemmserve.engine.ops.parts.output import Epilogue, StagedOperator
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 
@@ -51,29 +51,29 @@ class Requantize(StagedOperator):
         source = self.input
         if source.dtype != FLOAT32 and "output" not in self.model_fields_set:
             raise invalid("output", "is missing; say what to convert to", "missing_field")
-        target = self.target(source.shape, FLOAT32)
-        if source.dtype == FLOAT32 and target.is_raw:
+        epilogue = self.epilogue(source.shape, FLOAT32)
+        if source.dtype == FLOAT32 and epilogue.is_raw:
             raise invalid("output.scale", "is missing; quantizing needs one", "missing_field")
-        if source.dtype != FLOAT32 and source.info.scale is None and not target.is_raw:
+        if source.dtype != FLOAT32 and source.info.scale is None and not epilogue.is_raw:
             complaint = "is missing; only an int32 result can do without it"
             raise invalid("input.scale", complaint, "missing_field")
-        spread = self._bias(builder, target)
+        spread = self._bias(builder, epilogue)
         bias = spread and spread.reshape(-1)
         real_bias = bias if bias is not None and bias.dtype == FLOAT32 else None
-        if real_bias or FLOAT32 in (source.dtype, target.staged.dtype):
+        if real_bias or FLOAT32 in (source.dtype, epilogue.staged.dtype):
             if source.dtype != FLOAT32:
                 source = convert.dequantize(builder, source, None if real_bias else bias)
             shifted = convert.adjust(builder, source, real_bias, NONE)
-            output = convert.from_floats(builder, shifted, target, "input")
+            output = convert.from_floats(builder, shifted, epilogue, "input")
         else:
-            output = self._among_integers(builder, bias, target)
+            output = self._among_integers(builder, bias, epilogue)
         spanned = 0 if spread is None else len(spread.shape)
         by_rows = source.rank > spanned and output.info.axis != 0
         return Lowered({"output": output}, ("input",) if by_rows else ())
 
-    def _bias(self, builder: Builder, target: Target) -> Buffer | None:
+    def _bias(self, builder: Builder, epilogue: Epilogue) -> Buffer | None:
         """Spread over the axes after its own, since steps add it along the last."""
-        bias = typed_bias(builder, self.bias, self.input.dtype != FLOAT32, target)
+        bias = typed_bias(builder, self.bias, self.input.dtype != FLOAT32, epilogue)
         if bias is None:
             if self.axis is not None:
                 raise invalid("axis", "goes with a bias; a list of scales has output.axis")
@@ -104,11 +104,11 @@ class Requantize(StagedOperator):
             raise invalid("axis", f"{complaint}; name the one of the channels", "missing_field")
         return other
 
-    def _among_integers(self, builder: Builder, bias: Buffer | None, target: Target) -> Value:
+    def _among_integers(self, builder: Builder, bias: Buffer | None, epilogue: Epilogue) -> Value:
         source, info = self.input, self.input.info
         one = np.ones((), FLOAT32)
         scales = None if info.scale is None else (along_axis(info, info.scale), one)
-        result = convert.rescale(builder, source, scales, target, bias)
-        if target.is_raw:  # still in the input's units
+        result = convert.rescale(builder, source, scales, epilogue, bias)
+        if epilogue.is_raw:  # still in the input's units
             return Value(result.buffer, TensorInfo(info.shape, INT32, info.scale, axis=info.axis))
-        return target.apply_curve(builder, result)
+        return epilogue.apply_curve(builder, result)

@@ -14,7 +14,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, InvalidPathError, 
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.store import s3
 from gemmserve.engine.store.condition import Condition
-from gemmserve.engine.store.copies import Copies, Copy
+from gemmserve.engine.store.copies import Copies, LocalCopy
 from gemmserve.engine.store.file import FileRecord
 from gemmserve.engine.store.format import (
     FILE_NAME,
@@ -41,7 +41,7 @@ _ATTEMPTS = 5  # at a conditional change of a name that others are changing too
 _NO_SUCH_ETAG = '"00000000000000000000000000000000"'
 
 
-class Identity(NamedTuple):
+class ObjectInfo(NamedTuple):
     """What an object states, and its ETag at that moment."""
 
     name: str
@@ -159,7 +159,7 @@ class BucketStorage:
         return list(names.values())
 
     def read(self, name: str) -> Record | None:
-        copy = Copy(name, self._key(name), self._bucket.copies)
+        copy = LocalCopy(name, self._key(name), self._bucket.copies)
         with suppress(FileNotFoundError):
             return FileRecord(copy)
         return None
@@ -246,7 +246,7 @@ class BucketStorage:
                 self._bucket.check()  # whose answer has a body that names the cause
             raise
 
-    def _identify(self, meta: ObjectMeta | None) -> Identity | None:
+    def _identify(self, meta: ObjectMeta | None) -> ObjectInfo | None:
         """None if the object is not there, or has gone since."""
         if meta is None:
             return None
@@ -257,7 +257,7 @@ class BucketStorage:
             except FileNotFoundError:
                 return None
             meta, prefix = answer.meta, bytes(answer.bytes())
-        return Identity(*identify(PurePosixPath(meta["path"]), prefix), f'"{_version(meta)}"')
+        return ObjectInfo(*identify(PurePosixPath(meta["path"]), prefix), f'"{_version(meta)}"')
 
     def _name_of(self, listed: ObjectMeta) -> str | None:
         if known := self._names.get(listed["path"]):  # read once: another listing may replace them

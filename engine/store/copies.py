@@ -31,12 +31,13 @@ class Copies:
 
     def __init__(self, download: Download) -> None:
         self.download = download
-        self._sizes: OrderedDict[ref[Copy], int] = OrderedDict()  # oldest first
+        self._sizes: OrderedDict[ref[LocalCopy], int] = OrderedDict()  # oldest first
         self._nbytes = 0
-        self._dead: list[ref[Copy]] = []  # went with their records, on any thread and under no lock
+        # Those that went with their records, on any thread and under no lock.
+        self._dead: list[ref[LocalCopy]] = []
         self._lock = threading.Lock()
 
-    def note_read(self, copy: Copy, size: int) -> None:
+    def note_read(self, copy: LocalCopy, size: int) -> None:
         dropped = []
         with self._lock:
             while self._dead:
@@ -53,7 +54,7 @@ class Copies:
             one.release()
 
 
-class Copy(File):
+class LocalCopy(File):
     """An object, in a nameless file that a crash cannot leave behind."""
 
     def __init__(self, name: str, key: str, copies: Copies) -> None:

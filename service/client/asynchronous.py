@@ -165,15 +165,17 @@ class _Withheld(httpx2.AsyncByteStream):
         raise httpcore2.WriteError
 
 
-class _Remote:
+class _AsyncRemote:
     def __init__(self, session: AsyncSession) -> None:
         self._session = session
 
 
 def _method(
     make: Callable[Arguments, RemoteCall[Result]],
-) -> Callable[Concatenate[_Remote, Arguments], Coroutine[Any, Any, Result]]:
-    async def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+) -> Callable[Concatenate[_AsyncRemote, Arguments], Coroutine[Any, Any, Result]]:
+    async def method(
+        self: _AsyncRemote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         # On a thread, since an upload may read a file or convert tensors.
         return await self._session.send(await asyncio.to_thread(make, *args, **kwargs))
 
@@ -181,7 +183,7 @@ def _method(
     return method
 
 
-class AsyncWeights(_Remote):
+class AsyncWeights(_AsyncRemote):
     put = _method(calls.put_weights)
     append = _method(calls.append_weights)
     get = _method(calls.get_weights)
@@ -190,7 +192,7 @@ class AsyncWeights(_Remote):
     delete = _method(calls.delete_weights)
 
 
-class AsyncModels(_Remote):
+class AsyncModels(_AsyncRemote):
     put = _method(calls.put_model)
     get = _method(calls.get_model)
     describe = _method(calls.describe_model)

@@ -40,11 +40,11 @@ Count = Annotated[int, Field(ge=1)]
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 
 
-class Fields(BaseModel):
+class StrictFields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class ModelFields(Fields):
+class ModelFields(StrictFields):
     """A whole request. Its names may be in any letter case, and a null is a field left out."""
 
     example: ClassVar[dict[str, Any]]
@@ -73,7 +73,7 @@ class ModelFields(Fields):
             raise explain(error) from None
 
 
-class Options(Fields):
+class OptionFields(StrictFields):
     """What every route that runs a text model takes, whatever its protocol."""
 
     prompt_name: str | None = Field(None, description="One of the model's prompts.")
@@ -89,7 +89,7 @@ class Options(Fields):
         return TextOptions(self.prompt_name, self.truncate, self.truncation_direction, self.device)
 
 
-class RunFields(Options, ModelFields):
+class RunFields(OptionFields, ModelFields):
     pass
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, Foldable, HostOnly, present
+from gemmserve.engine.graph.operation import Arrays, Foldable, HostOnly, NodeContext, present
 from gemmserve.engine.graph.operations.axes import aligned, broadcast
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import Order, View
@@ -23,19 +23,19 @@ from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 class Add(Foldable):
     """One or more terms, from the left. A sum of int32 saturates."""
 
-    def lower(self, call: Call) -> View:
-        terms = call.operands()
-        if call.target and len(terms) == 2 and all(term.is_bytes() for term in terms):
-            (a, b), order = aligned(call, terms)
-            return View(pointwise.add(call.builder, a, b, call.target), order, FLOAT32)
+    def lower(self, node: NodeContext) -> View:
+        terms = node.operands()
+        if node.target and len(terms) == 2 and all(term.is_bytes() for term in terms):
+            (a, b), order = aligned(node, terms)
+            return View(pointwise.add(node.builder, a, b, node.target), order, FLOAT32)
         whole = all(term.dtype == INT32 for term in terms)
-        (total, *others), order = aligned(call, terms) if whole else _floats(call)
+        (total, *others), order = aligned(node, terms) if whole else _floats(node)
         for other in others:
             larger, smaller = _larger_first(total, other)
             if whole:
-                total = pointwise.add_integers(call.builder, larger, smaller)
+                total = pointwise.add_integers(node.builder, larger, smaller)
             else:
-                total = pointwise.affine(call.builder, larger, shift=smaller)
+                total = pointwise.affine(node.builder, larger, shift=smaller)
         return View.of(total, order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -49,11 +49,11 @@ class Add(Foldable):
 class Subtract(Foldable):
     """a, b."""
 
-    def lower(self, call: Call) -> View:
-        (a, b), order = _floats(call)
-        negated = pointwise.affine(call.builder, b, pointwise.scalar(-1))
+    def lower(self, node: NodeContext) -> View:
+        (a, b), order = _floats(node)
+        negated = pointwise.affine(node.builder, b, pointwise.scalar(-1))
         larger, smaller = _larger_first(a, negated)
-        return View.of(pointwise.affine(call.builder, larger, shift=smaller), order)
+        return View.of(pointwise.affine(node.builder, larger, shift=smaller), order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         return fold_elements(np.subtract, inputs, budget)
@@ -66,9 +66,9 @@ class Subtract(Foldable):
 class Multiply(Foldable):
     """a, b."""
 
-    def lower(self, call: Call) -> View:
-        factors, order = _floats(call)
-        return View.of(pointwise.affine(call.builder, *_larger_first(*factors)), order)
+    def lower(self, node: NodeContext) -> View:
+        factors, order = _floats(node)
+        return View.of(pointwise.affine(node.builder, *_larger_first(*factors)), order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         return fold_elements(np.multiply, inputs, budget)
@@ -101,8 +101,8 @@ def _divide(a: Array, b: Array) -> Array:
     return quotient
 
 
-def _floats(call: Call) -> tuple[list[Value], Order]:
-    return aligned(call, [operand.floats(call.builder) for operand in call.operands()])
+def _floats(node: NodeContext) -> tuple[list[Value], Order]:
+    return aligned(node, [operand.floats(node.builder) for operand in node.operands()])
 
 
 def _larger_first(a: Value, b: Value) -> tuple[Value, Value]:

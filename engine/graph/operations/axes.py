@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.graph.operation import Call
+from gemmserve.engine.graph.operation import NodeContext
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import Order, View
 from gemmserve.engine.tensors.tensor import MAX_RANK
@@ -40,7 +40,7 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def aligned(call: Call, operands: Sequence[View]) -> tuple[list[Value], Order]:
+def aligned(node: NodeContext, operands: Sequence[View]) -> tuple[list[Value], Order]:
     """A node's operands with one rank and the order of the largest, to broadcast as they lie."""
     rank, padded = len(broadcast(*(operand.shape for operand in operands))), []
     for index, operand in enumerate(operands):
@@ -48,7 +48,7 @@ def aligned(call: Call, operands: Sequence[View]) -> tuple[list[Value], Order]:
         value = operand.value.reshape((1,) * added + operand.value.shape)
         order = (*range(added), *(axis + added for axis in operand.order))
         padded.append(View(value, order, operand.dtype) if added else operand)
-        call.mixes_rows |= added > 0 if call.varies(index) else padded[-1].shape[:1] > (1,)
+        node.mixes_rows |= added > 0 if node.varies(index) else padded[-1].shape[:1] > (1,)
     # Of two that are equally large, one with its channels last decides.
     order = max(padded, key=lambda operand: (operand.value.info.size, operand.order)).order
-    return [operand.arranged(call.builder, order).value for operand in padded], order
+    return [operand.arranged(node.builder, order).value for operand in padded], order

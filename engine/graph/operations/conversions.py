@@ -10,7 +10,7 @@ import numpy as np
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, Foldable, Operation, present
+from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, Operation, present
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import convert, pointwise
@@ -39,17 +39,17 @@ class Quantize(Operation):
     axis: int = 1  # that lists of scales lie along
     dtype: DType | None = None  # by default the zero point's, or else uint8
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
-        return quantized(call, source, self.result_info(call, source.shape))
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
+        return quantized(node, source, self.result_info(node, source.shape))
 
-    def result_info(self, call: Call, shape: Shape) -> TensorInfo:
-        zero_point, dtype = call.constant(2, "zero point"), self.dtype
+    def result_info(self, node: NodeContext, shape: Shape) -> TensorInfo:
+        zero_point, dtype = node.constant(2, "zero point"), self.dtype
         if dtype is None:
             dtype = UINT8 if zero_point is None else zero_point.dtype
         if dtype not in (UINT8, INT8, INT16):
             raise unsupported(f"its result is {dtype}, but must be uint8, int8 or int16")
-        return _described(call, shape, dtype, self.axis, _scale(call))
+        return _described(node, shape, dtype, self.axis, _scale(node))
 
 
 @dataclass(frozen=True)
@@ -58,21 +58,21 @@ class Dequantize(Operation):
 
     axis: int = 1  # that lists of scales lie along
 
-    def lower(self, call: Call) -> View:
-        source, scale = call.operand(0), _scale(call)
+    def lower(self, node: NodeContext) -> View:
+        source, scale = node.operand(0), _scale(node)
         if source.dtype == FLOAT32:
             raise malformed("its input must be integers")
         tiny = not is_normal(scale) and np.isfinite(scale).all() and (scale >= 0).all()
         if tiny and isinstance(source.value.buffer, Constant):
-            return self._on_host(call, source, scale)
-        info = _described(call, source.shape, source.dtype, self.axis, scale)
-        check_stated(call, 0, info)
+            return self._on_host(node, source, scale)
+        info = _described(node, source.shape, source.dtype, self.axis, scale)
+        check_stated(node, 0, info)
         return source.described(info, FLOAT32)
 
-    def _on_host(self, call: Call, source: View, scale: Array) -> View:
+    def _on_host(self, node: NodeContext, source: View, scale: Array) -> View:
         """A dead channel's scale can be too small for a tensor to state."""
-        info = _described(call, source.shape, source.dtype, self.axis, np.ones_like(scale))
-        centred = source.described(info, FLOAT32).arranged(call.builder).literal(call.builder)
+        info = _described(node, source.shape, source.dtype, self.axis, np.ones_like(scale))
+        centred = source.described(info, FLOAT32).arranged(node.builder).literal(node.builder)
         whole, factor = centred.value.buffer, along_axis(info, scale)
         assert isinstance(whole, Constant)
 
@@ -93,8 +93,8 @@ class Convert(Foldable):
     dtype: DType
     largest: float | None = None  # floats are first clamped to this magnitude
 
-    def lower(self, call: Call) -> View:
-        source, builder = call.operand(0), call.builder
+    def lower(self, node: NodeContext) -> View:
+        source, builder = node.operand(0), node.builder
         if self.dtype == source.dtype:
             return source
         if source.dtype == FLOAT32 or self.dtype not in (FLOAT32, INT32, INT64, BOOL):
@@ -128,41 +128,43 @@ class Convert(Foldable):
         return self.dtype.itemsize >= INT32.itemsize
 
 
-def _scale(call: Call) -> Array:
-    scale = call.constant(1, "scale")
+def _scale(node: NodeContext) -> Array:
+    scale = node.constant(1, "scale")
     assert scale is not None
     if scale.dtype != FLOAT32:
         raise unsupported(f"its scale is {scale.dtype}, but must be float32")
     return scale
 
 
-def _described(call: Call, shape: Shape, dtype: DType, axis: int, scale: Array) -> TensorInfo:
-    zero_point = call.constant(2, "zero point")
+def _described(
+    node: NodeContext, shape: Shape, dtype: DType, axis: int, scale: Array
+) -> TensorInfo:
+    zero_point = node.constant(2, "zero point")
     if zero_point is not None and (zero_point.dtype, zero_point.size) != (dtype, scale.size):
         raise malformed(f"it needs a zero point in {dtype} for each scale")
     info = TensorInfo(shape, dtype, scale, zero_point, axis if scale.size > 1 else None)
-    call.mixes_rows |= info.axis == 0
+    node.mixes_rows |= info.axis == 0
     return info
 
 
-def check_stated(call: Call, index: int, info: TensorInfo) -> None:
+def check_stated(node: NodeContext, index: int, info: TensorInfo) -> None:
     """The model reads an operand as `info`, which a request's own quantization must not deny."""
-    for name in sorted(call.tensors.carried.get(call.name(index), ())):
-        stated = call.tensors.stated[name]
+    for name in sorted(node.tensors.carried.get(node.name(index), ())):
+        stated = node.tensors.stated[name]
         pairs = [(stated.zero_point, info.zero_point)]
         scales = [(stated.scale, info.scale)] * (info.scale is not None)
         same = all(np.array_equal(*pair) for pair in (*pairs, *scales))  # type: ignore[arg-type]
-        if not same or (name == call.name(index) and stated.axis not in (None, info.axis)):
+        if not same or (name == node.name(index) and stated.axis not in (None, info.axis)):
             complaint = "states another scale or zero point than the model's; leave them out"
             raise invalid(f"inputs.{name}", complaint)
 
 
-def quantized(call: Call, source: View, info: TensorInfo, clamp: Activation = NONE) -> View:
+def quantized(node: NodeContext, source: View, info: TensorInfo, clamp: Activation = NONE) -> View:
     """Integers for real numbers. `info` has the source's shape, unless it has only one scale.
 
     `clamp` comes first, and is only for a source and a result that both have one scale and 8 bits.
     """
-    builder, value = call.builder, source.value
+    builder, value = node.builder, source.value
     info = transposed(reshaped(info, source.shape, info.axis), source.order)
     if source.is_bytes() and is_8_bit(info.dtype) and info.axis is None:
         with np.errstate(over="ignore", under="ignore"):
@@ -175,8 +177,8 @@ def quantized(call: Call, source: View, info: TensorInfo, clamp: Activation = NO
         key, load = (floats.key, identity(info)), floats.load
         constant = Constant(info.dtype, info.shape, key, lambda: _levels(load(), info))
         return View.of(Value(constant, info), source.order)
-    name = call.name(0)
-    label = f"inputs.{name}" if name in call.tensors.stated else f"the input of {call.label}"
+    name = node.name(0)
+    label = f"inputs.{name}" if name in node.tensors.stated else f"the input of {node.label}"
     return View.of(convert.quantize(builder, floats, info, label), source.order)
 
 

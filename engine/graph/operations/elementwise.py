@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of
 from gemmserve.engine.graph.operations.conversions import quantized
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import convert, pointwise
 from gemmserve.engine.ops.parts.activation import Activation, as_float32, bit_patterns
-from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.output import Epilogue
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import Tensor, reshaped
 from gemmserve.kernels.buffers import FLOAT32, Array
@@ -32,22 +32,22 @@ class Clamp(Operation):
     low: float = -math.inf
     high: float = math.inf
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
-        given = call.number(1, "lower bound", self.low), call.number(2, "upper bound", self.high)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
+        given = node.number(1, "lower bound", self.low), node.number(2, "upper bound", self.high)
         with np.errstate(over="ignore"):
             low, high = np.array(given, FLOAT32).tolist()
         if math.isnan(low) or math.isnan(high):
             raise malformed("its bounds cannot be NaN")
         bounds = Activation(min(low, high), high)
-        if call.target and source.is_bytes():
-            return source.holding(quantized(call, source, call.target, bounds).value)
+        if node.target and source.is_bytes():
+            return source.holding(quantized(node, source, node.target, bounds).value)
         if is_8_bit(source.dtype):
             levels = np.clip(bit_patterns(source.dtype).astype(FLOAT32), bounds.low, bounds.high)
             value, table = source.value, pointwise.saturated(levels, source.dtype)
-            return source.holding(pointwise.look_up(call.builder, value, table, value.info))
-        source = source.floats(call.builder)
-        return source.holding(convert.adjust(call.builder, source.value, None, bounds))
+            return source.holding(pointwise.look_up(node.builder, value, table, value.info))
+        source = source.floats(node.builder)
+        return source.holding(convert.adjust(node.builder, source.value, None, bounds))
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class Activate(Operation):
     curve: Curve
     slope: float = 0.0
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
         activation = Activation(curve=self.curve, slope=as_float32(self.slope, "its slope"))
-        if call.target and source.is_bytes():
-            final = reshaped(call.target, source.value.shape)
+        if node.target and source.is_bytes():
+            final = reshaped(node.target, source.value.shape)
         else:
-            source = source.floats(call.builder)
+            source = source.floats(node.builder)
             final = source.value.info
-        target = Target(source.value.info, final, activation)
-        return source.holding(target.apply_curve(call.builder, source.value))
+        epilogue = Epilogue(source.value.info, final, activation)
+        return source.holding(epilogue.apply_curve(node.builder, source.value))
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,11 @@ class HardSigmoid(Operation):
     slope: float
     offset: float
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0).floats(call.builder)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0).floats(node.builder)
         scale, shift = pointwise.scalar(self.slope), pointwise.scalar(self.offset)
-        line = pointwise.affine(call.builder, source.value, scale, shift)
-        return source.holding(convert.adjust(call.builder, line, None, Activation(0.0, 1.0)))
+        line = pointwise.affine(node.builder, source.value, scale, shift)
+        return source.holding(convert.adjust(node.builder, line, None, Activation(0.0, 1.0)))
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ class Dropout(Operation):
 
     keeps_values = True
 
-    def lower(self, call: Call) -> View:
-        if (training := call.constant(1, "training mode")) is not None and training.any():
+    def lower(self, node: NodeContext) -> View:
+        if (training := node.constant(1, "training mode")) is not None and training.any():
             raise unsupported("it is in training mode; export the model after eval()")
-        return call.operand(0)
+        return node.operand(0)
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,11 @@ class BatchNorm(Operation):
 
     epsilon: float
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0).floats(call.builder)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0).floats(node.builder)
         if source.rank < 2:
             raise malformed("its input needs a batch and channels")
-        given = [call.constant(index, "statistics") for index in range(1, 5)]
+        given = [node.constant(index, "statistics") for index in range(1, 5)]
         parameters = [one for one in given if one is not None and one.shape == source.shape[1:2]]
         if len(parameters) < len(given):
             raise malformed(f"its statistics need an entry for each of {source.shape[1]} channels")
@@ -114,7 +114,7 @@ class BatchNorm(Operation):
             Value.constant(Tensor(array.reshape(along)))
             for array in self.scale_and_shift(parameters)
         )
-        return source.holding(pointwise.affine(call.builder, source.value, scale, shift))
+        return source.holding(pointwise.affine(node.builder, source.value, scale, shift))
 
     @np.errstate(all="ignore")
     def scale_and_shift(self, parameters: Sequence[Array]) -> tuple[Array, Array]:
@@ -134,12 +134,12 @@ class Softmax(Operation):
     axis: int = -1
     with_later_axes: bool = False  # it takes them and `axis` as one
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
         [axis] = axes_of([self.axis], source.rank)
         axes = range(axis, source.rank if self.with_later_axes else axis + 1)
-        call.mixes_rows |= axis == 0
+        node.mixes_rows |= axis == 0
         order = sorted(source.order, key=lambda other: other in axes)
-        source = source.arranged(call.builder, order).floats(call.builder)
+        source = source.arranged(node.builder, order).floats(node.builder)
         length = math.prod(source.shape[other] for other in axes)
-        return source.holding(pointwise.softmax(call.builder, source.value, length))
+        return source.holding(pointwise.softmax(node.builder, source.value, length))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, Foldable, HostOnly, present
+from gemmserve.engine.graph.operation import Arrays, Foldable, HostOnly, NodeContext, present
 from gemmserve.engine.graph.operations.arithmetic import fold_elements
 from gemmserve.engine.graph.operations.axes import broadcast
 from gemmserve.engine.graph.refusals import malformed
@@ -25,11 +25,11 @@ class Not(Foldable):
 
     any_type = True
 
-    def lower(self, call: Call) -> View:
-        mask = call.operand(0)
+    def lower(self, node: NodeContext) -> View:
+        mask = node.operand(0)
         _check_mask(mask.dtype)
         table = (bit_patterns(UINT8) == 0).astype(UINT8)
-        return mask.holding(pointwise.look_up(call.builder, mask.value, table, mask.value.info))
+        return mask.holding(pointwise.look_up(node.builder, mask.value, table, mask.value.info))
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         [mask] = present(inputs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, Foldable, Operation, present
+from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, Operation, present
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
 from gemmserve.engine.graph.operations.conversions import quantized
 from gemmserve.engine.graph.refusals import malformed, unsupported
@@ -35,10 +35,10 @@ class Transpose(Movement):
 
     order: tuple[int, ...] = ()  # by default the axes are reversed
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
         order = self._order(source.rank)
-        call.mixes_rows |= order[:1] != [0]
+        node.mixes_rows |= order[:1] != [0]
         return source.transposed(order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -58,20 +58,20 @@ class Concat(Movement):
 
     axis: int
 
-    def lower(self, call: Call) -> View:
-        builder, parts = call.builder, call.operands()
+    def lower(self, node: NodeContext) -> View:
+        builder, parts = node.builder, node.operands()
         [axis] = axes_of([self.axis], parts[0].rank)
         _check_joinable(parts, axis)
-        call.mixes_rows |= axis == 0 or not all(map(call.varies, range(len(parts))))
-        dtype = FLOAT32 if call.target else parts[0].dtype
-        if call.target:
-            parts = [quantized(call, part, call.target) for part in parts]
+        node.mixes_rows |= axis == 0 or not all(map(node.varies, range(len(parts))))
+        dtype = FLOAT32 if node.target else parts[0].dtype
+        if node.target:
+            parts = [quantized(node, part, node.target) for part in parts]
         else:
             parts = [part.literal(builder) for part in parts]
         order = max(part.order for part in parts)
         values = [part.arranged(builder, order).value for part in parts]
         buffer = builder.concat([value.buffer for value in values], order.index(axis))
-        stated = quantization_of(call.target) if call.target else {}
+        stated = quantization_of(node.target) if node.target else {}
         return View(Value(buffer, TensorInfo(buffer.shape, buffer.dtype, **stated)), order, dtype)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -103,29 +103,29 @@ class Pad(Operation):
 
     any_type = keeps_values = True
 
-    def lower(self, call: Call) -> View:
-        source, fill = call.operand(0), call.number(2, "value", 0.0)
-        axes = axes_of(whole_numbers(call.constant(3, "axes")), source.rank) or range(source.rank)
-        pads = whole_numbers(call.constant(1, "pads"))
+    def lower(self, node: NodeContext) -> View:
+        source, fill = node.operand(0), node.number(2, "value", 0.0)
+        axes = axes_of(whole_numbers(node.constant(3, "axes")), source.rank) or range(source.rank)
+        pads = whole_numbers(node.constant(1, "pads"))
         if len(pads) != 2 * len(axes):
             raise malformed(f"it needs {2 * len(axes)} pads")
-        source = with_one_scale(call, source.literal(call.builder) if fill else source)
+        source = with_one_scale(node, source.literal(node.builder) if fill else source)
         buffer, info, fill = source.value.buffer, source.value.info, _held(fill, source)
         for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
             place, shape = source.order.index(axis), buffer.shape
             if shape[place] + before + after < 1:
                 raise unsupported(f"its result would be empty, from an axis of {shape[place]}")
             first, last = (
-                [call.builder.filled(info.dtype, (*shape[:place], n, *shape[place + 1 :]), fill)]
+                [node.builder.filled(info.dtype, (*shape[:place], n, *shape[place + 1 :]), fill)]
                 if n > 0
                 else []
                 for n in (before, after)
             )
-            buffer = call.builder.concat([*first, buffer, *last], place)
+            buffer = node.builder.concat([*first, buffer, *last], place)
             if min(before, after) < 0:
                 kept = range(max(-before, 0), buffer.shape[place] + min(after, 0))
-                buffer = call.builder.cut(buffer, place, kept)
-            call.mixes_rows |= axis == 0 and bool(before or after)
+                buffer = node.builder.cut(buffer, place, kept)
+            node.mixes_rows |= axis == 0 and bool(before or after)
         return source.holding(Value(buffer, reshaped(info, buffer.shape)))
 
 
@@ -142,9 +142,9 @@ def _held(fill: float, source: View) -> float:
     return int(pointwise.saturated(np.array(fill), info.dtype))
 
 
-def with_one_scale(call: Call, source: View) -> View:
+def with_one_scale(node: NodeContext, source: View) -> View:
     if source.axis is None:
         return source
     if source.dequantized:
-        return source.literal(call.builder)
+        return source.literal(node.builder)
     return source.described(TensorInfo(source.shape, source.value.dtype), source.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, present
+from gemmserve.engine.graph.operation import Arrays, NodeContext, present
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
 from gemmserve.engine.graph.operations.movement import Movement, with_one_scale
 from gemmserve.engine.graph.refusals import malformed, unsupported
@@ -26,12 +26,12 @@ _LONGEST = range(2**31 - 1)
 class Slice(Movement):
     """x, starts, ends, [axes], [steps]. As in Python, but a start is moved onto the axis."""
 
-    def lower(self, call: Call) -> View:
-        bounds = [call.constant(index, "bounds") for index in range(1, 5)]
-        source = _source(call)
+    def lower(self, node: NodeContext) -> View:
+        bounds = [node.constant(index, "bounds") for index in range(1, 5)]
+        source = _source(node)
         for axis, span in enumerate(_spans(source.shape, bounds)):
             if _LONGEST[span] != _LONGEST:  # it does not keep an axis of any length
-                source = _take(call, source, axis, range(source.shape[axis])[span])
+                source = _take(node, source, axis, range(source.shape[axis])[span])
         return source
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -58,10 +58,10 @@ class Split(Movement):
     axis: int
     parts: int  # as many as the node has results
 
-    def lower(self, call: Call) -> list[View]:
-        source = _source(call)
-        axis, spans = self._spans(source.shape, call.constant(1, "lengths"))
-        return [_take(call, source, axis, span) for span in spans]
+    def lower(self, node: NodeContext) -> list[View]:
+        source = _source(node)
+        axis, spans = self._spans(source.shape, node.constant(1, "lengths"))
+        return [_take(node, source, axis, span) for span in spans]
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> list[Array]:
         data = present(inputs)[0]
@@ -88,8 +88,8 @@ class Pick(Movement):
 
     axis: int = 0
 
-    def lower(self, call: Call) -> View:
-        indices, source = call.constant(1, "indices"), _source(call)
+    def lower(self, node: NodeContext) -> View:
+        indices, source = node.constant(1, "indices"), _source(node)
         assert indices is not None
         [axis] = axes_of([self.axis], source.rank)
         length, added = source.shape[axis], indices.ndim - 1
@@ -98,7 +98,7 @@ class Pick(Movement):
         if source.rank + added > MAX_RANK:
             raise unsupported(f"tensors may have at most {MAX_RANK} dimensions")
         picked = indices.flat[: _MOST_PICKED + 1].tolist()
-        taken = _take(call, source, axis, [index % length for index in picked])
+        taken = _take(node, source, axis, [index % length for index in picked])
         place, shape = source.order.index(axis), taken.value.shape
         value = taken.value.reshape((*shape[:place], *indices.shape, *shape[place + 1 :]))
         order = [other + added * (other > axis) for other in source.order]
@@ -112,16 +112,16 @@ class Pick(Movement):
         return np.take(data, indices, self.axis)
 
 
-def _source(call: Call) -> View:
-    source = call.operand(0)
+def _source(node: NodeContext) -> View:
+    source = node.operand(0)
     if isinstance(source.value.buffer, Constant):
         raise unsupported("a constant cannot be taken apart after it is dequantized")
-    return with_one_scale(call, source)
+    return with_one_scale(node, source)
 
 
-def _take(call: Call, source: View, axis: int, indices: Sequence[int]) -> View:
-    builder, whole, place = call.builder, source.value.buffer, source.order.index(axis)
-    call.mixes_rows |= axis == 0
+def _take(node: NodeContext, source: View, axis: int, indices: Sequence[int]) -> View:
+    builder, whole, place = node.builder, source.value.buffer, source.order.index(axis)
+    node.mixes_rows |= axis == 0
     if not indices:
         raise unsupported(f"its result would be empty, from an axis of {source.shape[axis]}")
     if isinstance(indices, range) and indices.step > 0:

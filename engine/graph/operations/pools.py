@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
-from gemmserve.engine.graph.operations.windows import Window
+from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import pool
@@ -21,15 +21,15 @@ class MaxPool(Operation):
 
     keeps_order = keeps_values = True
 
-    window: Window
+    window: WindowSpec
 
-    def lower(self, call: Call) -> View:
-        source, window = call.operand(0), self.window
+    def lower(self, node: NodeContext) -> View:
+        source, window = node.operand(0), self.window
         if not source.is_bytes() and not (is_8_bit(source.dtype) and source.axis is None):
-            source = source.floats(call.builder)
-        image = window.as_image(call.builder, source)
+            source = source.floats(node.builder)
+        image = window.as_image(node.builder, source)
         sliding = window.sliding(source, window.size)
-        output = pool.maximum(call.builder, image, sliding)
+        output = pool.maximum(node.builder, image, sliding)
         return window.from_image(output, source.rank, source.dtype)
 
 
@@ -41,9 +41,9 @@ class GlobalMaxPool(Operation):
 
     channels_last: bool = False
 
-    def lower(self, call: Call) -> View:
-        window = Window(channels_last=self.channels_last)
-        return MaxPool(replace(window, size=window.plane(call.operand(0)))).lower(call)
+    def lower(self, node: NodeContext) -> View:
+        window = WindowSpec(channels_last=self.channels_last)
+        return MaxPool(replace(window, size=window.plane(node.operand(0)))).lower(node)
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,23 @@ class GlobalAveragePool(Operation):
 
     channels_last: bool = False
 
-    def lower(self, call: Call) -> View:
-        if (rank := call.operand(0).rank) < 3:
+    def lower(self, node: NodeContext) -> View:
+        if (rank := node.operand(0).rank) < 3:
             raise malformed("its input needs a batch, channels and at least one more axis")
-        return _mean(call, range(1, rank - 1) if self.channels_last else range(2, rank), keep=True)
+        return _mean(node, range(1, rank - 1) if self.channels_last else range(2, rank), keep=True)
 
 
 @dataclass(frozen=True)
 class AveragePool(Operation):
     """x."""
 
-    window: Window
+    window: WindowSpec
     counts_padding: bool = False
 
-    def lower(self, call: Call) -> View:
-        source, window = _summable(call), self.window
-        image, sliding = window.as_image(call.builder, source), window.sliding(source, window.size)
-        output = pool.average(call.builder, image, sliding, self.counts_padding, call.target)
+    def lower(self, node: NodeContext) -> View:
+        source, window = _summable(node), self.window
+        image, sliding = window.as_image(node.builder, source), window.sliding(source, window.size)
+        output = pool.average(node.builder, image, sliding, self.counts_padding, node.target)
         return window.from_image(output, source.rank, source.dtype)
 
 
@@ -79,30 +79,30 @@ class Mean(Operation):
     keep_axes: bool = True
     all_by_default: bool = True  # with no axes; otherwise it then does nothing
 
-    def lower(self, call: Call) -> View:
-        source = call.operand(0)
-        axes = axes_of(whole_numbers(call.constant(1, "axes")), source.rank)
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0)
+        axes = axes_of(whole_numbers(node.constant(1, "axes")), source.rank)
         if not source.rank or not (axes or self.all_by_default):
             return source
-        return _mean(call, axes or range(source.rank), self.keep_axes)
+        return _mean(node, axes or range(source.rank), self.keep_axes)
 
 
-def _summable(call: Call) -> View:
-    source, target = call.operand(0), call.target
+def _summable(node: NodeContext) -> View:
+    source, target = node.operand(0), node.target
     in_integers = source.is_bytes() and target and target.dtype == source.value.dtype
-    return source if in_integers else source.floats(call.builder)
+    return source if in_integers else source.floats(node.builder)
 
 
-def _mean(call: Call, axes: Collection[int], keep: bool) -> View:
-    source = _summable(call)
-    call.mixes_rows |= 0 in axes
+def _mean(node: NodeContext, axes: Collection[int], keep: bool) -> View:
+    source = _summable(node)
+    node.mixes_rows |= 0 in axes
     # The axes to sum must lie together.
     first = min(source.order.index(axis) for axis in axes)
     kept = [axis for axis in source.order if axis not in axes]
-    source = source.arranged(call.builder, (*kept[:first], *sorted(axes), *kept[first:]))
+    source = source.arranged(node.builder, (*kept[:first], *sorted(axes), *kept[first:]))
     shape, end = source.value.shape, first + len(axes)
     lengths = [math.prod(part) for part in (shape[:first], shape[first:end], shape[end:])]
-    output = pool.mean(call.builder, source.value.reshape(lengths), call.target)
+    output = pool.mean(node.builder, source.value.reshape(lengths), node.target)
     if keep:
         return source.holding(output.reshape((*shape[:first], *[1] * len(axes), *shape[end:])))
     order = tuple(sorted(kept).index(axis) for axis in kept)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import broadcast
 from gemmserve.engine.graph.operations.conversions import check_stated
-from gemmserve.engine.graph.operations.windows import Window
+from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops import conv, gemm
@@ -35,23 +35,25 @@ class Conv(Operation):
 
     any_rounding = True
 
-    window: Window
+    window: WindowSpec
     groups: int = 1
 
-    def lower(self, call: Call) -> View:
-        image, weights = call.operand(0), call.operand(1)
-        if not (image.is_bytes() and weights.is_bytes(axis=0) and _has_unit(call, image, weights)):
-            image, weights = image.floats(call.builder), weights.floats(call.builder)
-        bias = call.operand(2) if call.has(2) else None
-        return self._convolve(call, image, weights, _stage(call, image, weights, bias))
+    def lower(self, node: NodeContext) -> View:
+        image, weights = node.operand(0), node.operand(1)
+        if not (image.is_bytes() and weights.is_bytes(axis=0) and _has_unit(node, image, weights)):
+            image, weights = image.floats(node.builder), weights.floats(node.builder)
+        bias = node.operand(2) if node.has(2) else None
+        return self._convolve(node, image, weights, _stage(node, image, weights, bias))
 
-    def _convolve(self, call: Call, image: View, weights: View, stage: dict[str, Any]) -> View:
+    def _convolve(
+        self, node: NodeContext, image: View, weights: View, stage: dict[str, Any]
+    ) -> View:
         window, size = self.window, self.window.plane(weights)
         if weights.rank != image.rank or window.size not in ((), size):
             raise malformed(
                 f"weights of shape {list(weights.shape)} do not fit its input and window"
             )
-        source, kernel = (window.as_image(call.builder, one) for one in (image, weights))
+        source, kernel = (window.as_image(node.builder, one) for one in (image, weights))
         sliding = window.sliding(image, size)
         _check_channels(weights.shape[0])
         fields = {
@@ -64,8 +66,8 @@ class Conv(Operation):
             "dilations": sliding.dilations,
             "pads": sliding.pads,
         }
-        call.mixes_rows |= call.varies(1) or call.varies(2)
-        output = conv.Conv.parse(fields | stage).lower(call.builder).results["output"]
+        node.mixes_rows |= node.varies(1) or node.varies(2)
+        output = conv.Conv.parse(fields | stage).lower(node.builder).results["output"]
         return window.from_image(output, image.rank, _seen_as(output))
 
 
@@ -73,9 +75,9 @@ class Conv(Operation):
 class IntegerConv(Conv):
     """x and weights in 8 bits, and the [zero point] of each. It gives the sums, in int32."""
 
-    def lower(self, call: Call) -> View:
+    def lower(self, node: NodeContext) -> View:
         channels = -1 if self.window.channels_last else 1
-        return self._convolve(call, _raw(call, 0, channels), _raw(call, 1, axis=0), {})
+        return self._convolve(node, _raw(node, 0, channels), _raw(node, 1, axis=0), {})
 
 
 @dataclass(frozen=True)
@@ -89,21 +91,21 @@ class Dense(Operation):
     transpose_a: bool = False
     transpose_b: bool = False
 
-    def lower(self, call: Call) -> View:
-        builder = call.builder
-        a = _transposed(call.operand(0)) if self.transpose_a else call.operand(0)
-        b = _transposed(call.operand(1)) if self.transpose_b else call.operand(1)
+    def lower(self, node: NodeContext) -> View:
+        builder = node.builder
+        a = _transposed(node.operand(0)) if self.transpose_a else node.operand(0)
+        b = _transposed(node.operand(1)) if self.transpose_b else node.operand(1)
         if b.rank != 2:
             raise malformed("its second operand must be a matrix")
-        call.mixes_rows |= self.transpose_a
-        c = call.operand(2) if call.has(2) and self.beta else None
-        a, b, fields = _scaled_operands(call, a, b, self.alpha)
+        node.mixes_rows |= self.transpose_a
+        c = node.operand(2) if node.has(2) and self.beta else None
+        a, b, fields = _scaled_operands(node, a, b, self.alpha)
         if c is None or (self.beta == 1 and c.shape in (b.shape[1:], (1, *b.shape[1:]))[: a.rank]):
-            return _multiply(call, a, b, fields | _stage(call, a, b, c))
-        product = _multiply(call, a, b, fields | _float_result(call)).value
+            return _multiply(node, a, b, fields | _stage(node, a, b, c))
+        product = _multiply(node, a, b, fields | _float_result(node)).value
         if broadcast(product.shape, c.shape) != product.shape:
             raise malformed(f"it cannot add {list(c.shape)} to a product of {list(product.shape)}")
-        call.mixes_rows |= c.rank == a.rank and c.shape[0] > 1
+        node.mixes_rows |= c.rank == a.rank and c.shape[0] > 1
         addend = c.floats(builder).arranged(builder).value
         if self.beta != 1:
             addend = pointwise.affine(builder, addend, scale=pointwise.scalar(self.beta))
@@ -116,34 +118,34 @@ class MatMul(Operation):
 
     any_rounding = True
 
-    def lower(self, call: Call) -> View:
-        a, b, fields = _scaled_operands(call, call.operand(0), call.operand(1), 1.0)
-        return _multiply(call, a, b, fields | _stage(call, a, b, None))
+    def lower(self, node: NodeContext) -> View:
+        a, b, fields = _scaled_operands(node, node.operand(0), node.operand(1), 1.0)
+        return _multiply(node, a, b, fields | _stage(node, a, b, None))
 
 
 @dataclass(frozen=True)
 class IntegerMatMul(Operation):
     """a and b in 8 bits, and the [zero point] of each. It gives the sums, in int32."""
 
-    def lower(self, call: Call) -> View:
-        return _multiply(call, _raw(call, 0, axis=-2), _raw(call, 1, axis=-1), {})
+    def lower(self, node: NodeContext) -> View:
+        return _multiply(node, _raw(node, 0, axis=-2), _raw(node, 1, axis=-1), {})
 
 
-def _multiply(call: Call, a: View, b: View, fields: dict[str, Any]) -> View:
+def _multiply(node: NodeContext, a: View, b: View, fields: dict[str, Any]) -> View:
     if not a.rank or not b.rank:
         raise malformed("its operands cannot be scalars")
     # The kernels take `b` either way round.
     transposed = b.rank > 1 and b.order == (*range(b.rank - 2), b.rank - 1, b.rank - 2)
-    left, right = a.arranged(call.builder).value, b.value
+    left, right = a.arranged(node.builder).value, b.value
     if not transposed:
-        right = b.arranged(call.builder).value
+        right = b.arranged(node.builder).value
     left = left.reshape((1, *a.shape)) if a.rank == 1 else left
     right = right.reshape((*b.shape, 1)) if b.rank == 1 else right
     _check_channels(b.shape[-1])
     right = _lift_dead_channels(left, right, fields.get("output"))
     operator = gemm.Gemm.parse({"a": left, "b": right, "transpose_b": transposed} | fields)
-    lowered = operator.lower(call.builder)
-    call.mixes_rows |= not lowered.row_fields or a.rank == 1 or call.varies(1) or call.varies(2)
+    lowered = operator.lower(node.builder)
+    node.mixes_rows |= not lowered.row_fields or a.rank == 1 or node.varies(1) or node.varies(2)
     output = lowered.results["output"]
     *batch, rows, columns = output.shape
     shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
@@ -182,27 +184,27 @@ def _transposed(tensor: View) -> View:
 
 
 def _scaled_operands(
-    call: Call, a: View, b: View, alpha: float
+    node: NodeContext, a: View, b: View, alpha: float
 ) -> tuple[View, View, dict[str, Any]]:
     """Both in 8 bits with `alpha` in b's scale, or both in float32 with `alpha` as a field."""
     if a.is_bytes(a.rank - 2) and b.is_bytes(b.rank - 1 if b.rank > 1 else None):
         info = b.value.info
         with np.errstate(all="ignore"):
             scale = np.float32(alpha) * np.asarray(info.scale)
-        if is_normal(scale) and _has_unit(call, a, b):
+        if is_normal(scale) and _has_unit(node, a, b):
             scaled = TensorInfo(b.shape, info.dtype, scale, info.zero_point, b.axis)
             return a, b.described(scaled, FLOAT32), {}
-    return a.floats(call.builder), b.floats(call.builder), {"alpha": alpha}
+    return a.floats(node.builder), b.floats(node.builder), {"alpha": alpha}
 
 
 @np.errstate(all="ignore")
-def _has_unit(call: Call, input: View, weights: View) -> bool:
+def _has_unit(node: NodeContext, input: View, weights: View) -> bool:
     """Whether integer sums could be turned into the result. A dead channel's unit may underflow."""
     first, second = (np.asarray(one.value.info.scale).min() for one in (input, weights))
-    return bool(call.target) or input.axis is not None or is_normal(first * second)
+    return bool(node.target) or input.axis is not None or is_normal(first * second)
 
 
-def _stage(call: Call, input: View, weights: View, bias: View | None) -> dict[str, Any]:
+def _stage(node: NodeContext, input: View, weights: View, bias: View | None) -> dict[str, Any]:
     """The output stage. It stays in integers if the bias can be added to the accumulators."""
     offsets = None
     if bias is not None:
@@ -210,15 +212,15 @@ def _stage(call: Call, input: View, weights: View, bias: View | None) -> dict[st
             buffer = bias.value.buffer.reshape(-1)
             offsets = Value(buffer, TensorInfo(buffer.shape, INT32))
         else:
-            offsets = bias.floats(call.builder).arranged(call.builder).value
-    if call.target and input.dequantized and (offsets is None or offsets.dtype == INT32):
-        return {"bias": offsets, "output": call.target, "rounding": call.rounding}
-    return {"bias": offsets} | _float_result(call)
+            offsets = bias.floats(node.builder).arranged(node.builder).value
+    if node.target and input.dequantized and (offsets is None or offsets.dtype == INT32):
+        return {"bias": offsets, "output": node.target, "rounding": node.rounding}
+    return {"bias": offsets} | _float_result(node)
 
 
-def _float_result(call: Call) -> dict[str, Any]:
-    if call.target and call.rounding != "float":
-        raise unsupported(f"to round by {call.rounding}, it needs 8 bits and an int32 bias")
+def _float_result(node: NodeContext) -> dict[str, Any]:
+    if node.target and node.rounding != "float":
+        raise unsupported(f"to round by {node.rounding}, it needs 8 bits and an int32 bias")
     return {"output": "float32"}
 
 
@@ -239,13 +241,13 @@ def is_unit(scale: Array, input_scale: Array, weight_scale: Array) -> bool:
         return np.allclose(scale.astype(np.float64), unit, rtol=1e-5, atol=_TINIEST)
 
 
-def _raw(call: Call, index: int, axis: int) -> View:
+def _raw(node: NodeContext, index: int, axis: int) -> View:
     """An operand of an integer product, with its zero point."""
-    operand, zero_point = call.operand(index), call.constant(index + 2, "zero point")
+    operand, zero_point = node.operand(index), node.constant(index + 2, "zero point")
     if operand.dtype == FLOAT32 or not (zero_point is None or zero_point.dtype == operand.dtype):
         raise malformed("each operand must be 8-bit, with a zero point of its own type")
     listed = zero_point is not None and zero_point.size > 1
-    call.mixes_rows |= listed and index == 0
+    node.mixes_rows |= listed and index == 0
     info = TensorInfo(operand.shape, operand.dtype, None, zero_point, axis if listed else None)
-    check_stated(call, index, info)
+    check_stated(node, index, info)
     return operand.described(info)

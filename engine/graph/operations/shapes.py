@@ -12,7 +12,7 @@ import numpy as np
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Call, HostOnly, Operation, present
+from gemmserve.engine.graph.operation import Arrays, HostOnly, NodeContext, Operation, present
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
 from gemmserve.engine.graph.operations.movement import Movement, with_one_scale
 from gemmserve.engine.graph.refusals import malformed, unsupported
@@ -49,19 +49,19 @@ class _Reshaping(Movement):
         """`numbers` is the node's second input."""
         raise NotImplementedError
 
-    def lower(self, call: Call) -> View:
-        source, numbers = call.operand(0), whole_numbers(call.constant(1, "shape or axes"))
+    def lower(self, node: NodeContext) -> View:
+        source, numbers = node.operand(0), whole_numbers(node.constant(1, "shape or axes"))
         shape = self.shape_for(source.shape, numbers)
         # Rows stay apart if one more of them would only lengthen the result's first axis.
-        follows, grown = False, whole_numbers(call.if_grown(1, "shape or axes"))
+        follows, grown = False, whole_numbers(node.if_grown(1, "shape or axes"))
         if source.rank and shape:
             with suppress(GemmserveError):
                 longer = self.shape_for((source.shape[0] + 1, *source.shape[1:]), grown)
                 follows = longer == (shape[0] + 1, *shape[1:])
-        call.mixes_rows |= not follows
+        node.mixes_rows |= not follows
         if shape == source.shape:
             return source
-        source = with_one_scale(call, source).arranged(call.builder)
+        source = with_one_scale(node, source).arranged(node.builder)
         value = Value(source.value.buffer.reshape(*shape), reshaped(source.value.info, shape))
         return View.of(value, dtype=source.dtype)
 
@@ -112,10 +112,10 @@ class Flatten(_Reshaping):
 class Squeeze(_Reshaping):
     """x, [axes]. By default it drops every axis of length 1."""
 
-    def lower(self, call: Call) -> View:
+    def lower(self, node: NodeContext) -> View:
         # A batch of one would lose its first axis too.
-        call.mixes_rows |= not whole_numbers(call.constant(1, "axes"))
-        return super().lower(call)
+        node.mixes_rows |= not whole_numbers(node.constant(1, "axes"))
+        return super().lower(node)
 
     def shape_for(self, shape: Shape, numbers: tuple[int, ...]) -> Shape:
         dropped: Sequence[int] = axes_of(numbers, len(shape))

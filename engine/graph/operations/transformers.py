@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.graph.operation import Call, Operation
+from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.tensor import TensorInfo, widened
@@ -26,11 +26,11 @@ DEEPEST_ROTATED = 65_793  # so that a sum of bytes fits int32
 _ACTIVATION = "an activation of the model"
 
 
-def _operand(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer:
+def _operand(node: NodeContext, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer:
     """A length of None allows any."""
-    if not call.has(index):
+    if not node.has(index):
         raise malformed(f"its input {index} is missing")
-    view = call.operand(index).arranged(call.builder).literal(call.builder)
+    view = node.operand(index).arranged(node.builder).literal(node.builder)
     fits = all(want in (None, got) for want, got in zip(shape, view.shape, strict=False))
     if view.dtype != dtype or view.rank != len(shape) or not fits:
         wanted = ", ".join(str(length or "any") for length in shape)
@@ -38,18 +38,20 @@ def _operand(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32)
     return view.value.buffer
 
 
-def _optional(call: Call, index: int, *shape: int | None, dtype: DType = FLOAT32) -> Buffer | None:
-    return _operand(call, index, *shape, dtype=dtype) if call.has(index) else None
+def _optional(
+    node: NodeContext, index: int, *shape: int | None, dtype: DType = FLOAT32
+) -> Buffer | None:
+    return _operand(node, index, *shape, dtype=dtype) if node.has(index) else None
 
 
-def _rows(call: Call) -> Buffer:
+def _rows(node: NodeContext) -> Buffer:
     """The first input, of an operation that takes float16 too."""
-    is_half = call.has(0) and call.operand(0).dtype == FLOAT16
-    return _operand(call, 0, None, None, dtype=FLOAT16 if is_half else FLOAT32)
+    is_half = node.has(0) and node.operand(0).dtype == FLOAT16
+    return _operand(node, 0, None, None, dtype=FLOAT16 if is_half else FLOAT32)
 
 
-def _result(call: Call, step: Step, *shape: int) -> View:
-    output = call.builder.emit(step).reshape(*(shape or step.output.shape))
+def _result(node: NodeContext, step: Step, *shape: int) -> View:
+    output = node.builder.emit(step).reshape(*(shape or step.output.shape))
     return View.of(Value(output, widened(TensorInfo(output.shape), output.dtype)))
 
 
@@ -62,24 +64,24 @@ def rotation_block(depth: int) -> int:
 class Embedding(Operation):
     """table, int32 indices, [addend]."""
 
-    def lower(self, call: Call) -> View:
-        table, indices = _operand(call, 0, None, None), _operand(call, 1, None, dtype=INT32)
+    def lower(self, node: NodeContext) -> View:
+        table, indices = _operand(node, 0, None, None), _operand(node, 1, None, dtype=INT32)
         shape = indices.size, table.shape[1]
-        rows = call.builder.allocate(FLOAT32, shape)
+        rows = node.builder.allocate(FLOAT32, shape)
         step: Step = steps.Gather(table=table, indices=indices, output=rows)
-        if addend := _optional(call, 2, *shape):
-            call.builder.emit(step)
+        if addend := _optional(node, 2, *shape):
+            node.builder.emit(step)
             step = Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
-        return _result(call, step)
+        return _result(node, step)
 
 
 @dataclass(frozen=True)
 class Linear(Operation):
     """x, weights [N, K], [bias], [residual]."""
 
-    def lower(self, call: Call) -> View:
-        x = _operand(call, 0, None, None)
-        return _product(call, x, _operand(call, 1, None, x.shape[1]), FloatStage(), FLOAT32)
+    def lower(self, node: NodeContext) -> View:
+        x = _operand(node, 0, None, None)
+        return _product(node, x, _operand(node, 1, None, x.shape[1]), FloatStage(), FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -93,33 +95,35 @@ class Int8Linear(Operation):
     gelu: bool = False  # of x, and then times the gate
     half: bool = False  # whether the result is float16
 
-    def lower(self, call: Call) -> View:
-        x = _rows(call)
+    def lower(self, node: NodeContext) -> View:
+        x = _rows(node)
         rows, depth = x.shape
         if depth > DEEPEST_ROTATED:
             raise unsupported(f"an int8 product may be at most {DEEPEST_ROTATED} deep")
-        if (self.half and call.has(3)) or (call.has(6) and not self.gelu):
+        if (self.half and node.has(3)) or (node.has(6) and not self.gelu):
             raise malformed("its residual or its gate does not go with its other fields")
-        weights = _operand(call, 1, None, depth, dtype=INT8)
-        _operand(call, 4, weights.shape[0])
+        weights = _operand(node, 1, None, depth, dtype=INT8)
+        _operand(node, 4, weights.shape[0])
         step = steps.QuantizeRotated(
             input=x,
             gelu=self.gelu,
-            gate=_optional(call, 6, rows, depth, dtype=x.dtype),
-            balance=_operand(call, 5, depth),
+            gate=_optional(node, 6, rows, depth, dtype=x.dtype),
+            balance=_operand(node, 5, depth),
             block=rotation_block(depth),
             scale=Buffer(FLOAT32, (rows,)),
             label=_ACTIVATION,
             output=Buffer(UINT8, x.shape),
         )
-        stage = FloatStage(scale=call.constant(4, "scales"), row_scale=step.scale)
+        stage = FloatStage(scale=node.constant(4, "scales"), row_scale=step.scale)
         dtype = FLOAT16 if self.half else FLOAT32
-        return _product(call, call.builder.emit(step), weights, stage, dtype)
+        return _product(node, node.builder.emit(step), weights, stage, dtype)
 
 
-def _product(call: Call, x: Buffer, weights: Buffer, stage: FloatStage, dtype: DType) -> View:
+def _product(
+    node: NodeContext, x: Buffer, weights: Buffer, stage: FloatStage, dtype: DType
+) -> View:
     (rows, depth), columns = x.shape, weights.shape[0]
-    residual = _optional(call, 3, rows, columns)
+    residual = _optional(node, 3, rows, columns)
     step = Gemm(
         input=x.reshape(1, rows, depth),
         weights=weights.reshape(1, columns, depth),
@@ -128,11 +132,11 @@ def _product(call: Call, x: Buffer, weights: Buffer, stage: FloatStage, dtype: D
         stage=replace(
             stage,
             addend=residual and residual.reshape(1, rows, columns),
-            bias=_optional(call, 2, columns),
+            bias=_optional(node, 2, columns),
         ),
-        output=call.builder.allocate(dtype, (1, rows, columns)),
+        output=node.builder.allocate(dtype, (1, rows, columns)),
     )
-    return _result(call, step, rows, columns)
+    return _result(node, step, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -141,18 +145,18 @@ class LayerNorm(Operation):
 
     epsilon: float
 
-    def lower(self, call: Call) -> View:
-        x = _operand(call, 0, None, None)
+    def lower(self, node: NodeContext) -> View:
+        x = _operand(node, 0, None, None)
         if not 0 <= self.epsilon < 1:
             raise malformed("its epsilon must be from 0 to 1")
         step = steps.Normalize(
             input=x,
             epsilon=float(np.float32(self.epsilon)),
-            scale=_optional(call, 1, x.shape[1]),
-            bias=_optional(call, 2, x.shape[1]),
+            scale=_optional(node, 1, x.shape[1]),
+            bias=_optional(node, 2, x.shape[1]),
             output=Buffer(FLOAT32, x.shape),
         )
-        return _result(call, step)
+        return _result(node, step)
 
 
 @dataclass(frozen=True)
@@ -162,26 +166,26 @@ class GatedActivation(Operation):
     curve: Curve = Curve.IDENTITY
     rectified: bool = False
 
-    def lower(self, call: Call) -> View:
-        x = _operand(call, 0, None, None)
+    def lower(self, node: NodeContext) -> View:
+        x = _operand(node, 0, None, None)
         step = Pointwise(
             input=x,
             low=0.0 if self.rectified else -math.inf,
             curve=self.curve,
-            gate=_optional(call, 1, *x.shape),
+            gate=_optional(node, 1, *x.shape),
             output=Buffer(FLOAT32, x.shape),
         )
-        return _result(call, step)
+        return _result(node, step)
 
 
 @dataclass(frozen=True)
 class SequenceEnds(Operation):
     """The int32 length of each sequence."""
 
-    def lower(self, call: Call) -> View:
-        lengths, call.mixes_rows = _operand(call, 0, None, dtype=INT32), True
+    def lower(self, node: NodeContext) -> View:
+        lengths, node.mixes_rows = _operand(node, 0, None, dtype=INT32), True
         return _result(
-            call, steps.CumulativeSum(input=lengths, output=Buffer(INT32, lengths.shape))
+            node, steps.CumulativeSum(input=lengths, output=Buffer(INT32, lengths.shape))
         )
 
 
@@ -197,8 +201,8 @@ class SelfAttention(Operation):
     longest: int
     reach: int | None = None
 
-    def lower(self, call: Call) -> View:
-        x, call.mixes_rows = _rows(call), True
+    def lower(self, node: NodeContext) -> View:
+        x, node.mixes_rows = _rows(node), True
         rows, width = x.shape
         if self.heads < 1 or width % (3 * self.heads):
             raise malformed(f"{width} columns are not three times {self.heads} heads")
@@ -207,15 +211,15 @@ class SelfAttention(Operation):
             raise unsupported(f"a head may have at most {steps.LARGEST_HEAD} values, not {depth}")
         if not (0 < self.longest <= steps.LONGEST_SEQUENCE and 0 <= (self.reach or 0) < 2**24):
             raise malformed("its longest sequence or its window is out of range")
-        bias = _optional(call, 2, self.heads, None)
-        if bias and not (bias.shape[1] % 2 and np.isfinite(call.constant(2, "bias")).all()):
+        bias = _optional(node, 2, self.heads, None)
+        if bias and not (bias.shape[1] % 2 and np.isfinite(node.constant(2, "bias")).all()):
             raise malformed("its bias must be finite, and reach equally far both ways")
-        if angles := _optional(call, 3, rows, depth):
-            x = self._turned(call, x.reshape(rows, -1, depth), angles)
+        if angles := _optional(node, 3, rows, depth):
+            x = self._turned(node, x.reshape(rows, -1, depth), angles)
         kind = steps.IntegerAttention if x.dtype == FLOAT16 else steps.FloatAttention
         step = kind(
             input=x.reshape(rows, 3, self.heads, depth),
-            ends=_operand(call, 1, None, dtype=INT32),
+            ends=_operand(node, 1, None, dtype=INT32),
             longest=self.longest,
             scale=float(np.float32(LOG2_E / math.sqrt(depth))),
             bias=bias,
@@ -223,14 +227,14 @@ class SelfAttention(Operation):
             label=_ACTIVATION,
             output=Buffer(x.dtype, (rows, self.heads, depth)),
         )
-        return _result(call, step, rows, self.heads * depth)
+        return _result(node, step, rows, self.heads * depth)
 
-    def _turned(self, call: Call, x: Buffer, angles: Buffer) -> Buffer:
+    def _turned(self, node: NodeContext, x: Buffer, angles: Buffer) -> Buffer:
         if x.shape[2] % 2:
             raise malformed("rotary positions need heads of an even size")
         output = Buffer(x.dtype, x.shape)
         step = steps.Rotary(input=x, angles=angles, turned=2 * self.heads, output=output)
-        return call.builder.emit(step)
+        return node.builder.emit(step)
 
 
 @dataclass(frozen=True)
@@ -239,14 +243,14 @@ class SequencePool(Operation):
 
     pooling: steps.Pooling
 
-    def lower(self, call: Call) -> View:
-        x, ends = _operand(call, 0, None, None), _operand(call, 1, None, dtype=INT32)
-        call.mixes_rows = True
+    def lower(self, node: NodeContext) -> View:
+        x, ends = _operand(node, 0, None, None), _operand(node, 1, None, dtype=INT32)
+        node.mixes_rows = True
         step = steps.PoolSequences(
             input=x,
             ends=ends,
             pooling=self.pooling,
-            skipped=_optional(call, 2, ends.size, dtype=INT32),
-            output=call.builder.allocate(FLOAT32, (ends.size, x.shape[1])),
+            skipped=_optional(node, 2, ends.size, dtype=INT32),
+            output=node.builder.allocate(FLOAT32, (ends.size, x.shape[1])),
         )
-        return _result(call, step)
+        return _result(node, step)

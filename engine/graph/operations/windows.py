@@ -21,7 +21,7 @@ class Same(Enum):
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowSpec:
     """Each list has an entry for each of one or two axes, or is empty for the default."""
 
     size: tuple[int, ...] = ()  # a convolution's is that of its weights

@@ -38,7 +38,7 @@ _WIRING = {"module_input_name": "sentence_embedding", "module_output_name": "sen
 _TASK_OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
 
 
-class Module(NamedTuple):
+class ListedModule(NamedTuple):
     kind: str
     folder: Path
 
@@ -48,7 +48,7 @@ class Modules:
     """A folder without them has the defaults of sentence-transformers."""
 
     encoder: Path  # the folder of config.json
-    after: list[Module]
+    after: list[ListedModule]
     encoder_settings: Settings
     settings: Settings
 
@@ -87,9 +87,9 @@ class Modules:
         return x
 
 
-def _listed(folder: Path) -> list[Module]:
+def _listed(folder: Path) -> list[ListedModule]:
     if not (folder / "modules.json").exists():
-        return [Module("Transformer", folder)]
+        return [ListedModule("Transformer", folder)]
     entries, modules = read_json(folder / "modules.json"), []
     if not isinstance(entries, list) or not entries:
         raise malformed("the model's modules.json must be a list of modules")
@@ -99,7 +99,7 @@ def _listed(folder: Path) -> list[Module]:
         if not name.startswith("sentence_transformers."):
             raise unsupported(f"the model's module {quoted(name)} is remote code, which is not run")
         path = within(folder, settings.get("path", str, ""))
-        modules.append(Module(name.rpartition(".")[2], path))
+        modules.append(ListedModule(name.rpartition(".")[2], path))
     return modules[:1] + [module for module in modules[1:] if module.kind != "Dropout"]
 
 

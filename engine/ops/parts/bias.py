@@ -6,15 +6,17 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.output import Epilogue
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant
 
 
-def typed_bias(builder: Builder, bias: Value | None, whole: bool, target: Target) -> Value | None:
+def typed_bias(
+    builder: Builder, bias: Value | None, whole: bool, epilogue: Epilogue
+) -> Value | None:
     """Settles its type. `whole` says that it goes with integers, not with real values."""
     if bias is None:
         return None
-    if whole and bias.untyped and target.staged.dtype == FLOAT32:
+    if whole and bias.untyped and epilogue.staged.dtype == FLOAT32:
         raise invalid(
             "bias",
             "is a list of integers, which beside a float32 output could be in either unit; state "
@@ -24,10 +26,10 @@ def typed_bias(builder: Builder, bias: Value | None, whole: bool, target: Target
         bias = builder.as_type(bias, INT32, "bias")
     if bias.dtype not in ((FLOAT32, INT32) if whole else (FLOAT32,)):
         raise invalid("bias.dtype", f"is {bias.dtype}; send float32{' or int32' * whole}")
-    if whole and bias.dtype == FLOAT32 and target.is_raw:
+    if whole and bias.dtype == FLOAT32 and epilogue.is_raw:
         cure = "send int32 in their units, or ask for a float32 or quantized output"
         raise invalid("bias.dtype", f"is float32, which int32 sums cannot take; {cure}")
-    if whole and target.staged.dtype != FLOAT32 and _may_have_been_integers(bias):
+    if whole and epilogue.staged.dtype != FLOAT32 and _may_have_been_integers(bias):
         raise invalid(
             "bias",
             "is stored as float32 but holds only whole numbers, which could be in either unit; "

@@ -9,7 +9,7 @@ import numpy as np
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts.activation import NONE, Activation
-from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.output import Epilogue
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Shape
@@ -59,21 +59,21 @@ def rescale(
     builder: Builder,
     source: Value,
     scales: tuple[Array, Array] | None,
-    target: Target,
+    epilogue: Epilogue,
     bias: Buffer | None = None,
 ) -> Value:
     """From integers whose unit is the product of `scales`, each shaped to broadcast."""
-    info, one = target.staged, np.ones((1,) * source.rank, FLOAT32)
-    if scales is None and target.is_raw:
-        check_unitless(target.activation)
+    info, one = epilogue.staged, np.ones((1,) * source.rank, FLOAT32)
+    if scales is None and epilogue.is_raw:
+        check_unitless(epilogue.activation)
     zero_points = _parameters(source.info)[1]
     view, (first, second, source_zero, scale, zero_point) = _by_channel(
         builder, info.shape, *(scales or (one, one)), zero_points, *_parameters(info)
     )
-    if target.is_raw:
+    if epilogue.is_raw:
         multipliers, scale = None, unit_of(first, second)
     else:
-        multipliers = derive_rescale(target.rounding, first, second, scale)
+        multipliers = derive_rescale(epilogue.rounding, first, second, scale)
     output = builder.allocate(info.dtype, info.shape)
     builder.emit(
         Requantize(
@@ -81,20 +81,20 @@ def rescale(
             input_zero_point=source_zero,
             bias=bias,
             rescale=multipliers,
-            levels=target.activation.levels(info.dtype, scale, zero_point),
+            levels=epilogue.activation.levels(info.dtype, scale, zero_point),
             output=output.reshape(*view),
         )
     )
     return Value(output, info)
 
 
-def from_floats(builder: Builder, source: Value, target: Target, label: str) -> Value:
-    """The activation and the quantization that `target` asks for."""
-    if target.staged.dtype == FLOAT32:
-        staged = adjust(builder, source, None, target.activation)
+def from_floats(builder: Builder, source: Value, epilogue: Epilogue, label: str) -> Value:
+    """The activation and the quantization that `epilogue` asks for."""
+    if epilogue.staged.dtype == FLOAT32:
+        staged = adjust(builder, source, None, epilogue.activation)
     else:
-        staged = quantize(builder, source.buffer, target.staged, label, target.activation)
-    return target.apply_curve(builder, staged)
+        staged = quantize(builder, source.buffer, epilogue.staged, label, epilogue.activation)
+    return epilogue.apply_curve(builder, staged)
 
 
 def adjust(builder: Builder, source: Value, bias: Buffer | None, clamp: Activation) -> Value:

@@ -57,8 +57,8 @@ QuantizationField = Annotated[Quantization, Accepts("QuantizationLike")]
 
 
 @dataclass(frozen=True)
-class Target:
-    """A result in two parts: what the output stage makes, and a curve that may follow it."""
+class Epilogue:
+    """How sums become a result: what the output stage makes, and a curve that may follow it."""
 
     staged: TensorInfo
     final: TensorInfo
@@ -70,13 +70,13 @@ class Target:
         """Whether the result is int32 values as they are, not rescaled."""
         return self.final.dtype == INT32 and self.final.scale is None
 
-    def changed(self, change: Callable[[TensorInfo], TensorInfo]) -> Target:
+    def changed(self, change: Callable[[TensorInfo], TensorInfo]) -> Epilogue:
         return replace(self, staged=change(self.staged), final=change(self.final))
 
-    def transposed(self, order: Sequence[int]) -> Target:
+    def transposed(self, order: Sequence[int]) -> Epilogue:
         return self.changed(lambda info: transposed(info, order))
 
-    def reshaped(self, shape: Sequence[int]) -> Target:
+    def reshaped(self, shape: Sequence[int]) -> Epilogue:
         return self.changed(lambda info: reshaped(info, shape, info.axis))
 
     def apply_curve(self, builder: Builder, staged: Value) -> Value:
@@ -121,13 +121,13 @@ class StagedOperator(Operator):
         "the scale and zero point before the activation.",
     )
 
-    def target(self, shape: Sequence[int], default: DType) -> Target:
+    def epilogue(self, shape: Sequence[int], default: DType) -> Epilogue:
         scaled = self.output.scale is not None or self.output.zero_point is not None
         final = self.output.describe(shape, None if scaled else default, "output")
         if final.dtype != FLOAT32 and final.scale is None and (final.dtype != INT32 or scaled):
             complaint = f"is missing; a result in {final.dtype} needs one"
             raise invalid("output.scale", complaint, "missing_field")
-        return Target(self._before_curve(final), final, self.activation, self.rounding)
+        return Epilogue(self._before_curve(final), final, self.activation, self.rounding)
 
     def _before_curve(self, final: TensorInfo) -> TensorInfo:
         field = "activation_input"

@@ -12,7 +12,7 @@ from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.ops.parts.activation import NONE, Activation
 from gemmserve.engine.ops.parts.bias import bias_buffer
 from gemmserve.engine.ops.parts.convert import from_floats, rescale, unit_of
-from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.output import Epilogue
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.quantization import is_normal
@@ -99,32 +99,34 @@ def channel_scales(info: TensorInfo, rank: int) -> Array | None:
     return None if info.scale is None else np.reshape(info.scale, (1,) * (rank - 1) + (-1,))
 
 
-def finish(builder: Builder, sums: Sums, bias: Value | None, target: Target) -> Value:
-    """Emits the product, with as much as possible of what `target` asks for fused into it.
+def finish(builder: Builder, sums: Sums, bias: Value | None, epilogue: Epilogue) -> Value:
+    """Emits the product, with as much as possible of what `epilogue` asks for fused into it.
 
     `bias` has been through `typed_bias`.
     """
     offsets = bias_buffer(bias, sums.shape[-1], _bias_unit(sums, bias))
-    if target.staged.dtype == FLOAT32:
-        return target.apply_curve(builder, _to_floats(builder, sums, offsets, target.activation))
+    if epilogue.staged.dtype == FLOAT32:
+        return epilogue.apply_curve(
+            builder, _to_floats(builder, sums, offsets, epilogue.activation)
+        )
     if sums.is_real_with(bias):
-        if target.is_raw:
+        if epilogue.is_raw:
             raise no_accumulators(sums)
-        return from_floats(builder, _to_floats(builder, sums, offsets, NONE), target, "output")
-    if target.is_raw:
-        return _to_accumulators(builder, sums, offsets, target)
-    return target.apply_curve(builder, _to_integers(builder, sums, offsets, target))
+        return from_floats(builder, _to_floats(builder, sums, offsets, NONE), epilogue, "output")
+    if epilogue.is_raw:
+        return _to_accumulators(builder, sums, offsets, epilogue)
+    return epilogue.apply_curve(builder, _to_integers(builder, sums, offsets, epilogue))
 
 
-def from_accumulators(builder: Builder, sums: Sums, values: Value, target: Target) -> Value:
+def from_accumulators(builder: Builder, sums: Sums, values: Value, epilogue: Epilogue) -> Value:
     """An integer result, made in steps of its own from some columns of the sums, or all."""
-    if target.is_raw and target.activation == NONE:
+    if epilogue.is_raw and epilogue.activation == NONE:
         return values
-    scales = sums.known_scales() if target.is_raw else sums.scales()
-    staged = rescale(builder, values, scales, target)
-    if target.is_raw:
+    scales = sums.known_scales() if epilogue.is_raw else sums.scales()
+    staged = rescale(builder, values, scales, epilogue)
+    if epilogue.is_raw:
         return Value(staged.buffer, values.info)
-    return target.apply_curve(builder, staged)
+    return epilogue.apply_curve(builder, staged)
 
 
 def no_accumulators(sums: Sums) -> GemmserveError:
@@ -156,22 +158,24 @@ def _to_floats(builder: Builder, sums: Sums, bias: Buffer | None, clamp: Activat
     return sums.emit(builder, stage, TensorInfo(sums.shape))
 
 
-def _to_accumulators(builder: Builder, sums: Sums, bias: Buffer | None, target: Target) -> Value:
-    info, clamp = _accumulator_info(sums), target.activation
+def _to_accumulators(
+    builder: Builder, sums: Sums, bias: Buffer | None, epilogue: Epilogue
+) -> Value:
+    info, clamp = _accumulator_info(sums), epilogue.activation
     if {clamp.low, clamp.high} <= {NONE.low, 0.0, NONE.high}:
         low, high = np.clip([clamp.low, clamp.high], *type_range(INT32))
         return sums.emit(builder, IntegerStage(bias=bias, low=int(low), high=int(high)), info)
-    return from_accumulators(builder, sums, Value(_raw(builder, sums, bias).buffer, info), target)
+    return from_accumulators(builder, sums, Value(_raw(builder, sums, bias).buffer, info), epilogue)
 
 
-def _to_integers(builder: Builder, sums: Sums, bias: Buffer | None, target: Target) -> Value:
-    info, (input_scale, weight_scale) = target.staged, sums.scales()
+def _to_integers(builder: Builder, sums: Sums, bias: Buffer | None, epilogue: Epilogue) -> Value:
+    info, (input_scale, weight_scale) = epilogue.staged, sums.scales()
     if input_scale.size > 1 or info.axis is not None or info.dtype == INT32:
-        return rescale(builder, _raw(builder, sums, bias), sums.scales(), target)
+        return rescale(builder, _raw(builder, sums, bias), sums.scales(), epilogue)
     scale = np.asarray(info.scale)
-    levels = target.activation.levels(info.dtype, scale, np.asarray(info.zero_point))
+    levels = epilogue.activation.levels(info.dtype, scale, np.asarray(info.zero_point))
     multipliers = derive_rescale(
-        target.rounding, input_scale.reshape(1), sums.per_channel(weight_scale), scale
+        epilogue.rounding, input_scale.reshape(1), sums.per_channel(weight_scale), scale
     )
     stage = IntegerStage(
         bias=bias,

@@ -6,38 +6,38 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert, product
 from gemmserve.engine.ops.parts.activation import NONE
-from gemmserve.engine.ops.parts.output import Target
+from gemmserve.engine.ops.parts.output import Epilogue
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT32
 from gemmserve.kernels.steps import TopK
 
 
 def best(
-    builder: Builder, sums: product.Sums, bias: Value | None, target: Target
+    builder: Builder, sums: product.Sums, bias: Value | None, epilogue: Epilogue
 ) -> tuple[Value, Value]:
-    """The results and their indices. `target` has their shape, with k as its last length."""
-    k, rising = target.final.shape[-1], target.activation.is_rising
+    """The results and their indices. `epilogue` has their shape, with k as its last length."""
+    k, rising = epilogue.final.shape[-1], epilogue.activation.is_rising
     by_column = sums.weight_scale is not None and sums.weight_scale.size > 1
-    if target.is_raw and by_column:
+    if epilogue.is_raw and by_column:
         complaint = "cannot rank results that each have their own scale; ask for float32 output"
         raise invalid("top_k", complaint)
-    real = sums.is_real_with(bias) or target.final.dtype == FLOAT32
+    real = sums.is_real_with(bias) or epilogue.final.dtype == FLOAT32
     whole = rising and not real and not by_column  # accumulators then rank exactly
     keys = TensorInfo(sums.shape, INT32 if whole else FLOAT32)
-    if real and target.is_raw:
+    if real and epilogue.is_raw:
         raise product.no_accumulators(sums)
-    ranked_by = Target(keys, keys, NONE if rising else target.activation)
+    ranked_by = Epilogue(keys, keys, NONE if rising else epilogue.activation)
     top, indices = _largest(builder, product.finish(builder, sums, bias, ranked_by), k)
 
     if real and rising:
-        return convert.from_floats(builder, top, target, "output"), indices
+        return convert.from_floats(builder, top, epilogue, "output"), indices
     if whole:
-        return product.from_accumulators(builder, sums, top, target), indices
-    if target.final.dtype == FLOAT32:
+        return product.from_accumulators(builder, sums, top, epilogue), indices
+    if epilogue.final.dtype == FLOAT32:
         return top, indices
     # Each column has its own multiplier, or the curve falls somewhere, so these results can be made
     # only in their columns. No step fetches by index, so they are ranked apart.
-    results = product.finish(builder, sums, bias, target.reshaped(sums.shape))
+    results = product.finish(builder, sums, bias, epilogue.reshaped(sums.shape))
     return _largest(builder, results, k)[0], indices
 
 

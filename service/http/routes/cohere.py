@@ -20,11 +20,11 @@ from gemmserve.service.pipeline.text_requests import TextRequests
 from gemmserve.service.wire.reply import Reply, json_reply
 
 
-class Document(BaseModel):
+class DocumentText(BaseModel):
     text: str
 
 
-_DOCUMENT = {"anyOf": [{"type": "string"}, Document.model_json_schema()]}
+_DOCUMENT = {"anyOf": [{"type": "string"}, DocumentText.model_json_schema()]}
 
 
 class RerankRequest(RunFields):
@@ -44,7 +44,7 @@ class RerankRequest(RunFields):
 class Relevance(BaseModel):
     index: int
     relevance_score: float
-    document: Document | None = None
+    document: DocumentText | None = None
 
 
 class RerankResults(BaseModel):

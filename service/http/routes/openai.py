@@ -32,7 +32,7 @@ class EmbeddingRequest(EmbedFields):
     user: str | None = Field(None, description="It is passed over.")
 
 
-class Embedding(BaseModel):
+class EmbeddingItem(BaseModel):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str = Field(description="In base64, little-endian float32.")
@@ -47,7 +47,7 @@ class EmbeddingList(BaseModel):
     object: Literal["list"]
     model: str
     usage: Usage
-    data: list[Embedding]
+    data: list[EmbeddingItem]
 
 
 class ListedModel(BaseModel):

@@ -20,10 +20,10 @@ from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.text_fields import (
     EmbedFields,
-    Fields,
     ModelFields,
-    Options,
+    OptionFields,
     RunFields,
+    StrictFields,
     Texts,
     length,
 )
@@ -68,7 +68,7 @@ class PredictRequest(RunFields):
     parameters: dict[str, Any] = Field({}, max_length=0, description="Clients send it empty.")
 
 
-class Sentences(Fields):
+class Sentences(StrictFields):
     source_sentence: str
     sentences: Texts
 
@@ -77,7 +77,7 @@ class SimilarityRequest(ModelFields):
     example: ClassVar = {"inputs": {"source_sentence": "a cat", "sentences": ["a dog"]}}
 
     inputs: Annotated[Sentences, WithJsonSchema(Sentences.model_json_schema())]
-    parameters: Annotated[Options, WithJsonSchema(Options.model_json_schema())] = Field(
+    parameters: Annotated[OptionFields, WithJsonSchema(OptionFields.model_json_schema())] = Field(
         {}, validate_default=True
     )
 

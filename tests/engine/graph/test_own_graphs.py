@@ -16,12 +16,12 @@ from gemmserve.engine.graph.operations.elementwise import Clamp
 from gemmserve.engine.graph.operations.parts import Split
 from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
 from gemmserve.engine.graph.operations.products import Conv, Dense
-from gemmserve.engine.graph.operations.windows import Same, Window
+from gemmserve.engine.graph.operations.windows import Same, WindowSpec
 from gemmserve.engine.importers import bundles, formats
 from gemmserve.kernels.buffers import FLOAT32, INT8
 
 RANDOM = np.random.default_rng(0)
-NHWC = Window(pads=Same.AFTER, channels_last=True)
+NHWC = WindowSpec(pads=Same.AFTER, channels_last=True)
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_float_network_with_channels_last_moves_nothing(engine, bundle):
     def read(members):
         graph = Graph({"x": TensorSpec(FLOAT32, (-1, 4, 6, 4))}, {"y": None})
         total = graph.add(Add(), graph.add(Conv(NHWC), "x", weights, bias), "x")
-        pooled = graph.add(MaxPool(Window((2, 2), (2, 2), channels_last=True)), total)
+        pooled = graph.add(MaxPool(WindowSpec((2, 2), (2, 2), channels_last=True)), total)
         graph.add(GlobalAveragePool(channels_last=True), pooled, outputs=["y"])
         return graph
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gemmserve.engine.graph.operations import elementwise, pools, products
-from gemmserve.engine.graph.operations.windows import Same, Window
+from gemmserve.engine.graph.operations.windows import Same, WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, Declarations, OnnxNode
 
@@ -18,21 +18,21 @@ WINDOW: dict[str, Any] = {
 POOL: dict[str, Any] = {**WINDOW, "ceil_mode": FLAG}
 
 
-def _window(node: OnnxNode, ceil: bool = False) -> Window:
+def _window(node: OnnxNode, ceil: bool = False) -> WindowSpec:
     """Automatic padding fixes the result's size, so it leaves `ceil` nothing to do."""
     if len(node["kernel_shape"]) > 2:
         raise unsupported("windows must have one or two dimensions")
     shape = node["kernel_shape"], node["strides"], node["dilations"]
     if (mode := node["auto_pad"]) == "NOTSET":
-        return Window(*shape, node["pads"], ceil)
+        return WindowSpec(*shape, node["pads"], ceil)
     if any(node["pads"]):
         raise malformed("it has both pads and auto_pad")
     if mode == "VALID":
-        return Window(*shape)
-    return Window(*shape, Same.AFTER if mode == "SAME_UPPER" else Same.BEFORE)
+        return WindowSpec(*shape)
+    return WindowSpec(*shape, Same.AFTER if mode == "SAME_UPPER" else Same.BEFORE)
 
 
-def _pool_window(node: OnnxNode) -> Window:
+def _pool_window(node: OnnxNode) -> WindowSpec:
     if not node["kernel_shape"]:
         raise malformed("it needs a kernel_shape")
     return _window(node, bool(node["ceil_mode"]))
