@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -64,6 +65,8 @@ class Tokenizer:
         self._library.no_padding()
         self._library.no_truncation()
         self._card = card
+        first = 0 if card.padding_token is None else card.padding_token + 1
+        self._usual_positions = array("i", range(first, first + card.max_tokens))
 
     def largest_ids(self) -> tuple[int, int]:
         """Of the tokens that it can give, and of their types."""
@@ -95,19 +98,26 @@ class Tokenizer:
         """Errors name a text as `field` and its index, counted from `first_index`."""
         check_texts(texts, field, first_index)
         truncate = self._card.truncate if truncate is None else truncate
-        ids, types = [], []
+        card, lengths = self._card, []
+        ids, positions, types = array("i"), array("i"), array("i")  # quicker to grow than NumPy's
         for index, encoding in enumerate(self._encodings(texts, prompt), first_index):
-            if len(encoding) > self._card.max_tokens and not truncate:
-                raise self._too_long(f"{field}.{index}", len(encoding))
-            kept = self._kept(encoding, side)
-            ids.append(np.array(encoding.ids, INT32)[kept])
-            types.append(np.array(encoding.type_ids, INT32)[kept])
-            if not 0 < len(ids[-1]) <= self._card.max_tokens:
+            own_ids, own_types = encoding.ids, encoding.type_ids
+            if len(own_ids) > card.max_tokens:
+                if not truncate:
+                    raise self._too_long(f"{field}.{index}", len(own_ids))
+                kept = self._kept(encoding, side)
+                own_ids, own_types = ([one[i] for i in kept] for one in (own_ids, own_types))
+            if not 0 < len(own_ids) <= card.max_tokens:
                 raise invalid(f"{field}.{index}", "gives no tokens that this model can run")
-        tokens, lengths = np.concatenate(ids), np.array([len(one) for one in ids], INT32)
-        skipped = np.minimum(self._prompt_length(prompt), lengths - 1)
-        given = np.concatenate(types) if self._card.token_types else np.zeros_like(tokens)
-        return Tokens(tokens, self._positions(tokens, lengths), given, lengths, skipped)
+            ids.fromlist(own_ids)
+            positions.extend(self._positions(own_ids))
+            if card.token_types:
+                types.fromlist(own_types)
+            lengths.append(len(own_ids))
+        types = types or array("i", [0]) * len(ids)
+        prompt_length = self._prompt_length(prompt)
+        skipped = [min(prompt_length, length - 1) for length in lengths]
+        return Tokens(*(np.array(one, INT32) for one in (ids, positions, types, lengths, skipped)))
 
     def explain(self, text: str, special: bool = True) -> Encoding:
         """Each token with its text and its offsets, however many there are."""
@@ -129,10 +139,9 @@ class Tokenizer:
         with _library_faults():
             return list(self._library.encode_batch_fast(texts))
 
-    def _kept(self, encoding: Encoding, side: Side) -> slice | Array:
+    def _kept(self, encoding: Encoding, side: Side) -> list[int]:
         """Special tokens stay. Of a pair, the longer text is cut first."""
-        if (excess := len(encoding) - self._card.max_tokens) <= 0:
-            return slice(None)
+        excess = len(encoding) - self._card.max_tokens
         owners = np.array([-1 if one is None else one for one in encoding.sequence_ids])
         shorter, longer = sorted((np.flatnonzero(owners == part) for part in (0, 1)), key=len)
         room = max(len(shorter) + len(longer) - excess, 0)
@@ -140,16 +149,14 @@ class Tokenizer:
         kept = owners < 0
         for places, count in (shorter, share), (longer, room - share):
             kept[places[:count] if side == "right" else places[len(places) - count :]] = True
-        return np.flatnonzero(kept)
+        return list(np.flatnonzero(kept).tolist())
 
-    def _positions(self, tokens: Array, lengths: Array) -> Array:
+    def _positions(self, ids: list[int]) -> Iterable[int]:
         padding = self._card.padding_token
-        counted = np.full(len(tokens), True) if padding is None else tokens != padding
-        before = np.cumsum(counted) - counted
-        places = before - np.repeat(before[np.cumsum(lengths) - lengths], lengths)
-        if padding is not None:
-            places = np.where(counted, padding + 1 + places, padding)
-        return np.asarray(places, INT32)
+        if padding is None or padding not in ids:
+            return self._usual_positions[: len(ids)]
+        usual = iter(self._usual_positions)
+        return [padding if one == padding else next(usual) for one in ids]
 
     def _prompt_length(self, prompt: str) -> int:
         """With the special tokens before it, but not the one that would end it."""

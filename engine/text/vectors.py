@@ -12,7 +12,7 @@ _LEAST_LENGTH = 1e-12
 
 def row_dots(a: Array, b: Array) -> Array:
     """In float64, from left to right. NumPy's sums choose an order, but its running sums cannot."""
-    return np.cumsum(a.astype(np.float64) * b, axis=1)[:, -1]
+    return np.multiply(a, b, dtype=np.float64).cumsum(axis=1)[:, -1]
 
 
 def lengths(vectors: Array) -> Array:
@@ -21,7 +21,7 @@ def lengths(vectors: Array) -> Array:
 
 def normalized(vectors: Array) -> Array:
     with default_float_mode():
-        return np.asarray(vectors / lengths(vectors)[:, None], FLOAT32)
+        return np.asarray(vectors / lengths(vectors)[:, None].astype(FLOAT32))
 
 
 def cosines(a: Array, b: Array) -> Array:

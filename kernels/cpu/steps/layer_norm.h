@@ -1,4 +1,4 @@
-// Layer norm of a few rows.
+// Layer norm of one row.
 #pragma once
 
 #include <cmath>
@@ -34,30 +34,18 @@ GEMMSERVE_INLINE float row_sum(const float* x, size_t length, float mean) {
   return fold_lanes(sums[0], [](F32 a, F32 b) { return a + b; });
 }
 
-// Rows go through each pass together, so that one's work fills the waits at the end of another's.
-constexpr size_t kRowsAtOnce = 4;
-
 struct LayerNorm {
-  // On at most kRowsAtOnce.
-  void apply(const float* x, float* y, size_t rows) const {
-    float means[kRowsAtOnce], factors[kRowsAtOnce];
-    for (size_t r = 0; r < rows; ++r) means[r] = row_sum<false>(x + r * length, length, 0) / length;
-    for (size_t r = 0; r < rows; ++r) {
-      const float variance = row_sum<true>(x + r * length, length, means[r]) / length;
-      factors[r] = 1 / std::sqrt(variance + epsilon);
-    }
+  void apply(const float* x, float* y) const {
+    const float mean = row_sum<false>(x, length, 0) / length;
+    const float factor = 1 / std::sqrt(row_sum<true>(x, length, mean) / length + epsilon);
     const float *gains = gain, *biases = bias;
-    const size_t ahead = kRowsAtOnce * length;
-    for (size_t r = 0; r < rows; ++r, x += length, y += length) {
-      const float mean = means[r], factor = factors[r];
-      for_vectors(length, [=](size_t i, size_t size) __attribute__((always_inline)) {
-        fetch_ahead(x + i, 4 * ahead);
-        F32 value = (load_first<F32>(x + i, size) - mean) * factor;
-        if (gains) value *= load_first<F32>(gains + i, size);
-        if (biases) value += load_first<F32>(biases + i, size);
-        store_first(y + i, canonical(value), size);
-      });
-    }
+    for_vectors(length, [=](size_t i, size_t size) __attribute__((always_inline)) {
+      fetch_ahead(x + i);
+      F32 value = (load_first<F32>(x + i, size) - mean) * factor;
+      if (gains) value *= load_first<F32>(gains + i, size);
+      if (biases) value += load_first<F32>(biases + i, size);
+      store_first(y + i, canonical(value), size);
+    });
   }
 
   size_t length;

@@ -1,4 +1,4 @@
-// QuantizeRotated and QuantizeNormalized. Rows go through all of their passes in the cache.
+// QuantizeRotated and QuantizeNormalized. A row goes through all of its passes in the cache.
 #include <cfloat>
 
 #include "steps/halves.h"
@@ -59,15 +59,18 @@ class Rotation : public Step {
 
  public:
   void run(const Run& run) const override {
-    const size_t rows = run.live(rows_);
-    run.threads.for_ranges(rows, 1, rows * (length_ + 100), [&](size_t begin, size_t end) {
-      const Scratch scratch(4 * kRowsAtOnce * padded_);
-      float* const room = scratch.data<float>();
-      for (size_t r = 0; r < kRowsAtOnce; ++r) {
-        std::fill(room + r * padded_ + length_, room + (r + 1) * padded_, 0.0f);
-      }
-      for (size_t row = begin; row < end; row += kRowsAtOnce) {
-        quantize(run, row, min(kRowsAtOnce, end - row), room);
+    const size_t rows = run.live(rows_), length = length_, padded = round_up(length, 4 * kLanes);
+    run.threads.for_ranges(rows, 1, rows * (length + 100), [&](size_t begin, size_t end) {
+      const Scratch scratch(4 * padded);
+      float* const rotated = scratch.data<float>();
+      std::fill(rotated + length, rotated + padded, 0.0f);
+      for (size_t row = begin; row < end; ++row) {
+        const float* x = prepare(run, row * length, rotated);
+        const int32_t largest = largest_lane(rotate_(x, run.at<float>(balance_), rotated, length));
+        float scale = load<float>(&largest) / 127;
+        if (!std::isfinite(scale)) throw NotFinite{label_};
+        run.at<float>(scale_)[row] = scale = scale < FLT_MIN ? 1 : scale;
+        write_levels(rotated, 1 / scale, run.at(output_) + row * length, length);
       }
     });
   }
@@ -76,7 +79,6 @@ class Rotation : public Step {
   explicit Rotation(const Fields& fields)
       : input_(fields.operand("input")),
         length_(fields.shape("input")[1]),
-        padded_(round_up(length_, 4 * kLanes)),
         output_(fields.operand("output")),
         balance_(fields.operand("balance")),
         scale_(fields.operand("scale")),
@@ -84,30 +86,13 @@ class Rotation : public Step {
         rotate_(kByPower[__builtin_ctzll(fields.integer("block"))]),
         label_(fields.text("label")) {}
 
-  // Gives the rows of floats to rotate. It may put them in `room`, `padded_` apart.
-  virtual Strided prepare(const Run& run, size_t row, size_t rows, float* room) const = 0;
+  // Gives the floats to rotate, of the row that begins at this element. It may put them in `room`.
+  virtual const float* prepare(const Run& run, size_t start, float* room) const = 0;
 
   const Operand input_;
-  const size_t length_, padded_;
+  const size_t length_;
 
  private:
-  void quantize(const Run& run, size_t row, size_t rows, float* room) const {
-    const Strided prepared = prepare(run, row, rows, room);
-    float factors[kRowsAtOnce];
-    for (size_t r = 0; r < rows; ++r) {
-      const auto* x = reinterpret_cast<const float*>(prepared.from_row(r).data);
-      const I32 bits = rotate_(x, run.at<float>(balance_), room + r * padded_, length_);
-      const int32_t largest = largest_lane(bits);
-      float scale = load<float>(&largest) / 127;
-      if (!std::isfinite(scale)) throw NotFinite{label_};
-      run.at<float>(scale_)[row + r] = scale = scale < FLT_MIN ? 1 : scale;
-      factors[r] = 1 / scale;
-    }
-    for (size_t r = 0; r < rows; ++r) {
-      write_levels(room + r * padded_, factors[r], run.at(output_) + (row + r) * length_, length_);
-    }
-  }
-
   static void write_levels(const float* x, float factor, uint8_t* to, size_t length) {
     for (size_t i = 0; i < length; i += 4 * kLanes) {
       I32 q[4];
@@ -132,20 +117,16 @@ class QuantizeRotated final : public Rotation {
   std::string kernel() const override { return gelu_ ? "quantize_gelu" : "quantize_rotated"; }
 
  private:
-  Strided prepare(const Run& run, size_t row, size_t rows, float* room) const override {
-    const T *x = run.at<T>(input_), *gates = run.at<T>(gate_);
-    for (size_t r = 0; r < rows; ++r) {
-      const size_t start = (row + r) * length_;
-      float* const to = room + r * padded_;
-      for_vectors(length_, [=, gelu = gelu_](size_t i, size_t size) __attribute__((always_inline)) {
-        fetch_ahead(x + start + i);
-        F32 value = load_floats(x + start + i, size / 4);
-        if (gelu) value = short_gelu(value);
-        if (gates) value *= load_floats(gates + start + i, size / 4);
-        store(to + i, value);
-      });
-    }
-    return {reinterpret_cast<uint8_t*>(room), 4 * padded_};
+  const float* prepare(const Run& run, size_t start, float* room) const override {
+    const T *x = run.at<T>(input_) + start, *gates = run.at<T>(gate_);
+    for_vectors(length_, [=, gelu = gelu_](size_t i, size_t size) __attribute__((always_inline)) {
+      fetch_ahead(x + i);
+      F32 value = load_floats(x + i, size / 4);
+      if (gelu) value = short_gelu(value);
+      if (gates) value *= load_floats(gates + start + i, size / 4);
+      store(room + i, value);
+    });
+    return room;
   }
 
   Operand gate_;
@@ -164,11 +145,11 @@ class QuantizeNormalized final : public Rotation {
   std::string kernel() const override { return "quantize_normalized"; }
 
  private:
-  Strided prepare(const Run& run, size_t row, size_t rows, float*) const override {
-    float* const normalized = run.at<float>(normalized_) + row * length_;
+  const float* prepare(const Run& run, size_t start, float*) const override {
+    float* const normalized = run.at<float>(normalized_) + start;
     const LayerNorm norm{length_, epsilon_, run.at<float>(gain_), run.at<float>(bias_)};
-    norm.apply(run.at<float>(input_) + row * length_, normalized, rows);
-    return {reinterpret_cast<uint8_t*>(normalized), 4 * length_};
+    norm.apply(run.at<float>(input_) + start, normalized);
+    return normalized;
   }
 
   Operand gain_, bias_, normalized_;

@@ -22,9 +22,8 @@ class Normalize final : public Step {
     const size_t rows = run.live(rows_);
     const LayerNorm norm{length_, epsilon_, run.at<float>(scale_), run.at<float>(bias_)};
     run.threads.for_ranges(rows, 1, rows * (length_ / 3 + 80), [&](size_t begin, size_t end) {
-      for (size_t row = begin; row < end; row += kRowsAtOnce) {
-        norm.apply(run.at<float>(input_) + row * length_, run.at<float>(output_) + row * length_,
-                   min(kRowsAtOnce, end - row));
+      for (size_t at = begin * length_; at < end * length_; at += length_) {
+        norm.apply(run.at<float>(input_) + at, run.at<float>(output_) + at);
       }
     });
   }
