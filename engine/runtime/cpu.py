@@ -12,7 +12,8 @@ from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
 
 _TURN_OVERHEAD = 1e-4  # seconds of Python
 _BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
-_TOKENS_PER_THREAD, _MOST_TOKENS = 512, 4096  # so that activations stay in the caches
+# Few enough tokens that activations stay in the caches. AMX needs more, or waits for its weights.
+_TOKENS_PER_THREAD, _TOKENS_WITH_AMX, _MOST_TOKENS = 256, 512, 4096
 
 
 class CpuDevice(Device):
@@ -21,11 +22,12 @@ class CpuDevice(Device):
     def __init__(self, settings: EngineSettings) -> None:
         assert settings.threads, "Core fills in the default"
         super().__init__("cpu", processor_name(), settings.threads, settings.memory_budget)
-        self.token_budget = min(_TOKENS_PER_THREAD * settings.threads, _MOST_TOKENS)
         self._isa = (settings.cpu_isa or available_isas()[0]).lower().replace("-", "_")
         if self._isa not in available_isas():
             choices = ", ".join(available_isas())
             raise invalid("cpu_isa", f"is {shorten(self._isa, 24)}, but this CPU has {choices}")
+        tokens = _TOKENS_WITH_AMX if self._isa == "amx" else _TOKENS_PER_THREAD
+        self.token_budget = min(tokens * settings.threads, _MOST_TOKENS)
 
     def open(self) -> CpuBackend:
         return CpuBackend(threads=self.slots, isa=self._isa)
