@@ -1,4 +1,6 @@
-// FloatAttention. A work-item is one head of one query, and goes through its keys twice: for the
+// What the kernels of attention share.
+//
+// In the plain ones, a work-item is one head of one query, and goes through its keys twice: for the
 // largest score, and then for the sums. Neighbours are the same head of the next queries, so they
 // read the same keys and values together. No score is kept.
 //
@@ -51,82 +53,15 @@ INLINE float bias_at(global const float* bias, int distance, Attention p) {
   return bias ? bias[p.bias_middle + clamp(distance, -p.bias_middle, p.bias_middle)] : 0.0f;
 }
 
-// Four values of a head from 4·quad on, with zeros past its depth, which change no sum.
-INLINE float4 head_quad(global const float* head, int quad, int depth) {
-  if (depth % 4 == 0) return ((global const float4*)head)[quad];
-  int count = depth - 4 * quad;
-  head += 4 * quad;
-  return (float4)(head[0], count > 1 ? head[1] : 0, count > 2 ? head[2] : 0,
-                  count > 3 ? head[3] : 0);
-}
+#define NO_WEIGHT -17.0f
 
-#define EACH_QUAD(quad, depth) UNROLL for (int quad = 0; quad < (depth + 3) / 4; quad++)
+// What takes a span to that many levels.
+INLINE float ratio_to(float top, float span) { return span > 0 ? top / span : 0.0f; }
 
-INLINE float score_of(const float4* query, global const float* key, int depth,
-                      global const float* bias, int distance, Attention p) {
-  float sum = 0;
-  EACH_QUAD(quad, depth) {
-    float4 q = query[quad], k = head_quad(key, quad, depth);
-    sum = fma(q.w, k.w, fma(q.z, k.z, fma(q.y, k.y, fma(q.x, k.x, sum))));
-  }
-  return sum * p.scale + bias_at(bias, distance, p);
-}
-
-// Where `depth` is a constant, `query` and `sums` stay in a GPU's registers.
-INLINE void attend(global const float* input, global const int* ends, global const float* bias,
-                   global float* output, global uint* failure, int depth, float4* query,
-                   float4* sums, Attention p) {
-  Query q;
-  if (!find_query(&q, ends, p)) return;
-  int row = q.row, head = q.head, width = p.heads.value * depth;
-  input += head * depth;
-  if (bias) bias += head * (2 * p.bias_middle + 1);
-  EACH_QUAD(quad, depth) {
-    query[quad] = head_quad(input + row * 3 * width, quad, depth);
-    sums[quad] = 0;
-  }
-
-  float largest = -INFINITY, total = 0;
-  for (int key = q.first; key < q.end; key++) {
-    global const float* k = input + (key * 3 + 1) * width;
-    largest = fmax(largest, score_of(query, k, depth, bias, key - row, p));
-  }
-  for (int key = q.first; key < q.end; key++) {
-    global const float* k = input + (key * 3 + 1) * width;
-    float exponent = score_of(query, k, depth, bias, key - row, p) - largest;
-    float weight = power_of_two(bound(exponent, -64.0f, INFINITY));
-    total += weight;
-    EACH_QUAD(quad, depth) {
-      sums[quad] = fma((float4)weight, head_quad(k + width, quad, depth), sums[quad]);
-    }
-  }
-
-  float factor = 1.0f / total;
-  EACH_QUAD(quad, depth) {
-    float4 average = (sums[quad] + 0.0f) * factor;
-    if (!all(isfinite(average))) report(failure, p.number);
-    uint at = row * width + head * depth + 4 * quad;
-    store_up_to4(output, at, depth - 4 * quad, FLOAT32, as_int4(average));
-  }
-}
-
-KERNEL(THREADS)
-attention_32(global const float* input, global const int* ends, global const float* bias,
-             global float* output, global uint* failure, Attention p) {
-  float4 query[8], sums[8];
-  attend(input, ends, bias, output, failure, 32, query, sums, p);
-}
-
-KERNEL(THREADS)
-attention_64(global const float* input, global const int* ends, global const float* bias,
-             global float* output, global uint* failure, Attention p) {
-  float4 query[16], sums[16];
-  attend(input, ends, bias, output, failure, 64, query, sums, p);
-}
-
-KERNEL(THREADS)
-attention(global const float* input, global const int* ends, global const float* bias,
-          global float* output, global uint* failure, Attention p) {
-  float4 query[LARGEST_HEAD / 4], sums[LARGEST_HEAD / 4];
-  attend(input, ends, bias, output, failure, p.depth, query, sums, p);
+// 32000·2^x, for x up to 0, as the low 16 bits of the result.
+INLINE uint weight_of(float x) {
+  x = fmax(x, NO_WEIGHT);
+  float shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  float series = fma(fma(7675.8604f, r, 22494.457f), r, 32000.0f);
+  return as_uint(as_float(as_uint(series) + (as_uint(shifted) << 23)) + ROUNDER);
 }

@@ -101,12 +101,21 @@ INLINE float load_float(global const void* data, uint index, int type) {
   return ((global const float*)data)[index];
 }
 
-// The bits of the nearest float16.
-INLINE ushort to_half(float x) {
-  ushort bits;
-  vstore_half_rte(x, 0, (half*)&bits);
-  return bits;
+// The bits of the nearest float16 values.
+INLINE uint pack_halves(float low, float high) {
+#if TENSOR_CORES
+  uint word;
+  __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+  return word;
+#else
+  ushort bits[2];
+  vstore_half_rte(low, 0, (half*)bits), vstore_half_rte(high, 1, (half*)bits);
+  return upsample(bits[1], bits[0]);
+#endif
 }
+
+// A step that meets a float it cannot quantize leaves its number here. The earliest step wins.
+INLINE void report(global uint* failure, uint number) { atomic_min(failure, number); }
 
 // Brings a line into the cache ahead of its use.
 INLINE void fetch_early(global const uchar* address) {
@@ -114,6 +123,8 @@ INLINE void fetch_early(global const uchar* address) {
   __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
+
+INLINE int element(int4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Four neighbours in one access: the index is a multiple of 4.
 INLINE int4 load4(global const void* data, uint index, int type) {

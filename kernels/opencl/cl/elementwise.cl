@@ -35,9 +35,6 @@ place(global const void* input, global const void* table, global void* output, P
   store(output, row * p.pitch + p.start + column, p.type, value);
 }
 
-// A step that meets a float it cannot quantize leaves its number here. The earliest step wins.
-INLINE void report(global uint* failure, uint number) { atomic_min(failure, number); }
-
 typedef struct {
   Span span;
   int input_type, output_type, rule, ties_away;

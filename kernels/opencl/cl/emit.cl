@@ -156,32 +156,60 @@ INLINE void store_bytes(int4 words, StageBuffers b, Stage s, Rows rows, Columns 
   store_block(x, b.output, UINT8, s, rows, columns);
 }
 
-INLINE void finish_floats(Block* x, StageBuffers b, Stage s, Rows rows, Columns columns) {
-  float y[4][4];
-  int4 row_scale = as_int(1.0f);
-  if (b.row_scales) row_scale = load_up_to4(b.row_scales, rows.index, rows.count, FLOAT32);
+// Rows past the last repeat it.
+INLINE int4 load_row_scales(StageBuffers b, Stage s, Rows rows) {
+  if (s.form == FORM_ANY && !b.row_scales) return as_int(1.0f);
+  float at[4];
+  UNROLL for (int r = 0; r < 4; r++) at[r] = b.row_scales[rows.index + min(r, rows.count - 1)];
+  return as_int4((float4)(at[0], at[1], at[2], at[3]));
+}
+
+INLINE Block load_addend(StageBuffers b, Stage s, Rows rows, Columns columns) {
+  Block none = {{{0}}};
+  return adds_floats(b, s) ? load_block(b.addend, FLOAT32, s, rows, columns) : none;
+}
+
+INLINE void store_halves(Block x, StageBuffers b, Stage s, Rows rows, Columns columns) {
+  if (!columns.is_vector) {
+    EACH_OF_BLOCK(r, c) x.at[r][c] = pack_halves(as_float(x.at[r][c]), 0);
+    store_block(x, b.output, INT16, s, rows, columns);
+    return;
+  }
+  EACH_ROW(r, rows) {
+    float4 y = as_float4(row_of(&x, r));
+    uint2 words = (uint2)(pack_halves(y.x, y.y), pack_halves(y.z, y.w));
+    ((global uint2*)b.output)[word_index(r, s, rows, columns)] = words;
+  }
+}
+
+// Takes centred sums through a float stage and into the output.
+INLINE void emit_floats(Block x, int4 row_scales, Block addend, StageBuffers b, Stage s, Rows rows,
+                        Columns columns) {
   EACH_OF_BLOCK(r, c) {
     // Adding +0 turns -0 into +0.
-    float sum = FLOAT_SUMS ? as_float(x->at[r][c]) + 0.0f : (float)x->at[r][c];
-    y[r][c] = sum * (as_float(element(row_scale, r)) * as_float(columns.at[c].multiplier));
+    float y = FLOAT_SUMS ? as_float(x.at[r][c]) + 0.0f : (float)x.at[r][c];
+    y *= as_float(element(row_scales, r)) * as_float(columns.at[c].multiplier);
+    if (adds_floats(b, s)) y += s.beta * as_float(addend.at[r][c]);
+    y = bound(y + as_float(columns.at[c].exponent), s.floor, s.ceiling);
+    x.at[r][c] = as_int(s.form == FORM_FLOAT16 ? y : canonical(y));
   }
-  if (b.addend) {
-    Block other = load_block(b.addend, FLOAT32, s, rows, columns);
-    EACH_OF_BLOCK(r, c) y[r][c] += s.beta * as_float(other.at[r][c]);
+  if (!FLOAT_SUMS && s.type == FLOAT16) {
+    store_halves(x, b, s, rows, columns);
+  } else {
+    store_block(x, b.output, FLOAT32, s, rows, columns);
   }
-  if (b.bias) EACH_OF_BLOCK(r, c) y[r][c] += as_float(columns.at[c].exponent);
-  EACH_OF_BLOCK(r, c) x->at[r][c] = as_int(canonical(bound(y[r][c], s.floor, s.ceiling)));
 }
 
 // Takes a block of sums through the stage and into the output.
 INLINE_ON_GPU void emit(Block x, int4 residual, StageBuffers b, Stage s, Rows rows,
                         Columns columns) {
-  bool is_short = !FLOAT_SUMS && (s.type == INT16 || s.type == FLOAT16);
   if (!FLOAT_SUMS) centre(&x, b, rows, columns);
   if (FLOAT_SUMS || s.type >= FLOAT32) {
-    finish_floats(&x, b, s, rows, columns);
-    if (is_short) EACH_OF_BLOCK(r, c) x.at[r][c] = to_half(as_float(x.at[r][c]));
-  } else if (s.type == INT32) {
+    Block addend = load_addend(b, s, rows, columns);
+    emit_floats(x, load_row_scales(b, s, rows), addend, b, s, rows, columns);
+    return;
+  }
+  if (s.type == INT32) {
     EACH_OF_BLOCK(r, c)
     x.at[r][c] = clamp(x.at[r][c], s.levels.low, s.levels.high) + (uint)s.levels.zero_point;
   } else {
@@ -192,7 +220,7 @@ INLINE_ON_GPU void emit(Block x, int4 residual, StageBuffers b, Stage s, Rows ro
     }
     EACH_OF_BLOCK(r, c) x.at[r][c] = (int)as_float(x.at[r][c]);
   }
-  store_block(x, b.output, is_short ? INT16 : INT32, s, rows, columns);
+  store_block(x, b.output, s.type == INT16 ? INT16 : INT32, s, rows, columns);
 }
 
 // The same for a block whose columns have only their places set.

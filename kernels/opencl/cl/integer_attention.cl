@@ -1,16 +1,4 @@
-// IntegerAttention on any device. Work is shared out as in attention.cl.
-
-#define NO_WEIGHT -17.0f
-
-// What takes a span to that many levels.
-INLINE float ratio_to(float top, float span) { return span > 0 ? top / span : 0.0f; }
-
-// 32000·2^x, for x from NO_WEIGHT to 0, as the low bits of the result.
-INLINE uint weight_of(float x) {
-  float shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
-  float series = fma(fma(7675.8604f, r, 22494.457f), r, 32000.0f);
-  return as_uint(as_float(as_uint(series) + (as_uint(shifted) << 23)) + ROUNDER);
-}
+// IntegerAttention on any device.
 
 // A task is one column of the input in one sequence.
 typedef struct {
@@ -77,7 +65,7 @@ integer_attention(global const half* input, global const int* ends, global const
   for (int key = q.first; key < q.end; key++) {
     global const uchar* k = levels + key * 3 * width;
     float exponent = integer_score(query, scale, k, bias, key - q.row, p) - largest;
-    uint weight = weight_of(fmax(exponent, NO_WEIGHT)) & 0xffff;
+    uint weight = weight_of(exponent) & 0xffff;
     total += weight;
     for (int d = 0; d < p.depth; d++) sums[d] += weight * k[width + d];
   }

@@ -138,24 +138,50 @@ INLINE void spill_slab(int slab, const Sums* sums, local uint4* memory) {
 // Every slab goes by the first one's places, in buffers that start further on. Its addresses are
 // then constant offsets from that one's.
 INLINE StageBuffers from_slab(int slab, StageBuffers b, Stage s) {
-  b.output = (global uchar*)b.output + slab * SLAB_COLUMNS * (s.form == FORM_INT32 ? 4 : 1);
-  b.addend = (global const uchar*)b.addend + slab * SLAB_COLUMNS;
+  int size = s.type == FLOAT16 ? 2 : s.type >= INT32 ? 4 : 1;
+  b.output = (global uchar*)b.output + slab * SLAB_COLUMNS * size;
+  b.addend = (global const uchar*)b.addend + slab * SLAB_COLUMNS * size;
   return b;
 }
 
-INLINE int4 load_slab_residual(int slab, StageBuffers b, Tile tile, Product p) {
+// What a short form reads beside the sums, well before it is needed. Registers have room for all
+// of a residual's bytes, but for only a few slabs of floats.
+typedef struct {
+  int4 row_scales, residuals[SLABS];
+  Block addends[SLABS];
+} Operands;
+
+#define FLOAT_SLABS_AHEAD 2
+
+INLINE void load_slab_operands(int slab, Operands* o, StageBuffers b, Tile tile, Product p) {
   Columns columns = columns_at(tile, own_column(0), p);
   classify(&columns, p.stage);
-  return load_residual(from_slab(slab, b, p.stage), p.stage, own_rows(tile, slab, p), columns);
+  b = from_slab(slab, b, p.stage);
+  o->residuals[slab] = load_residual(b, p.stage, own_rows(tile, slab, p), columns);
+  o->addends[slab] = load_addend(b, p.stage, own_rows(tile, slab, p), columns);
 }
 
-INLINE void emit_slab(int slab, const Sums* sums, int4 residual, local uint4* memory,
+INLINE void load_first_operands(Operands* o, StageBuffers b, Tile tile, Product p) {
+  bool is_float = p.stage.form >= FORM_FLOAT16;
+  if (is_float) o->row_scales = load_row_scales(b, p.stage, rows_at(tile, lane() / 8 * 4, p));
+  EACH_SLAB(i, if (!is_float || i < FLOAT_SLABS_AHEAD) load_slab_operands(i, o, b, tile, p))
+}
+
+INLINE void emit_slab(int slab, const Sums* sums, Operands* o, local uint4* memory,
                       local const Column* table, StageBuffers b, Tile tile, Product p) {
   spill_slab(slab, sums, memory);
   Columns columns = read_columns(table + slab * SLAB_COLUMNS / 4, tile, own_column(0), p);
   columns.saturates = false;
-  emit(take_block(memory), residual, from_slab(slab, b, p.stage), p.stage, own_rows(tile, slab, p),
-       columns);
+  Rows rows = own_rows(tile, slab, p);
+  StageBuffers moved = from_slab(slab, b, p.stage);
+  Block block = take_block(memory);
+  if (p.stage.form < FORM_FLOAT16) {
+    emit(block, o->residuals[slab], moved, p.stage, rows, columns);
+    return;
+  }
+  centre(&block, moved, rows, columns);
+  emit_floats(block, o->row_scales, o->addends[slab], moved, p.stage, rows, columns);
+  if (slab + FLOAT_SLABS_AHEAD < SLABS) load_slab_operands(slab + FLOAT_SLABS_AHEAD, o, b, tile, p);
 }
 
 INLINE void emit_in_any_form(const Sums* sums, local uint4* memory, local const Column* table,
@@ -217,10 +243,8 @@ INLINE void make_tile(Ring* ring, StageBuffers b, Tile tile, uint warp, Product 
   UNROLL for (int i = 0; i < TILE_N; i += 128) {
     raw[i / 128] = load_tile_column(b, tile, i + member, p);
   }
-  int4 residuals[SLABS] = {0};
-  if (p.stage.form == FORM_RESIDUAL) {
-    UNROLL for (int i = 0; i < SLABS; i++) residuals[i] = load_slab_residual(i, b, tile, p);
-  }
+  Operands operands;
+  if (p.stage.form != FORM_ANY) load_first_operands(&operands, b, tile, p);
   local Column* table = (local Column*)(size_t)(ring->memory + TABLES_AT + four * TABLE_BYTES);
   local uint4* slab = (local uint4*)(size_t)(ring->memory + SLABS_AT + warp * SLAB_BYTES);
   meet_warpgroup(1 + four, 0);  // the last tile's table is no longer in use
@@ -240,8 +264,8 @@ INLINE void make_tile(Ring* ring, StageBuffers b, Tile tile, uint warp, Product 
     emit_in_any_form(&sums, slab, table, b, tile, p);
   } else {
     // One run of code without a branch, since few warps are there to hide waits.
-    if (saturates) add_saturating_biases(&sums, table);
-    EACH_SLAB(i, emit_slab(i, &sums, residuals[i], slab, table, b, tile, p))
+    if (saturates && p.stage.form < FORM_FLOAT16) add_saturating_biases(&sums, table);
+    EACH_SLAB(i, emit_slab(i, &sums, &operands, slab, table, b, tile, p))
   }
 }
 
@@ -303,3 +327,5 @@ KERNEL(THREADS) tiled_int32(ARGUMENTS, Product p) { WORK(FORM_INT32); }
 KERNEL(THREADS) tiled_fixed(ARGUMENTS, Product p) { WORK(FORM_FIXED); }
 KERNEL(THREADS) tiled_float(ARGUMENTS, Product p) { WORK(FORM_FLOAT); }
 KERNEL(THREADS) tiled_residual(ARGUMENTS, Product p) { WORK(FORM_RESIDUAL); }
+KERNEL(THREADS) tiled_float16(ARGUMENTS, Product p) { WORK(FORM_FLOAT16); }
+KERNEL(THREADS) tiled_float32(ARGUMENTS, Product p) { WORK(FORM_FLOAT32); }

@@ -12,6 +12,8 @@
   else if (form == FORM_FLOAT) WITH_CONSTANT(known, FORM_FLOAT, statement)                 \
   else if (form == FORM_RESIDUAL) WITH_CONSTANT(known, FORM_RESIDUAL, statement)           \
   else if (form == FORM_FIXED) WITH_CONSTANT(known, FORM_FIXED, statement)                 \
+  else if (form == FORM_FLOAT16) WITH_CONSTANT(known, FORM_FLOAT16, statement)             \
+  else if (form == FORM_FLOAT32) WITH_CONSTANT(known, FORM_FLOAT32, statement)             \
   else WITH_CONSTANT(known, FORM_INT32, statement)
 // clang-format on
 
@@ -37,12 +39,13 @@ INLINE Columns read_columns(local const Column* table, Tile tile, uint offset, P
 }
 
 INLINE void fetch_residual_early(StageBuffers b, Tile tile, Product p) {
-  if (!NVIDIA || !p.stage.has_residual) return;
+  int size = p.stage.form == FORM_FLOAT32 ? 4 : p.stage.has_residual;  // of an element
+  if (!NVIDIA || !size) return;
 #pragma nounroll
   for (int i = get_local_id(0); i < min(TILE_M, p.rows - tile.row); i += FEEDERS) {
-    UNROLL for (int line = 0; line < TILE_N; line += 128) {
+    for (int line = 0; line < TILE_N; line += size == 4 ? 32 : 128) {
       uint index = rows_at(tile, i, p).index * p.stage.pitch + columns_at(tile, line, p).channel;
-      fetch_early((global const uchar*)b.addend + index);
+      fetch_early((global const uchar*)b.addend + (size_t)index * size);
     }
   }
 }

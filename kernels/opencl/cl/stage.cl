@@ -3,7 +3,7 @@
 // It takes sums in blocks of 4 rows by 4 columns. Its options are arguments, not build options.
 // Most products use one of a few forms of it, of which tiled kernels hold short copies.
 
-enum { FORM_ANY, FORM_INT32, FORM_FIXED, FORM_FLOAT, FORM_RESIDUAL };
+enum { FORM_ANY, FORM_INT32, FORM_FIXED, FORM_FLOAT, FORM_RESIDUAL, FORM_FLOAT16, FORM_FLOAT32 };
 
 // The zero point and the clamp of whole numbers. Those of an int32 output are clamped first.
 typedef struct {
@@ -60,6 +60,12 @@ INLINE void assume_form(int form, StageBuffers* b, Stage* s) {
   s->form = form;
   if (form == FORM_ANY) return;
   b->row_zero_points = b->row_sums = 0, b->table = 0;
+  if (form >= FORM_FLOAT16) {  // a transformer's, of which the second has an addend
+    b->sum_bias = 0;
+    s->type = form == FORM_FLOAT16 ? FLOAT16 : FLOAT32;
+    s->has_residual = false, s->beta = 1, s->floor = -INFINITY, s->ceiling = INFINITY;
+    return;
+  }
   s->is_coarse = s->sum_levels.caps = false;
   s->type = form == FORM_INT32 ? INT32 : UINT8;
   s->rule = form != FORM_FIXED ? RULE_FLOAT : s->rule == RULE_DOUBLE ? RULE_DOUBLE : RULE_SINGLE;
@@ -99,8 +105,6 @@ typedef struct {
 
 #define EACH_ROW(r, rows) UNROLL for (int r = 0; r < 4; r++) if (r < rows.count)
 
-INLINE int element(int4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-
 INLINE int4 row_of(const Block* x, int r) {
   return (int4)(x->at[r][0], x->at[r][1], x->at[r][2], x->at[r][3]);
 }
@@ -115,7 +119,7 @@ typedef struct {
 } RawColumn;
 
 INLINE RawColumn load_column(StageBuffers b, uint channel, uint weight_row) {
-  RawColumn raw = {0, 0, as_int(1.0f), 0};
+  RawColumn raw = {0, 0, as_int(1.0f), as_int(-0.0f)};  // which change no float
   if (b.multipliers) raw.multiplier = b.multipliers[channel];
   global const int* exponents = b.bias ? (global const int*)b.bias : b.exponents;
   if (exponents) raw.exponent = exponents[channel];
@@ -153,6 +157,10 @@ INLINE Columns load_columns(StageBuffers b, Stage s, Columns columns) {
 INLINE void shift_rows(Block* x, int4 last) {
   UNROLL for (int r = 0; r < 3; r++) set_row(x, r, row_of(x, r + 1));
   set_row(x, 3, last);
+}
+
+INLINE bool adds_floats(StageBuffers b, Stage s) {
+  return s.form == FORM_ANY ? s.type == FLOAT32 && b.addend : s.form == FORM_FLOAT32;
 }
 
 INLINE Block load_block(global const void* data, int type, Stage s, Rows rows, Columns columns) {

@@ -1,17 +1,19 @@
 // The steps of kernels/transformer_steps.py, but for attention.
 
+// A task is four neighbours in a row.
 typedef struct {
   Span span;
-  Divisor width;
-  int last;
+  Divisor quads;
+  int width, last;
 } Gather;
 
 KERNEL(THREADS)
 gather(global const int* table, global const int* indices, global int* output, Gather p) {
-  uint i = own_task(p.span), row = i;
-  if (i >= p.span.end) return;
-  uint column = split_off(&row, p.width);
-  output[i] = table[clamp(indices[row], 0, p.last) * p.width.value + column];
+  uint row = own_task(p.span);
+  if (row >= p.span.end) return;
+  uint column = 4 * split_off(&row, p.quads), from = clamp(indices[row], 0, p.last) * p.width;
+  int4 values = load_up_to4(table, from + column, p.width - column, INT32);
+  store_up_to4(output, row * p.width + column, p.width - column, INT32, values);
 }
 
 // The one task is the whole input. Each work-item takes a stretch of it.
@@ -138,7 +140,7 @@ rotary(global const void* input, global const float* angles, global void* output
                              : x * *(angle - middle) + other * angle[0]);
   }
   if (p.type == FLOAT16) {
-    store(output, i, INT16, to_half(x));
+    store(output, i, INT16, pack_halves(x, 0));
   } else {
     store(output, i, FLOAT32, as_int(x));
   }
@@ -165,6 +167,7 @@ pool_sequences(global const float* input, global const int* ends, global const i
     return;
   }
   float best = -INFINITY, sum = 0, count = end - first;
+#pragma unroll 16  // so that many loads are under way
   for (uint row = first; row < end; row++) {
     float x = input[row * p.width.value];
     best = x > best ? x : best;

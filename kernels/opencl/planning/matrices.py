@@ -15,8 +15,8 @@ from gemmserve.kernels.opencl.planning import fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.fields import window_record
 from gemmserve.kernels.opencl.planning.stage import (
-    Form,
     StageBuffers,
+    StageForm,
     quickest_form,
 )
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory
@@ -35,6 +35,7 @@ ONE_TAP = Window((1, 1))
 
 _BAND = 16  # as in operands.cl
 _SKINNY_ROWS, _SKINNY_COLUMNS = 16, 4
+_BRIEF = 7  # microseconds
 _FLOAT_SUMS = 16  # of a team in skinny_float.cl
 # A GPU's tiled kernels do an operation in this share of a plain kernel's time, or less.
 _TILED_SHARE, _TENSOR_SHARE = 1 / 16, 1 / 256
@@ -78,7 +79,7 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Input:
+class LeftOperand:
     memory: Memory
     matrices: Matrices
     output: Buffer  # of the step, whose live part the matrices share
@@ -95,13 +96,15 @@ def best_tile(tuning: Tuning, m: Matrices) -> Tile | None:
     copies_in_bulk = tile.multiply == "wgmma" and 2 * tile.count(shape) > units
     # The skinny float kernel takes as long again for every four rows.
     fills_units = m.dtype == FLOAT32 and m.rows > 4 and tile.count(shape) > 2 * units
-    has_few_rows = m.rows <= _SKINNY_ROWS and not (copies_in_bulk or fills_units)
+    # A query's rows. The skinny kernel takes about this long, however small their product is.
+    is_brief = tile.multiply == "wgmma" and m.rows > 2 and tile.microseconds(shape, units) < _BRIEF
+    has_few_rows = m.rows <= _SKINNY_ROWS and not (copies_in_bulk or fills_units or is_brief)
     return None if has_few_rows or m.columns <= _SKINNY_COLUMNS else tile
 
 
 def add_product(
     builder: ScheduleBuilder,
-    source: Input,
+    source: LeftOperand,
     weights: Memory,
     weight_matrices: int,
     buffers: StageBuffers,
@@ -113,7 +116,7 @@ def add_product(
     buffers = buffers._replace(row_zero_points=source.row_zero_points)
     for_skinny = [source.memory, weights, *buffers]
     for_tiles = [source.memory, weights, _padding(builder, source), *buffers]
-    form = quickest_form(buffers, stage) if whole.columns % 4 == 0 else Form.ANY
+    form = quickest_form(buffers, stage) if whole.columns % 4 == 0 else StageForm.ANY
 
     def launch(live: Live) -> Launch:
         m = whole.live(live, source.output)
@@ -187,7 +190,7 @@ def _skinny_team_bits(tuning: Tuning, m: Matrices, tiles: int) -> int:
     return max(team, _FLOAT_SUMS).bit_length() - 1
 
 
-def _padding(builder: ScheduleBuilder, source: Input) -> Memory | None:
+def _padding(builder: ScheduleBuilder, source: LeftOperand) -> Memory | None:
     """A chunk of the zero point for each work-item of any tile that copies to tensor cores."""
     tiles = builder.tuning.tiles(source.matrices.dtype)
     threads = [tile.threads for tile in tiles if tile.uses_tensor_cores]

@@ -14,7 +14,7 @@ from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.fields import WeightLayout, window_record
 from gemmserve.kernels.opencl.planning.matrices import (
     ONE_TAP,
-    Input,
+    LeftOperand,
     Matrices,
     add_product,
     best_tile,
@@ -80,10 +80,10 @@ def plan_conv(builder: ScheduleBuilder, step: Conv) -> str:
     return "conv_" + _plan_product(builder, step, source, layout)
 
 
-def _gatherable_input(builder: ScheduleBuilder, step: Product, m: Matrices) -> Input:
+def _gatherable_input(builder: ScheduleBuilder, step: Product, m: Matrices) -> LeftOperand:
     """The input as it is if each tap is whole chunks, and otherwise a padded copy."""
     memory = builder.memory(step.input)
-    source = Input(memory, m, step.output, step.input_zero_point)
+    source = LeftOperand(memory, m, step.output, step.input_zero_point)
     if m.channels * m.dtype.itemsize % CHUNK == 0:
         return source
     fold, packed = _fold_window_row(m)
@@ -122,7 +122,7 @@ def _fold_window_row(m: Matrices) -> tuple[Window, Matrices]:
 
 
 def _plan_product(
-    builder: ScheduleBuilder, step: Product, source: Input, layout: WeightLayout
+    builder: ScheduleBuilder, step: Product, source: LeftOperand, layout: WeightLayout
 ) -> str:
     m = source.matrices
     weights, column_sums = _packed_weights(builder, step.weights, layout)
@@ -161,7 +161,7 @@ def _packed_weights(
     return packed, sums[0] if sums else None
 
 
-def _row_sums(builder: ScheduleBuilder, source: Input) -> Memory:
+def _row_sums(builder: ScheduleBuilder, source: LeftOperand) -> Memory:
     """The sum of each row less its zero point, which is its product with a column of ones."""
     m = source.matrices._replace(columns=1)
     shape = (m.taps, m.channels)

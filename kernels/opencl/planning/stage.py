@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.runtime.launch import Memory
 from gemmserve.kernels.opencl.source.records import TYPE_CODES, record
@@ -16,12 +16,14 @@ from gemmserve.kernels.stage import FloatStage, IntegerStage, Residual, Rule, ty
 from gemmserve.kernels.steps import Product
 
 
-class Form(IntEnum):
+class StageForm(IntEnum):
     ANY = 0
     INT32 = 1
     FIXED = 2
     FLOAT = 3
     RESIDUAL = 4
+    FLOAT16 = 5
+    FLOAT32 = 6
 
 
 class StageBuffers(NamedTuple):
@@ -53,17 +55,24 @@ def plan_stage(builder: ScheduleBuilder, step: Product) -> tuple[StageBuffers, c
     return _float_stage(builder, step.stage, buffers, fields), fields
 
 
-def quickest_form(buffers: StageBuffers, stage: ctypes.Structure) -> Form:
+def quickest_form(buffers: StageBuffers, stage: ctypes.Structure) -> StageForm:
     """For a product whose columns come in aligned fours. See `assume_form` in cl/stage.cl."""
     if buffers.row_zero_points or buffers.row_sums or buffers.table or stage.is_coarse:
-        return Form.ANY
+        return StageForm.ANY
+    if buffers.row_scales:
+        if buffers.sum_bias or (stage.floor, stage.ceiling) != (-np.inf, np.inf):
+            return StageForm.ANY
+        if stage.type == TYPE_CODES[FLOAT16]:
+            return StageForm.FLOAT16
+        return StageForm.FLOAT32 if buffers.addend and stage.beta == 1 else StageForm.ANY
     if stage.type not in (TYPE_CODES[UINT8], TYPE_CODES[INT8]):
-        return Form.INT32 if stage.type == TYPE_CODES[INT32] else Form.ANY
+        return StageForm.INT32 if stage.type == TYPE_CODES[INT32] else StageForm.ANY
     if stage.has_residual:
-        return Form.RESIDUAL if stage.rule == Rule.FLOAT and not stage.sum_levels.caps else Form.ANY
+        is_usual = stage.rule == Rule.FLOAT and not stage.sum_levels.caps
+        return StageForm.RESIDUAL if is_usual else StageForm.ANY
     if stage.levels.caps:
-        return Form.ANY
-    return Form.FLOAT if stage.rule == Rule.FLOAT else Form.FIXED
+        return StageForm.ANY
+    return StageForm.FLOAT if stage.rule == Rule.FLOAT else StageForm.FIXED
 
 
 def int32_levels(zero_point: int, low: int, high: int) -> ctypes.Structure:

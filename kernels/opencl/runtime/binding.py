@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from ctypes import c_size_t, c_void_p
+from typing import NamedTuple
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -20,6 +21,13 @@ from gemmserve.kernels.opencl.source.modules import Module
 _loader = ctypes.PyDLL(_cl.__file__)
 _enqueue, _set_argument = _loader.clEnqueueNDRangeKernel, _loader.clSetKernelArg
 _SPAN = struct.Struct("II")  # as in cl/common.cl
+# Sizing a launch takes several times as long as a short one runs, and queries have few lengths.
+_SIZES_KEPT = 32
+
+
+def _span(launch: Launch, first: int, end: int) -> tuple[bytes, int]:
+    """The record and the work-items for these of its tasks."""
+    return _SPAN.pack(first, end) + launch.record[_SPAN.size :], launch.items(end - first)
 
 
 class _Call:
@@ -33,6 +41,7 @@ class _Call:
             c_void_p(self._kernel.int_ptr),
             c_size_t(len(launch.record)),
         )
+        self._record_place = len(launch.buffers)
         handles = c_void_p(queue.int_ptr), self._handle
         self._arguments = (*handles, 1, None, self._items, self._threads, 0, None, None)
 
@@ -45,11 +54,12 @@ class _Call:
 
     def cover(self, first: int, end: int) -> None:
         """Makes it do these tasks of its launch."""
-        launch = self.launch
-        record = _SPAN.pack(first, end) + launch.record[_SPAN.size :]
-        if status := _set_argument(self._handle, len(launch.buffers), self._record_size, record):
+        self.set(_span(self.launch, first, end))
+
+    def set(self, span: tuple[bytes, int]) -> None:
+        record, self._items[0] = span
+        if status := _set_argument(self._handle, self._record_place, self._record_size, record):
             raise error_for(status, f"clSetKernelArg failed with status {status}")
-        self._items[0] = launch.items(end - first)
 
     def enqueue(self) -> None:
         if status := _enqueue(*self._arguments):
@@ -58,6 +68,12 @@ class _Call:
     def enqueue_with_event(self) -> cl.Event:
         sizes = tuple(self._items), tuple(self._threads)
         return cl.enqueue_nd_range_kernel(self._queue, self._kernel, *sizes)
+
+
+class _Sizing(NamedTuple):
+    calls: list[_Call]
+    settings: list[tuple[_Call, Launch, tuple[bytes, int]]]
+    is_long: bool
 
 
 class Binding:
@@ -71,6 +87,7 @@ class Binding:
         # By place in the schedule and kernel: the live counts decide a product's tile.
         self._known: dict[tuple[int, Module, str], _Call] = {}
         self._calls: list[_Call] = []
+        self._sizings: dict[tuple[int, ...], _Sizing] = {}  # by live counts, the latest last
         self._live: Live | None = None
         self.blocks: dict[int, cl.Buffer] = {}
         self.is_attached = False
@@ -89,9 +106,16 @@ class Binding:
     def resize(self, live: Live) -> None:
         if self._live is not None and live.counts == self._live.counts:
             return
-        self._calls = [self._call(place, sized(live)) for place, sized in enumerate(self._launches)]
-        work = sum(call.launch.tasks * call.launch.work for call in self._calls)
-        self._live, self.is_long, self.seconds = live, work > self._tuning.piece_work, None
+        key = tuple(live.counts.values())
+        sizing = self._sizings.pop(key) if key in self._sizings else self._size(live)
+        self._sizings[key] = sizing
+        if len(self._sizings) > _SIZES_KEPT:
+            del self._sizings[next(iter(self._sizings))]
+        for call, launch, span in sizing.settings:
+            call.launch = launch
+            call.set(span)
+        self._calls, self.is_long = sizing.calls, sizing.is_long
+        self._live, self.seconds = live, None
 
     def enqueue(self) -> Iterator[cl.Event]:
         """Pauses with an event after the first kernel, each piece's worth of work, and the last."""
@@ -112,14 +136,20 @@ class Binding:
         for call in self._calls:
             call.enqueue()
 
+    def _size(self, live: Live) -> _Sizing:
+        launches = [sized(live) for sized in self._launches]
+        calls = [self._call(place, launch) for place, launch in enumerate(launches)]
+        spans = [_span(launch, 0, launch.tasks) for launch in launches]
+        work = sum(launch.tasks * launch.work for launch in launches)
+        settings = list(zip(calls, launches, spans, strict=True))
+        return _Sizing(calls, settings, work > self._tuning.piece_work)
+
     def _call(self, place: int, launch: Launch) -> _Call:
         key = place, launch.module, launch.kernel
         if (call := self._known.get(key)) is None:
             call = _Call(self._programs[launch.module], launch, self._queue)
             call.attach(self.blocks)
             self._known[key] = call
-        call.launch = launch
-        call.cover(0, launch.tasks)
         return call
 
     def _enqueue_in_pieces(self) -> Iterator[cl.Event]:

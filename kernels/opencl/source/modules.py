@@ -15,6 +15,7 @@ _TILED_FILES = {
     "mma": "tensor_cores multiply_mma slab tiled",
     "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
+TUNED_HEADS = (32, 64)  # the sizes that attention has kernels of their own for
 _FLOAT_THREADS = 128
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 
@@ -56,8 +57,21 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
 
 @cache
 def steps_module(tuning: Tuning) -> Module:
-    files = "curves elementwise reductions lstm pack transformers attention integer_attention"
-    return _module(tuning, False, tuning.group, files)
+    files = "curves elementwise reductions lstm pack transformers"
+    attention = "attention float_attention integer_attention"
+    return _module(tuning, False, tuning.group, f"{files} {attention}")
+
+
+@cache
+def rotation_module(tuning: Tuning) -> Module:
+    """Only for a path of tensor cores, like the next."""
+    return replace(_module(tuning, False, 256, "curves warps rotation_warps"), residents=3)
+
+
+@cache
+def attention_module(tuning: Tuning, depth: int) -> Module:
+    module = _module(tuning, False, 128, "warps attention attention_mma", f"DEPTH={depth}")
+    return replace(module, residents={32: 4, 64: 3}[depth])
 
 
 @cache
@@ -112,4 +126,7 @@ def all_modules(tuning: Tuning) -> list[Module]:
         for tile in tuning.tiles(dtype)
     )
     untiled = (untiled_module(tuning, floats) for floats in (False, True))
-    return [steps_module(tuning), *untiled, *dict.fromkeys(tiled)]
+    modules = [steps_module(tuning), *untiled, *dict.fromkeys(tiled)]
+    if tuning.has_tensor_cores:
+        modules += [rotation_module(tuning), *(attention_module(tuning, d) for d in TUNED_HEADS)]
+    return modules

@@ -83,6 +83,10 @@ class Tuning:
         return hash((self.group, self.path, self.compute_units))
 
     @property
+    def has_tensor_cores(self) -> bool:
+        return self.path in TENSOR_PATHS
+
+    @property
     def piece_work(self) -> float:
         """How much work is enqueued between two looks at a run's `StopFlag`."""
         return _PIECE_SECONDS * self.compute_units * (_GPU_RATE if self.is_gpu else _CPU_RATE)

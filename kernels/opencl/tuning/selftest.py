@@ -12,13 +12,24 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, KeepingCache
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant, DType
+from gemmserve.kernels.buffers import (
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT32,
+    UINT8,
+    Array,
+    Buffer,
+    Constant,
+    DType,
+)
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.discovery import DeviceInfo, discover
 from gemmserve.kernels.opencl.runtime.errors import translated_errors
 from gemmserve.kernels.opencl.source.paths import paths_offered
 from gemmserve.kernels.opencl.source.tiles import Tile, Tuning
+from gemmserve.kernels.opencl.tuning.warp_test import check_warp_kernels
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.stage import (
     FloatStage,
@@ -78,6 +89,8 @@ def self_test(context: Context) -> None:
         for tile in context.tuning.tiles(dtype):
             check_tile(context, dtype, tile)
         _check(context, dtype, rows=3, columns=12, depth=20)  # the skinny kernel
+    if context.tuning.has_tensor_cores:
+        check_warp_kernels(context)
 
 
 def check_tile(context: Context, dtype: DType, tile: Tile) -> None:
@@ -127,6 +140,12 @@ def _stages(
     scale, bias = rng.random((2, columns), FLOAT32)
     floats = sums.astype(FLOAT32) * scale
     yield FloatStage(scale=scale, bias=Constant.of(bias * 2**15)), floats + bias * 2**15
+    by_row = rng.random((sums.shape[1], 1, 1), FLOAT32) / 256
+    other = rng.random(sums.shape, FLOAT32)
+    linear = FloatStage(scale=scale, row_scale=Constant.of(by_row.ravel()), bias=Constant.of(bias))
+    scaled = sums.astype(FLOAT32) * (by_row * scale)
+    yield linear, (scaled + bias).astype(FLOAT16)
+    yield replace(linear, addend=Constant.of(other)), scaled + other + bias
     yield IntegerStage(low=-(2**31), high=2**31 - 1), sums.astype(INT32)
 
     by_shifting = Rescale(Rule.SINGLE, np.full(columns, 2**30, INT32), np.full(columns, -11, INT32))

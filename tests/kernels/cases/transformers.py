@@ -34,7 +34,7 @@ def cumulative_sum(draw):
 
 @family(30)
 def normalize(draw):
-    shape = draw.length(40), draw.length(1100)
+    shape = draw.length(40), draw.length(1100) if draw.index % 4 else 128 * draw.length(9)
     x = draw.floats(shape, draw.pick(1, 1, 300, 1e-21)) + np.float32(draw.pick(0, 0, 50))
     x[draw.rng.random(len(x)) < 0.1] = 0
     draw.sprinkle(x, share=draw.pick(0, 0, 0.3 / shape[1]))
@@ -47,9 +47,9 @@ def normalize(draw):
     )
 
 
-def rotation_fields(draw):
-    block = draw.pick(128, 2 ** draw.between(0, 7))
-    shape = draw.length(40), block * draw.length(1600 // block)
+def rotation_fields(draw, width=None):
+    block = 128 if width else draw.pick(128, 2 ** draw.between(0, 7))
+    shape = draw.length(40), width or block * draw.length(1600 // block)
     return shape, {
         "balance": draw.parameter(draw.real(0.1, 10, shape[1])),
         "block": block,
@@ -80,6 +80,13 @@ def quantize_activated(draw):
     x, gate = (halves(draw, shape).astype(dtype) for _ in range(2))
     gate = draw.operand(gate) if draw.index % 3 == 2 else None
     return steps.QuantizeRotated(input=draw.input(x), gelu=draw.index % 3 > 0, gate=gate, **fields)
+
+
+@family(3)
+def quantize_activated_large(draw):
+    """The rows of large models, up to and past what one work-group of a GPU holds."""
+    shape, fields = rotation_fields(draw, (3072, 4096, 4224)[draw.index % 3])
+    return steps.QuantizeRotated(input=draw.input(halves(draw, shape)), gelu=True, **fields)
 
 
 @family(16)

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from gemmserve.kernels.buffers import FLOAT32, INT8
-from gemmserve.kernels.opencl.planning.stage import Form
+from gemmserve.kernels.opencl.planning.stage import StageForm
 from gemmserve.kernels.opencl.runtime.compiler import edit_ptx
+from gemmserve.kernels.opencl.source import modules
 from gemmserve.kernels.opencl.source.modules import all_modules, tiled_module, untiled_module
 from gemmserve.kernels.opencl.tuning import choices
 from tests.kernels.opencl.devices import missing
@@ -51,10 +52,22 @@ def test_dot_product_extension(path, options, function):
     ],
 )
 def test_nvidia_path(path, instruction, target, tmp_path):
+    module = tiled_module(choices.nvidia_tuning(path), INT8, choices.candidates(path, INT8)[1])
+    assemble(module, instruction, target, tmp_path)
+
+
+def test_kernels_of_warps(tmp_path):
+    tuning = choices.nvidia_tuning("mma")
+    assemble(modules.rotation_module(tuning), "shfl.sync.bfly.b32", "sm_80", tmp_path)
+    for depth in modules.TUNED_HEADS:
+        instruction = "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32"
+        assemble(modules.attention_module(tuning, depth), instruction, "sm_80", tmp_path)
+
+
+def assemble(module, instruction, target, tmp_path):
     """NVIDIA's assembler, if it is installed, then checks the inline PTX."""
     if not BUILTINS.exists():
         missing("libclc is not installed")
-    module = tiled_module(choices.nvidia_tuning(path), INT8, choices.candidates(path, INT8)[1])
     builtins = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", str(BUILTINS)]
     ptx = clang(module, "-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-O2", "-S", *builtins)
     # Clang knows only older versions than the driver's compiler would name.
@@ -81,4 +94,4 @@ def test_every_candidate_is_strict_opencl_1_2(path):
 def test_wgmma_has_a_kernel_for_each_form():
     tuning = choices.nvidia_tuning("wgmma")
     module = tiled_module(tuning, INT8, tuning.integer_tiles[0])
-    assert module.kernels == [f"tiled_{form.name.lower()}" for form in Form]
+    assert module.kernels == [f"tiled_{form.name.lower()}" for form in StageForm]

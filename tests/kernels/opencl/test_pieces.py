@@ -67,3 +67,12 @@ def test_launches_shrink_with_the_live_count(opencl):
     assert [launch(one_row).tasks for launch in schedule.launches] == [
         launch(ALL_LIVE).tasks for launch in alone.launches
     ]
+
+
+def test_sizes_that_return_give_the_same_bytes(opencl, monkeypatch):
+    """Whether their launches were kept or not."""
+    monkeypatch.setattr(binding, "_SIZES_KEPT", 2)
+    runs = expectations("network_classifier")[0]
+    executable = opencl.compile(runs[0].case.program, Cache())
+    for run in (runs[index] for index in (0, 1, 0, -1, 1, -1, 0)):
+        run.check(executable.run(run.case.inputs), executable.kernels)

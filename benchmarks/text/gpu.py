@@ -1,0 +1,173 @@
+"""Text models on an NVIDIA GPU, beside PyTorch: python -m benchmarks.text.gpu
+
+The models have the real ones' shapes and seeded weights, so nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+import string
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import pyopencl as cl
+import torch
+from tokenizers import BertWordPieceTokenizer
+
+from gemmserve import Engine
+from gemmserve.engine.api.text_model import TextOptions
+from gemmserve.engine.runtime.text_job import TextJob
+from gemmserve.engine.text.tokens import Tokens
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.opencl.runtime.binding import Binding
+from gemmserve.kernels.opencl.runtime.streams import seconds_between
+from gemmserve.kernels.opencl.source.records import CHUNK, record_from
+
+MODELS = {
+    "MiniLM-L6": {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6},
+    "BERT-base": {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12},
+}
+# Texts and the tokens of each. The calls of a case take turns.
+CASES = {
+    "256 × 64": [(256, 64)],
+    "32 × 512": [(32, 512)],
+    "1 × 16": [(1, 16)],
+    "1 × 8 to 32": [(1, tokens) for tokens in range(8, 33, 4)],
+}
+_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:13], repeat=4)]
+_GPU, _SECONDS = "opencl:0", 0.3
+
+Call = Callable[[], Any]
+
+
+def write_model(folder: Path, sizes: dict[str, Any]) -> Any:
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers mistakes ours for its own
+    from transformers import BertConfig, BertModel
+
+    torch.manual_seed(0)
+    model = BertModel(BertConfig(**sizes), add_pooling_layer=False)
+    model.save_pretrained(folder)
+    vocabulary = {word: index for index, word in enumerate(_SPECIAL + _WORDS)}
+    BertWordPieceTokenizer(vocabulary).save(str(folder / "tokenizer.json"))
+    return model
+
+
+def median_seconds(calls: Sequence[Call]) -> float:
+    times: list[float] = []
+    while len(times) < 9 or sum(times) < _SECONDS:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[2:]) / len(calls)
+
+
+def pytorch_calls(model: Any, tokens: Tokens) -> tuple[Call, Call]:
+    """Eager, and replayed as a CUDA graph. No text is padded, so attention needs no mask."""
+    ids = torch.from_numpy(tokens.tokens.reshape(len(tokens.lengths), -1)).pin_memory()
+    resident, graph = ids.cuda(), torch.cuda.CUDAGraph()
+
+    def embed(ids: torch.Tensor) -> Any:
+        # The whole model could make a mask while a graph is captured, which slows attention.
+        rows = model.encoder(model.embeddings(input_ids=ids)).last_hidden_state
+        return rows.mean(dim=1, dtype=torch.float32)
+
+    embed(resident)
+    with torch.cuda.graph(graph):
+        vectors = embed(resident)
+
+    def replay() -> Any:
+        resident.copy_(ids, non_blocking=True)
+        graph.replay()
+        return vectors.cpu().numpy()
+
+    return lambda: embed(ids.cuda(non_blocking=True)).cpu().numpy(), replay
+
+
+def on_tokens(engine: Engine, name: str, tokens: Tokens, device: str = _GPU) -> Array:
+    job = TextJob(engine._core.texts.find(name, "embed").plans, tokens, device)
+    engine._core.manager.run(job)
+    if job.error:
+        raise job.error
+    return job.outputs[0]
+
+
+def kernel_seconds(call: Call) -> dict[str, float]:
+    """By the device's clock, most first. Products go by their depth and width."""
+    events: list[tuple[str, cl.Event]] = []
+
+    def enqueue(binding: Binding) -> Iterator[cl.Event]:
+        for one in binding._calls:
+            if (kernel := one.launch.kernel).startswith(("tiled", "skinny")):
+                product = record_from("Product", one.launch.record)
+                kernel = f"product {product.depth * CHUNK} to {product.columns}"
+            one.cover(0, one.launch.tasks)
+            events.append((kernel, one.enqueue_with_event()))
+        yield from (events[0][1], events[-1][1])
+
+    with mock.patch.object(Binding, "enqueue", enqueue):
+        call()
+    seconds: dict[str, float] = {}
+    for kernel, event in events:
+        seconds[kernel] = seconds.get(kernel, 0) + seconds_between(event, event)
+    return dict(Counter(seconds).most_common())
+
+
+def compare(engine: Engine, name: str, peer: Any, case: str) -> float:
+    """Prints a row of the table, and returns our speed over PyTorch's better one."""
+    rng, model = np.random.default_rng(0), engine._core.texts.find(name, "embed")
+    batches = [
+        [" ".join(words) for words in rng.choice(_WORDS, (texts, tokens - 2))]
+        for texts, tokens in CASES[case]
+    ]
+    inputs = [model._encode(texts, TextOptions(), "texts") for texts in batches]
+    ours = [partial(on_tokens, engine, name, tokens) for tokens in inputs]
+    eager, replayed = zip(*(pytorch_calls(peer, tokens) for tokens in inputs), strict=True)
+    for tokens, call, theirs in zip(inputs, ours, replayed, strict=True):
+        got, near = call(), theirs()
+        assert got.tobytes() == on_tokens(engine, name, tokens, "cpu").tobytes()
+        assert np.linalg.norm(got - near) < 0.1 * np.linalg.norm(near)
+    from_text = [partial(engine.embed, name, texts, device=_GPU) for texts in batches]
+    times = [median_seconds(calls) for calls in (ours, from_text, eager, replayed)]
+    ratio = min(times[2:]) / times[0]
+    print(f"| {name} | {case} |", *(f"{1e3 * t:.2f} |" for t in times), f"{ratio:.2f}× |")
+    kernels = kernel_seconds(ours[0])
+    shares = (
+        f"{kernel} {seconds / sum(kernels.values()):.0%}" for kernel, seconds in kernels.items()
+    )
+    print(f"    {1e3 * sum(kernels.values()):.2f} ms in kernels:", ", ".join(shares))
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--path", help="of OpenCL; by default the fastest")
+    path = parser.parse_args().path
+    ratios: dict[tuple[str, str], float] = {}
+    print(torch.cuda.get_device_name(), "and PyTorch", torch.__version__)
+    print("| Model | Texts × tokens | Ours, ms | With tokenizing | Eager | CUDA graph | Speed |")
+    with torch.inference_mode(), Engine(opencl_path=path) as engine:
+        for name, sizes in MODELS.items():
+            with tempfile.TemporaryDirectory() as folder:
+                peer = write_model(Path(folder), sizes).cuda().half().eval()
+                engine.models.put(name, folder, precision="int8")
+            peer.set_attn_implementation("sdpa")
+            ratios |= {(name, case): compare(engine, name, peer, case) for case in CASES}
+    for title, is_query in ("Batches", False), ("One query", True):
+        chosen = [r for (_, case), r in ratios.items() if (CASES[case][0][0] == 1) == is_query]
+        print(f"{title}: {statistics.geometric_mean(chosen):.2f}× PyTorch, as a geometric mean")
+
+
+if __name__ == "__main__":
+    main()
