@@ -46,6 +46,7 @@ CASES = {
 }
 _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:13], repeat=4)]
+_COLUMNS = "Ours, ms | With tokenizing | Eager | CUDA graph | Over eager | Over the graph"
 _GPU, _SECONDS = "opencl:0", 0.3
 
 Call = Callable[[], Any]
@@ -124,8 +125,8 @@ def kernel_seconds(call: Call) -> dict[str, float]:
     return dict(Counter(seconds).most_common())
 
 
-def compare(engine: Engine, name: str, peer: Any, case: str) -> float:
-    """Prints a row of the table, and returns our speed over PyTorch's better one."""
+def compare(engine: Engine, name: str, peer: Any, case: str) -> list[float]:
+    """Prints a row of the table, and returns our speed over each of PyTorch's two."""
     rng, model = np.random.default_rng(0), engine._core.texts.find(name, "embed")
     batches = [
         [" ".join(words) for words in rng.choice(_WORDS, (texts, tokens - 2))]
@@ -140,23 +141,24 @@ def compare(engine: Engine, name: str, peer: Any, case: str) -> float:
         assert np.linalg.norm(got - near) < 0.1 * np.linalg.norm(near)
     from_text = [partial(engine.embed, name, texts, device=_GPU) for texts in batches]
     times = [median_seconds(calls) for calls in (ours, from_text, eager, replayed)]
-    ratio = min(times[2:]) / times[0]
-    print(f"| {name} | {case} |", *(f"{1e3 * t:.2f} |" for t in times), f"{ratio:.2f}× |")
+    ratios = [seconds / times[0] for seconds in times[2:]]
+    cells = [f"{1e3 * t:.2f}" for t in times] + [f"{ratio:.2f}×" for ratio in ratios]
+    print("|", " | ".join([name, case, *cells]), "|")
     kernels = kernel_seconds(ours[0])
     shares = (
         f"{kernel} {seconds / sum(kernels.values()):.0%}" for kernel, seconds in kernels.items()
     )
     print(f"    {1e3 * sum(kernels.values()):.2f} ms in kernels:", ", ".join(shares))
-    return ratio
+    return ratios
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--path", help="of OpenCL; by default the fastest")
     path = parser.parse_args().path
-    ratios: dict[tuple[str, str], float] = {}
+    ratios: dict[tuple[str, str], list[float]] = {}
     print(torch.cuda.get_device_name(), "and PyTorch", torch.__version__)
-    print("| Model | Texts × tokens | Ours, ms | With tokenizing | Eager | CUDA graph | Speed |")
+    print(f"| Model | Texts × tokens | {_COLUMNS} |")
     with torch.inference_mode(), Engine(opencl_path=path) as engine:
         for name, sizes in MODELS.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -166,7 +168,8 @@ def main() -> None:
             ratios |= {(name, case): compare(engine, name, peer, case) for case in CASES}
     for title, is_query in ("Batches", False), ("One query", True):
         chosen = [r for (_, case), r in ratios.items() if (CASES[case][0][0] == 1) == is_query]
-        print(f"{title}: {statistics.geometric_mean(chosen):.2f}× PyTorch, as a geometric mean")
+        eager, graph = map(statistics.geometric_mean, zip(*chosen, strict=True))
+        print(f"{title}, as a geometric mean: {eager:.2f}× eager, {graph:.2f}× the graph")
 
 
 if __name__ == "__main__":

@@ -1,170 +1,7 @@
-// IntegerAttention on NVIDIA's tensor cores, built once for each DEPTH of a head: 32 or 64.
-//
-// The first kernel quantizes keys and values, and stores them in tiles of 32 rows, in just the
-// order in which lanes hand them to `multiply_bytes`. In the second, a warp takes 16 queries of one
-// head through those tiles twice: for the largest score, and then for the sums.
-//
-// Tiles pay no heed to where sequences end, so they need no padding. A neighbour's rows, or bytes
-// that nothing has written, get no weight.
-//
-// Sums are exact, so the order of keys and of channels is free. It is chosen so that lane 4·g + t
-// has, for queries g and g + 8, quarter t of the channels and keys 8·t to 8·t + 7 of a tile. Its
-// weights are then already its part of the next product.
+// IntegerAttention on NVIDIA's tensor cores. A warp takes 16 queries of one head through the tiles
+// of attention_tiles.cl twice: for the largest score, and then for the sums.
 
-#define KEYS 32
 #define WARP_QUERIES 16
-#define WORDS (DEPTH / 16)             // of a quarter of a head's bytes, or an eighth of its halves
-#define TILE_WORDS (KEYS * DEPTH / 4)  // of keys. As many of values follow
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
-
-#if DEPTH == 64
-typedef uint4 Vector;
-typedef uint2 HalfVector;
-#else
-typedef uint2 Vector;
-typedef uint HalfVector;
-#endif
-
-typedef union {
-  Vector whole;
-  HalfVector halves[2];
-  uint at[WORDS];
-} Words;
-
-// A head's lowest values and steps in one sequence, for keys and then for values.
-typedef struct {
-  float4 lowest[DEPTH / 4], step[DEPTH / 4];
-} Ranges;
-
-// The queries of each sequence are cut into pieces, one for a warp. This is the number of its
-// first. It leaves some numbers unused, but needs no sum over the sequences before.
-INLINE uint first_piece(uint start, uint sequence) { return start / WARP_QUERIES + sequence; }
-
-// ------------------------------------------------------------------------------ keys and values
-// A work-group is one head of a sequence, and half of it has the keys. A work-item takes an eighth
-// of the channels, of eight rows at a time.
-
-#define ROWS_AT_ONCE (THREADS / 2)
-
-// Rows outside the sequence repeat its first or last.
-INLINE void load_eight(Words* x, global const Vector* column, int row, int2 rows, uint pitch) {
-  EACH(i, 8) x[i].whole = column[clamp(row + i, rows.x, rows.y - 1) * pitch];
-}
-
-INLINE bool holds(int2 rows, int row) { return (row >= rows.x) & (row < rows.y); }
-
-INLINE void widen(Words* low, Words* high, Words lower, Words higher) {
-  EACH(w, WORDS) {
-    low->at[w] = lesser_halves(low->at[w], lower.at[w]);
-    high->at[w] = greater_halves(high->at[w], higher.at[w]);
-  }
-}
-
-INLINE float4 four_channels(Words x, int four) {
-  return unpack_halves4((uint2)(x.at[2 * four], x.at[2 * four + 1]));
-}
-
-// Rows 8·t + 2·j and the next are columns 2·t and 2·t + 1 of the tile's product j.
-INLINE void store_keys(float4 levels[8][WORDS / 2], global uint* tile, int row, int2 rows) {
-  global HalfVector* own = (global HalfVector*)tile + (uint)row % KEYS * 2 + get_local_id(0) % 8;
-  EACH(i, 8) {
-    Words bytes;
-    EACH(four, WORDS / 2) bytes.at[four] = lowest_bytes(levels[i][four]);
-    if (holds(rows, row + i)) own[i / 2 * 64 + i % 2 * 8] = bytes.halves[0];
-  }
-}
-
-// Four rows of one channel.
-INLINE uint down(float4 levels[8][WORDS / 2], int row, int channel) {
-  int bits[4];
-  EACH(i, 4) bits[i] = element(as_int4(levels[row + i][channel / 4]), channel % 4);
-  return lowest_bytes(as_float4((int4)(bits[0], bits[1], bits[2], bits[3])));
-}
-
-// Channel n of an eighth is that eighth's column in product n. A lane reads two products at once.
-INLINE void store_values(float4 levels[8][WORDS / 2], global uint* tile, int row, int2 rows) {
-  global uint4* own = (global uint4*)tile + get_local_id(0) % 8 * 4 + (uint)row % KEYS / 8;
-  if (holds(rows, row) && holds(rows, row + 7)) {
-    UNROLL for (int n = 0; n < DEPTH / 8; n += 2) {
-      own[16 * n] = (uint4)(down(levels, 0, n), down(levels, 4, n), down(levels, 0, n + 1),
-                            down(levels, 4, n + 1));
-    }
-    return;
-  }
-  EACH(i, 8) EACH(n, DEPTH / 8) {
-    global uchar* bytes = (global uchar*)(own + n / 2 * 32) + n % 2 * 8;
-    if (holds(rows, row + i)) bytes[i] = element(as_int4(levels[i][n / 4]), n % 4);
-  }
-}
-
-// A task is a sequence. `pieces` gets, for each piece of queries, its sequence's start, end and
-// number.
-KERNEL(THREADS)
-quantize_tiles(global const Vector* input, global const int* ends, global uint* tiles,
-               global Ranges* ranges, global int4* pieces, global uint* failure, Attention p) {
-  local Vector lows[THREADS], highs[THREADS];
-  if (p.span.end == 0) return;
-  uint item = get_local_id(0), sequence = get_group_id(0), head = split_off(&sequence, p.heads);
-  sequence += p.span.first;
-  int2 rows = (int2)(sequence ? ends[sequence - 1] : 0, ends[sequence]);
-  uint part = item / ROWS_AT_ONCE, eighth = item % 8, pitch = 3 * p.heads.value * 8;
-  int first_row = (rows.x & -8) + item % ROWS_AT_ONCE - eighth;
-  input += ((1 + part) * p.heads.value + head) * 8 + eighth;
-  if (head == 0) {
-    uint end = first_piece(rows.y, sequence + 1);
-#pragma nounroll
-    for (uint i = first_piece(rows.x, sequence) + item; i < end; i += THREADS) {
-      pieces[i] = (int4)(rows, sequence, 0);
-    }
-  }
-
-  Words x[8], low, high;
-  low.whole = 0x7c007c00, high.whole = 0xfc00fc00;  // infinities
-#pragma nounroll
-  for (int row = first_row; row < rows.y; row += ROWS_AT_ONCE) {
-    load_eight(x, input, row, rows, pitch);
-    EACH(i, 8) widen(&low, &high, x[i], x[i]);
-  }
-  lows[item] = low.whole, highs[item] = high.whole;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  EACH(i, ROWS_AT_ONCE / 8) {
-    uint other = part * ROWS_AT_ONCE + 8 * i + eighth;
-    Words lower = {lows[other]}, higher = {highs[other]};
-    widen(&low, &high, lower, higher);
-  }
-
-  float4 lowest[WORDS / 2], ratio[WORDS / 2];
-  ranges += (sequence * p.heads.value + head) * 2 + part;
-  EACH(four, WORDS / 2) {
-    lowest[four] = four_channels(low, four);
-    float4 span = four_channels(high, four) - lowest[four];
-    ratio[four] = (float4)(ratio_to(255, span.x), ratio_to(255, span.y), ratio_to(255, span.z),
-                           ratio_to(255, span.w));
-    if (item % ROWS_AT_ONCE < 8) {
-      ranges->lowest[eighth * WORDS / 2 + four] = lowest[four];
-      ranges->step[eighth * WORDS / 2 + four] = span * (1.0f / 255);
-      if (!isfinite(greatest_size(0, span))) report(failure, p.number);
-    }
-  }
-
-#pragma nounroll
-  for (int row = first_row; row < rows.y; row += ROWS_AT_ONCE) {
-    load_eight(x, input, row, rows, pitch);
-    float4 levels[8][WORDS / 2];
-    EACH(i, 8) EACH(four, WORDS / 2) {
-      levels[i][four] = (four_channels(x[i], four) - lowest[four]) * ratio[four] + ROUNDER;
-    }
-    size_t place = (uint)row / KEYS * p.heads.value + head;
-    global uint* tile = tiles + (2 * place + part) * TILE_WORDS;
-    if (part == 0) {
-      store_keys(levels, tile, row, rows);
-    } else {
-      store_values(levels, tile, row, rows);
-    }
-  }
-}
-
-// -------------------------------------------------------------------------------------- queries
 
 // A lane's share of its two queries.
 typedef struct {
@@ -183,13 +20,10 @@ INLINE float greatest_of_quarters(float x) {
 }
 
 // Returns its scale, which is not finite if any of the query is not.
-INLINE float quantize_query(Words* levels, global const uint4* query, global const Ranges* keys,
+INLINE float quantize_query(Words* levels, const uint4* halves, global const Ranges* keys,
                             Attention p) {
   float4 x[WORDS];
-  EACH(i, WORDS / 2) {
-    uint4 halves = query[own_quarter() * WORDS / 2 + i];
-    x[2 * i] = unpack_halves4(halves.lo), x[2 * i + 1] = unpack_halves4(halves.hi);
-  }
+  EACH(w, WORDS) x[w] = unpack_halves4(w % 2 ? halves[w / 2].hi : halves[w / 2].lo);
   float size = 0;
   EACH(w, WORDS) size = greatest_size(size, x[w] *= keys->step[own_quarter() * WORDS + w]);
   size = greatest_of_quarters(size);
@@ -289,70 +123,145 @@ INLINE void store_averages(const Sums* sums, int r, global const Ranges* values,
   }
 }
 
-// A task is a piece of queries for each warp of a work-group, with all their heads.
-KERNEL(THREADS)
-attend_to_tiles(global const uint4* input, global const float* bias, global uint4* output,
-                global const uint* tiles, global const Ranges* ranges, global const int4* pieces,
-                global uint* failure, Attention p) {
-  if (p.span.end == 0) return;
-  uint task = get_group_id(0), head = split_off(&task, p.heads), heads = p.heads.value;
-  uint piece = (p.span.first + task) * (THREADS / 32) + (uint)get_local_id(0) / 32;
-  if (piece >= first_piece(p.rows, p.sequences)) return;
-  int4 found = pieces[piece];
-  uint sequence = found.z;
-  Queries q;
-  q.rows = found.xy;
-  q.first = q.rows.x + (piece - first_piece(q.rows.x, sequence)) * WARP_QUERIES;
-  if (q.first >= q.rows.y) return;
-  ranges += (sequence * heads + head) * 2;
-  if (bias) bias += head * (2 * p.bias_middle + 1);
-  int own_first = q.first + (uint)get_local_id(0) % 32 / 4;
-  EACH(r, 2) {
-    q.place[r] = min(own_first + 8 * r, q.rows.y - 1);
-    uint at = (q.place[r] * 3 * heads + head) * (DEPTH / 8);
-    q.scale[r] = quantize_query(&q.levels[r], input + at, ranges, p);
-  }
-  if (!isfinite(q.scale[0] + q.scale[1])) report(failure, p.number);
+// The tiles that a warp's queries see.
+typedef struct {
+  global const uint* words;
+  uint stride;
+  int key, end;  // the row that the first starts with, and the end of the keys
+} Tiles;
 
-  int first = max(q.first - p.reach, q.rows.x) & -KEYS;
-  int end = min(q.first + WARP_QUERIES + p.reach, q.rows.y);
-  tiles += (size_t)((uint)first / KEYS * heads + head) * 2 * TILE_WORDS;
-  uint stride = heads * 2 * TILE_WORDS;
+#define EACH_TILE(t) _Pragma("nounroll") for (; t.key < t.end; t.key += KEYS, t.words += t.stride)
 
-  // In most tiles, the largest sum gives the largest score.
-  float x[2][8], largest[2] = {-INFINITY, -INFINITY}, largest_sum[2] = {0, 0};
-  global const uint* tile = tiles;
-#pragma nounroll
-  for (int key = first; key < end; key += KEYS, tile += stride) {
-    multiply_keys(x, &q, tile);
-    if (!bias && sees_all(key, &q, p)) {
-      EACH(r, 2) EACH(i, 8) largest_sum[r] = as_float(max(as_int(largest_sum[r]), as_int(x[r][i])));
+INLINE void find_largest(float* largest, const Queries* q, Tiles tiles, global const float* bias,
+                         Attention p) {
+  int largest_sum[2] = {0, 0};  // in most tiles, it gives the largest score
+  largest[0] = largest[1] = -INFINITY;
+  EACH_TILE(tiles) {
+    float x[2][8];
+    multiply_keys(x, q, tiles.words);
+    if (!bias && sees_all(tiles.key, q, p)) {
+      EACH(r, 2) EACH(i, 8) largest_sum[r] = max(largest_sum[r], as_int(x[r][i]));
     } else {
-      score(x, key, &q, bias, p);
+      score(x, tiles.key, q, bias, p);
       EACH(r, 2) EACH(i, 8) largest[r] = fmax(largest[r], x[r][i]);
     }
   }
   EACH(r, 2) {
-    if (largest_sum[r] > 0) largest[r] = fmax(largest[r], (largest_sum[r] - ROUNDER) * q.scale[r]);
+    if (largest_sum[r])
+      largest[r] = fmax(largest[r], (as_float(largest_sum[r]) - ROUNDER) * q->scale[r]);
     largest[r] = greatest_of_quarters(largest[r]);
   }
+}
 
-  Sums sums;
-  sums.upper_total = sums.lower_total = 0;
-  EACH(n, DEPTH / 8) sums.upper[n] = sums.lower[n] = 0;
-#pragma nounroll
-  for (int key = first; key < end; key += KEYS, tiles += stride) {
-    multiply_keys(x, &q, tiles);
+INLINE void sum_values(Sums* sums, const float* largest, const Queries* q, Tiles tiles,
+                       global const float* bias, Attention p) {
+  sums->upper_total = sums->lower_total = 0;
+  EACH(n, DEPTH / 8) sums->upper[n] = sums->lower[n] = 0;
+  EACH_TILE(tiles) {
+    float x[2][8];
+    multiply_keys(x, q, tiles.words);
     uint4 values[WORDS];
-    global const uint4* own =
-        (global const uint4*)(tiles + TILE_WORDS) + (uint)get_local_id(0) % 32;
-    EACH(w, WORDS) values[w] = own[32 * w];
-    score(x, key, &q, bias, p);
+    global const uint4* own = (global const uint4*)(tiles.words + TILE_WORDS);
+    EACH(w, WORDS) values[w] = (own + (uint)get_local_id(0) % 32)[32 * w];
+    score(x, tiles.key, q, bias, p);
     EACH(r, 2) EACH(i, 8) x[r][i] -= largest[r];
-    add_values(&sums, x, values);
+    add_values(sums, x, values);
   }
+}
+
+// For a warp, and the queries from row `first` on.
+INLINE void attend(Head h, int first, global const uint4* input, global const float* bias,
+                   global uint4* output, global const uint* all_tiles, global const Ranges* ranges,
+                   global uint* failure, Attention p) {
+  uint heads = p.heads.value, stride = heads * 2 * TILE_WORDS;
+  int key = max(first - p.reach, h.rows.x) & -KEYS,
+      end = min(first + WARP_QUERIES + p.reach, h.rows.y);
+  all_tiles += (size_t)((uint)key / KEYS) * stride + h.head * 2 * TILE_WORDS;
+  Tiles tiles = {all_tiles, stride, key, end};
+  ranges += (h.sequence * heads + h.head) * 2;
+  if (bias) bias += h.head * (2 * p.bias_middle + 1);
+
+  Queries q;
+  q.first = first, q.rows = h.rows;
+  int own_first = first + (uint)get_local_id(0) % 32 / 4;
+  uint4 halves[2][WORDS / 2];
   EACH(r, 2) {
-    uint at = (q.place[r] * heads + head) * (DEPTH / 8);
-    if (own_first + 8 * r < q.rows.y) store_averages(&sums, r, ranges + 1, output + at);
+    q.place[r] = min(own_first + 8 * r, h.rows.y - 1);
+    uint at = (q.place[r] * 3 * heads + h.head) * (DEPTH / 8) + own_quarter() * WORDS / 2;
+    EACH(i, WORDS / 2) halves[r][i] = (input + at)[i];
   }
+  EACH(r, 2) q.scale[r] = quantize_query(&q.levels[r], halves[r], ranges, p);
+  if (!isfinite(q.scale[0] + q.scale[1])) report(failure, p.number);
+
+  float largest[2];
+  Sums sums;
+  find_largest(largest, &q, tiles, bias, p);
+  sum_values(&sums, largest, &q, tiles, bias, p);
+  EACH(r, 2) {
+    uint at = (q.place[r] * heads + h.head) * (DEPTH / 8);
+    if (own_first + 8 * r < h.rows.y) store_averages(&sums, r, ranges + 1, output + at);
+  }
+}
+
+// -------------------------------------------------------------------------------------- kernels
+
+// Where a task is a sequence, with a work-group for each head.
+INLINE Head own_head(global const int* ends, Attention p) {
+  uint turn = get_group_id(0), head = split_off(&turn, p.heads);
+  uint sequence = last_first(p.span, turn);
+  Head h = {(int2)(sequence ? ends[sequence - 1] : 0, ends[sequence]), sequence, head};
+  return h;
+}
+
+// Short sequences take this one launch.
+KERNEL(THREADS)
+quantize_and_attend(global const uint4* input, global const int* ends, global const float* bias,
+                    global uint4* output, global uint* tiles, global Ranges* ranges,
+                    global uint* failure, Attention p) {
+  local Vector shares[2 * THREADS];
+  if (p.span.end == 0) return;
+  Head h = own_head(ends, p);
+  uint row = min(h.rows.x + (int)get_local_id(0), h.rows.y - 1);
+  fetch_early((global const uchar*)(input + (row * 3 * p.heads.value + h.head) * (DEPTH / 8)));
+  quantize_head(h, (global const Vector*)input, tiles, ranges, failure, shares, p);
+  barrier(CLK_GLOBAL_MEM_FENCE);
+#pragma nounroll
+  for (int first = h.rows.x + (uint)get_local_id(0) / 32 * WARP_QUERIES; first < h.rows.y;
+       first += THREADS / 32 * WARP_QUERIES) {
+    attend(h, first, input, bias, output, tiles, ranges, failure, p);
+  }
+}
+
+// Others take the next two. Their queries are cut into pieces, one for a warp. This is the number
+// of a sequence's first. It leaves some numbers unused, but needs no sum over the sequences before.
+INLINE uint first_piece(uint start, uint sequence) { return start / WARP_QUERIES + sequence; }
+
+// `pieces` gets each one's rows and sequence, as in `Head`.
+KERNEL(THREADS)
+quantize_tiles(global const Vector* input, global const int* ends, global uint* tiles,
+               global Ranges* ranges, global uint* failure, global int4* pieces, Attention p) {
+  local Vector shares[2 * THREADS];
+  if (p.span.end == 0) return;
+  Head h = own_head(ends, p);
+  uint end = h.head ? 0 : first_piece(h.rows.y, h.sequence + 1);
+#pragma nounroll
+  for (uint i = first_piece(h.rows.x, h.sequence) + get_local_id(0); i < end; i += THREADS) {
+    pieces[i] = (int4)(h.rows, h.sequence, 0);
+  }
+  quantize_head(h, input, tiles, ranges, failure, shares, p);
+}
+
+// A task is a piece for each warp of a work-group, with all their heads.
+KERNEL(THREADS)
+attend_to_tiles(global const uint4* input, global const float* bias, global uint4* output,
+                global const uint* tiles, global const Ranges* ranges, global uint* failure,
+                global const int4* pieces, Attention p) {
+  if (p.span.end == 0) return;
+  uint task = get_group_id(0), head = split_off(&task, p.heads);
+  uint piece = (p.span.first + task) * (THREADS / 32) + (uint)get_local_id(0) / 32;
+  if (piece >= first_piece(p.rows, p.sequences)) return;
+  int4 found = pieces[piece];
+  Head h = {found.xy, found.z, head};
+  int first = h.rows.x + (piece - first_piece(h.rows.x, h.sequence)) * WARP_QUERIES;
+  if (first < h.rows.y) attend(h, first, input, bias, output, tiles, ranges, failure, p);
 }

@@ -26,7 +26,7 @@ typedef struct {
 INLINE Share own_share(Rotation p) {
   Share s = {0, (uint)get_local_id(0) / 8};
   s.column = split_off(&s.row_in_task, p.blocks) * (BLOCK / 4) + (uint)get_local_id(0) % 8;
-  uint first = (p.span.first + (uint)get_group_id(0)) * p.rows_per_task;
+  uint first = last_first(p.span, get_group_id(0)) * p.rows_per_task;
   uint count = min(p.rows - first, p.rows_per_task);
   s.exists = s.row_in_task < count;
   s.row_in_task = min(s.row_in_task, count - 1);
@@ -161,7 +161,6 @@ normalize_in_warps(global const float* input, global const float* gain, global c
   EACH_RUN(run) gains[run] = 1.0f, biases[run] = -0.0f;
   if (gain) load_runs(gains, gain, s.column, FLOAT32);
   if (bias) load_runs(biases, bias, s.column, FLOAT32);
-  if (balance) fetch_early((global const uchar*)(balance + 4 * s.column + 32 * (member % 4)));
   local float4* own = copy + octet * (BLOCK / 4) + member;
   EACH_RUN(run) own[8 * run] = x[run];
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -59,6 +59,9 @@ INLINE int4 multiply_bytes(uint4 a, bool is_signed, uint2 b, int4 sums) {
 
 // ------------------------------------------------------------------------------ made of those
 
+// Takes a span's tasks from its end, since the cache still holds what the last kernel wrote last.
+INLINE uint last_first(Span span, uint turn) { return span.end - 1 - turn; }
+
 INLINE float4 exchange4(float4 x, int bits) {
   return (float4)(exchange(x.x, bits), exchange(x.y, bits), exchange(x.z, bits),
                   exchange(x.w, bits));

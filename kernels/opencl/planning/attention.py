@@ -12,7 +12,8 @@ from gemmserve.kernels.opencl.source.records import ceil_div, divisor, record, r
 from gemmserve.kernels.transformer_steps import Attention, FloatAttention, IntegerAttention
 
 _QUERIES = 32  # as in attention.cl
-_KEYS, _WARP_QUERIES, _WARP = 32, 16, 32  # as in attention_mma.cl
+_KEYS, _WARP_QUERIES, _WARP = 32, 16, 32  # as in attention_tiles.cl and attention_mma.cl
+_SHORT, _LONGEST_FOR_ONE_GROUP = 128, 512  # rows
 _TENSOR_SHARE = 1 / 64  # of a plain kernel's time for an operation, or less
 
 
@@ -61,22 +62,32 @@ def _on_tensor_cores(builder: ScheduleBuilder, step: IntegerAttention) -> None:
     ranges = builder.scratch(most_sequences * 16 * width)
     pieces = builder.scratch((capacity // _WARP_QUERIES + most_sequences) * 16)
     x, ends, bias, output = map(builder.memory, (step.input, step.ends, step.bias, step.output))
-    shared, constants = [tiles, ranges, pieces, failure], _constants(step, number)
+    shared, constants = [tiles, ranges, failure], _constants(step, number)
     warps, items = module.threads // _WARP, heads * module.threads
-    work = warps * _WARP_QUERIES * step.operations / capacity * _TENSOR_SHARE
+    row_work = step.operations / capacity * _TENSOR_SHARE
 
-    def quantize(live: Live) -> Launch:
+    def are_short(rows: int, sequences: int) -> bool:
+        """On average, and none can be so long that its work-groups would end far behind."""
+        return rows <= _SHORT * sequences and min(rows, step.longest) <= _LONGEST_FOR_ONE_GROUP
+
+    def first(live: Live) -> Launch:
         rows, sequences, sized = _sized(constants, step, live)
-        values = 2 * width * rows / sequences
-        return Launch(module, "quantize_tiles", sequences, [x, ends, *shared], sized, values, items)
+        kernel, buffers, work = "quantize_tiles", [x, ends, *shared, pieces], 2.0 * width
+        if are_short(rows, sequences):
+            kernel, buffers = "quantize_and_attend", [x, ends, bias, output, *shared]
+            work += row_work
+        return Launch(module, kernel, sequences, buffers, sized, work * rows / sequences, items)
 
-    def attend(live: Live) -> Launch:
+    def second(live: Live) -> Launch:
         rows, sequences, sized = _sized(constants, step, live)
-        tasks, buffers = ceil_div(rows // _WARP_QUERIES + sequences, warps), [x, bias, output]
-        return Launch(module, "attend_to_tiles", tasks, [*buffers, *shared], sized, work, items)
+        tasks = (
+            0 if are_short(rows, sequences) else ceil_div(rows // _WARP_QUERIES + sequences, warps)
+        )
+        buffers, work = [x, bias, output, *shared, pieces], warps * _WARP_QUERIES * row_work
+        return Launch(module, "attend_to_tiles", tasks, buffers, sized, work, items)
 
-    builder.add(quantize)
-    builder.add(attend)
+    builder.add(first)
+    builder.add(second)
 
 
 def _constants(step: Attention, number: int) -> bytes:

@@ -137,8 +137,9 @@ class Binding:
             call.enqueue()
 
     def _size(self, live: Live) -> _Sizing:
-        launches = [sized(live) for sized in self._launches]
-        calls = [self._call(place, launch) for place, launch in enumerate(launches)]
+        every = enumerate(sized(live) for sized in self._launches)
+        needed = {place: launch for place, launch in every if launch.items(launch.tasks)}
+        calls, launches = [self._call(*item) for item in needed.items()], needed.values()
         spans = [_span(launch, 0, launch.tasks) for launch in launches]
         work = sum(launch.tasks * launch.work for launch in launches)
         settings = list(zip(calls, launches, spans, strict=True))

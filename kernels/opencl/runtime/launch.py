@@ -78,6 +78,7 @@ class Live(NamedTuple):
 
 ALL_LIVE = Live({}, {})
 # Live counts may change all of a launch but its buffers, unless they change its kernel too.
+# One that they leave without work-items is skipped.
 LiveLaunch = Callable[[Live], Launch]
 
 

@@ -65,13 +65,14 @@ def steps_module(tuning: Tuning) -> Module:
 @cache
 def rotation_module(tuning: Tuning) -> Module:
     """Only for a path of tensor cores, like the next."""
-    return replace(_module(tuning, False, 256, "curves warps rotation_warps"), residents=3)
+    return replace(_module(tuning, False, 256, "curves warps rotation_warps"), residents=4)
 
 
 @cache
 def attention_module(tuning: Tuning, depth: int) -> Module:
-    module = _module(tuning, False, 128, "warps attention attention_mma", f"DEPTH={depth}")
-    return replace(module, residents={32: 4, 64: 3}[depth])
+    files = "warps attention attention_tiles attention_mma"
+    module = _module(tuning, False, 128, files, f"DEPTH={depth}")
+    return replace(module, residents=4 if depth == 32 else 3)  # with more, registers would spill
 
 
 @cache

@@ -51,14 +51,15 @@ def _steps() -> Iterator[Step]:
         **rotation,
     )
     for depth in TUNED_HEADS:
-        for bias, reach in (None, None), (noise(FLOAT32, 2, 21), 40):
+        # The second sequences are short enough to take one launch.
+        for ends, bias, reach in ([5, 262], None, None), ([5, 99, 100], noise(FLOAT32, 2, 21), 40):
             yield steps.IntegerAttention(
-                input=noise(FLOAT16, 110, 3, 2, depth),
-                ends=Constant.of(np.array([5, 109, 110], INT32)),
-                longest=104,
+                input=noise(FLOAT16, ends[-1], 3, 2, depth),
+                ends=Constant.of(np.array(ends, INT32)),
+                longest=257,
                 scale=0.25,
                 bias=bias,
                 reach=reach,
                 label="",
-                output=Buffer(FLOAT16, (110, 2, depth)),
+                output=Buffer(FLOAT16, (ends[-1], 2, depth)),
             )
