@@ -38,6 +38,8 @@ struct Stage {
 
   // Fetches what `finish` or `complete` will wait for, if there is work to do meanwhile.
   void prefetch(const Sums& sums) const {
+    if (addend) fetch_lines(addend, 4, sums);
+    if (output_type == Type::kFloat16) fetch_lines(output, 2, sums);
     if (!residual) return;
     auto [from, stride] = place(residual, sums);
     for (size_t r = 0; r < sums.rows; ++r, from += stride) __builtin_prefetch(from);
@@ -71,6 +73,16 @@ struct Stage {
   Strided place(void* tensor, const Sums& sums) const {
     return {static_cast<uint8_t*>(tensor) + sums.row * columns + sums.column,
             columns * sums.row_step};
+  }
+
+  // Into the second-level cache, from a tensor of the output's shape.
+  void fetch_lines(const void* tensor, size_t element, const Sums& sums) const {
+    const char* row =
+        static_cast<const char*>(tensor) + (sums.row * columns + sums.column) * element;
+    for (size_t r = 0; r < sums.rows; ++r, row += columns * element) {
+      for (size_t i = 0; i < sums.columns * element; i += kCacheLine)
+        __builtin_prefetch(row + i, 0, 2);
+    }
   }
 
   void add_residual(const Sums& sums) const {
