@@ -71,14 +71,15 @@ def _infinity(program: Path, name: str, like: Server, core: int | None) -> Itera
 
 
 def http(
-    threads: Annotated[int, Option(help="With one, the server has a single core for all.")] = 1,
+    threads: int = 1,
+    one_core: Annotated[bool, Option(help="For all of the server, its Python included.")] = True,
     rounds: int = 3,
     seconds: float = 2,
     infinity: Annotated[Path | None, Option(help="An infinity_emb to time as well.")] = None,
 ) -> None:
     """32 clients with one short text each, beside our own Engine on the same texts in one call."""
     texts = [" ".join(one.split()[:10]) for one in corpus.paragraphs()[:256]]
-    core = SERVER_CORE if threads == 1 else None
+    core = SERVER_CORE if one_core and threads == 1 else None
     with ExitStack() as stack:
         engine = stack.enter_context(Engine(store=ours.STORE, devices="cpu", threads=threads))
         name = ours.stored(engine, MINILM.name, MINILM.folder)
