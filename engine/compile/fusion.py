@@ -66,8 +66,9 @@ def _with_quantizing_norms(steps: Sequence[Step]) -> tuple[Step, ...]:
             merged.append(step)
             continue
         shared = {field.name: getattr(step, field.name) for field in fields(Rotation)}
+        shared["input"] = norm.input
         merged[-1] = QuantizeNormalized(
-            **shared | {"input": norm.input},
+            **shared,
             epsilon=norm.epsilon,
             gain=norm.scale,
             bias=norm.bias,

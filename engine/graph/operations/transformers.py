@@ -212,7 +212,8 @@ class SelfAttention(Operation):
         if not (0 < self.longest <= steps.LONGEST_SEQUENCE and 0 <= (self.reach or 0) < 2**24):
             raise malformed("its longest sequence or its window is out of range")
         bias = _optional(node, 2, self.heads, None)
-        if bias and not (bias.shape[1] % 2 and np.isfinite(node.constant(2, "bias")).all()):
+        values = node.constant(2, "bias")
+        if values is not None and not (values.shape[1] % 2 and np.isfinite(values).all()):
             raise malformed("its bias must be finite, and reach equally far both ways")
         if angles := _optional(node, 3, rows, depth):
             x = self._turned(node, x.reshape(rows, -1, depth), angles)
