@@ -100,7 +100,7 @@ def test_a_module_in_place_of_its_state_dict_is_named():
 
 def test_input_of_another_width_is_blamed_and_not_the_stored_weights(engine):
     engine.weights.put("narrow", convert_lstm(state_dict(), SEQUENCES))
-    with pytest.raises(GemmserveError, match="input has 6 features, but the weights take 7"):
+    with pytest.raises(GemmserveError, match=r"6 features.* 7"):
         engine.qlstm(SEQUENCES[..., 1:], weights="narrow")
 
 

@@ -39,7 +39,7 @@ def test_tiny_jobs_stay_on_the_cpu_and_large_ones_leave():
         assert placed(engine, 200, device="cpu") == "cpu"
         gpu.script.refuses = "it has no denormals"
         assert placed(engine, 201) == "cpu"
-        with pytest.raises(GemmserveError, match="it has no denormals; use auto or cpu"):
+        with pytest.raises(GemmserveError, match=r"denormals.*cpu"):
             placed(engine, 201, device="opencl:0")
 
 

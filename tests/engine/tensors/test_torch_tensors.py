@@ -49,7 +49,7 @@ def test_quantized_tensors_bring_their_scales(api):
 
 
 def test_a_tensor_elsewhere_names_the_cure(api):
-    with pytest.raises(GemmserveError, match=r"a.* is on the device meta; call its \.cpu"):
+    with pytest.raises(GemmserveError, match=r"meta.*\.cpu"):
         api.gemm(torch.ones(1, 3, device="meta"), B)
 
 

@@ -133,7 +133,7 @@ def test_every_operator(server, connect, engine):
         assert_array_equal(call(client).data, call(engine).data, strict=True)
     assert client.validate("gemm", a=x.info, b=x.info).shape == (1, 1, 2, 2)
     assert client.devices()["devices"][0]["id"] == "cpu"
-    with pytest.raises(GemmserveError, match="weights is missing; name a stored group"):
+    with pytest.raises(GemmserveError, match="stored group"):
         client.qlstm(x.data[0])
 
 

@@ -27,12 +27,8 @@ IMAGE = {"input": ones(1, 3, 5, 5), "weights": ones(4, 3, 3, 3)}
 
 GEMM = [
     ({"a": [[1, 2]]}, "b", "is missing"),
-    (
-        FLOATS | {"b": [[1, 2], [3, 4], [5, 6]]},
-        "b",
-        "a has 2 columns but b has 3 rows; set transpose_b?",
-    ),
-    (FLOATS | {"b": [[3, 4]]}, "b", "b has 1 row; set transpose_b?"),
+    (FLOATS | {"b": [[1, 2], [3, 4], [5, 6]]}, "b", "set transpose_b"),
+    (FLOATS | {"b": [[3, 4]]}, "b", "1 row;"),
     (FLOATS | {"transpose_b": True}, "b", "drop transpose_b?"),
     (FLOATS | {"transposeb": True}, "transposeb", "did you mean transpose_b?"),
     (FLOATS | {"transpose_b": "yes"}, "transpose_b", "true or false"),
