@@ -78,6 +78,7 @@ class Builder:
         self.inputs: list[Buffer] = []
         self.steps: list[Step] = []
         self.varying: list[tuple[set[object], int]] = []  # what `vary` was told
+        self.typed: set[str] = set()  # fields whose bare integers were given a type
         self.scratch_bytes = 0  # of the finished program
         self._tabulated = 0
 
@@ -107,6 +108,7 @@ class Builder:
         """Has bare integers read as `dtype`. Any other value is returned as it is."""
         if not value.untyped:
             return value
+        self.typed.add(field)
         if value.literal is not None:
             return Value.constant(Tensor(convert(value.literal, dtype, field)))
         buffer = replace(value.buffer, dtype=dtype)

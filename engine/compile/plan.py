@@ -13,6 +13,7 @@ from gemmserve.engine.compile.builder import Builder, Resolver, Value
 from gemmserve.engine.compile.form import Form, Input, Place, Source, Varying, Zeros
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
+from gemmserve.engine.tensors.arrays import check_whole_numbers_survive
 from gemmserve.engine.tensors.dtypes import BOOL, convert
 from gemmserve.engine.tensors.operands import Untyped
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, along_axis, tensor_of
@@ -48,6 +49,7 @@ class Plan:
     scratch_bytes: int
     writers: Mapping[object, str]
     masks: frozenset[str]  # inputs that may hold only 0 and 1
+    untyped: frozenset[str]  # inputs of bare integers that are float32 for want of another type
     serial: int = field(default_factory=lambda: next(_serials))  # its program's key in the pools
 
     @cached_property
@@ -133,6 +135,8 @@ class Plan:
         for array, buffer, place in zip(arrays, self.program.inputs, self.places, strict=True):
             if array is not None:
                 name = str(place)
+                if name in self.untyped:
+                    check_whole_numbers_survive(array, name)
                 checked = convert(array, BOOL, name) if name in self.masks else array
                 inputs.append(convert(checked, buffer.dtype, name))
         return inputs
@@ -192,7 +196,19 @@ def _lower(form: Form, limits: EngineSettings, resolve: Resolver) -> Plan:
         scratch_bytes=builder.scratch_bytes,
         writers=lowered.writers or {},
         masks=lowered.masks,
+        untyped=_left_untyped(form, builder.typed),
     )
+
+
+def _left_untyped(form: Form, typed: set[str]) -> frozenset[str]:
+    """Constants are checked here, and inputs as their data comes."""
+    inputs = set()
+    for place, source in form.sources.items():
+        if isinstance(source, Untyped) and str(place) not in typed:
+            check_whole_numbers_survive(source.data, str(place))
+        elif isinstance(source, Input) and source.untyped:
+            inputs.add(str(place))
+    return frozenset(inputs - typed)
 
 
 def lower_like(plan: Plan, form: Form, limits: EngineSettings) -> Plan:

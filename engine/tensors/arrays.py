@@ -68,9 +68,11 @@ def check_whole_numbers_survive(array: Array, field: str) -> None:
     """Refuses integers that float32 would round, where nobody has asked for that type."""
     if array.dtype.kind not in "iu" or not array.size:
         return
-    if max(int(array.max()), -int(array.min())) > _EXACT_IN_FLOAT32 and not np.array_equal(
-        array.astype(np.float32), array
-    ):
+    if max(int(array.max()), -int(array.min())) <= _EXACT_IN_FLOAT32:
+        return
+    with np.errstate(invalid="ignore"):  # the largest may round up out of their type's range
+        restored = array.astype(np.float32).astype(array.dtype)
+    if not np.array_equal(restored, array):
         complaint = "holds whole numbers that float32 would round"
         raise invalid(field, f"{complaint}; state the dtype, int32 or float32")
 

@@ -109,7 +109,9 @@ def _read_object(fields: dict[str, Any]) -> Tensor | Untyped | TensorInfo:
     if is_literal(data):
         if not fields:
             return Untyped(array, TensorInfo(array.shape))
-        fields.setdefault("dtype", "float32")
+        if "dtype" not in fields:
+            check_whole_numbers_survive(array, "data")
+            fields["dtype"] = "float32"
     return Tensor(array, **fields)
 
 

@@ -66,6 +66,27 @@ def test_whole_numbers_are_not_rounded_unasked(api):
     assert Tensor([2**30]).data == 2**30
 
 
+def test_nor_are_they_in_a_request(api):
+    assert api.gemm([[2**30]], [[1]]).data == 2**30
+    for odd in (20000001, -20000001, 2**53 + 1):
+        with refused("a", "dtype"):
+            api.gemm([[odd]], [[1]])
+    with refused("inputs.1", "dtype"):
+        api.concat([[1], [20000001]], axis=0)
+    with refused("a.data", "dtype"):
+        api.gemm({"data": [[20000001]], "zero_point": 0}, [[1]])
+    for asked in ([[20000001.0]], {"dtype": "float32", "data": [[20000001]]}):
+        assert api.gemm(asked, [[1]]).data == 20000000
+
+
+def test_nor_as_the_constant_of_a_function(engine):
+    with refused("b", "dtype"):
+        engine.configure("gemm", a=TensorInfo((1, 1)), b=[[20000001]])
+    sums = TensorInfo((1, 1), "int8")
+    function = engine.configure("gemm", a=sums, b=np.int8([[1]]), bias=[20000001])
+    assert function.run(a=[[2]]).data == 20000003
+
+
 def test_booleans_are_bytes_of_0_and_1(api):
     mask = np.array([True, False])
     file = b"".join(safetensors.write({"mask": mask}, {}))
