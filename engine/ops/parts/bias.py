@@ -33,8 +33,8 @@ def typed_bias(
         raise invalid(
             "bias",
             "is stored as float32 but holds only whole numbers, which could be in either unit; "
-            "store it with the dtype int32 for the units of the integers, or send real values in "
-            "the request",
+            "store it with the dtype int32 for the units of the integers, or if they are real "
+            "values, send them in the request as floats",
         )
     if np.any(bias.info.zero_point):
         raise invalid("bias.zero_point", "must be 0")

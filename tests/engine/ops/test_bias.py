@@ -43,8 +43,9 @@ def test_storing_a_list_never_changes_its_answer(api, run):
         api.weights.put("a-bias", bias)
         return run(api, bias="a-bias", output=QUANTIZED).dequantize().item()
 
-    with refused("bias", "int32"):
+    with refused("bias", "int32.*in the request"):
         real([100])
+    assert run(api, bias=api.weights.get("a-bias"), output=QUANTIZED).dequantize() == 107.5
     assert real({"dtype": "int32", "data": [100]}) == 32.5
     assert (real([100.5]), real([0])) == (108, 7.5)
 
