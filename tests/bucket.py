@@ -32,7 +32,7 @@ class FakeS3(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.uploads, self.calls = {}, {}, []
         self.before = lambda method, key: None  # may wait, or give a status or (status, code)
-        self.after = lambda method, key: None  # may hold an answer back
+        self.after = lambda method, key: None  # may hold an answer back, or give another status
         self.honours_conditions = True
         self.lock = threading.Lock()
         self.cut = None  # the key whose answers lack their last byte
@@ -80,7 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
             query = dict(parse_qsl(url.query, keep_blank_values=True))
             with server.lock:
                 status, data, headers = self.act(key, query, body)
-        server.after(self.command, key)
+        if type(late := server.after(self.command, key)) is int:
+            status, data = late, b""
         data = data.encode() if isinstance(data, str) else data
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **headers}.items():

@@ -33,6 +33,7 @@ from gemmserve.engine.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
+    from obstore.store import S3Store
 
 READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write includes sending it
 PART = 8 << 20  # of a large upload
@@ -60,6 +61,7 @@ class Bucket:
         self._honoured: set[str] = set()  # "put" and "delete", once seen to honour conditions
         try:
             self.reader, self.writer = s3.connect(url, READ_STALL), s3.connect(url, WRITE_STALL)
+            self._single_try = s3.connect(url, WRITE_STALL, retries=0)
         except (BaseError, ValueError) as error:
             complaint = f"or an AWS_ variable is wrong: {s3.first_line(error)}"
             raise invalid("store", complaint) from None
@@ -92,12 +94,26 @@ class Bucket:
                     raise
 
     def put_if(self, key: str, pieces: Sequence[Bytes], etag: str | None) -> bool:
-        """Whether the key still had that ETag, or with None no object, and so was written."""
-        with suppress(AlreadyExistsError, PreconditionError):
-            # obstore has no conditional upload in parts, so this is one request.
-            self.writer.put(key, iter(pieces), mode={"e_tag": etag} if etag else "create")
-            return True
-        return False
+        """Whether the key still had that ETag, or with None no object, and so was written.
+
+        A retry may be refused for the change that its own first try made. To take that for
+        another's change would append rows twice, so the first try is made apart from the rest.
+        """
+        try:
+            return _put_if(self._single_try, key, pieces, etag)
+        except BaseError as error:
+            if not s3.may_pass(error):
+                raise
+            cause = error
+        with suppress(BaseError):
+            if _put_if(self.writer, key, pieces, etag):
+                return True
+        s3.log.error("a change to the bucket is in doubt", extra={"problem": s3.first_line(cause)})
+        raise GemmserveError(
+            "the store's bucket failed during this change, which may have been made; read the "
+            "name again",
+            "store_down",
+        ) from cause
 
     def delete_if(self, key: str, etag: str) -> bool:
         """Likewise. obstore's delete takes no condition, so a client of its own sends that."""
@@ -264,6 +280,14 @@ class BucketStorage:
             return known
         found = self._identify(listed)
         return found.name if found else None
+
+
+def _put_if(client: S3Store, key: str, pieces: Sequence[Bytes], etag: str | None) -> bool:
+    with suppress(AlreadyExistsError, PreconditionError):
+        # obstore has no conditional upload in parts, so this is one request.
+        client.put(key, iter(pieces), mode={"e_tag": etag} if etag else "create")
+        return True
+    return False
 
 
 def _contended(name: str) -> GemmserveError:

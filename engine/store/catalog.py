@@ -91,7 +91,7 @@ class Catalog:
     def put(
         self, name: str, tensors: Mapping[str, Tensor], condition: Condition | None = None
     ) -> str:
-        with self._changing(check_name(name)):
+        with self._changing(check_name(name), guarded=condition is not None):
             return self._storage.write(name, tensors, self._switching(name), condition)
 
     def delete(self, name: str, condition: Condition | None = None) -> None:
@@ -149,7 +149,7 @@ class Catalog:
             return self._name_locks.setdefault(name, threading.Lock())
 
     @contextmanager
-    def _changing(self, name: str) -> Iterator[None]:
+    def _changing(self, name: str, guarded: bool = False) -> Iterator[None]:
         """Whoever is told that another process was first must then be able to read what it left."""
         try:
             with self._monitor.writing():
@@ -157,6 +157,9 @@ class Catalog:
         except GemmserveError as error:
             if error.code in ("not_found", "precondition_failed") and (old := self._open.get(name)):
                 self._forget_changed([old])
+            elif error.code == "store_down" and guarded and (old := self._open.get(name)):
+                with suppress(GemmserveError):  # the change may have been made all the same
+                    self._forget_changed([old])
             raise
 
     @contextmanager

@@ -43,7 +43,9 @@ def _is_url(text: str) -> bool:
     return False
 
 
-def connect(url: str, stall: float, headers: dict[str, str] | None = None) -> S3Store:
+def connect(
+    url: str, stall: float, headers: dict[str, str] | None = None, retries: int = 3
+) -> S3Store:
     """`stall` is the seconds of silence after which a call fails."""
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     return S3Store(
@@ -56,7 +58,7 @@ def connect(url: str, stall: float, headers: dict[str, str] | None = None) -> S3
             "read_timeout": timedelta(seconds=stall),
             "timeout": timedelta(days=1),  # a download takes as long as it takes
         },
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=stall)},
+        retry_config={"max_retries": retries, "retry_timeout": timedelta(seconds=stall)},
     )
 
 
@@ -67,6 +69,11 @@ def first_line(error: BaseException) -> str:
 def status_of(error: BaseException) -> int | None:
     found = _STATUS.search(str(error))
     return int(found[1]) if found else None
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether a call that failed so is worth repeating."""
+    return status_of(error) in (None, 408, 429, 500, 502, 503, 504)
 
 
 @cache

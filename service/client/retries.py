@@ -41,10 +41,12 @@ class Attempts:
     def after_refusal(self, answer: Answer) -> float:
         if answer.status == 412 and self._maybe_done:
             raise GemmserveError(_MAYBE_CHANGED, "unavailable")
-        if answer.status in (502, 504):  # a proxy has lost the answer
+        error = self._error(answer)
+        # A proxy has lost the answer, or a shutdown has given up waiting for it.
+        if answer.status in (502, 504) or error.code == "draining":
             self._lose_answer()
         # Up to twice as long as asked, so that clients refused together do not return together.
-        return self._pause(self._error(answer)) + _retry_after(answer) * random.uniform(1, 2)
+        return self._pause(error) + _retry_after(answer) * random.uniform(1, 2)
 
     def after_break(self, error: Exception, was_idle: bool) -> float:
         url, cause = self._endpoint.origin, _first_cause(error)

@@ -152,6 +152,27 @@ def test_a_bucket_keeps_a_change_that_came_after_the_check(s3, method):
         assert (code_of(*change, if_match=digest), value(engine, "w")) == (FAILED, 2)
 
 
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_write_that_the_bucket_makes_and_then_disowns_is_not_made_twice(s3, status):
+    with open_store() as engine:
+        engine.weights.put("w", [[1]])
+        faults = iter([status])
+        s3.after = lambda *call: call == ("PUT", KEY) and next(faults, None)
+        with pytest.raises(GemmserveError, match="may have been made") as refusal:
+            engine.weights.append("w", [[2]])
+        assert refusal.value.code == "store_down"
+        assert engine.weights.get("w").data.tolist() == [[1], [2]]
+
+
+def test_a_write_that_the_bucket_drops_is_tried_again(s3):
+    with open_store() as engine:
+        engine.weights.put("w", [[1]])
+        faults = iter([503])
+        s3.before = lambda *call: call == ("PUT", KEY) and next(faults, None)
+        assert engine.weights.append("w", [[2]]) == 1
+        assert engine.weights.get("w").data.tolist() == [[1], [2]]
+
+
 def test_a_bucket_that_ignores_conditions_is_not_trusted_with_them(s3):
     s3.honours_conditions = False
     with open_store() as engine:

@@ -211,7 +211,7 @@ def test_a_condition_is_not_said_to_fail_when_an_earlier_try_may_have_met_it(con
     assert b"If-Match: *\r\n" in heard[0]
 
 
-@pytest.mark.parametrize("lost", [None, (502, b"bad gateway")])
+@pytest.mark.parametrize("lost", [None, (502, b"bad gateway"), refusal(503, "draining")])
 def test_rows_are_not_sent_again_when_they_may_have_been_appended(connect, lost):
     with scripted([lost], heard=(heard := [])) as url:
         error = failure(lambda: connect(url).weights.append("w", [[1.0]]))
