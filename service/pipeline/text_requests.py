@@ -16,6 +16,7 @@ from gemmserve.service.wire.answers import JSON_BYTES_PER_ELEMENT
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
 
+_BRIEF_CHARACTERS, _MOST_ON_A_TRIP = 512, 64
 _FEW_CHARACTERS = 1 << 14  # which take a few milliseconds to tokenize
 _TOKEN_BYTES = 12  # its id, position and type
 _LABEL_COST = 32  # of a score as a Python object and with its label, over a number of a vector
@@ -39,9 +40,12 @@ class TextRequests:
     async def tokenize(self, call: Call, work: Callable[[], Result], characters: int) -> Result:
         """Runs `work` on a thread, where a short query never waits behind long texts."""
         start = time.perf_counter()
-        result = await call.offload(
-            Work.QUERY if characters <= _FEW_CHARACTERS else Work.TEXTS, work
-        )
+        trips = self._pipeline.query_trips
+        if characters <= _BRIEF_CHARACTERS and len(trips.waiting) < _MOST_ON_A_TRIP:
+            result = await trips.submit(work)
+        else:
+            kind = Work.QUERY if characters <= _FEW_CHARACTERS else Work.TEXTS
+            result = await call.offload(kind, work)
         call.seconds[0] += time.perf_counter() - start
         return result
 
