@@ -1,6 +1,7 @@
 """What the tiny text models answer, and its committed digests.
 
-After a change to the arithmetic, write them anew: python -m tests.text_digests
+Users' stored vectors rest on these, so none may change. `python -m tests.text_digests` adds those
+of new cases.
 """
 
 import hashlib
@@ -68,4 +69,6 @@ def committed(case):
 
 if __name__ == "__main__":
     with Engine(devices="cpu") as own:
-        PATH.write_text(json.dumps({case: digest(own, case) for case in CASES}, indent=2) + "\n")
+        known = json.loads(PATH.read_text())
+        known |= {case: digest(own, case) for case in CASES if case not in known}
+        PATH.write_text(json.dumps(known, indent=2) + "\n")

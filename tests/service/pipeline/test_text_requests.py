@@ -176,6 +176,7 @@ def test_replicas_share_a_model_and_outlast_their_store(local, shared):
             assert_array_equal(second.client.embed(None, TEXTS), expected)
         wait_until(lambda: not first.core.store.problem and not second.core.store.problem)
         first.client.models.delete("embedder")
-        wait_until(lambda: second.http.post("/embed", json={"inputs": "a"}).status_code == 404)
+        for body in {"inputs": "a"}, {"inputs": "a", "model": "embedder"}:
+            wait_until(lambda body=body: second.http.post("/embed", json=body).status_code == 404)
         with pytest.raises(GemmserveError, match="gemmserve push"):
             second.client.embed("embedder", "a")
