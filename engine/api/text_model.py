@@ -32,7 +32,7 @@ from gemmserve.engine.text.requests import (
     characters,
 )
 from gemmserve.engine.text.stored import tokenizer_of
-from gemmserve.engine.text.tokens import MOST_CHARACTERS, Side, Tokens, check_texts
+from gemmserve.engine.text.tokens import Side, Tokens, check_texts
 from gemmserve.engine.text.vectors import cosines, normalized
 from gemmserve.kernels.buffers import Array
 
@@ -212,7 +212,7 @@ class TextModel:
     ) -> Tokens:
         tokenizer = tokenizer_of(self.record)
         prompt = tokenizer.prompt(options.prompt_name)
-        _check_size(texts, prompt, field, MOST_REQUEST_CHARACTERS)
+        _check_size(texts, prompt, field, MOST_REQUEST_CHARACTERS, first_index)
         tokens = tokenizer.encode(
             texts,
             field,
@@ -245,11 +245,14 @@ def _check_count(texts: Sequence[object], field: str) -> None:
         raise _too_much(field, len(texts), "texts", MOST_TEXTS)
 
 
-def _check_size(texts: Sequence[object], prompt: str, field: str, most: int) -> None:
-    """One text that is too long has a better message, from the tokenizer."""
-    size = sum(map(characters, texts)) + len(prompt) * len(texts)
-    if size > most and max(map(characters, texts)) <= MOST_CHARACTERS:
-        raise _too_much(field, size, "characters", most)
+def _check_size(
+    texts: Sequence[Any], prompt: str, field: str, most: int, first_index: int = 0
+) -> None:
+    sizes = [len(prompt) + characters(text) for text in texts]
+    if sum(sizes) > most:
+        longest = sizes.index(max(sizes))  # if it is too long by itself, that is the better message
+        check_texts([texts[longest]], field, first_index + longest)
+        raise _too_much(field, sum(sizes), "characters, with any prompt or query in each", most)
 
 
 def _too_much(field: str, count: int, unit: str, most: int) -> GemmserveError:

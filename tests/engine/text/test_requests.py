@@ -11,7 +11,7 @@ from gemmserve.engine.api import text_model as face
 from gemmserve.engine.api.text_model import TextOptions
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.text import requests
-from gemmserve.engine.text.tokens import Tokenizer
+from gemmserve.engine.text.tokens import MOST_CHARACTERS, Tokenizer
 from tests.serving import wait_until
 from tests.sharing import scaling_model
 from tests.text_digests import bundle, sentences
@@ -169,6 +169,17 @@ def test_too_much_is_refused_before_it_is_tokenized(own, monkeypatch, texts, fie
     embed = own._core.texts.find("embedder", "embed").embed
     error = refusal(embed, texts, TextOptions(truncate=True))
     assert (error.code, error.field) == ("too_large", field) and word in str(error)
+
+
+def test_pairs_whose_texts_are_each_within_the_limit_count_in_full(own, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "_encodings", None)
+    model, options = own._core.texts.find("reranker", None), TextOptions(truncate=True)
+    longest = "a" * MOST_CHARACTERS
+    for error in (
+        refusal(model.rerank, longest, ["a"] * 9, options),
+        refusal(model.classify, [(longest, longest)] * 5, options),
+    ):
+        assert (error.code, error.field) == ("too_large", "texts") and "characters" in str(error)
 
 
 def test_a_request_has_a_limit_of_tokens(own, monkeypatch):
