@@ -104,7 +104,7 @@ class Tokenizer:
             own_ids, own_types = encoding.ids, encoding.type_ids
             if len(own_ids) > card.max_tokens:
                 if not truncate:
-                    raise self._too_long(f"{field}.{index}", len(own_ids))
+                    raise self._too_long(f"{field}.{index}", encoding)
                 kept = self._kept(encoding, side)
                 own_ids, own_types = ([one[i] for i in kept] for one in (own_ids, own_types))
             if not 0 < len(own_ids) <= card.max_tokens:
@@ -163,8 +163,11 @@ class Tokenizer:
         special = self.explain(prompt).special_tokens_mask if prompt else []
         return len(special) - sum(special[-1:])
 
-    def _too_long(self, field: str, count: int) -> GemmserveError:
-        complaint = f"has {count} tokens, but the model takes {self._card.max_tokens}"
+    def _too_long(self, field: str, encoding: Encoding) -> GemmserveError:
+        count = f"{len(encoding)} tokens"
+        if encoding.n_sequences > 1:
+            count += f" as a pair, {encoding.sequence_ids.count(0)} in its query or first text"
+        complaint = f"has {count}, but the model takes {self._card.max_tokens}"
         cure = "split it, or set truncate, or push the model with --truncate"
         return invalid(field, f"{complaint}; {cure}", "too_large")
 

@@ -78,6 +78,11 @@ def test_a_long_text_is_cut_only_when_that_is_asked(own):
     assert refusal(own.embed, "prompted", LONG, truncate=False).code == "too_large"
 
 
+def test_a_pair_that_is_too_long_tells_how_much_of_it_is_the_query(own):
+    assert "200 in its query" in str(refusal(own.rerank, "reranker", LONG, ["a"]))
+    assert " 1 in its query" in str(refusal(own.rerank, "reranker", "a", [LONG]))
+
+
 def test_reranking_sorts_the_scores_of_pairs(own):
     ranked = own.rerank("reranker", "a cat", [*TEXTS, TEXTS[0]])
     scores = [one.score for one in ranked]
