@@ -13,11 +13,10 @@ from gemmserve.engine.compile.form import Form, Input, Place
 from gemmserve.engine.compile.operator import Lowered, Operand, Operator
 from gemmserve.engine.compile.plan import Plan, lower
 from gemmserve.engine.errors import too_large
-from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.text.lowering import BY_TEXT, BY_TOKEN, input_infos, lower_text
+from gemmserve.engine.text.lowering import BY_TEXT, BY_TOKEN, input_infos, lower_text, mixes_texts
 
 # Devices pick kernels for the capacity, so one must be near every count.
 _CAPACITIES = (64, 256, 1024, 4096)
@@ -91,7 +90,7 @@ class TextPlans:
                     self._full[capacity] = CapacityPlan(self._sample, (capacity,) * 2, self._limits)
         plan = self._full[capacity].shrink(self._form(tokens, texts), (tokens, texts))
         if plan is None:
-            raise unsupported("the model's steps do not keep the tokens of its texts apart")
+            raise mixes_texts()
         scratch = min(min(tokens, capacity) * self._token_bytes, self._most_scratch)
         return replace(plan, device=device, scratch_bytes=scratch)
 

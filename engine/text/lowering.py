@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.extents import with_extents
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.lowering import Lowering
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.graph.refusals import malformed
+from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import FLOAT32, INT32
-from gemmserve.kernels.program import Program
+from gemmserve.kernels.program import Extent, Program
 from gemmserve.kernels.transformer_steps import Attention, CumulativeSum, PoolSequences
 
 BY_TOKEN, BY_TEXT = ("tokens", "positions", "types"), ("lengths", "skipped")
@@ -31,17 +33,18 @@ def lower_text(model: Model, builder: Builder, inputs: Mapping[str, Value]) -> L
     lowering = model.lower(builder, inputs, list(model.graph.outputs))
     # Kernels trust the ends of sequences, and an uploaded graph could have wired in anything.
     lengths, skipped = (inputs[name].buffer.memory for name in BY_TEXT)
-    sums = (step for step in builder.steps if isinstance(step, CumulativeSum))
-    ends = {step.output.memory for step in sums if step.input.memory is lengths}
+    sums = {s.output.memory: s.input.memory for s in builder.steps if isinstance(s, CumulativeSum)}
     for step in builder.steps:
         if isinstance(step, Attention | PoolSequences):
             skips = step.skipped if isinstance(step, PoolSequences) else None
             if (
-                step.ends.memory not in ends
+                sums.get(step.ends.memory) is not lengths
                 or step.input.shape[0] != inputs["tokens"].shape[0]
                 or (skips and skips.memory is not skipped)
             ):
                 raise malformed("the model's sequences are not those of its texts")
+        elif any(buffer.memory in sums for buffer in step.reads):  # they count earlier texts
+            raise mixes_texts()
     return lowering
 
 
@@ -57,7 +60,16 @@ def check_against_card(model: Model, card: TextCard, limits: EngineSettings) -> 
     names = [OUTPUT] if card.task == "embed" else [OUTPUT, SCORES]
     labels = 0 if card.task == "embed" else card.dimensions
     for tokens, texts in (7, 3), (11, 2):  # so that no fixed length passes for one of these
-        found = [(b.dtype, b.shape) for b in fixed_program(model, limits, tokens, texts).outputs]
+        program = fixed_program(model, limits, tokens, texts)
+        found = [(buffer.dtype, buffer.shape) for buffer in program.outputs]
         expected = [(FLOAT32, (texts, card.dimensions))] * len(names)
         if list(model.graph.outputs) != names or found != expected or len(card.labels) != labels:
             raise malformed("the model's outputs are not those that it describes")
+        extents = [Extent(tokens)] * len(BY_TOKEN) + [Extent(texts)] * len(BY_TEXT)
+        memory = (buffer.memory for buffer in program.inputs)
+        if with_extents(program, dict(zip(memory, extents, strict=True))) is None:
+            raise mixes_texts()
+
+
+def mixes_texts() -> GemmserveError:
+    return unsupported("the model's steps do not keep the tokens of its texts apart")

@@ -62,6 +62,13 @@ def in_json(member, *path, value):
 
 card, graph, words = (partial(in_json, f"{name}.json") for name in ("card", "graph", "tokenizer"))
 TABLE = "weights/embeddings.word_embeddings.weight"
+
+
+def last(operation, *inputs, **fields):
+    node = {"operation": operation, "fields": fields, "inputs": inputs, "output": "output"}
+    return graph("nodes", -1, value=node)
+
+
 DAMAGES = {
     "no card": lambda arrays: arrays.pop("card.json"),
     "no graph": lambda arrays: arrays.pop("graph.json"),
@@ -78,6 +85,8 @@ DAMAGES = {
     "unknown default prompt": card("default_prompt", value="query"),
     "later operation": graph("nodes", 1, "operation", value="convolution"),
     "other ends": graph("nodes", 0, "inputs", value=["skipped"]),
+    "ends as indices": last("embedding", TABLE.removeprefix("weights/"), "ends"),
+    "softmax across texts": last("softmax", "pool.mean", axis=0),
     "loop": graph("nodes", 0, "inputs", value=["ends"]),
     "unknown output": graph("outputs", value=["nothing"]),
     "no vocabulary": words("model", value={}),
