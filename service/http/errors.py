@@ -34,7 +34,8 @@ STATUS = {
     "store_full": 507,
 }
 INVALID = 422  # every other code
-_OPENAI_PATHS = ("/v1/embeddings", "/v1/models")
+# The last two come of a wrong base URL. OpenAI's client shows no message but one in its own form.
+_OPENAI_PATHS = ("/v1/embeddings", "/v1/models", "/embeddings", "/v1/v1/")
 _TEI_PATHS = ("/embed", "/rerank", "/predict", "/similarity", "/tokenize", "/info")
 
 log = logging.getLogger("gemmserve")

@@ -55,6 +55,10 @@ async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
     path = shorten(scope["path"], 60)
     if path.endswith("/"):
         cure = "drop the final /"
+    elif path.endswith("/embeddings"):
+        cure = "it is /v1/embeddings, so an OpenAI client's base URL ends in one /v1"
+    elif path.endswith("/rerank"):
+        cure = "it is /v1/rerank or /v2/rerank, so a Cohere client's base URL has no path"
     elif path.startswith("/v2/"):
         cure = "/docs lists those under /v2, and a model is loaded by PUT /models/NAME"
     else:

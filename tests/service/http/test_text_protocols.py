@@ -226,3 +226,16 @@ def test_every_example_in_the_schema_runs(texts_server):
         example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
         assert texts_server.http.post(path, json=example).is_success, path
     assert {"/tokenize", "/info", "/v1/models"} <= paths.keys()
+
+
+@pytest.mark.parametrize("path", ["", "/v1/v1", "/v1/embeddings"])
+def test_openai_with_a_wrong_base_url_is_told_the_right_one(texts_server, openai, path):
+    from openai import NotFoundError
+
+    astray = openai.with_options(base_url=texts_server.url + path)
+    with pytest.raises(NotFoundError, match="base URL"):
+        astray.embeddings.create(model="embedder", input="a")
+
+
+def test_a_rerank_route_under_a_wrong_base_url_is_told_the_right_one(texts_server):
+    assert "base URL" in texts_server.http.post("/v1/v2/rerank").json()["error"]
