@@ -157,4 +157,5 @@ def _describe(info: ModelInfo) -> dict[str, Any]:
     fields = asdict(info)
     for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
         spec["dtype"] = spec["dtype"].name
-    return fields | {"text": info.text and info.text.model_dump()}
+    steps = fields.pop("steps")  # they are many, and would bury what follows them
+    return fields | {"text": info.text and info.text.model_dump(), "steps": steps}
