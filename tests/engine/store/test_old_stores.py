@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from gemmserve import Engine, Tensor
 from gemmserve.engine.store import record
 from tests.engine.store.common import code_of
+from tests.text_models import text_model
 
 DIGESTS = {
     "floats": "sha256:307f4f7f6f91dffd3f28b32095652f40875a1d5a1f1f0bb7dc2b622cf08116b2",
@@ -18,6 +19,7 @@ DIGESTS = {
     "group": "sha256:5b8484297954869416a61a71aa7c981a0ce40505447d3af4155f2303c9bba96d",
 }
 MODEL_DIGEST = "sha256:5f756f019034565d719c2fd5dc5495553be82ae20a96cfabfed7390d22b2e668"
+TEXT_DIGEST = "sha256:30dc65e5ebbee4ae6b6cecc719aa43c8cdd6a61ca8033d391e5e8b5535d3d5b2"
 TENSORS = {
     "floats": Tensor([[1.5, -2], [3, 4]]),
     "Channels.v1": Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1),
@@ -59,3 +61,16 @@ def test_its_model_is_pinned_by_the_checksum_of_its_file_too(engine, monkeypatch
     monkeypatch.setattr(record, "hashlib", None)  # the file is hashed only once
     assert engine.infer(pinned, {"x": [[1, 1]]})["y"].data.tolist() == [[4, 0]]
     assert code_of(engine.models.describe, f"tiny@sha256:{'0' * 64}") == "digest_mismatch"
+
+
+def test_a_stored_text_model_opens_and_agrees_with_float32(tmp_path):
+    """It is the int8 import of the folder that is written here."""
+    store = shutil.copytree(Path(__file__).parent / "stores" / "text1", tmp_path / "store")
+    folder = text_model(tmp_path / "folder", prompts={"query": "query: "})
+    texts = ["a cat on a mat", "", "what is a good film? " * 9]
+    with Engine(store=store, devices="cpu", threads=1) as engine:
+        engine.models.put("exact", folder, precision="float32")
+        info = engine.models.describe("tiny")
+        got, exact = (engine.embed(name, texts, prompt_name="query") for name in ("tiny", "exact"))
+    assert (info.digest, info.text.precision) == (TEXT_DIGEST, "int8")
+    assert (got * exact).sum(axis=1) == pytest.approx([1] * 3, abs=0.0005)
