@@ -146,6 +146,19 @@ def test_waiting_requests_share_a_run_and_unwanted_ones_are_dropped(held):
     assert script.runs == [(3,), (4 + 5,)]
 
 
+def test_a_shutdown_finishes_the_slices_and_the_waiting_texts(held):
+    served, script = held
+    sliced = send(served, ["a cat " * 60] * 140)  # over the device's budget of tokens
+    wait_until(lambda: script.runs)
+    waiting = send(served, "a")
+    wait_until(lambda: len(served.core.manager.queues[0].accepted()) == 2)
+    served.server.should_exit = True
+    wait_until(lambda: not served.server.servers[0].is_serving())
+    script.gate.set()
+    assert (status(sliced), status(waiting)) == (200, 200)
+    assert len(script.runs) > 2 and sum(tokens for (tokens,) in script.runs) == 140 * 122 + 3
+
+
 def test_a_query_does_not_wait_for_long_texts_to_be_tokenized(texts_server, monkeypatch):
     encode, gate, stuck = Tokenizer.encode, threading.Event(), []
 
