@@ -41,6 +41,9 @@ def check_reference(reference: object, field: str = "name") -> str:
     name, at, pin = reference.partition("@") if isinstance(reference, str) else (reference, "", "")
     if at and not _DIGEST.fullmatch(pin.lower()):
         raise invalid(field, _BAD_PIN)
+    if isinstance(name, str) and "/" in name:
+        cure = "use the whole name that it is stored under, not a hub id or a member"
+        raise invalid(field, f"is not a valid name, since it has a /; {cure}")
     return check_name(name, field) + at + pin
 
 

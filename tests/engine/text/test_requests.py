@@ -193,6 +193,11 @@ def test_a_request_has_a_limit_of_tokens(own, monkeypatch):
     assert (error.code, error.field) == ("too_large", "texts") and "41 tokens" in str(error)
 
 
+def test_a_hub_id_is_not_taken_for_a_member_of_a_group(own):
+    error = refusal(own.models.describe, "acme/tiny")
+    assert error.field == "name" and "hub id" in str(error)
+
+
 def test_the_wrong_kind_of_model_names_the_cure(own):
     assert "infer" in str(refusal(own.embed, "onnx", "a"))
     assert "rerank" in str(refusal(own.embed, "reranker", "a"))
