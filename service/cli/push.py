@@ -47,6 +47,8 @@ def push(
 
     A text model is fetched and converted here. An API key is read from GEMMSERVE_API_KEY.
     """
+    if hub_id_of(name):
+        raise GemmserveError(f"{name} is not a valid name; a name comes first, and has no /")
     given = {"scale": scale, "zero_point": zero_point, "axis": axis, "quantize": quantize}
     path = Path(source).expanduser()
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:

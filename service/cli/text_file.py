@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gemmserve.engine.errors import GemmserveError, shorten
 
 _JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
+_TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".parquet")
 _LONGEST_LINE = 1 << 24  # characters
 
 
@@ -21,6 +22,9 @@ class Line(NamedTuple):
 
 def read_texts(path: Path, field: str | None) -> Iterator[Line]:
     """The file is JSON Lines if a `field` is named, or if its name says so."""
+    if path.suffix.lower() in _TABLE_ENDINGS:  # its header and other columns would be embedded
+        cure = "save it as JSON Lines, or as a .txt file with one text on each line"
+        raise GemmserveError(f"{path} is a table, which cannot be read; {cure}")
     if field is None and path.suffix.lower() not in _JSON_ENDINGS:
         return _plain_texts(path)
     return _json_texts(path, field or "text")

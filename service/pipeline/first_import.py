@@ -56,6 +56,8 @@ def import_once(core: Core, name: str, source: str) -> None:
         else:
             log.info("a model was stored", extra={"model": name, "digest": digest})
         return
+    if source == name and not Path(source).exists():  # the stored model itself is meant
+        return
     card, wanted = card_of(record), hub_id_of(source)
     held = HubId(card.source, card.revision) if card and card.source else None
     if _contradicts(held, wanted):

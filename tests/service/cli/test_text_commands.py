@@ -53,7 +53,7 @@ def test_the_variable_lists_models(monkeypatch):
 
 def test_a_later_start_fetches_nothing_and_replaces_nothing(fetched, folders, tmp_path):
     digests = set()
-    for source in "acme/tiny", "tiny=ACME/tiny@main", f"acme/tiny@{COMMIT[:8]}":
+    for source in "acme/tiny", "tiny=ACME/tiny@main", f"acme/tiny@{COMMIT[:8]}", "tiny":
         with serving(tmp_path / "store", model=source) as served:
             answer = served.http.post("/embed", json={"inputs": "a", "model": "acme/tiny"})
             digests.add(answer.headers["gemmserve-digest"])
@@ -95,6 +95,7 @@ def test_push(run, fetched, folders, tmp_path):
         assert "auto, int8 or float32" in run("push", "m", "acme/tiny", "--precision", "f16", *url)
         assert "--precision" in run("push", "m", "acme/tiny", "--quantize", "int8", *url)
         assert "no file or folder" in run("push", "m", "w.npy", "--quantize", "int8", *url)
+        assert "comes first" in run("push", "acme/tiny", "m", *url)
         np.save("w", [1.0])
         assert "for a folder" in run("push", "m", "w.npy", "--truncate", *url)
 
@@ -135,6 +136,7 @@ def test_embed_names_the_line_and_keeps_the_old_file(embed, run):
     assert "in.jsonl, line 601: its text has 202 tokens" in error and "--truncate" in error
     assert "line 601: its text has half of a" in embed("in.jsonl", good + rb'{"text": "\ud83d"}')
     assert "holds no texts" in embed("in.jsonl", b"\n")
+    assert "JSON Lines" in embed("in.CSV", b"id,text\n1,a\n")
     assert "cannot be replaced" in run("embed", "embedder", "out.npy", "-o", "out.npy")
     assert [path.read_bytes() for path in Path().glob("out*")] == [b"precious"]
 
