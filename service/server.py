@@ -28,10 +28,10 @@ from gemmserve.service.logs import configure_logging
 from gemmserve.service.pipeline import memory
 from gemmserve.service.settings import ServerSettings
 
-_BACKLOG = 4096
+_BACKLOG, _ACCEPTED_AT_ONCE = 4096, 32
 _TRIM_EVERY, _LULL = 4, 16 << 20  # seconds; bytes in flight below which it is done
 _TIME_TO_CLOSE = 4  # seconds for the engine, once requests have had their time
-_OBJECTS_PER_COLLECTION = 20_000  # more than a full queue holds, so that it is not walked in vain
+_OBJECTS_PER_COLLECTION = 200_000  # more than thousands of connections hold, so none is walked
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
 
 log = logging.getLogger("gemmserve")
@@ -116,7 +116,8 @@ async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket)
     if not (ipaddress.ip_address(listener.getsockname()[0]).is_loopback or app.guard.authenticates):
         log.warning("anyone who can reach this address may use it; set --api-key-file")
     tasks = [asyncio.create_task(chore) for chore in (_trim_memory(app), _bound_exit(server, app))]
-    await server.serve([listener])
+    # uvloop takes one connection from each socket in a turn, too few when a crowd arrives.
+    await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTED_AT_ONCE - 1))])
     for task in tasks:
         task.cancel()
 

@@ -36,7 +36,7 @@ def overload(
     factor: Annotated[int, typer.Option(help="Clients for each place in the queue.")] = 10,
     job: Annotated[float, typer.Option(help="Milliseconds that one request computes.")] = 10,
     seconds: Annotated[float, typer.Option(help="Of the overload; each peak takes a third.")] = 9,
-    arrival: Annotated[float, typer.Option(help="Seconds over which the crowd connects.")] = 3,
+    arrival: Annotated[float, typer.Option(help="Seconds over which the crowd connects.")] = 0,
 ) -> None:
     """Throughput and health on one core, under a crowd of clients that honour Retry-After."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import re
 import socket
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -52,7 +53,8 @@ class _Wire:
 
 class Connection(HttpToolsProtocol):
     def __init__(self, settings: ServerSettings, app_state: dict[str, Any], **rest: Any) -> None:
-        super().__init__(app_state={**app_state, CONNECTION: self}, **rest)
+        # Weakly, or a closed connection and what it has read would wait for the collector.
+        super().__init__(app_state={**app_state, CONNECTION: weakref.proxy(self)}, **rest)
         self.in_body = False  # whether more of one is to come
         self.sink: Callable[[bytes], None] | None = None  # takes the rest of this body, if set
         self._settings = settings

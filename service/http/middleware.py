@@ -102,6 +102,8 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
         reply.raw_headers.append((b"connection", b"close"))
     status, headers = reply.status_code, reply.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
+    if exchange.has_unread_body and exchange.has_arrived:
+        await exchange.receive()  # or uvicorn would keep it until the connection's next request
     discards = exchange.has_unread_body and not (is_last or exchange.has_arrived)
     if reply.size <= _JOINED_AT_MOST and not discards:
         await send({"type": "http.response.body", "body": b"".join(reply.pieces)})

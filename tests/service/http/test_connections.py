@@ -1,15 +1,18 @@
 """Clients that are slow, odd or broken at the level of HTTP itself."""
 
+import gc
 import json
 import re
 import select
 import socket
 import time
+import tracemalloc
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
+from gemmserve.service.http.connection import Connection
 from gemmserve.service.http.routes import status as status_routes
 from gemmserve.service.http.routes import v2
 from tests.serving import connect, dial, post, serving, status, wait_until
@@ -61,6 +64,33 @@ def in_flight(served):
 def test_a_large_head_is_refused(served, sent):
     (connection := dial(served)).sendall(sent)
     assert last_words(connection) == (431, "header_too_large")
+
+
+def test_an_idle_connection_does_not_keep_a_refused_body(served):
+    request = b"POST /nowhere HTTP/1.1\r\nContent-Length: 30000\r\n\r\n" + bytes(30000)
+    with ExitStack() as stack:
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        for _ in range(50):
+            (connection := stack.enter_context(dial(served))).sendall(request)
+            assert status(connection) == 404
+        assert tracemalloc.get_traced_memory()[0] < 50 * len(request)
+
+
+def test_a_closed_connection_is_freed_at_once(served):
+    def count():
+        return sum(type(one) is Connection for one in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        for _ in range(10):
+            (connection := dial(served)).sendall(LAST_PROBE)
+            assert statuses(connection) == [200]
+        wait_until(lambda: count() <= before, 5)
+    finally:
+        gc.enable()
 
 
 def test_a_length_may_have_any_number_of_leading_zeros(tmp_path):
