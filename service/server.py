@@ -21,6 +21,7 @@ import uvicorn
 import uvloop
 
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.runtime.queue import DeviceQueue
 from gemmserve.service.app import create_app
 from gemmserve.service.http.connection import Connection
 from gemmserve.service.http.middleware import Middleware
@@ -33,6 +34,7 @@ _TRIM_EVERY, _LULL = 4, 16 << 20  # seconds; bytes in flight below which it is d
 _TIME_TO_CLOSE = 4  # seconds for the engine, once requests have had their time
 _OBJECTS_PER_COLLECTION = 200_000  # more than thousands of connections hold, so none is walked
 _SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy thread, after each system call
+_JOB_NICENESS = 7  # where they share a core, the event loop may take five sixths of it from jobs
 
 log = logging.getLogger("gemmserve")
 
@@ -103,6 +105,8 @@ def _tune_process() -> None:
     memory.share_one_arena()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_INTERVAL)
+    if sys.platform == "linux":
+        DeviceQueue.niceness = _JOB_NICENESS
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # the usual 1,024 is fewer than the requests that may wait
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

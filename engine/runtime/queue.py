@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from gemmserve.engine.errors import GemmserveError
@@ -38,6 +40,8 @@ class DeviceQueue:
 
     A job also waits while its scratch memory would not fit beside that of the running ones.
     """
+
+    niceness = 0  # of its threads, over that of the process. Only Linux has one for each thread
 
     def __init__(
         self,
@@ -171,6 +175,10 @@ class DeviceQueue:
             worker.start()
 
     def _work(self) -> None:
+        if self.niceness:
+            usual = os.getpriority(os.PRIO_PROCESS, os.getpid())
+            with suppress(OSError):  # a sandbox may forbid it
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), usual + self.niceness)
         while self._take_turn():
             pass
 

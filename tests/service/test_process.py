@@ -81,6 +81,16 @@ def test_a_running_job_stops_for_a_departure_a_deadline_and_sigterm(tmp_path):
         assert (status(running), served.process.wait(20)) == (503, 0)
 
 
+def test_jobs_give_way_to_the_event_loop(tmp_path):
+    with server_process(tmp_path / "store", *CPU) as served:
+        served.client.gemm(*np.ones((2, 512, 512), np.float32))
+        pid = served.process.pid
+        threads = map(int, os.listdir(f"/proc/{pid}/task"))
+        nicest = max(os.getpriority(os.PRIO_PROCESS, thread) for thread in threads)
+        usual = os.getpriority(os.PRIO_PROCESS, 0)
+        assert (os.getpriority(os.PRIO_PROCESS, pid), nicest) == (usual, min(usual + 7, 19))
+
+
 def test_sighup_reads_the_keys_again(tmp_path):
     (keys := tmp_path / "keys").write_text("old")
     with server_process(store := tmp_path / "store", *CPU, f"--api-key-file={keys}") as served:
@@ -143,11 +153,12 @@ def test_the_space_of_large_weights_comes_back(tmp_path):
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_it_outlives_more_connections_than_it_has_descriptors(tmp_path):
     with server_process(tmp_path / "store", *CPU) as served:
-        resource.prlimit(served.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        held = len(os.listdir(descriptors := f"/proc/{served.process.pid}/fd"))
+        resource.prlimit(served.process.pid, resource.RLIMIT_NOFILE, (held + 40, held + 40))
         with ExitStack() as connections:
             *_, last = [connections.enter_context(dial(served)) for _ in range(80)]
             assert last.recv(1) == b""
-        wait_until(lambda: len(os.listdir(f"/proc/{served.process.pid}/fd")) < 40)
+        wait_until(lambda: len(os.listdir(descriptors)) < held + 20)
         assert served.http.post("/gemm", content=BODY).is_success
 
 
