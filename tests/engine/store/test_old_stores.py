@@ -63,7 +63,7 @@ def test_its_model_is_pinned_by_the_checksum_of_its_file_too(engine, monkeypatch
     assert code_of(engine.models.describe, f"tiny@sha256:{'0' * 64}") == "digest_mismatch"
 
 
-def test_a_stored_text_model_opens_and_agrees_with_float32(tmp_path):
+def test_a_stored_text_model_opens_and_keeps_its_vectors(tmp_path):
     """It is the int8 import of the folder that is written here."""
     store = shutil.copytree(Path(__file__).parent / "stores" / "text1", tmp_path / "store")
     folder = text_model(tmp_path / "folder", prompts={"query": "query: "})
@@ -74,3 +74,4 @@ def test_a_stored_text_model_opens_and_agrees_with_float32(tmp_path):
         got, exact = (engine.embed(name, texts, prompt_name="query") for name in ("tiny", "exact"))
     assert (info.digest, info.text.precision) == (TEXT_DIGEST, "int8")
     assert (got * exact).sum(axis=1) == pytest.approx([1] * 3, abs=0.0005)
+    assert hashlib.sha256(got).hexdigest()[:32] == "7bc5df8336dce86041c813b2ff72d8f7"
