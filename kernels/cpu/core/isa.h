@@ -56,6 +56,8 @@ struct Block {
   const void* requantizer = nullptr;
   void* backlog = nullptr;
   bool resume = false;  // float sums go on from the values that they hold
+  // If set, this is added to finished float sums. It has a value for each column of the panels.
+  const float* bias = nullptr;
 };
 
 // What a kernel can do of the output stage, in blocks of up to four panels.

@@ -11,6 +11,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "products/rows.h"
 #include "products/stage.h"
@@ -19,8 +20,10 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
-constexpr size_t kWidestStrip = 64;  // in columns
+constexpr size_t kWidestStrip = 64, kStripStep = 16;  // in columns
 constexpr ptrdiff_t kLongestLine = 36;
+// With fewer channels, it takes longer lines to repay a call of the kernel.
+constexpr ptrdiff_t kFewChannels = 8, kLongestShallowLine = 120;
 constexpr ptrdiff_t kFewestPixels = 3;  // a shorter line takes as long, to read its weights
 
 // Along one axis: `count` outputs from `first` on, which have taps [begin, end) inside the image.
@@ -47,6 +50,7 @@ class Bordered final : public Step {
   Bordered(const Fields& fields, const Isa& isa, const WeightShape& shape)
       : g_(fields),
         pixel_size_(g_.channels * size_of(shape.type)),
+        longest_line_(g_.channels < kFewChannels ? kLongestShallowLine : kLongestLine),
         input_(fields.operand("input")),
         zero_point_(fields.integer("input_zero_point")),
         weights_(fields, "weights", isa, shape),
@@ -70,11 +74,18 @@ class Bordered final : public Step {
   void run(const Run& run) const override {
     const Packing& packing = weights_.packing();
     const Weights::Packed weights(weights_, run);
-    const Stage stage = stage_.bind(run);
+    Stage stage = stage_.bind(run);
+    // The misses of writing the output are hidden among the multiplications, if the kernel is the
+    // one that writes it. If it also adds the bias, the stage may have nothing left to do.
+    const bool direct = size_of(stage.output_type) == 4 && stage.columns % kLanes == 0;
+    const bool bias_first = stage.float_sums && !stage.scale && !stage.row_scale && !stage.addend;
+    const float* const bias = direct && bias_first ? std::exchange(stage.bias, nullptr) : nullptr;
     // Every line reads a strip of weights again. A large one leaves no room to fetch the next.
     const bool large = 2 * kWidestStrip / kLanes * packing.panel_stride > second_level_cache();
-    const size_t strip_columns = large ? 4 * kLanes : kWidestStrip;
-    const size_t columns = packing.shape.columns, strips = divide_up(columns, strip_columns);
+    const size_t columns = packing.shape.columns;
+    const size_t strips = divide_up(columns, large ? 4 * kLanes : kWidestStrip);
+    // Strips of nearly equal width, since a narrow last one would leave its tiles half empty.
+    const size_t strip_columns = round_up(divide_up(columns, strips), kStripStep);
     const size_t strip_size = strip_columns / kLanes * packing.panel_stride;
     const Geometry g = g_.live(run);
     const size_t cycles =
@@ -83,7 +94,7 @@ class Bordered final : public Step {
     const size_t threads = run.threads.count_for(cycles);
     const Ahead afterwards = threads == 1 ? run.afterwards : Ahead{};
     run.threads.share(threads, count, [&](Tasks& tasks) {
-      const Scratch sums(kLongestLine * strip_columns * 4);
+      const Scratch scratch(longest_line_ * strip_columns * 4);
       for (size_t task; tasks.next(task);) {
         const size_t index = task % lines_.size(), image = task / lines_.size() % g.images;
         const size_t strip = task / lines_.size() / g.images, column = strip * strip_columns;
@@ -93,23 +104,35 @@ class Bordered final : public Step {
         const uint8_t* const b = weights.data + strip * strip_size;
         const Ahead next{b + strip_size, b + (large ? 1 : 2) * strip_size};
         const Ahead ahead = strip + 1 < strips ? next : afterwards;
+        Sums sums{scratch.data(),
+                  strip_columns * 4,
+                  image * g_.output[0] * g_.output[1] + line.output,
+                  line.pixels,
+                  column,
+                  width,
+                  zone.column_sums.empty() ? nullptr : zone.column_sums.data() + column,
+                  zero_point_,
+                  line.output_step};
+        if (direct) {
+          sums.data = static_cast<uint8_t*>(stage.output) + (sums.row * columns + column) * 4;
+          sums.stride = line.output_step * columns * 4;
+        }
         Block block{run.at(input_) + (image * g_.input[0] * g_.input[1] + line.input) * pixel_size_,
                     b,
-                    sums.data(),
+                    sums.data,
                     line.input_step * pixel_size_,
                     packing.panel_stride,
-                    strip_columns * 4,
+                    sums.stride,
                     line.pixels,
                     divide_up(width, kLanes),
                     zone.depth,
                     ahead.share(line.work.first, line.work.count, work_)};
+        block.cold_sums = direct;
+        block.bias = bias ? bias + column : nullptr;
         block.runs = zone.runs.data();
         block.run_count = zone.runs.size();
         packing.kernel->multiply(block);
-        stage.finish({block.sums, block.sums_stride,
-                      image * g_.output[0] * g_.output[1] + line.output, line.pixels, column, width,
-                      zone.column_sums.empty() ? nullptr : zone.column_sums.data() + column,
-                      zero_point_, line.output_step});
+        stage.finish(sums);
       }
     });
   }
@@ -153,7 +176,7 @@ class Bordered final : public Step {
     }
     const bool upright = across.count == 1;
     const ptrdiff_t length = upright ? down.count : across.count;
-    const ptrdiff_t parts = divide_up(length, kLongestLine);
+    const ptrdiff_t parts = divide_up(length, longest_line_);
     for (ptrdiff_t i = 0; i < (upright ? 1 : down.count) * parts; ++i) {
       const ptrdiff_t begin = length * (i % parts) / parts, end = length * (i % parts + 1) / parts;
       const size_t y = down.first + (upright ? begin : i / parts);
@@ -176,6 +199,7 @@ class Bordered final : public Step {
 
   Geometry g_;
   size_t pixel_size_;  // in bytes
+  ptrdiff_t longest_line_;
   Operand input_;
   int32_t zero_point_;
   Weights weights_;

@@ -76,7 +76,7 @@ const volatile float kLateZero = 0, kLateNan = __builtin_nanf("");
 
 template <class Op, size_t Rows, size_t Panels>
 GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const uint8_t* b,
-                                    uint8_t* out, Prefetcher& ahead) {
+                                    uint8_t* out, size_t panel, Prefetcher& ahead) {
   using Sum = typename Op::Sum;
   constexpr bool kMayRequantize = kRequantizes<Op> && Panels <= 4;
   const auto* const requantizer = static_cast<const Requantizer*>(block.requantizer);
@@ -121,9 +121,14 @@ GEMMSERVE_INLINE void multiply_tile(const Block& block, const uint8_t* a, const 
   if constexpr (std::is_same_v<Sum, F32>) {
     const F32 zero = splat<F32>(kLateZero), nan = splat<F32>(kLateNan);
     GEMMSERVE_UNROLL
-    for (auto& row : sums) {
+    for (size_t p = 0; p < Panels; ++p) {
+      // As `finished_sum` and then the bias, since (sum + 0) + bias is sum + (bias + 0).
+      const F32 bias = block.bias ? load<F32>(block.bias + (panel + p) * kLanes) + zero : zero;
       GEMMSERVE_UNROLL
-      for (F32& sum : row) sum = sum == sum ? sum + zero : nan;  // as `finished_sum`
+      for (auto& row : sums) {
+        const F32 x = row[p] + bias;
+        row[p] = x == x ? x : nan;
+      }
     }
   }
   GEMMSERVE_UNROLL
@@ -145,7 +150,7 @@ __attribute__((noinline)) void multiply_tiles(const Block& block, size_t row, si
   const uint8_t* const b = block.b + panel * block.panel_stride;
   uint8_t* out = block.sums + row * block.sums_stride + panel * kVectorBytes;
   for (; count > 0; --count, a += Rows * block.a_stride, out += Rows * block.sums_stride) {
-    multiply_tile<Op, Rows, Panels>(block, a, b, out, ahead);
+    multiply_tile<Op, Rows, Panels>(block, a, b, out, panel, ahead);
   }
 }
 

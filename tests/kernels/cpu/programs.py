@@ -1,4 +1,4 @@
-"""One-step programs with given operands, whose outputs are the bare sums or uint8."""
+"""One-step programs with given operands, whose outputs are the bare sums, float32 or uint8."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tests.kernels.harness import Cache, Expectation, guarded
 
 def product(kind, x, weights, shape, stage=None, **fields):
     if stage:
-        output = Buffer(UINT8, shape)
+        output = Buffer(FLOAT32 if isinstance(stage, FloatStage) else UINT8, shape)
     elif x.dtype == FLOAT32:
         output, stage = Buffer(FLOAT32, shape), FloatStage()
     else:

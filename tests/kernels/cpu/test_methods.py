@@ -7,7 +7,7 @@ from gemmserve.kernels.buffers import UINT8, Buffer, Constant
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from gemmserve.kernels.program import Program
 from gemmserve.kernels.reference.fixed_point import rescale_by
-from gemmserve.kernels.stage import IntegerStage, QuantizedSum, Residual, Rule
+from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum, Residual, Rule
 from gemmserve.kernels.steps import Concat, Conv, Window
 from tests.kernels.cpu.programs import checked_kernel, conv, gaussian_bytes, gemm, product, run
 from tests.kernels.harness import Cache, Expectation
@@ -77,6 +77,20 @@ def test_borders_of_every_window(isa, size, stride, dtype, channels, rng):
         checked_kernel(CpuBackend(3, isa), conv(x, weights, stride, input_zero_point=7))
     else:
         case = conv(x, weights[:20] / dtype(7), stride)
+        assert "bordered" in checked_kernel(CpuBackend(3, isa), case)
+
+
+@each_isa
+@pytest.mark.parametrize("filters", [32, 80, 85])
+def test_a_bordered_bias_keeps_its_place_in_the_float_stage(isa, filters, rng):
+    """The kernel adds it, if it writes whole vectors and nothing comes before the bias."""
+    x = rng.standard_normal((2, 7, 130, 3), np.float32)
+    x[0, :3], x[1, 3, 3], x[1, 5, 9] = -1e-45, np.inf, np.nan  # the first makes sums of -0
+    weights = rng.uniform(0, 0.4, (filters, 3, 3, 3)).astype(np.float32)
+    bias = rng.standard_normal(filters, np.float32)
+    bias[-4:] = -0.0, 0.0, -np.inf, -np.nan
+    for fields in ({}, {"low": 0.0, "high": 1.0}, {"scale": np.full(filters, -3, np.float32)}):
+        case = conv(x, weights, stage=FloatStage(bias=Constant.of(bias), **fields))
         assert "bordered" in checked_kernel(CpuBackend(3, isa), case)
 
 
