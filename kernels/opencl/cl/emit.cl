@@ -156,19 +156,6 @@ INLINE void store_bytes(int4 words, StageBuffers b, Stage s, Rows rows, Columns 
   store_block(x, b.output, UINT8, s, rows, columns);
 }
 
-// Rows past the last repeat it.
-INLINE int4 load_row_scales(StageBuffers b, Stage s, Rows rows) {
-  if (s.form == FORM_ANY && !b.row_scales) return as_int(1.0f);
-  float at[4];
-  UNROLL for (int r = 0; r < 4; r++) at[r] = b.row_scales[rows.index + min(r, rows.count - 1)];
-  return as_int4((float4)(at[0], at[1], at[2], at[3]));
-}
-
-INLINE Block load_addend(StageBuffers b, Stage s, Rows rows, Columns columns) {
-  Block none = {{{0}}};
-  return adds_floats(b, s) ? load_block(b.addend, FLOAT32, s, rows, columns) : none;
-}
-
 INLINE void store_halves(Block x, StageBuffers b, Stage s, Rows rows, Columns columns) {
   if (!columns.is_vector) {
     EACH_OF_BLOCK(r, c) x.at[r][c] = pack_halves(as_float(x.at[r][c]), 0);
@@ -182,16 +169,25 @@ INLINE void store_halves(Block x, StageBuffers b, Stage s, Rows rows, Columns co
   }
 }
 
-// Takes centred sums through a float stage and into the output.
-INLINE void emit_floats(Block x, int4 row_scales, Block addend, StageBuffers b, Stage s, Rows rows,
-                        Columns columns) {
+// A float stage has three parts, so that its callers choose when to load the operands of each.
+INLINE void scale_floats(float y[4][4], const Block* x, int4 row_scales, Columns columns) {
   EACH_OF_BLOCK(r, c) {
     // Adding +0 turns -0 into +0.
-    float y = FLOAT_SUMS ? as_float(x.at[r][c]) + 0.0f : (float)x.at[r][c];
-    y *= as_float(element(row_scales, r)) * as_float(columns.at[c].multiplier);
-    if (adds_floats(b, s)) y += s.beta * as_float(addend.at[r][c]);
-    y = bound(y + as_float(columns.at[c].exponent), s.floor, s.ceiling);
-    x.at[r][c] = as_int(s.form == FORM_FLOAT16 ? y : canonical(y));
+    float sum = FLOAT_SUMS ? as_float(x->at[r][c]) + 0.0f : (float)x->at[r][c];
+    y[r][c] = sum * (as_float(element(row_scales, r)) * as_float(columns.at[c].multiplier));
+  }
+}
+
+INLINE void add_floats(float y[4][4], Block addend, Stage s) {
+  EACH_OF_BLOCK(r, c) y[r][c] += s.beta * as_float(addend.at[r][c]);
+}
+
+INLINE void finish_floats(float y[4][4], StageBuffers b, Stage s, Rows rows, Columns columns) {
+  if (b.bias || s.form != FORM_ANY) EACH_OF_BLOCK(r, c) y[r][c] += as_float(columns.at[c].exponent);
+  Block x;
+  EACH_OF_BLOCK(r, c) {
+    float bounded = bound(y[r][c], s.floor, s.ceiling);
+    x.at[r][c] = as_int(s.form == FORM_FLOAT16 ? bounded : canonical(bounded));
   }
   if (!FLOAT_SUMS && s.type == FLOAT16) {
     store_halves(x, b, s, rows, columns);
@@ -205,8 +201,13 @@ INLINE_ON_GPU void emit(Block x, int4 residual, StageBuffers b, Stage s, Rows ro
                         Columns columns) {
   if (!FLOAT_SUMS) centre(&x, b, rows, columns);
   if (FLOAT_SUMS || s.type >= FLOAT32) {
-    Block addend = load_addend(b, s, rows, columns);
-    emit_floats(x, load_row_scales(b, s, rows), addend, b, s, rows, columns);
+    float y[4][4];
+    int4 row_scales = as_int(1.0f);
+    if (b.row_scales) row_scales = load_up_to4(b.row_scales, rows.index, rows.count, FLOAT32);
+    scale_floats(y, &x, row_scales, columns);
+    // Loaded any earlier, it would cost the largest float tile registers that its sums need.
+    if (b.addend) add_floats(y, load_block(b.addend, FLOAT32, s, rows, columns), s);
+    finish_floats(y, b, s, rows, columns);
     return;
   }
   if (s.type == INT32) {

@@ -158,12 +158,21 @@ INLINE void load_slab_operands(int slab, Operands* o, StageBuffers b, Tile tile,
   classify(&columns, p.stage);
   b = from_slab(slab, b, p.stage);
   o->residuals[slab] = load_residual(b, p.stage, own_rows(tile, slab, p), columns);
-  o->addends[slab] = load_addend(b, p.stage, own_rows(tile, slab, p), columns);
+  if (p.stage.form == FORM_FLOAT32) {
+    o->addends[slab] = load_block(b.addend, FLOAT32, p.stage, own_rows(tile, slab, p), columns);
+  }
+}
+
+// Rows past the last repeat it.
+INLINE int4 load_row_scales(StageBuffers b, Rows rows) {
+  float at[4];
+  UNROLL for (int r = 0; r < 4; r++) at[r] = b.row_scales[rows.index + min(r, rows.count - 1)];
+  return as_int4((float4)(at[0], at[1], at[2], at[3]));
 }
 
 INLINE void load_first_operands(Operands* o, StageBuffers b, Tile tile, Product p) {
   bool is_float = p.stage.form >= FORM_FLOAT16;
-  if (is_float) o->row_scales = load_row_scales(b, p.stage, rows_at(tile, lane() / 8 * 4, p));
+  if (is_float) o->row_scales = load_row_scales(b, rows_at(tile, lane() / 8 * 4, p));
   EACH_SLAB(i, if (!is_float || i < FLOAT_SLABS_AHEAD) load_slab_operands(i, o, b, tile, p))
 }
 
@@ -180,7 +189,10 @@ INLINE void emit_slab(int slab, const Sums* sums, Operands* o, local uint4* memo
     return;
   }
   centre(&block, moved, rows, columns);
-  emit_floats(block, o->row_scales, o->addends[slab], moved, p.stage, rows, columns);
+  float y[4][4];
+  scale_floats(y, &block, o->row_scales, columns);
+  if (p.stage.form == FORM_FLOAT32) add_floats(y, o->addends[slab], p.stage);
+  finish_floats(y, moved, p.stage, rows, columns);
   if (slab + FLOAT_SLABS_AHEAD < SLABS) load_slab_operands(slab + FLOAT_SLABS_AHEAD, o, b, tile, p);
 }
 

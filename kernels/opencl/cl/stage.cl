@@ -62,6 +62,7 @@ INLINE void assume_form(int form, StageBuffers* b, Stage* s) {
   b->row_zero_points = b->row_sums = 0, b->table = 0;
   if (form >= FORM_FLOAT16) {  // a transformer's, of which the second has an addend
     b->sum_bias = 0;
+    if (form == FORM_FLOAT16) b->addend = 0;
     s->type = form == FORM_FLOAT16 ? FLOAT16 : FLOAT32;
     s->has_residual = false, s->beta = 1, s->floor = -INFINITY, s->ceiling = INFINITY;
     return;
@@ -157,10 +158,6 @@ INLINE Columns load_columns(StageBuffers b, Stage s, Columns columns) {
 INLINE void shift_rows(Block* x, int4 last) {
   UNROLL for (int r = 0; r < 3; r++) set_row(x, r, row_of(x, r + 1));
   set_row(x, 3, last);
-}
-
-INLINE bool adds_floats(StageBuffers b, Stage s) {
-  return s.form == FORM_ANY ? s.type == FLOAT32 && b.addend : s.form == FORM_FLOAT32;
 }
 
 INLINE Block load_block(global const void* data, int type, Stage s, Rows rows, Columns columns) {
