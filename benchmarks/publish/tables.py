@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 
-from benchmarks.publish.cases import ISAS, Case, load
+from benchmarks.publish.cases import ISAS, Case, load, text_runs
 
 Rows = Iterator[Iterable[str]]
 
@@ -41,6 +41,38 @@ def _mean(cases: dict[str, Case]) -> str:
 
 def _spread(extras: list[float]) -> str:
     return f"{statistics.median(extras):z.0%} · {max(extras):.0%}"
+
+
+def text() -> Rows:
+    runs = text_runs()
+    titles = list(next(iter(runs.values())))
+    yield "Instruction set", "Threads", *titles, "Geometric mean", "Over peers of any fidelity"
+    for (isa, count), cases in runs.items():
+        cells = (
+            f"{_times(case['over_faithful'])} · {case['contenders']['gemmserve']['us']:.0f}"
+            for case in map(cases.__getitem__, titles)
+        )
+        means = (
+            _times(statistics.geometric_mean(case[ratio] for case in cases.values()))
+            for ratio in ("over_faithful", "over_any")
+        )
+        yield ISAS[isa], str(count), *cells, *means
+
+
+def text_peers() -> Rows:
+    """Fidelity is that with VNNI, where no peer's sums saturate."""
+    runs = {isa: cases for (isa, count), cases in text_runs().items() if count == 1}
+    speeds = (f"{ISAS[isa]}, µs" for isa in runs)
+    yield "Model", "Library", *speeds, "Mean · worst cosine", "Bytes change with the batch"
+    for model in "MiniLM", "MPNet":
+        found = {isa: cases[f"{model}, passages"]["contenders"] for isa, cases in runs.items()}
+        everyone = {name: one for each in found.values() for name, one in each.items()}
+        for row, (name, one) in enumerate((everyone | found["avx512_vnni"]).items()):
+            times = (f"{each[name]['us']:.0f}" if name in each else "" for each in found.values())
+            losses = (one[key] for key in ("mean_loss", "worst_loss") if one[key] is not None)
+            cosines = " · ".join(f"{1 - loss:.5f}" for loss in losses) or "not measured"
+            cosines += "" if one["faithful"] else ", not faithful"
+            yield model * (row == 0), name, *times, cosines, "yes" if one["changes"] else "no"
 
 
 def int8() -> Rows:
@@ -126,7 +158,19 @@ def gpu() -> Rows:
 
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
-    for table in (int8, other_weights, rules, threads, float32, models, operators, wire, gpu)
+    for table in (
+        text,
+        text_peers,
+        int8,
+        other_weights,
+        rules,
+        threads,
+        float32,
+        models,
+        operators,
+        wire,
+        gpu,
+    )
 }
 
 
