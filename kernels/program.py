@@ -78,7 +78,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Arena:
+class ArenaLayout:
     """One block that holds all intermediates; those not alive together share its bytes."""
 
     nbytes: int
@@ -92,7 +92,7 @@ class _Lifetime:
     last: int
 
 
-def plan_arena(program: Program, alignment: int = 64, *, overwrite: bool = False) -> Arena:
+def plan_arena(program: Program, alignment: int = 64, *, overwrite: bool = False) -> ArenaLayout:
     """Places the largest intermediates first, each in the lowest gap that is free all its life.
 
     `overwrite` is for a backend whose products can write over their residuals.
@@ -112,7 +112,7 @@ def plan_arena(program: Program, alignment: int = 64, *, overwrite: bool = False
         placed[:, count] = life.first, life.last, offset, offset + life.nbytes
     for heir, addend in heirs.items():
         offsets[heir] = offsets[addend]
-    return Arena(int(placed[3].max(initial=0)), offsets)
+    return ArenaLayout(int(placed[3].max(initial=0)), offsets)
 
 
 def _overwrite_residuals(

@@ -288,7 +288,7 @@ class Softmax(Reduction):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Pool(Reduction):
+class WindowPool(Reduction):
     """NHWC → NHWC of the same type, float32 or 8-bit. Padding takes no part."""
 
     window: Window
@@ -299,12 +299,12 @@ class Pool(Reduction):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MaxPool(Pool):
+class MaxPool(WindowPool):
     """`best = x > best ? x : best` over the taps in row order, from the type's least or -inf."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AveragePool(Pool):
+class AveragePool(WindowPool):
     """`f32(f32(sum)·factor)`. Float32 taps are added to 0 one by one, in row order.
 
     8-bit taps lose `input_zero_point` first; the result rounds to even, gains

@@ -50,7 +50,7 @@ _ROWS = (
     _Rows(steps.Reduce, _IN_OUT),
     _Rows(steps.TopK, (*_IN_OUT, "indices")),
     _Rows(steps.Softmax, _IN_OUT),
-    _Rows(steps.Pool, _IN_OUT),
+    _Rows(steps.WindowPool, _IN_OUT),
     _Rows(steps.Lstm, ("gate_inputs", "output", *_STATES), (1,)),
     _Rows(transformers.Gather, ("indices", "output")),
     _Rows(transformers.CumulativeSum, _IN_OUT),

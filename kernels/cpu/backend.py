@@ -15,7 +15,9 @@ _BYTES_PER_STEP = 512  # about what a step's C++ object takes
 
 
 class CpuExecutable:
-    def __init__(self, program: Program, cache: WeightCache, pool: _native.Pool, isa: str) -> None:
+    def __init__(
+        self, program: Program, cache: WeightCache, pool: _native.ThreadPool, isa: str
+    ) -> None:
         layout = Layout(program, cache)
         self._native = _native.Executable(pool, isa, layout)
         self.kernels = tuple(
@@ -50,7 +52,7 @@ class CpuBackend:
         self.threads = default_threads() if threads is None else threads
         if self.threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
-        self._pool = _native.Pool(self.threads)
+        self._pool = _native.ThreadPool(self.threads)
 
     def refusal(self, program: Program) -> str | None:
         return None

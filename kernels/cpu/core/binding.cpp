@@ -127,7 +127,7 @@ class Signature {
 class Executable {
  public:
   // `layout` is a Layout of kernels/cpu/fields.py.
-  Executable(std::shared_ptr<Pool> pool, const std::string& isa, nb::handle layout)
+  Executable(std::shared_ptr<ThreadPool> pool, const std::string& isa, nb::handle layout)
       : program_(std::move(pool), nb::cast<std::vector<size_t>>(layout.attr("arena_sizes"))),
         isa_(find_isa(isa)),
         held_(layout.attr("held")),
@@ -273,16 +273,16 @@ NB_MODULE(_native, module) {
   nb::class_<Memory>(module, "Memory", nb::is_weak_referenceable())
       .def_prop_ro("nbytes", &Memory::size);
 
-  nb::class_<Pool>(module, "Pool")
+  nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<size_t>())
-      .def("close", &Pool::close, nb::call_guard<nb::gil_scoped_release>());
+      .def("close", &ThreadPool::close, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Signature>(module, "Signature")
       .def(nb::init<nb::iterable, nb::iterable>())
       .def("match", &Signature::match);
 
   nb::class_<Executable>(module, "Executable")
-      .def(nb::init<std::shared_ptr<Pool>, const std::string&, nb::handle>())
+      .def(nb::init<std::shared_ptr<ThreadPool>, const std::string&, nb::handle>())
       .def("add_step", &Executable::add_step)
       .def("run",
            [](const Executable& self, nb::handle inputs) { return self.run(inputs, {}, nullptr); })

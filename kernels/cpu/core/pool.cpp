@@ -75,7 +75,7 @@ struct alignas(kCacheLine) Worker {
 }  // namespace
 
 struct Job {
-  Pool::State& pool;
+  ThreadPool::State& pool;
   Callback<void(Tasks&)> work;
   StopFlag stop;
   Member* members;
@@ -94,7 +94,7 @@ struct Job {
   }
 };
 
-struct Pool::State {
+struct ThreadPool::State {
   explicit State(size_t threads) : workers(threads - 1), free_slots(threads) {}
 
   // Takes as many as are free, up to `wanted`.
@@ -161,7 +161,7 @@ bool Tasks::claim(size_t& task, bool backwards) {
   return false;
 }
 
-Pool::Pool(size_t threads) : state_(new State(threads)) {
+ThreadPool::ThreadPool(size_t threads) : state_(new State(threads)) {
   try {
     for (Worker& worker : state_->workers) {
       worker.thread = std::thread(&State::serve, state_, std::ref(worker));
@@ -173,13 +173,13 @@ Pool::Pool(size_t threads) : state_(new State(threads)) {
   }
 }
 
-Pool::~Pool() {
+ThreadPool::~ThreadPool() {
   close();
   // A forked child has the workers' records but not the workers, and must leave them alone.
   if (state_->process == getpid()) delete state_;
 }
 
-void Pool::close() {
+void ThreadPool::close() {
   if (state_->closed.exchange(true) || state_->process != getpid()) return;
   for (Worker& worker : state_->workers) worker.wake_up();
   for (Worker& worker : state_->workers) {
@@ -187,7 +187,7 @@ void Pool::close() {
   }
 }
 
-Threads::Threads(Pool& pool, StopFlag stop) : pool_(*pool.state_), stop_(stop) {
+Threads::Threads(ThreadPool& pool, StopFlag stop) : pool_(*pool.state_), stop_(stop) {
   ++pool_.callers;
   --pool_.free_slots;
 }

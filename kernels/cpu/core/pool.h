@@ -76,12 +76,12 @@ class Tasks {
   size_t progress_ = 0;  // tasks done alone, or else runs found empty
 };
 
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(size_t threads);
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  ~Pool();
+  explicit ThreadPool(size_t threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
 
   // Ends the workers. Callers then work alone.
   void close();
@@ -100,7 +100,7 @@ class Threads {
   // About a millisecond. Longer work is cut into tasks even for one thread, so that it can stop.
   static constexpr size_t kLongestTask = 2'000'000;  // in cycles
 
-  Threads(Pool& pool, StopFlag stop);
+  Threads(ThreadPool& pool, StopFlag stop);
   Threads(const Threads&) = delete;
   Threads& operator=(const Threads&) = delete;
   ~Threads();
@@ -126,7 +126,7 @@ class Threads {
   }
 
  private:
-  Pool::State& pool_;
+  ThreadPool::State& pool_;
   const StopFlag stop_;
 };
 

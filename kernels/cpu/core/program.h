@@ -11,7 +11,7 @@ namespace gemmserve {
 class Program {
  public:
   // Each extent has an arena for its intermediates, which shrinks with it.
-  Program(std::shared_ptr<Pool> pool, std::vector<size_t> arena_sizes)
+  Program(std::shared_ptr<ThreadPool> pool, std::vector<size_t> arena_sizes)
       : pool_(std::move(pool)), arena_sizes_(std::move(arena_sizes)) {}
 
   void add(std::unique_ptr<Step> step);
@@ -28,7 +28,7 @@ class Program {
     Ahead afterwards;
   };
 
-  std::shared_ptr<Pool> pool_;
+  std::shared_ptr<ThreadPool> pool_;
   std::vector<size_t> arena_sizes_;  // for a count of 1
   std::vector<Entry> steps_;
   size_t weight_bytes_ = 0, most_weight_bytes_ = 0;  // of all steps, and of one

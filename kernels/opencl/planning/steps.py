@@ -222,7 +222,10 @@ def _top_k(builder: ScheduleBuilder, step: steps.TopK) -> None:
 
 
 def _pool(
-    builder: ScheduleBuilder, step: steps.Pool, factors: Array | None = None, **zero_points: int
+    builder: ScheduleBuilder,
+    step: steps.WindowPool,
+    factors: Array | None = None,
+    **zero_points: int,
 ) -> None:
     images, height, width, channels = step.output.shape
     low, high = type_range(step.output.dtype)
