@@ -22,6 +22,7 @@ def build(folder: Path, converted: Path, threads: int) -> Embed:
     peer = llama_cpp.Llama(
         str(path),
         embedding=True,
+        flash_attn=True,
         n_threads=threads,
         n_threads_batch=threads,
         verbose=False,
