@@ -15,7 +15,9 @@ import pytest
 )
 def test_it_reaches_new_code_and_finds_no_fault(tmp_path):
     flags = ["-seed=1", "-runs=1000", f"-artifact_prefix={tmp_path}/"]
-    command = [sys.executable, "-m", "tests.fuzz", "all", tmp_path, *flags]
+    # A direct child inherits this process's peak memory, which libFuzzer would take for its own.
+    shell = ["sh", "-c", '"$@"; exit', "sh"]
+    command = [*shell, sys.executable, "-m", "tests.fuzz", "all", tmp_path, *flags]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-4000:]
     first, *_, last = map(int, re.findall(r"cov: (\d+)", run.stderr))
