@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from gemmserve.engine.api.weights import WeightsInfo, append_rows, store_weights
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
 from gemmserve.engine.store.catalog import check_name
+from gemmserve.engine.store.condition import Condition
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors.dtypes import DTYPES
 from gemmserve.engine.tensors.operands import lower_keys, read_tensor
@@ -90,10 +91,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     async def put_weights(exchange: Exchange, name: Name) -> Reply:
         """Stores a JSON tensor, a `.npy` file, or a safetensors file as a group."""
         call = exchange.counted_as("weights")
-        check_name(name)
-        query = _read_query(exchange.query_params.multi_items())
-        condition = etags.condition_of(exchange)
-        _check_stated_format(exchange)
+        query, condition = _read_head(exchange, name)
         check = partial(_check_format, exchange)
         async with uploads.receive(exchange, core.store.incoming, check) as upload:
             work = await _reserve(call, upload, "quantize" in query)
@@ -116,10 +114,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     async def append_weights(exchange: Exchange, name: Name) -> Reply:
         """Adds rows after the stored ones. Floats that join int8 rows are quantized."""
         call = exchange.counted_as("weights")
-        check_name(name)
-        query = _read_query(exchange.query_params.multi_items())
-        condition = etags.condition_of(exchange)
-        _check_stated_format(exchange)
+        query, condition = _read_head(exchange, name)
         check = partial(_check_format, exchange)
         async with uploads.receive(exchange, core.store.incoming, check) as upload:
             work = await _reserve(call, upload, quantized=True)
@@ -165,6 +160,15 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         await call.offload(Work.STORE, partial(catalog.delete, name, etags.condition_of(exchange)))
         log.info("weights were deleted", extra={"weights": name})
         return json_reply({"name": name})
+
+
+def _read_head(exchange: Exchange, name: str) -> tuple[dict[str, Any], Condition | None]:
+    """Makes every check of an upload that needs no body, and gives its query and condition."""
+    check_name(name)
+    query = _read_query(exchange.query_params.multi_items())
+    condition = etags.condition_of(exchange)
+    _check_stated_format(exchange)
+    return query, condition
 
 
 def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
