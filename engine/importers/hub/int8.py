@@ -47,13 +47,14 @@ def add_int8_weights(graph: Graph, powers: Mapping[str, Array], backend: Backend
 def with_int8(graph: Graph, products: Collection[str]) -> Graph:
     """A copy in which these products are int8, and pass float16 among them where they can."""
     bridges = _bridges(graph, products)
+    gelus = {name: node for name, node in bridges.items() if node.operation == _GELU}
     halves = {name for node in bridges.values() for name in _rows_read(node)}
 
     def quantized(node: Node) -> Node:
         x, _, bias, residual = node.inputs
-        before, gate = bridges.get(x), ""
-        if gelu := before is not None and before.operation == _GELU:
-            x, gate = bridges[x].input(0), bridges[x].input(1)
+        gelu, gate = x in gelus, ""
+        if gelu:
+            x, gate = gelus[x].input(0), gelus[x].input(1)
         weights, scale, balance = (f"{node.output}.{name}" for name in _PARTS)
         return replace(
             node,
@@ -64,7 +65,7 @@ def with_int8(graph: Graph, products: Collection[str]) -> Graph:
     nodes = [
         quantized(node) if node.output in products else node
         for node in graph.nodes
-        if not (node.output in bridges and node.operation == _GELU)
+        if node.output not in gelus
     ]
     return replace(graph, nodes=nodes, constants=dict(graph.constants))
 
