@@ -97,7 +97,7 @@ def test_the_page_on_text_models(local, tmp_path, monkeypatch, capsys):
 
 def test_no_page_has_snippets_that_nothing_runs():
     runs = {
-        "```python": {"README.md", "python.md", "models.md", "qlstm.md", "text.md"},
+        "```python": {"README.md", "python.md", "models.md", "qlstm.md", "text.md", "triton.md"},
         "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md", "text.md"},
     }
     for mark, pages in runs.items():
@@ -151,3 +151,18 @@ def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
     curl_commands("docs/models.md", server)
     assert np.array_equal(np.load("logits.npy")[:1], names["logits"])
     assert not [op for op in ONNX_OPERATORS if f"`{op.split('.')[-1]}`" not in text]
+
+
+def test_the_page_on_triton(local, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    net.inputs.clear()
+    net.linear(net.Flatten(net.GlobalAveragePool(net.input("image", ("n", 3, 224, 224)))), 3, 1000)
+    model = onnx.shape_inference.infer_shapes(net.model())
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "logits"
+    np.save("images.npy", net.normal(2, 3, 224, 224))
+    code = "".join(snippets("docs/triton.md", "python"))
+    with serving(tmp_path / "store") as served:
+        served.client.models.put("resnet", model.SerializeToString())
+        exec(code.replace("localhost:8000", served.url.removeprefix("http://")), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
