@@ -17,7 +17,7 @@ target_link_libraries(_native PRIVATE settings Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION gemmserve/kernels/cpu)
 
 # These are written once and compiled for each SIMD layer, in that layer's namespace.
-file(GLOB layered_sources CONFIGURE_DEPENDS products/*.cpp steps/*.cpp)
+file(GLOB layered_sources CONFIGURE_DEPENDS json/*.cpp products/*.cpp steps/*.cpp)
 
 # Builds NAME/*.cpp with the flags that follow, if the compiler knows them. An instruction set
 # that is its own LAYER has a NAME/simd.h, and gets a copy of the layered sources.

@@ -1,6 +1,11 @@
 """The CPU backend: C++ kernels, picked at run time for the processor. See docs/cpu.md."""
 
-from gemmserve.kernels.cpu._native import Signature, available_isas, default_float_mode
+from gemmserve.kernels.cpu._native import (
+    Signature,
+    available_isas,
+    default_float_mode,
+    floats_as_json,
+)
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.host import default_threads, processor_name
 
@@ -11,5 +16,6 @@ __all__ = [
     "available_isas",
     "default_float_mode",
     "default_threads",
+    "floats_as_json",
     "processor_name",
 ]

@@ -23,6 +23,7 @@ from gemmserve.engine.tensors.arrays import Literal
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import MAX_RANK, Tensor, description_of
 from gemmserve.kernels.buffers import FLOAT32, Array
+from gemmserve.kernels.cpu import floats_as_json
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList
 
@@ -42,9 +43,6 @@ _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their m
 _PARSED_AT_MOST = long_lists.LARGE  # bytes at once
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
 _WRITTEN_AT_ONCE = 1 << 16  # elements, so that other threads get their turn
-# Most readers parse a number as float64 and then narrow it. Rounded twice like that, the shortest
-# text of this one float32 gives its neighbour, so it gets another digit.
-_MISREAD, _SHORTEST, _LONGER = np.float32(7.0385307e-26), b"7.038531e-26", b"7.0385307e-26"
 
 
 def dumps(value: object) -> bytes:
@@ -77,17 +75,8 @@ def encode_array(array: Array) -> Iterator[Bytes]:
 
 
 def _write(array: Array) -> bytes:
-    text = dumps(np.require(array, requirements=("C", "A")) if array.ndim else array[()])
-    if array.dtype != FLOAT32:
-        return text
-    if (np.abs(array) == _MISREAD).any():
-        text = text.replace(_SHORTEST, _LONGER)
-    if not (others := array[~np.isfinite(array)]).size:
-        return text
-    # orjson has written each of these as null.
-    infinities = np.where(others > 0, b'"Infinity"', b'"-Infinity"')
-    words = np.where(np.isnan(others), b'"NaN"', infinities)
-    return text.replace(b"null", b"%b") % tuple(words.tolist())
+    dense = np.require(array, requirements=("C", "A", "E"))
+    return floats_as_json(dense) if array.dtype == FLOAT32 else dumps(dense[()])
 
 
 def decode(

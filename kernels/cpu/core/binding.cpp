@@ -18,6 +18,7 @@ namespace {
 
 // From this size on malloc maps and unmaps, and every page of a new output would fault.
 constexpr size_t kRecycledOutput = 64 << 10;
+constexpr size_t kFewFloats = 1 << 14;
 
 // Valid while the array lives, since NumPy does not move the data of one that is referenced.
 uintptr_t address_of(nb::handle array, size_t* size = nullptr) {
@@ -231,6 +232,26 @@ class Executable {
   std::vector<Output> outputs_;
 };
 
+nb::bytes floats_as_json(nb::handle array, const std::string& isa) {
+  WriteFloats* const write = find_isa(isa).write_floats;
+  size_t size;
+  const auto* values = reinterpret_cast<const float*>(address_of(array, &size));
+  const size_t count = nb::cast<size_t>(array.attr("size"));
+  if (Py_TYPE(array.ptr()) != numpy::ndarray() || !count || size != count * sizeof(float)) {
+    throw std::invalid_argument("it takes an array of float32 that is not empty");
+  }
+  const numpy::Fields& fields = numpy::fields(array);
+  const Scratch scratch((count + 1) * (kTextPerFloat + 2 * fields.rank));
+  char *text = scratch.data<char>(), *end;
+  {
+    std::optional<nb::gil_scoped_release> released;  // taking it back can take longer than a few
+    if (count > kFewFloats) released.emplace();
+    const DefaultFloatMode mode;
+    end = write(values, count, fields.shape, fields.rank, text);
+  }
+  return nb::bytes(text, end - text);
+}
+
 // A context manager. Its scope is one `with` statement.
 struct FloatModeScope {
   std::optional<DefaultFloatMode> mode;
@@ -263,6 +284,8 @@ NB_MODULE(_native, module) {
     for (const Isa& isa : available_isas()) names.emplace_back(isa.name);
     return names;
   });
+  module.def("floats_as_json", floats_as_json, nb::arg("array"),
+             nb::arg("isa") = available_isas().front().name);
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<FloatModeScope>(module, "default_float_mode")

@@ -143,10 +143,19 @@ struct Isa;
 // Returns a new step of the kind that the Python class `kind` describes, or null.
 using MakeStep = Step*(const char* kind, const Fields& fields, const Isa& isa);
 
+// Writes floats as JSON's nested lists, and returns the end. Each reads back as the same float,
+// also by way of a double. It touches at most kTextPerFloat + 2·rank bytes for each, and for one
+// more.
+using WriteFloats = char*(const float* values, size_t count, const std::ptrdiff_t* shape, int rank,
+                          char* out);
+inline constexpr size_t kTextPerFloat = 17;
+
 struct Isa {
   const char* name;
   const MatrixKernels& kernels;
-  MakeStep* make_step;  // of its SIMD layer
+  // Of its SIMD layer
+  MakeStep* make_step;
+  WriteFloats* write_floats;
 };
 
 // Those that were built and that this CPU runs, best first.

@@ -10,6 +10,7 @@ from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError
+from gemmserve.kernels.cpu import available_isas, floats_as_json
 from gemmserve.service.wire import json as wire_json
 
 
@@ -17,7 +18,8 @@ def written(array):
     return b"".join(wire_json.encode_array(array))
 
 
-def test_floats_read_back_bit_for_bit_through_float64():
+@pytest.mark.parametrize("isa", available_isas())
+def test_floats_read_back_bit_for_bit_through_float64(isa):
     edges = (np.arange(256)[:, None] << 23) + [-1, 0, 1]
     tens = (10.0 ** np.arange(-45, 39)).astype(np.float32).view(np.int32)[:, None] + [-1, 0, 1]
     rounded_twice = [0x15AE43FD, 0x95AE43FD, 0x15AE43FE]
@@ -25,7 +27,8 @@ def test_floats_read_back_bit_for_bit_through_float64():
     bits = np.concatenate([edges.ravel(), tens.ravel(), rounded_twice, drawn])
     values = bits.astype(np.uint32).view(np.float32)
     values = values[np.isfinite(values)]
-    assert np.array(json.loads(written(values)), np.float32).tobytes() == values.tobytes()
+    assert (text := floats_as_json(values, isa)) == written(values)
+    assert np.array(json.loads(text), np.float32).tobytes() == values.tobytes()
 
 
 def test_floats_are_short_and_non_finite_ones_are_strings():
