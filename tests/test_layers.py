@@ -16,9 +16,9 @@ LAYERS = {
     "": "kernels engine service",
     "kernels": "host|buffers stage steps transformer_steps program backend reference cpu|opencl",
     "kernels/opencl": "source runtime planning tuning backend",
-    "engine": "errors|settings tensors store compile ops graph text importers runtime api",
+    "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
     "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",
-    "engine/importers": "options|bundles|download formats onnx|hub sources",
+    "engine/importers": "options|bundles|download formats saved onnx|hub image_options sources",
     "service": "logs|settings wire client|pipeline http app server|ray_serve cli",
 }
 
@@ -33,6 +33,7 @@ HOMES = {
     "pydantic": ("engine", "service"),
     "pyopencl": ("kernels/opencl",),
     "onnx": ("engine/importers/onnx",),
+    "PIL": ("engine/images",),
     "obstore": ("engine/store",),
 }
 

@@ -14,6 +14,7 @@ from gemmserve.engine.compile.operator import Lowered, Operand, Operator
 from gemmserve.engine.errors import GemmserveError, invalid, suggest
 from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
 from gemmserve.engine.graph.refusals import quoted
+from gemmserve.engine.images.front import ModelWithImages
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
@@ -55,6 +56,8 @@ class Infer(Operator):
         model = open_model(record, builder.limits)
         names = list(model.graph.outputs) if self.outputs is None else self.outputs
         check_count("outputs", len(names))
+        if isinstance(model, ModelWithImages) and model.pixels in self.inputs:
+            model = model.of_pixels
         for name in names:
             if name not in model.tensor_names:
                 cure = suggest(name, model.graph.outputs)

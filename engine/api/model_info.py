@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.images.card import ImageCard
 from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import Shape
 
@@ -28,3 +29,4 @@ class ModelInfo:
     device: str | None = None
     steps: tuple[StepInfo, ...] = ()
     text: TextCard | None = None  # of a text model, which has no inputs or outputs by name
+    image: ImageCard | None = None  # of a model that takes images too

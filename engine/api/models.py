@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Unpack
 
 from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.api.model_info import ModelInfo, StepInfo
@@ -12,9 +14,10 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, held
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.importers import bundles
+from gemmserve.engine.images.front import ModelWithImages
+from gemmserve.engine.importers import bundles, saved
 from gemmserve.engine.importers.formats import import_model, open_model
-from gemmserve.engine.importers.options import ImportOptions, Precision
+from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_members
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
@@ -50,19 +53,18 @@ class Models:
         name: str,
         model: ModelSource,
         *,
-        precision: Precision = "auto",
-        truncate: bool = False,
         if_match: str | None = None,
         if_none_match: str | None = None,
+        **options: Unpack[ImportFields],
     ) -> str:
         """Stores a model, and returns its digest.
 
-        It is a text model's hub id or folder, or an ONNX file's path or bytes.
+        It is a hub id or a folder, or a file's path or bytes. The options are the flags of `push`.
         A model that cannot run is refused, and the name keeps what it had.
         """
         check_name(name)
         condition = read_condition(if_match, if_none_match)
-        members = model_members(model, ImportOptions(precision, truncate))
+        members = model_members(model, ImportOptions.of(options))
         return self._store(name, members, condition).digest
 
     def get(self, name: str) -> bytes:
@@ -94,8 +96,11 @@ class Models:
         self, name: str, members: dict[str, Array], condition: Condition | None
     ) -> ModelInfo:
         constants = {key: held(array) for key, array in members.items()}
-        with default_float_mode():
+        checking = saved.refusing_damage if saved.GRAPH in members else nullcontext
+        with default_float_mode(), checking():
             model = import_model(constants, self._settings)
+            if isinstance(model, ModelWithImages):
+                model.check()
             if CARD in members:
                 check_text_model(constants, model, self._settings)
                 info = _text_signature(name, "", parse_card(members[CARD].tobytes()))
@@ -148,5 +153,6 @@ def _text_signature(name: str, digest: str, card: TextCard) -> ModelInfo:
 
 
 def _tensor_signature(name: str, digest: str, model: Model) -> ModelInfo:
-    interface = model.interface
-    return ModelInfo(name, digest, dict(model.graph.inputs), interface.outputs, interface.batched)
+    inputs, interface = dict(model.graph.inputs), model.interface
+    card = model.card if isinstance(model, ModelWithImages) else None
+    return ModelInfo(name, digest, inputs, interface.outputs, interface.batched, image=card)

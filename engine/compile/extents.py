@@ -106,7 +106,20 @@ def _follow(step: Step, extents: dict[object, Extent], readers: Mapping[object, 
         for buffer in counted:
             unexplained.remove(buffer)
         extents.update({buffer.memory: extent for buffer in buffers})
+    if isinstance(step, transformers.Attention) and isinstance(step.ends, Constant):
+        return not unexplained and _follow_even_ends(step, step.ends, extents)
     return not unexplained and written <= extents.keys()
+
+
+def _follow_even_ends(
+    step: transformers.Attention, ends: Constant, extents: dict[object, Extent]
+) -> bool:
+    """If all sequences have one length, the first few ends are those of fewer sequences."""
+    extent = extents.get(step.output.memory)
+    if extent is None or ends.size % extent.capacity:
+        return False
+    extents[ends.memory] = extent
+    return bool((np.diff(ends.load(), prepend=0) == step.input.shape[0] // ends.size).all())
 
 
 def _has_equal_rows(buffer: Buffer, extent: Extent) -> bool:

@@ -13,7 +13,10 @@ from gemmserve.engine.errors import GemmserveError, shorten
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/?(?:@(\S+))?", re.ASCII)
 _FILE_ENDINGS = (".onnx", ".safetensors", ".npy", ".json", ".tflite", ".bin", ".pt")
 # Each is wanted at the top, and in the folders of numbered modules such as 1_Pooling.
-_SETTINGS = ("config.json", "adapter_config.json", "modules.json", "sentence_*_config.json")
+_SETTINGS = (
+    *("config.json", "adapter_config.json", "modules.json", "sentence_*_config.json"),
+    "preprocessor_config.json",
+)
 _SETTINGS_AND_DATA = (
     *_SETTINGS,
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),

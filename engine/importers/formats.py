@@ -1,7 +1,8 @@
 """The importers. Each is loaded when a model first needs it, so that an idle server stays small.
 
 A stored model is named tensors, its members. A model of one file has the single member `ALONE`,
-which holds that file's bytes. Any other has the member `FORMAT`, which names its importer.
+which holds that file's bytes. Any other has the member `FORMAT`, which names its importer. If such
+a file has other members beside it, it is `model.FORMAT`.
 """
 
 from __future__ import annotations
@@ -12,24 +13,32 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from gemmserve.engine.errors import GemmserveError, shorten
-from gemmserve.engine.graph.graph import Graph, lazy
+from gemmserve.engine.graph.graph import Graph, held, lazy
 from gemmserve.engine.graph.model import Model
 from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.images.front import ModelWithImages
+from gemmserve.engine.images.stored import image_card
 from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import ALONE, Record
-from gemmserve.kernels.buffers import Array, Constant
+from gemmserve.kernels.buffers import UINT8, Array, Constant
 
 FORMAT = "format"
-IMPORTERS = {"onnx": "gemmserve.engine.importers.onnx", "text": "gemmserve.engine.importers.hub"}
+IMPORTERS = {
+    "graph": "gemmserve.engine.importers.saved",
+    "onnx": "gemmserve.engine.importers.onnx",
+    "text": "gemmserve.engine.importers.hub",
+}
 
 _LONGEST_FORMAT = 64
 _importing = threading.Lock()
 
 
 class Importer(Protocol):
-    """A module of IMPORTERS."""
+    """A module of IMPORTERS. That of our own graphs has no files to collect."""
 
     def collect(self, path: Path, options: ImportOptions) -> dict[str, Array]:
         """The members to store. It runs on the side of the model's owner, and may open files."""
@@ -44,8 +53,24 @@ def importer(name: str) -> Importer:
     return import_module(IMPORTERS[name])
 
 
+def read_graph(members: Mapping[str, Constant]) -> Graph:
+    """As its importer gives it: before any pass, and without preprocessing."""
+    name = _format_of(members)
+    file = members.get(f"model.{name}")
+    return importer(name).read({**members, ALONE: file} if file else members)
+
+
 def import_model(members: Mapping[str, Constant], limits: EngineSettings) -> Model:
-    return Model(importer(_format_of(members)).read(members), limits)
+    graph, card = read_graph(members), image_card(members)
+    return ModelWithImages(graph, card, limits) if card else Model(graph, limits)
+
+
+def as_bundle(members: dict[str, Array]) -> dict[str, Array]:
+    """The same model in a form to which members can be added."""
+    if ALONE not in members:
+        return members
+    name = _format_of({ALONE: held(members[ALONE])})
+    return {FORMAT: np.frombuffer(name.encode(), UINT8), f"model.{name}": members[ALONE]}
 
 
 def open_model(record: Record, limits: EngineSettings) -> Model:

@@ -12,7 +12,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.download import download, hub_id_of
 from gemmserve.engine.importers.formats import importer
-from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.options import IMAGE_OPTIONS, ImportOptions
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.kernels.buffers import UINT8, Array
 
@@ -24,6 +24,15 @@ _DEFAULTS = ImportOptions()
 
 def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> dict[str, Array]:
     """All that is to be stored. Only a path or a hub id brings along other files."""
+    members = _collect(source, options)
+    if options.given(IMAGE_OPTIONS):
+        from gemmserve.engine.importers.image_options import with_image_card  # see formats.py
+
+        members = with_image_card(members, options)
+    return members
+
+
+def _collect(source: ModelSource, options: ImportOptions) -> dict[str, Array]:
     if isinstance(source, bytes | bytearray | memoryview):
         _refuse_options(options)
         return bundles.unpack(source)
@@ -31,9 +40,9 @@ def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> di
         forms = "a hub id, a model's folder, or an ONNX file's path or bytes"
         raise invalid("model", f"must be {forms}; save or export it first")
     if hub_id := hub_id_of(source):
-        from gemmserve.engine.importers.hub.convert import read_settings  # see formats.py
+        from gemmserve.engine.importers.hub import check_settings  # see formats.py
 
-        path = download(hub_id, read_settings)
+        path = download(hub_id, check_settings)
         options = replace(options, source=hub_id.name, revision=path.name)
     elif not os.path.exists(path := Path(os.path.expanduser(source))):
         missing = shorten(str(path.absolute()), 300)
@@ -61,6 +70,5 @@ def _file(path: Path, options: ImportOptions) -> dict[str, Array]:
 
 
 def _refuse_options(options: ImportOptions) -> None:
-    if options != _DEFAULTS:
-        field = "truncate" if options.truncate else "precision"
-        raise invalid(field, "is for a text model's folder or hub id; a file runs as it is")
+    for field in options.given(("truncate", "precision")):
+        raise invalid(field, "is for a model's folder or hub id; a file runs as it is")

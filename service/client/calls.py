@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack
 from urllib.parse import quote, urlencode
 
 import numpy as np
@@ -17,8 +17,9 @@ from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.images.card import ImageCard
 from gemmserve.engine.importers.bundles import is_bundle
-from gemmserve.engine.importers.options import ImportOptions, Precision
+from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
@@ -135,19 +136,18 @@ def put_model(
     name: str,
     model: ModelSource,
     *,
-    precision: Precision = "auto",
-    truncate: bool = False,
     if_match: str | None = None,
     if_none_match: str | None = None,
+    **options: Unpack[ImportFields],
 ) -> RemoteCall[str]:
     """Stores a model, and returns its digest.
 
-    It is a text model's hub id or folder, which is fetched and converted here, or an ONNX file's
-    path or bytes.
+    It is a hub id or a folder, which is fetched and converted here, or a file's path or bytes. The
+    options are the flags of `push`.
     """
     check_name(name)
     headers = _conditions(if_match, if_none_match)
-    body = model_pieces(model, ImportOptions(precision, truncate))
+    body = model_pieces(model, ImportOptions.of(options))
     if is_bundle(body[0]):
         headers["Content-Type"] = media.SAFETENSORS
     return put_file("models", name, body)._replace(headers=headers)
@@ -224,7 +224,8 @@ def _read_model_info(answer: memoryview) -> ModelInfo:
         }
     steps = (StepInfo(**step | {"shape": tuple(step["shape"])}) for step in fields["steps"])
     card = fields.get("text") and TextCard(**fields["text"])
-    return ModelInfo(**fields | {"steps": tuple(steps), "text": card})
+    image = fields.get("image") and ImageCard(**fields["image"])
+    return ModelInfo(**fields | {"steps": tuple(steps), "text": card, "image": image})
 
 
 def _model_path(reference: str, field: str = "name") -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.importers.download import HubId, hub_id_of
 from gemmserve.engine.store.catalog import NAME_PATTERN, check_name
 from gemmserve.engine.store.record import Record
@@ -58,7 +59,7 @@ def import_once(core: Core, name: str, source: str) -> None:
         return
     if source == name and not Path(source).exists():  # the stored model itself is meant
         return
-    card, wanted = card_of(record), hub_id_of(source)
+    card, wanted = card_of(record) or image_card_of(record), hub_id_of(source)
     held = HubId(card.source, card.revision) if card and card.source else None
     if _contradicts(held, wanted):
         cure = (

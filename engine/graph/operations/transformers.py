@@ -1,6 +1,7 @@
 """The parts of a transformer. Each works on matrices with a row for each token.
 
 Those are float32, except that an int8 product may give float16 to another, or to attention.
+Sequences of one length may also come as [sequences, tokens, columns], and then leave so too.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.tensor import TensorInfo, widened
 from gemmserve.kernels import transformer_steps as steps
-from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, DType
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
 
@@ -31,6 +32,10 @@ def _operand(node: NodeContext, index: int, *shape: int | None, dtype: DType = F
     if not node.has(index):
         raise malformed(f"its input {index} is missing")
     view = node.operand(index).arranged(node.builder).literal(node.builder)
+    if view.rank == 3 and len(shape) == 2 and node.varies(index):
+        view = View(
+            view.value.reshape((math.prod(view.shape[:2]), view.shape[2])), (0, 1), view.dtype
+        )
     fits = all(want in (None, got) for want, got in zip(shape, view.shape, strict=False))
     if view.dtype != dtype or view.rank != len(shape) or not fits:
         wanted = ", ".join(str(length or "any") for length in shape)
@@ -52,6 +57,9 @@ def _rows(node: NodeContext) -> Buffer:
 
 def _result(node: NodeContext, step: Step, *shape: int) -> View:
     output = node.builder.emit(step).reshape(*(shape or step.output.shape))
+    first = node.operand(0).shape
+    if len(first) == 3 and output.shape[:1] == (first[0] * first[1],):
+        output = output.reshape(*first[:2], -1)
     return View.of(Value(output, widened(TensorInfo(output.shape), output.dtype)))
 
 
@@ -191,7 +199,7 @@ class SequenceEnds(Operation):
 
 @dataclass(frozen=True)
 class SelfAttention(Operation):
-    """Queries, keys and values side by side, the sequences' ends, [bias], [rotary angles].
+    """Queries, keys and values side by side, [the sequences' ends], [bias], [rotary angles].
 
     The bias is by relative position, and in powers of two: see the step. Float16 goes through
     integers, and comes out as float16.
@@ -202,7 +210,7 @@ class SelfAttention(Operation):
     reach: int | None = None
 
     def lower(self, node: NodeContext) -> View:
-        x, node.mixes_rows = _rows(node), True
+        x, node.mixes_rows = _rows(node), node.has(1)
         rows, width = x.shape
         if self.heads < 1 or width % (3 * self.heads):
             raise malformed(f"{width} columns are not three times {self.heads} heads")
@@ -220,7 +228,7 @@ class SelfAttention(Operation):
         kind = steps.IntegerAttention if x.dtype == FLOAT16 else steps.FloatAttention
         step = kind(
             input=x.reshape(rows, 3, self.heads, depth),
-            ends=_operand(node, 1, None, dtype=INT32),
+            ends=_operand(node, 1, None, dtype=INT32) if node.has(1) else self._even_ends(node),
             longest=self.longest,
             scale=float(np.float32(LOG2_E / math.sqrt(depth))),
             bias=bias,
@@ -229,6 +237,12 @@ class SelfAttention(Operation):
             output=Buffer(x.dtype, (rows, self.heads, depth)),
         )
         return _result(node, step, rows, self.heads * depth)
+
+    def _even_ends(self, node: NodeContext) -> Buffer:
+        shape = node.operand(0).shape
+        if len(shape) != 3 or shape[1] > self.longest:
+            raise malformed(f"without ends, it needs sequences of up to {self.longest} tokens")
+        return Constant.of(np.arange(1, shape[0] + 1, dtype=INT32) * np.int32(shape[1]))
 
     def _turned(self, node: NodeContext, x: Buffer, angles: Buffer) -> Buffer:
         if x.shape[2] % 2:

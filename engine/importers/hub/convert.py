@@ -9,7 +9,7 @@ from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.operations.elementwise import Softmax
 from gemmserve.engine.graph.operations.transformers import GatedActivation, Linear
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.importers.hub.families import FAMILIES
+from gemmserve.engine.importers.hub.families import FAMILIES, IMAGE_FAMILIES
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
 from gemmserve.engine.importers.hub.modules import IDENTITY, SIGMOID, Modules
 from gemmserve.engine.importers.hub.network import ACTIVATIONS, Family, Network
@@ -37,7 +37,9 @@ def read_settings(folder: Path) -> tuple[Modules, Settings, Family]:
         cure = "merge it with merge_and_unload, and call save_pretrained"
         raise unsupported(f"the model is an adapter, as its adapter_config.json says; {cure}")
     config = Settings.read(modules.encoder / "config.json")
-    family = config.choose("model_type", FAMILIES)
+    if (kind := config.get("model_type", str)) not in FAMILIES:
+        raise config.refusal("model_type", kind, [*FAMILIES, *IMAGE_FAMILIES])
+    family = FAMILIES[kind]
     config.allow(auto_map=None, quantization_config=None, transformers_weights=None)
     config.allow(pruned_heads={}, is_causal=False)
     return modules, config, family

@@ -111,6 +111,9 @@ class Checkpoint:
                 parts = parts[1:] if parts and parts[0] in prefixes else parts
                 self._entries[".".join([*parts, _OLD_NAMES.get(last, last)])] = entry, file
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
     def optional(self, name: str) -> Array | None:
         return self[name] if name in self._entries else None
 

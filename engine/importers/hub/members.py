@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.formats import FORMAT
@@ -18,7 +18,7 @@ from gemmserve.engine.importers.hub.int8 import add_int8_weights, with_int8
 from gemmserve.engine.importers.hub.precision import Choice, Trials, choose_products
 from gemmserve.engine.importers.hub.probes import probe_texts
 from gemmserve.engine.importers.hub.saved import GRAPH, json_bytes, load_graph, save_graph
-from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.options import IMAGE_OPTIONS, ImportOptions
 from gemmserve.engine.text.stored import CARD, TOKENIZER
 from gemmserve.engine.text.tokens import Tokenizer
 from gemmserve.kernels.backend import NotFiniteError
@@ -26,7 +26,9 @@ from gemmserve.kernels.buffers import UINT8, Array, Constant
 from gemmserve.kernels.cpu import CpuBackend, default_float_mode
 
 
-def collect(path: Path, options: ImportOptions) -> dict[str, Array]:
+def collect_text(path: Path, options: ImportOptions) -> dict[str, Array]:
+    for field in options.given(IMAGE_OPTIONS):
+        raise invalid(field, "is for a model that takes images")
     with default_float_mode(), closing(CpuBackend()) as backend:
         graph, products, definition, card = convert(path)
         tokenizer, trials = Tokenizer(definition, card), Trials(graph, backend)

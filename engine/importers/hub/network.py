@@ -28,31 +28,19 @@ ACTIVATIONS = {
 }
 
 
-class Network:
+class Layers:
     """Tensors are named after the weights that make them, so a source always gives one graph."""
 
-    def __init__(self, graph: Graph, config: Settings, weights: Checkpoint, longest: int) -> None:
+    def __init__(self, graph: Graph, config: Settings, weights: Checkpoint) -> None:
         self.graph = graph
         self.config = config
         self.weights = weights
-        self.longest = longest  # tokens of a text
-        self.ends = self.add(operations.SequenceEnds(), "ends", "lengths")
 
     def add(self, operation: Operation, name: str, *inputs: str | None) -> str:
         return self.graph.add(operation, *inputs, outputs=[name])
 
     def constant(self, name: str, array: Array) -> str:
         return self.graph.constant(np.ascontiguousarray(array), name)
-
-    def embedding(
-        self, name: str, indices: str, addend: str | None = None, rows: int | None = None
-    ) -> str:
-        """Only the table's first `rows` are kept."""
-        table = self.weights[f"{name}.weight"][:rows]
-        if rows and len(table) < rows:
-            raise malformed(f"the model's {name} has {len(table)} rows, but needs {rows}")
-        inputs = self.constant(f"{name}.weight", table), indices, addend
-        return self.add(operations.Embedding(), name, *inputs)
 
     def linear(self, x: str, *names: str, residual: str | None = None) -> str:
         """Or those of queries, keys and values, side by side."""
@@ -83,6 +71,28 @@ class Network:
     def activation(self, x: str, kind: operations.GatedActivation, gate: str | None = None) -> str:
         return self.add(kind, f"{x}.activation", x, gate)
 
+    def _bias(self, owner: str, array: Array | None) -> str | None:
+        return None if array is None else self.constant(f"{owner}.bias", array)
+
+
+class Network(Layers):
+    """Of a text model."""
+
+    def __init__(self, graph: Graph, config: Settings, weights: Checkpoint, longest: int) -> None:
+        super().__init__(graph, config, weights)
+        self.longest = longest  # tokens of a text
+        self.ends = self.add(operations.SequenceEnds(), "ends", "lengths")
+
+    def embedding(
+        self, name: str, indices: str, addend: str | None = None, rows: int | None = None
+    ) -> str:
+        """Only the table's first `rows` are kept."""
+        table = self.weights[f"{name}.weight"][:rows]
+        if rows and len(table) < rows:
+            raise malformed(f"the model's {name} has {len(table)} rows, but needs {rows}")
+        inputs = self.constant(f"{name}.weight", table), indices, addend
+        return self.add(operations.Embedding(), name, *inputs)
+
     def attention(
         self,
         qkv: str,
@@ -98,9 +108,6 @@ class Network:
     def pool(self, x: str, pooling: Pooling, without_prompt: bool = False) -> str:
         inputs = x, self.ends, "skipped" if without_prompt else None
         return self.add(operations.SequencePool(pooling), f"pool.{pooling.name.lower()}", *inputs)
-
-    def _bias(self, owner: str, array: Array | None) -> str | None:
-        return None if array is None else self.constant(f"{owner}.bias", array)
 
 
 @dataclass(frozen=True)

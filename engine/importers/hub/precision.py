@@ -26,9 +26,9 @@ from gemmserve.kernels.buffers import Array
 _MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.0015, 0.025
 _TOKENS_TO_RANK_BY = 96
 _TOKENS_AT_ONCE = 384  # where every product's input is kept
-_MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
+MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
 # These are not the server's limits, on which a model's digest must not depend.
-_LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
+LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
 
 
 class Choice(NamedTuple):
@@ -60,8 +60,8 @@ class Trials:
         return {product: powers[name] for product, name in inputs.items()}
 
     def _outputs(self, graph: Graph, tokens: Tokens) -> list[Array]:
-        model = Model(graph, _LIMITS)
-        program = fixed_program(model, _LIMITS, len(tokens.tokens), len(tokens.lengths))
+        model = Model(graph, LIMITS)
+        program = fixed_program(model, LIMITS, len(tokens.tokens), len(tokens.lengths))
         return self._backend.compile(program, self._packed).run(tokens)
 
     def errors(self, tokens: Tokens, exact: Array, int8: Collection[str]) -> Array:
@@ -84,7 +84,7 @@ def choose_products(trials: Trials, probes: Tokens, products: list[str], faithfu
     if not faithful or _is_faithful(errors, trials.embeds):
         return Choice(products, _fidelity(errors, trials.embeds))
     ranked, count = _by_harm(trials, probes, errors, products), 1
-    while count <= _MOST_WIDENED * len(products):
+    while count <= MOST_WIDENED * len(products):
         int8 = [name for name in products if name not in ranked[:count]]
         errors = trials.errors(probes, exact, int8)
         if _is_faithful(errors, trials.embeds):

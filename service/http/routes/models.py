@@ -14,6 +14,7 @@ from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.api.model_info import ModelInfo, StepInfo
 from gemmserve.engine.api.models import store_model
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.images.card import ImageCard
 from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
@@ -52,6 +53,7 @@ class StoredModel(BaseModel):
     device: str | None = Field(description="Where one sample would run.")
     steps: list[StepInfo] = Field(description="What runs there. An upload's answer has none.")
     text: TextCard | None = Field(description="Of a text model, which has no inputs or outputs.")
+    image: ImageCard | None = Field(description="Of a model that takes images too.")
 
 
 class ModelList(BaseModel):
@@ -158,4 +160,5 @@ def _describe(info: ModelInfo) -> dict[str, Any]:
     for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
         spec["dtype"] = spec["dtype"].name
     steps = fields.pop("steps")  # they are many, and would bury what follows them
-    return fields | {"text": info.text and info.text.model_dump(), "steps": steps}
+    cards = {"text": info.text, "image": info.image}
+    return fields | {key: one and one.model_dump() for key, one in cards.items()} | {"steps": steps}

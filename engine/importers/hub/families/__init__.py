@@ -1,6 +1,15 @@
 """One file for each architecture. To add one, write its file and name it here."""
 
-from gemmserve.engine.importers.hub.families import bert, distilbert, modernbert, mpnet, roberta
+from gemmserve.engine.importers.hub.families import (
+    bert,
+    dinov2,
+    distilbert,
+    modernbert,
+    mpnet,
+    resnet,
+    roberta,
+    vit,
+)
 
 # By the `model_type` of config.json.
 FAMILIES = {
@@ -11,3 +20,4 @@ FAMILIES = {
     "mpnet": mpnet.FAMILY,
     "modernbert": modernbert.FAMILY,
 }
+IMAGE_FAMILIES = {"resnet": resnet.FAMILY, "vit": vit.FAMILY, "dinov2": dinov2.FAMILY}

@@ -1,0 +1,127 @@
+"""What is stored of a hub model that takes images: its graph, with the weights, and its card."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.images.card import ImageCard, Preprocessing
+from gemmserve.engine.images.stored import card_member
+from gemmserve.engine.importers.hub import preprocessors
+from gemmserve.engine.importers.hub.families import IMAGE_FAMILIES, resnet
+from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
+from gemmserve.engine.importers.hub.image_network import (
+    EMBEDDING,
+    INPUT,
+    LOGITS,
+    ImageFamily,
+    ImageNetwork,
+)
+from gemmserve.engine.importers.hub.image_precision import quantize_products
+from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.saved import graph_members
+from gemmserve.kernels.backend import NotFiniteError
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import CpuBackend, default_float_mode
+
+_CLASSIFIER = "ForImageClassification"
+_IMAGENET_CLASSES = 1000
+
+
+class ImageSettings(NamedTuple):
+    config: Settings
+    family: ImageFamily
+    preprocessing: Preprocessing
+    classifies: bool
+
+
+def read_image_settings(folder: Path) -> ImageSettings | None:
+    """None for a model that takes no images."""
+    config = Settings.read(folder / "config.json", optional=True)
+    if "pretrained_cfg" in config.values:
+        return _timm_settings(config)
+    if (family := IMAGE_FAMILIES.get(config.get("model_type", str, ""))) is None:
+        return None
+    config.allow(auto_map=None, quantization_config=None, transformers_weights=None)
+    config.allow(pruned_heads={})
+    name = str(next(iter(config.get("architectures", list, [])), "Model"))
+    if not name.endswith(("Model", _CLASSIFIER)):
+        raise config.refusal("architectures", name, ["embeddings", f"models {_CLASSIFIER}"])
+    file, channels = folder / "preprocessor_config.json", config.get("num_channels", int, 3)
+    steps = preprocessors.from_transformers(Settings.read(file), channels, family.processor)
+    return ImageSettings(config, family, steps, name.endswith(_CLASSIFIER))
+
+
+def collect_image_model(
+    folder: Path, settings: ImageSettings, options: ImportOptions
+) -> dict[str, Array]:
+    config, family, steps, classifies = settings
+    if options.truncate:
+        raise invalid("truncate", "is for a text model")
+    if (folder / "adapter_config.json").exists():
+        raise unsupported("the model is an adapter; merge it with merge_and_unload")
+    with default_float_mode():
+        net = ImageNetwork(config, Checkpoint(folder, family.prefixes), steps.shape)
+        family.build(net, classifies)
+    graph = net.graph
+    graph.outputs[LOGITS if classifies else EMBEDDING] = None
+    scoring = {"multi_label_classification": "sigmoid", "regression": "identity"}
+    labels = _labels(net) if classifies else ()
+    usual = "sigmoid" if len(labels) == 1 else "softmax"
+    card = ImageCard.model_validate(
+        {
+            "input": INPUT,
+            "layout": "NCHW",
+            "preprocessing": steps,
+            "embedding": EMBEDDING,
+            "logits": LOGITS if classifies else None,
+            "scores": scoring.get(config.get("problem_type", str, ""), usual),
+            "labels": labels,
+            "source": options.source,
+            "revision": options.revision,
+            "precision": "float32",
+        }
+    )
+    if options.precision == "int8" and not net.products:
+        raise invalid(
+            "precision", "int8 needs samples for a convolutional network; use --calibrate"
+        )
+    if options.precision != "float32" and net.products:
+        with default_float_mode(), closing(CpuBackend()) as backend:
+            try:
+                faithful = options.precision == "auto"
+                graph, card = quantize_products(graph, card, net.products, faithful, backend)
+            except NotFiniteError:
+                raise malformed("the model's numbers overflow float32") from None
+            except GemmserveError as error:  # of weights whose shapes do not fit each other
+                raise GemmserveError(str(error), error.code, "model") from None
+    return graph_members(graph) | card_member(card)
+
+
+def _timm_settings(config: Settings) -> ImageSettings:
+    name = config.get("architecture", str)
+    if not resnet.TIMM_ARCHITECTURES.fullmatch(name):
+        known = ["timm's resnetN", "wide_resnetN_2", "resnextN_GxWd"]
+        raise config.refusal("architecture", name, known)
+    config.allow(global_pool="avg", model_args={})
+    steps = preprocessors.from_timm(config.part("pretrained_cfg"))
+    classes = config.get("num_classes", int, _IMAGENET_CLASSES)
+    return ImageSettings(config, resnet.TIMM_FAMILY, steps, classes > 0)
+
+
+def _labels(net: ImageNetwork) -> tuple[str, ...]:
+    config = net.config
+    head = next(node for node in reversed(net.graph.nodes) if node.input(1))
+    count = net.graph.constants[head.input(1)].shape[0]
+    names = config.values.get("label_names") or config.values.get("id2label")
+    if isinstance(names, list):
+        names = {str(index): name for index, name in enumerate(names)}
+    if not names and "pretrained_cfg" in config.values and count == _IMAGENET_CLASSES:
+        # timm keeps these in its own package, and takes them for any model of so many classes.
+        return tuple((files(__package__) / "imagenet_labels.txt").read_text("ascii").splitlines())
+    named = Settings(names or {}, f"{config.name} (labels)").values
+    return tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
