@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import re
+import secrets
 import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -12,6 +15,20 @@ import orjson
 request_id: ContextVar[bytes] = ContextVar("request_id", default=b"")
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+_USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+
+
+class RequestIds:
+    def __init__(self) -> None:
+        self._pattern = secrets.token_hex(4).encode() + b"-%x"
+        self._serials = itertools.count(1)
+
+    def begin(self, offered: bytes | None) -> bytes:
+        """The client's id if it is usable, or a new one. This context then logs under it."""
+        if not offered or not _USABLE_ID.fullmatch(offered):
+            offered = self._pattern % next(self._serials)
+        request_id.set(offered)
+        return offered
 
 
 class JsonFormatter(logging.Formatter):

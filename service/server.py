@@ -15,7 +15,7 @@ import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 import uvloop
@@ -29,6 +29,9 @@ from gemmserve.service.logs import configure_logging
 from gemmserve.service.pipeline import memory
 from gemmserve.service.settings import ServerSettings
 
+if TYPE_CHECKING:
+    from gemmserve.service.grpc.server import GrpcServer
+
 _BACKLOG, _ACCEPTED_AT_ONCE = 4096, 32
 _TRIM_EVERY, _LULL = 4, 16 << 20  # seconds; bytes in flight below which it is done
 _TIME_TO_CLOSE = 4  # seconds for the engine, once requests have had their time
@@ -39,11 +42,39 @@ _JOB_NICENESS = 7  # where they share a core, the event loop may take five sixth
 log = logging.getLogger("gemmserve")
 
 
+class Server(uvicorn.Server):
+    """With `--grpc-port`, it starts and drains a gRPC server beside itself."""
+
+    grpc: GrpcServer | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        app = cast(Middleware, self.config.app)
+        settings = app.pipeline.settings
+        where = {"url": url_of(sockets[0], "https" if settings.ssl_certfile else "http")}
+        if settings.grpc_port is not None:
+            from gemmserve.service.grpc.server import GrpcServer  # only then is grpcio loaded
+
+            self.grpc = GrpcServer(app.pipeline, app.guard, sockets[0].getsockname()[0])
+            await self.grpc.start()
+            where["grpc"] = self.grpc.target
+        log.info("serving", extra={**where, "store": str(settings.store)})
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.grpc:  # as one of uvicorn's tasks, for which it waits before the engine is closed
+            self.server_state.tasks.add(task := asyncio.create_task(self.grpc.drain()))
+            task.add_done_callback(self.server_state.tasks.discard)
+        await super().shutdown(sockets)
+
+
 def serve(settings: ServerSettings) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to read again
     _tune_process()
     configure_logging()
     with listen(settings) as listener:
+        if settings.grpc_port:  # to fail now, and with the reason, which grpcio does not give
+            listen(settings, "grpc_port").close()
         server = new_server(app := create_app(settings), settings)
         gc.freeze()  # what exists now stays, so collections need not walk it
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
@@ -52,7 +83,7 @@ def serve(settings: ServerSettings) -> None:
         uvloop.run(_run(server, app, listener))
 
 
-def new_server(app: Middleware, settings: ServerSettings) -> uvicorn.Server:
+def new_server(app: Middleware, settings: ServerSettings) -> Server:
     if (settings.ssl_keyfile or settings.ssl_ca_certs) and not settings.ssl_certfile:
         raise GemmserveError("--ssl-certfile is missing; the other --ssl flags need it")
     config = uvicorn.Config(
@@ -79,20 +110,21 @@ def new_server(app: Middleware, settings: ServerSettings) -> uvicorn.Server:
     except OSError as error:
         message = f"the files of the --ssl flags cannot be used as PEM: {error.strerror}"
         raise GemmserveError(message) from None
-    server = uvicorn.Server(config)
+    server = Server(config)
     app.pipeline.is_draining = lambda: server.should_exit
     return server
 
 
-def listen(settings: ServerSettings) -> socket.socket:
+def listen(settings: ServerSettings, setting: str = "port") -> socket.socket:
+    port = getattr(settings, setting)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        return socket.create_server((settings.host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise GemmserveError(
-            f"cannot listen on {settings.host}, port {settings.port}: {reason}; "
-            "choose another --host or --port"
+            f"cannot listen on {settings.host}, port {port}: {reason}; "
+            f"choose another --host or --{setting.replace('_', '-')}"
         ) from None
 
 
@@ -113,10 +145,7 @@ def _tune_process() -> None:
 
 
 async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket) -> None:
-    settings = app.pipeline.settings
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, app.guard.reread_keys)
-    url = url_of(listener, "https" if settings.ssl_certfile else "http")
-    log.info("serving", extra={"url": url, "store": str(settings.store)})
     if not (ipaddress.ip_address(listener.getsockname()[0]).is_loopback or app.guard.authenticates):
         log.warning("anyone who can reach this address may use it; set --api-key-file")
     tasks = [asyncio.create_task(chore) for chore in (_trim_memory(app), _bound_exit(server, app))]

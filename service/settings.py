@@ -45,6 +45,9 @@ class ServerSettings(BaseSettings, EngineSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port.")
+    grpc_port: int | None = Field(
+        None, ge=0, le=65535, description="Also serve gRPC, on this port. 0 takes any free one."
+    )
     store: StoreLocation = Field(
         default_factory=lambda: user_data_path("gemmserve") / "store",
         description="The folder or s3://BUCKET/PREFIX that keeps weights and models. By default, "

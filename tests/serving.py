@@ -63,6 +63,7 @@ class Served:
     app: Middleware | None = None
     server: uvicorn.Server | None = None
     process: subprocess.Popen | None = None
+    grpc: str | None = None  # its target
 
 
 @contextmanager
@@ -86,7 +87,8 @@ def serving(store, devices=None, **settings):
         thread.start()
         try:
             wait_until(lambda: server.started)
-            with _connected(url, core=core, app=app, server=server) as served:
+            target = server.grpc and server.grpc.target
+            with _connected(url, core=core, app=app, server=server, grpc=target) as served:
                 yield served
         finally:
             server.should_exit = True
@@ -104,7 +106,7 @@ def server_process(store, *flags, env=None):
         wait_until(lambda: b'"url"' in log.read_bytes() or process.poll() is not None, 120)
         assert process.poll() is None, log.read_text()
         url = next(json.loads(line) for line in log.read_text().splitlines() if '"url"' in line)
-        with _connected(url["url"], process=process) as served:
+        with _connected(url["url"], process=process, grpc=url.get("grpc")) as served:
             yield served
     finally:
         process.kill()

@@ -19,7 +19,7 @@ LAYERS = {
     "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
     "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",
     "engine/importers": "options|bundles|download formats saved onnx|hub image_options sources",
-    "service": "logs|settings wire client|pipeline http app server|ray_serve cli",
+    "service": "logs|settings wire client|pipeline http grpc|app server|ray_serve cli",
 }
 
 OUTSIDE = ("tests", "benchmarks", "examples")
@@ -29,6 +29,7 @@ SERVING = ("service/http", "service/app", "service/server", "service/ray_serve")
 HOMES = {
     **dict.fromkeys((*OUTSIDE, *PEERS), ()),
     **dict.fromkeys(("fastapi", "starlette", "uvicorn", "httptools"), SERVING),
+    "grpc": ("service/grpc",),
     "typer": ("service/cli",),
     "pydantic": ("engine", "service"),
     "pyopencl": ("kernels/opencl",),

@@ -136,9 +136,9 @@ class Models:
         return self._catalog.resolve(check_reference(name), "name")[0]
 
 
-def read_signature(models: Models, name: str) -> ModelInfo:
+def read_signature(models: Models, record: Record) -> ModelInfo:
     """A description without the steps. It prepares nothing, and is quick the second time."""
-    return models._signature(models._record(name))
+    return models._signature(record)
 
 
 def store_model(

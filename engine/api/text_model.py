@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -72,6 +72,13 @@ class TextWork(Generic[Result]):
         if self.job.error is not None:
             raise self.job.error
         return self.convert(self.job.outputs)
+
+
+class Scores(NamedTuple):
+    """Each is float32 [texts, labels]."""
+
+    logits: Array
+    scores: Array
 
 
 class TextModel:
@@ -170,6 +177,13 @@ class TextModel:
             return [sorted(row, key=lambda one: -one.score) for row in rows]
 
         return self._work(self._encode(items, options, field, first_index), options, convert)
+
+    def score(
+        self, texts: Sequence[str | tuple[str, str]], options: TextOptions, field: str = "texts"
+    ) -> TextWork[Scores]:
+        """What `rerank` and `classify` sort, in the order of the texts or pairs."""
+        _check_count(texts, field)
+        return self._work(self._encode(texts, options, field), options, Scores._make)
 
     def tokenize(
         self,

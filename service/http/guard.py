@@ -53,7 +53,7 @@ class Guard:
         if not self._keys:
             exchange.rights = RIGHTS
         elif exchange.method in _NEEDED or exchange.scope["path"] not in self._open_paths:
-            exchange.rights = self._rights_of(exchange.fields.get(b"authorization", b""))
+            exchange.rights = self.rights_of(exchange.fields.get(b"authorization", b""))
             if needed := _NEEDED.get(exchange.method):
                 exchange.require(needed, exchange.method)
 
@@ -66,7 +66,7 @@ class Guard:
         else:
             log.info("the keys were read again", extra={"keys": len(self._keys)})
 
-    def _rights_of(self, authorization: bytes) -> frozenset[str]:
+    def rights_of(self, authorization: bytes) -> frozenset[str]:
         scheme, _, key = authorization.partition(b" ")
         offered = _digest(key)
         matches = [rights for digest, rights in self._keys if hmac.compare_digest(digest, offered)]

@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-import logging
-import re
-import secrets
-import time
 
 from fastapi import APIRouter
 from starlette.types import Receive, Scope, Send
 
-from gemmserve.engine.errors import shorten
 from gemmserve.service.http.errors import error_reply, explain
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.guard import Guard
 from gemmserve.service.http.router import EXCHANGE
-from gemmserve.service.logs import request_id
-from gemmserve.service.pipeline.call import STAGES, Call
+from gemmserve.service.logs import RequestIds
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.wire.reply import Reply
 
-_USABLE_ID = re.compile(rb"[\w.:=/+-]{1,128}")
-_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
 _JOINED_AT_MOST = 1 << 16  # bytes of an answer that cost less to copy than to send in pieces
 _CHUNK = 1 << 20  # what one slow reader can make the server buffer
 _LAST_WORDS = ("timeout", "header_too_large", "draining")  # after these, the connection closes
-
-log = logging.getLogger("gemmserve")
 
 
 class Middleware:
@@ -39,8 +28,7 @@ class Middleware:
         self.guard = guard
         self.pipeline = pipeline
         self._logs_access = pipeline.settings.access_log
-        self._id_pattern = secrets.token_hex(4).encode() + b"-%x"
-        self._serials = itertools.count(1)
+        self._ids = RequestIds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -48,7 +36,7 @@ class Middleware:
             return
         exchange = scope[EXCHANGE] = Exchange(scope, receive, self.pipeline)
         call, code = exchange.call, None
-        request_id.set(identifier := self._id_of(exchange))
+        identifier = self._ids.begin(exchange.fields.get(b"x-request-id"))
         try:
             exchange.check_head()
             self.guard.admit(exchange)
@@ -58,41 +46,27 @@ class Middleware:
             reply, code = _refuse(error, self.pipeline, scope["path"])
             call.label, call.kernel = call.label or "other", ""
             call.release()
-        reply.raw_headers += (*exchange.reply_headers, (b"x-request-id", identifier), *_ran(call))
+        reply.raw_headers += (
+            *exchange.reply_headers,
+            (b"x-request-id", identifier),
+            *call.report(),
+        )
         self.pipeline.count(call, reply.status_code)
         try:
             await _send(exchange, reply, send, code in _LAST_WORDS)
         finally:
             call.release()
             if self._logs_access:
-                _log_access(exchange, reply.status_code, code)
+                client = (scope.get("client") or [None])[0]
+                call.log(scope["method"], scope["path"], client, reply.status_code, code)
             if exchange.connection:
                 exchange.connection.end_request()
             del scope[EXCHANGE], exchange.call  # or these cycles would keep the reply in memory
-
-    def _id_of(self, exchange: Exchange) -> bytes:
-        offered = exchange.fields.get(b"x-request-id")
-        if offered and _USABLE_ID.fullmatch(offered):
-            return offered
-        return self._id_pattern % next(self._serials)
 
 
 def _refuse(error: BaseException, pipeline: Pipeline, path: str) -> tuple[Reply, str]:
     explained = explain(error)
     return error_reply(explained, pipeline.retry_after(), path), explained.code
-
-
-def _ran(call: Call) -> list[tuple[bytes, bytes]]:
-    headers = [(b"gemmserve-model", call.model.encode())] if call.model else []
-    if call.digest and (call.kernel or call.model):
-        headers.append((b"gemmserve-digest", call.digest.encode()))
-    if call.kernel:
-        headers += [
-            (b"gemmserve-device", call.device.encode()),
-            (b"gemmserve-kernel", call.kernel.encode()),
-            (b"server-timing", _TIMING % tuple([seconds * 1000 for seconds in call.seconds])),
-        ]
-    return headers
 
 
 async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> None:
@@ -115,19 +89,3 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
     if discards:
         await exchange.discard_body()
     await send({"type": "http.response.body", "body": b""})
-
-
-def _log_access(exchange: Exchange, status: int, code: str | None) -> None:
-    """Without the query or any header, which could hold scales or keys."""
-    scope, call = exchange.scope, exchange.call
-    fields = {
-        "method": scope["method"],
-        "path": shorten(scope["path"], 200),
-        "status": status,
-        "code": code,
-        "seconds": round(time.perf_counter() - call.arrived, 6),
-        "client": (scope.get("client") or [None])[0],
-        "device": call.device,
-        "digest": call.digest or None,
-    }
-    log.info("request", extra=fields)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from gemmserve.engine.errors import GemmserveError, too_large, too_late
+from gemmserve.engine.errors import GemmserveError, shorten, too_large, too_late
 from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.threads import Threads, Work
 
@@ -17,10 +18,13 @@ Departure = Callable[[], Awaitable[None]]  # returns when the client has gone
 
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
 
+_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
 _WATCH_AFTER = 0.01  # seconds of waiting before it pays to watch for a client that has gone
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that cost less than a hand-over to a thread
 _TEXT_IN_BULK = 1 << 22
 _BYTES_PER_LETTER = 16  # of binary data that cost as much as one of text
+
+log = logging.getLogger("gemmserve")
 
 
 class Call:
@@ -112,6 +116,33 @@ class Call:
             return await done
         finally:
             watcher.cancel()
+
+    def report(self) -> list[tuple[bytes, bytes]]:
+        """The headers that tell what ran, where, and for how long."""
+        headers = [(b"gemmserve-model", self.model.encode())] if self.model else []
+        if self.digest and (self.kernel or self.model):
+            headers.append((b"gemmserve-digest", self.digest.encode()))
+        if self.kernel:
+            headers += [
+                (b"gemmserve-device", self.device.encode()),
+                (b"gemmserve-kernel", self.kernel.encode()),
+                (b"server-timing", _TIMING % tuple([seconds * 1000 for seconds in self.seconds])),
+            ]
+        return headers
+
+    def log(self, method: str, path: str, client: str | None, status: int, code: object) -> None:
+        """Its line in the access log. A query or a header could hold scales or keys."""
+        fields = {
+            "method": method,
+            "path": shorten(path, 200),
+            "status": status,
+            "code": code,
+            "seconds": round(time.perf_counter() - self.arrived, 6),
+            "client": client,
+            "device": self.device,
+            "digest": self.digest or None,
+        }
+        log.info("request", extra=fields)
 
     def _expire(self) -> None:
         self.deadline = -math.inf

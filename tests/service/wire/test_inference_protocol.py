@@ -1,14 +1,13 @@
 """The Open Inference Protocol's bodies, apart from its routes."""
 
-import json
-
 import numpy as np
 import pytest
 from onnx.parser import parse_model
 
-from gemmserve import GemmserveError, Tensor
+from gemmserve import GemmserveError
 from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.service.wire import inference_protocol as protocol
+from gemmserve.service.wire.inference_json import read_raw_request
+from gemmserve.service.wire.inference_protocol import best_classes
 
 INT16 = np.dtype(np.int16)
 
@@ -16,7 +15,7 @@ INT16 = np.dtype(np.int16)
 def read_raw(count, shape, batched, names="x"):
     inputs = dict.fromkeys(names, TensorSpec(INT16, shape))
     body = np.arange(count, dtype=INT16).tobytes()
-    return protocol.read_raw_request(body, inputs, protocol.Asked(batched))["inputs"]["x"]
+    return read_raw_request(body, inputs, batched).inputs["x"]
 
 
 @pytest.mark.parametrize(
@@ -58,10 +57,8 @@ def test_a_raw_request_that_needs_a_guess_is_refused(count, shape, batched, name
     ],
 )
 def test_classes_are_ranked_within_each_sample(scores, batched, shape, classes):
-    asked = protocol.Asked(batched, outputs={"y": {"classification": 2}})
-    reply = protocol.answer({"y": Tensor(scores)}, "m", "1", asked)
-    [output] = json.loads(b"".join(reply.pieces))["outputs"]
-    assert (output["shape"], output["data"]) == (shape, classes)
+    best = best_classes(np.float32(scores), 2, batched)
+    assert (list(best.shape), best.ravel().tolist()) == (shape, classes)
 
 
 @pytest.mark.parametrize(

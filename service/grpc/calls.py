@@ -1,0 +1,160 @@
+"""What every gRPC request passes through: its id, the guard, errors, the count and the log.
+
+grpcio reads the message of a unary method before it calls us. So every method is registered as if
+its client streamed, which is the same on the wire, and a request is refused before it is read.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from gemmserve.engine.errors import GemmserveError, shorten, too_late
+from gemmserve.service.http.errors import INVALID, STATUS, explain
+from gemmserve.service.http.guard import Guard
+from gemmserve.service.logs import RequestIds
+from gemmserve.service.pipeline.call import Call, overloaded
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.settings import ServerSettings
+
+Context = Any  # a grpc.aio.ServicerContext
+Handler = Callable[[Call, Context], Awaitable[bytes]]
+
+OPEN, ANY_KEY, RUN = None, "", "run"  # what a method needs
+
+_CODES = {
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    409: StatusCode.FAILED_PRECONDITION,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    500: StatusCode.INTERNAL,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+_LONGEST_DETAILS = 600  # characters, which fit a client's 8 KiB of metadata even when escaped
+_LEAST_AT_ONCE = 16
+_FAMILIES = {"0.0.0.0": "ipv4:", "::": "ipv6:"}  # gRPC listens on both for either
+
+
+class Calls:
+    def __init__(self, pipeline: Pipeline, guard: Guard, address: str) -> None:
+        self._pipeline = pipeline
+        self._guard = guard
+        self._ids = RequestIds()
+        self._family = _FAMILIES.get(address)
+
+    def unary(self, method: str, label: str | None, needs: str | None, handler: Handler) -> Any:
+        """The metrics count its requests under `label`."""
+
+        async def serve(_: object, context: Context) -> bytes:
+            call, identifier = self.begin(context, label), self.identify(context)
+            task = asyncio.current_task()
+            assert task
+            task.add_done_callback(lambda _: call.release())  # it ends when the answer is sent
+            trailers = [("x-request-id", identifier.decode())]
+            try:
+                self.admit(context, needs)
+                answer = await handler(call, context)
+            except (Exception, asyncio.CancelledError) as failure:
+                error = self.end(call, context, method, failure)
+                if isinstance(failure, asyncio.CancelledError):
+                    raise
+            else:
+                self.end(call, context, method)
+                trailers += [(name.decode(), value.decode()) for name, value in call.report()]
+                context.set_trailing_metadata(trailers)
+                return answer
+            await self.abort(context, error, *trailers)
+            raise AssertionError("abort raises")
+
+        return grpc.stream_unary_rpc_method_handler(serve)
+
+    def identify(self, context: Context) -> bytes:
+        return self._ids.begin(_metadata(context, "x-request-id"))
+
+    def begin(self, context: Context, label: str | None) -> Call:
+        call = self._pipeline.begin(_never)
+        call.label = label
+        seconds = context.time_remaining()
+        call.deadline = math.inf if seconds is None else call.arrived + seconds
+        return call
+
+    def admit(self, context: Context, needs: str | None) -> None:
+        if self._family and not context.peer().startswith(self._family):
+            raise GemmserveError("--host names the other version of IP; use that", "forbidden")
+        if needs is not OPEN and self._guard.has_keys:
+            rights = self._guard.rights_of(_metadata(context, "authorization"))
+            if needs and needs not in rights:
+                raise GemmserveError(f"this needs a key with the right {needs}", "forbidden")
+
+    def end(
+        self, call: Call, context: Context, method: str, failure: BaseException | None = None
+    ) -> Any:
+        """Counts and logs it, with the status that HTTP would give. Returns its error, if any."""
+        error, status = None, 200
+        if failure is not None:
+            has_left = isinstance(failure, asyncio.CancelledError)
+            error = too_late() if has_left else explain(failure)
+            status = STATUS.get(error.code, INVALID)
+            call.label, call.kernel = call.label or "other", ""
+            call.release()
+        self._pipeline.count(call, status)
+        if self._pipeline.settings.access_log:
+            client = context.peer().partition(":")[2].rpartition(":")[0]
+            client = client.removeprefix("%5B").removesuffix("%5D")
+            call.log("gRPC", method, client, status, error and error.code)
+        return error
+
+    async def abort(self, context: Context, error: GemmserveError, *more: tuple[str, str]) -> None:
+        """Ends the RPC, and raises."""
+        code = _CODES.get(STATUS.get(error.code, INVALID), StatusCode.INVALID_ARGUMENT)
+        trailers = [*more, ("gemmserve-code", error.code)]
+        if code == StatusCode.UNAVAILABLE:
+            trailers.append(("grpc-retry-pushback-ms", str(self._pipeline.retry_after() * 1000)))
+        await context.abort(code, shorten(str(error), _LONGEST_DETAILS), tuple(trailers))
+
+
+class Receiver:
+    """gRPC tells a message's size only when all of it is in memory, so few are received at once.
+
+    Flow control holds the others back.
+    """
+
+    def __init__(self, settings: ServerSettings) -> None:
+        at_once = max(settings.max_in_flight_size // settings.max_request_size, _LEAST_AT_ONCE)
+        self._turns = asyncio.Semaphore(at_once)
+        self._room = at_once + settings.max_queue
+        self._stall = settings.stall_timeout
+
+    async def receive(self, call: Call, context: Context) -> bytes:
+        if not self._room:
+            raise overloaded()
+        self._room -= 1
+        try:
+            async with self._turns, asyncio.timeout(self._stall):
+                data = await context.read()
+        except TimeoutError:
+            message = f"the message took over {self._stall:g} s; retry, or raise --stall-timeout"
+            raise GemmserveError(message, "timeout") from None
+        finally:
+            self._room += 1
+        if not isinstance(data, bytes):
+            raise GemmserveError("the request has no message", "unreadable")
+        call.reserve(len(data))
+        return data
+
+
+def _metadata(context: Context, name: str) -> bytes:
+    return b", ".join(value.encode() for key, value in context.invocation_metadata() if key == name)
+
+
+async def _never() -> None:
+    """grpcio cancels the task of a request whose client has gone, so nothing need watch for it."""
+    await asyncio.Event().wait()

@@ -1,0 +1,84 @@
+"""grpcio's server, on the event loop of the HTTP server, with the same address, TLS and limits."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import grpc
+
+from gemmserve.engine.errors import GemmserveError
+from gemmserve.service.grpc.calls import Calls
+from gemmserve.service.grpc.health import HealthService
+from gemmserve.service.grpc.inference import InferenceService
+from gemmserve.service.grpc.messages import HEALTH, INFERENCE
+from gemmserve.service.http.guard import Guard
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.settings import ServerSettings
+
+_LARGEST_OPTION = 2**31 - 1
+_WINDOW = 1 << 20  # bytes that a client may send of a message before it is our turn to read it
+_LARGEST_FRAME = 2**24 - 1  # in HTTP/2
+_PING_EVERY = 60  # seconds, to find clients that have vanished
+
+
+class GrpcServer:
+    """Only the event loop may make and use one."""
+
+    def __init__(self, pipeline: Pipeline, guard: Guard, address: str) -> None:
+        """`address` is the one that `--host` resolved to."""
+        self._settings = settings = pipeline.settings
+        self._closing = asyncio.Event()
+        self._server = server = grpc.aio.server(options=_options(settings))
+        calls = Calls(pipeline, guard, address)
+        for name, service in ((INFERENCE, InferenceService), (HEALTH, HealthService)):
+            handlers = service(pipeline, calls, self._closing).handlers()
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+        host = f"[{address}]" if ":" in address else address
+        wanted = f"{host}:{settings.grpc_port}"
+        try:
+            if settings.ssl_certfile:
+                port = server.add_secure_port(wanted, _credentials(settings))
+            else:
+                port = server.add_insecure_port(wanted)
+        except RuntimeError:
+            cure = "choose another --grpc-port" + ", or check the --ssl files" * bool(
+                settings.ssl_certfile
+            )
+            raise GemmserveError(f"cannot serve gRPC on {wanted}; {cure}") from None
+        self.target = f"{host}:{port}"
+
+    async def start(self) -> None:
+        await self._server.start()
+
+    async def drain(self) -> None:
+        await asyncio.sleep(self._settings.shutdown_delay)
+        self._closing.set()
+        await self._server.stop(self._settings.shutdown_timeout)
+
+
+def _options(settings: ServerSettings) -> list[tuple[str, int]]:
+    options = {
+        "so_reuseport": 0,  # or a second server would share the port, and nobody would know
+        "max_receive_message_length": settings.max_request_size,
+        "max_metadata_size": settings.max_header_size,
+        "absolute_max_metadata_size": settings.max_header_size,
+        "server_handshake_timeout_ms": settings.stall_timeout * 1000,
+        "max_connection_idle_ms": settings.idle_timeout * 1000,
+        "keepalive_time_ms": _PING_EVERY * 1000,
+        "http2.max_ping_strikes": 0,  # clients may ping as often as they like
+        # Probing would widen the window of every waiting request, and so their memory.
+        "http2.bdp_probe": 0,
+        "http2.lookahead_bytes": _WINDOW,
+        "http2.max_frame_size": _LARGEST_FRAME,
+        "enable_channelz": 0,
+    }
+    return [(f"grpc.{name}", min(int(value), _LARGEST_OPTION)) for name, value in options.items()]
+
+
+def _credentials(settings: ServerSettings) -> Any:
+    assert settings.ssl_certfile
+    chain, authorities = settings.ssl_certfile.read_bytes(), settings.ssl_ca_certs
+    key = settings.ssl_keyfile.read_bytes() if settings.ssl_keyfile else chain
+    roots = authorities.read_bytes() if authorities else None
+    return grpc.ssl_server_credentials([(key, chain)], roots, require_client_auth=bool(roots))

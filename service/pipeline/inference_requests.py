@@ -1,0 +1,130 @@
+"""Inference in the Open Inference Protocol, whatever carried the request."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gemmserve.engine.api.infer import Infer
+from gemmserve.engine.api.model_info import ModelInfo
+from gemmserve.engine.api.text_model import TextWork
+from gemmserve.engine.compile.plan import Plan
+from gemmserve.engine.errors import invalid
+from gemmserve.engine.runtime.job import Job
+from gemmserve.kernels.buffers import Array
+from gemmserve.service.pipeline import inference_texts
+from gemmserve.service.pipeline.call import Call
+from gemmserve.service.pipeline.inference_models import InferenceModels
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.pipeline.text_requests import TextRequests
+from gemmserve.service.wire.inference_protocol import BYTES, Request, best_classes
+
+Answer = TypeVar("Answer")
+Encoder = Callable[[Request, str, Mapping[str, Array]], Answer]  # with the model's name
+# The bytes of text, and those of binary copies, that encoding a plan's results makes.
+Cost = Callable[[Request, Plan], tuple[int, int]]
+
+_MOST_KNOWN = 2048
+_LONGEST_KNOWN = 8192  # characters of a request's names and options
+
+
+class InferenceRequests:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.models = InferenceModels(pipeline)
+        self._pipeline = pipeline
+        self._texts = TextRequests(pipeline)
+        # The keys of plans, and not the plans, which would keep replaced models alive.
+        self._known: dict[Hashable, Hashable] = {}
+
+    async def run(
+        self,
+        call: Call,
+        reference: str,
+        model: ModelInfo,
+        request: Request,
+        encode: Encoder[Answer],
+        cost: Cost,
+    ) -> Answer:
+        """`model` is what `models.find` gave for the reference."""
+        pipeline = self._pipeline
+
+        def answer(outputs: dict[str, Array]) -> Answer:
+            for name, parameters in request.outputs.items():
+                if count := parameters.get("classification"):
+                    labels = model.text.labels if model.text else ()
+                    outputs[name] = best_classes(outputs[name], count, model.batched, labels)
+            return encode(request, model.name, outputs)
+
+        if model.text:
+            job, encoded = await self._run_texts(call, reference, request, answer)
+        else:
+            job = await self._decode(call, reference, request)
+            text, binary = cost(request, job.plan)
+            call.reserve(text + binary)
+            results = await pipeline.run(call, job)
+            outputs = {name: tensor.data for name, tensor in results.items()}
+            encoded = await pipeline.encode(
+                call, lambda: answer(outputs), text, job.plan.result_bytes
+            )
+        pipeline.statistics.add(model.name, job, sum(call.seconds))
+        return encoded
+
+    async def _run_texts(
+        self,
+        call: Call,
+        reference: str,
+        request: Request,
+        answer: Callable[[dict[str, Array]], Answer],
+    ) -> tuple[Job, Answer]:
+        model = await self._texts.find(call, reference, None)
+        call.label = model.card.task
+        tokenize, characters = inference_texts.read(model, request)
+        jobs: list[Job] = []
+
+        def prepare() -> TextWork[dict[str, Array]]:
+            jobs.append((work := tokenize()).job)
+            return work
+
+        encoded = await self._texts.run(call, prepare, characters, answer)
+        return jobs[0], encoded
+
+    async def _decode(self, call: Call, reference: str, request: Request) -> Job:
+        """A request like one before skips validation, if its data can be used where it lies."""
+        start, parameters = time.perf_counter(), request.parameters
+        options = {
+            "model": reference,
+            "outputs": [*request.outputs] or None,
+            "device": parameters.get("device"),
+            "allow_nan": parameters.get("allow_nan"),
+        }
+        names = sorted(request.inputs)  # as a plan has them
+        arrays = [request.inputs[name] for name in names]
+        outline = _outline(options, names, arrays)
+        if (key := self._known.get(outline)) and (plan := self._pipeline.core.plans.find(key)):
+            call.seconds[0] += time.perf_counter() - start
+            return Job(plan, arrays)
+        size = 0
+        for name, given in zip(names, arrays, strict=True):
+            array = given if isinstance(given, np.ndarray) else given["data"]
+            if array.dtype == BYTES:
+                raise invalid(f"inputs.{name}.datatype", "is BYTES, but the model takes numbers")
+            size += array.nbytes
+        fields = options | {"inputs": request.inputs}
+        job = await self._pipeline.decode(call, Infer, lambda: fields, binary=size)
+        unchanged = all(ours is theirs for ours, theirs in zip(job.inputs, arrays, strict=True))
+        if outline and unchanged and not job.plan.masks:  # a mask's values are checked every time
+            if len(self._known) == _MOST_KNOWN:
+                del self._known[next(iter(self._known))]
+            self._known[outline] = job.plan.form.key()
+        return job
+
+
+def _outline(options: dict[str, Any], names: list[str], arrays: list[Any]) -> Hashable:
+    """All that decides a request's plan. None if its data needs converting in any case."""
+    if not all(type(array) is np.ndarray and array.flags.aligned for array in arrays):
+        return None
+    text = repr((options, names))
+    return len(text) <= _LONGEST_KNOWN and (text, *[(one.dtype, one.shape) for one in arrays])
