@@ -90,6 +90,7 @@ class TextModel:
         self.name = record.name
         self.digest = record.digest
         self.card = card
+        self.is_loaded = False  # once it is, a short request is checked and tokenized quickly
         self._limits = limits
         self._budget = budget
         self._plans: TextPlans | None = None
@@ -211,7 +212,9 @@ class TextModel:
     def load(self) -> list[Plan]:
         """Reads all that a request would, and gives a plan for each of its programs."""
         tokenizer_of(self.record)
-        return [self.plans.get(capacity, 1) for capacity in self.plans.capacities]
+        plans = [self.plans.get(capacity, 1) for capacity in self.plans.capacities]
+        self.is_loaded = True
+        return plans
 
     @property
     def plans(self) -> TextPlans:

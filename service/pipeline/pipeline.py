@@ -25,7 +25,7 @@ from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.metrics import Metrics
 from gemmserve.service.pipeline.preload import Preload, read_names
 from gemmserve.service.pipeline.statistics import Statistics
-from gemmserve.service.pipeline.threads import SharedTrips, Threads, Work
+from gemmserve.service.pipeline.threads import Threads, Work
 from gemmserve.service.settings import ServerSettings
 
 Encoded = TypeVar("Encoded")
@@ -48,7 +48,6 @@ class Pipeline:
             raise
         self.budget = Budget(settings.max_in_flight_size)
         self.threads = {kind: Threads(kind, settings.max_queue) for kind in Work}
-        self.query_trips = SharedTrips(self.threads[Work.QUERY])
         self.metrics = Metrics(self.core, self.budget)
         self.statistics = Statistics()
         self.is_draining: Callable[[], bool] = lambda: False  # a server puts its own here

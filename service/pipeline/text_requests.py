@@ -16,7 +16,7 @@ from gemmserve.service.wire.answers import JSON_BYTES_PER_ELEMENT
 Result = TypeVar("Result")
 Answer = TypeVar("Answer")
 
-_BRIEF_CHARACTERS, _MOST_ON_A_TRIP = 512, 64
+_BRIEF_CHARACTERS = 512  # which cost less to tokenize than to hand to a thread
 _FEW_CHARACTERS = 1 << 14  # which take a few milliseconds to tokenize
 _TOKEN_BYTES = 12  # its id, position and type
 _LABEL_COST = 32  # of a score as a Python object and with its label, over a number of a vector
@@ -31,6 +31,13 @@ class TextRequests:
         return await call.offload(Work.STORE, self._models.all)
 
     async def find(self, call: Call, reference: str | None, task: Task | None) -> TextModel:
+        """The model, ready for `tokenize` and `run`."""
+        model = await self.look_up(call, reference, task)
+        if not model.is_loaded:
+            await call.offload(Work.TEXTS, model.load)
+        return model
+
+    async def look_up(self, call: Call, reference: str | None, task: Task | None) -> TextModel:
         model = self._models.known(reference, task) or await call.offload(
             Work.STORE, lambda: self._models.find(reference, task)
         )
@@ -38,11 +45,10 @@ class TextRequests:
         return model
 
     async def tokenize(self, call: Call, work: Callable[[], Result], characters: int) -> Result:
-        """Runs `work` on a thread, where a short query never waits behind long texts."""
+        """A short query never waits behind long texts."""
         start = time.perf_counter()
-        trips = self._pipeline.query_trips
-        if characters <= _BRIEF_CHARACTERS and len(trips.waiting) < _MOST_ON_A_TRIP:
-            result = await trips.submit(work)
+        if characters <= _BRIEF_CHARACTERS:
+            result = work()
         else:
             kind = Work.QUERY if characters <= _FEW_CHARACTERS else Work.TEXTS
             result = await call.offload(kind, work)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from enum import Enum, auto
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Result = TypeVar("Result")
 
@@ -21,7 +19,7 @@ class Work(Enum):
     BULK = auto()  # those so large that they hold the interpreter, and much memory, for long
     PLAN = auto()
     QUERY = auto()  # tokenizing a few short texts
-    TEXTS = auto()  # tokenizing any more
+    TEXTS = auto()  # tokenizing any more, and loading text models
     UPLOAD = auto()  # importing, hashing and writing weights and models
     STORE = auto()  # all other use of the store and the disk
 
@@ -54,45 +52,3 @@ class Threads:
 
     def _count_done(self, _: object) -> None:
         self.free += 1
-
-
-class SharedTrips:
-    """Takes brief pieces of work to a thread together, since a trip costs more than each of them.
-
-    A piece waits only for the trip that is under way. Only the event loop calls it.
-    """
-
-    def __init__(self, threads: Threads) -> None:
-        self.waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
-        self._threads = threads
-        self._is_under_way = False
-
-    def submit(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[Result] = loop.create_future()
-        self.waiting.append((partial(copy_context().run, work), done))
-        if not self._is_under_way:
-            self._is_under_way = True
-            loop.call_soon(self._leave)  # after the other requests of this turn
-        return done
-
-    def _leave(self) -> None:
-        pieces, self.waiting = self.waiting, []
-        outcomes: list[Callable[[], None]] = []
-
-        def run() -> None:
-            for work, done in pieces:
-                try:
-                    outcomes.append(partial(done.set_result, work()))
-                except Exception as error:
-                    outcomes.append(partial(done.set_exception, error))
-
-        def come_back(_: object) -> None:
-            for settle in outcomes:
-                with suppress(asyncio.InvalidStateError):  # its request was cancelled
-                    settle()
-            self._is_under_way = bool(self.waiting)
-            if self.waiting:
-                self._leave()
-
-        self._threads.submit(run).add_done_callback(come_back)

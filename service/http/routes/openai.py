@@ -100,7 +100,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     @get("/v1/models/{model:path}", response_model=ListedModel)
     async def get_text_model(exchange: Exchange, model: str) -> Reply:
         """By its stored name, or the hub id that it came from."""
-        return json_reply(_listed(await texts.find(exchange.counted_as("models"), model, None)))
+        return json_reply(_listed(await texts.look_up(exchange.counted_as("models"), model, None)))
 
 
 def _embeddings(call: Call, encoding: str, vectors: Array) -> Reply:

@@ -177,7 +177,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
     @router.get("/info", tags=["TEI"], response_model=dict[str, Any], openapi_extra=in_url)
     async def info(exchange: Exchange) -> Reply:
         """A model, and the limits of requests for it."""
-        model = await texts.find(exchange.counted_as("models"), model_in_url(exchange), None)
+        model = await texts.look_up(exchange.counted_as("models"), model_in_url(exchange), None)
         return json_reply(_info(model, pipeline))
 
 

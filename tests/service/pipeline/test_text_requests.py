@@ -169,11 +169,33 @@ def test_a_query_does_not_wait_for_long_texts_to_be_tokenized(texts_server, monk
         return encode(tokenizer, texts, *arguments, **options)
 
     monkeypatch.setattr(Tokenizer, "encode", slow)
+    assert status(send(texts_server, "a")) == 200  # which loads it
     long = [send(texts_server, ["a"] * 1000) for _ in range(THREADS[Work.TEXTS] + 1)]
     wait_until(lambda: len(stuck) == THREADS[Work.TEXTS])
     assert status(send(texts_server, "a")) == 200
     gate.set()
     assert {status(connection) for connection in long} == {200}
+
+
+def test_a_query_does_not_wait_for_another_model_to_be_loaded(local, tmp_path, monkeypatch):
+    load, gate, stuck = Tokenizer.__init__, threading.Event(), []
+
+    def slow(*arguments):
+        stuck.append(gate)
+        assert gate.wait(30)
+        load(*arguments)
+
+    with serving(tmp_path) as served:
+        copy_models(local, served.core)
+        assert status(send(served, "a")) == 200
+        monkeypatch.setattr(Tokenizer, "__init__", slow)
+        body = b'{"query": "a", "texts": ["a"]}'
+        head = f"POST /rerank HTTP/1.1\r\nContent-Length: {len(body)}"
+        first = [connect(served, head, body) for _ in range(3)]
+        wait_until(lambda: stuck)
+        assert [status(send(served, text)) for text in ("a", ["a"] * 100)] == [200, 200]
+        gate.set()
+        assert {status(connection) for connection in first} == {200}
 
 
 def test_replicas_share_a_model_and_outlast_their_store(local, shared):
