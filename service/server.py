@@ -23,7 +23,7 @@ import uvloop
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.queue import DeviceQueue
 from gemmserve.service.app import create_app
-from gemmserve.service.http.connection import Connection
+from gemmserve.service.http.connection import READ_AHEAD, Connection
 from gemmserve.service.http.middleware import Middleware
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.pipeline import memory
@@ -89,7 +89,7 @@ def new_server(app: Middleware, settings: ServerSettings) -> Server:
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http=cast(Any, partial(Connection, settings)),
+        http=cast(Any, partial(Connection, settings, memoryview(bytearray(READ_AHEAD)))),
         ws="none",
         lifespan="on",
         backlog=_BACKLOG,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 
-from gemmserve.engine.errors import GemmserveError, too_large
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.wire.reply import Reply, json_reply
 
 STATUS = {
@@ -75,9 +75,8 @@ def error_reply(error: GemmserveError, retry_after: int = 1, path: str = "") -> 
     return reply
 
 
-def head_too_large(size: int, limit: int) -> GemmserveError:
-    error = too_large("the request's head", size, limit, "max_header_size")
-    return GemmserveError(str(error), "header_too_large")
+def has_left() -> GemmserveError:
+    return GemmserveError("the client left before its body was complete", "unreadable")
 
 
 def stalled(part: str, seconds: float) -> GemmserveError:

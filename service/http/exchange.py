@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope
 
 from gemmserve.engine.errors import GemmserveError, invalid, too_large
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.http import compression
 from gemmserve.service.http.connection import CONNECTION, Connection
-from gemmserve.service.http.errors import head_too_large, stalled
-from gemmserve.service.pipeline import memory
+from gemmserve.service.http.errors import has_left, stalled
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.wire import media
@@ -33,30 +35,25 @@ class Exchange(Request):
         self.connection: Connection | None = scope.get("state", {}).get(CONNECTION)
         self.rights: frozenset[str] = frozenset()
         self.fields = _join_repeats(scope["headers"])  # quicker to look up than `headers`
-        # HTTP allows any number of leading zeros, and `int` does not.
-        self.length = int(self.fields.get(b"content-length", b"").lstrip(b"0") or 0)
-        self.has_unread_body = self.length > 0 or b"transfer-encoding" in self.fields
+        if self.connection:
+            length, has_body = self.connection.framing.length, self.connection.framing.has_body
+        else:
+            length = int(self.fields.get(b"content-length", 0))
+            has_body = length > 0 or b"transfer-encoding" in self.fields
+        self.coding = self.fields.get(b"content-encoding", b"").lower().removeprefix(b"identity")
+        self.length = 0 if self.coding else length  # of the body, or 0 if that is not known
+        self.has_unread_body = has_body
         self.reply_headers: list[tuple[bytes, bytes]] = []  # for any answer, an error's too
-        self.received = 0  # bytes of the body
+        self._pipeline = pipeline
         self._settings = pipeline.settings
+        self._received = 0  # bytes of the body
         self._waited = 0.0  # seconds, since the body last made progress
-
-    @property
-    def has_arrived(self) -> bool:
-        """Whether the whole body is known to have come from the client, read or not."""
-        return self.connection is not None and not self.connection.in_body
 
     def header(self, name: bytes) -> str:
         return self.fields.get(name, b"").decode("latin-1")
 
     def check_head(self) -> None:
         """Raises what is wrong with it, and gives the call its deadline."""
-        scope, limit = self.scope, self._settings.max_header_size
-        size = len(scope["path"]) + len(scope["query_string"])
-        for name, value in scope["headers"]:
-            size += len(name) + len(value) + 4
-        if size > limit:
-            raise head_too_large(size, limit)
         if b"," in self.fields.get(b"host", b""):  # a proxy might heed the other
             raise GemmserveError("the request has more than one Host", "unreadable")
         if (text := self.fields.get(b"gemmserve-deadline")) is not None:
@@ -83,9 +80,8 @@ class Exchange(Request):
 
     def check_body(self, setting: str) -> None:
         """Raises what the head already tells against the body."""
-        if self.fields.get(b"content-encoding", b"identity").lower() != b"identity":
-            message = "a compressed body is not understood; send it as it is"
-            raise GemmserveError(message, "unsupported_encoding")
+        if self.coding:
+            compression.check_coding(self.coding)
         self.check_size(self.length, setting)
 
     async def read(self, setting: str, growth: int = 1) -> Bytes:
@@ -94,76 +90,70 @@ class Exchange(Request):
         Reading is what sends `100 Continue`, so make every other check first.
         """
         self.check_body(setting)
-        self.call.reserve(self.length * growth)
-        chunk = await self.next_chunk(setting) if self.has_unread_body else b""
         if not self.length:
-            return await self._gather(chunk, setting, growth)
-        return await self._fill(chunk) if self.has_unread_body else chunk
+            gathered = bytearray()
+            async for chunk in self.chunks(setting):
+                self.call.reserve(len(chunk) * growth)
+                gathered += chunk
+            return gathered
+        self.call.reserve(self.length * growth)
+        start = await self._next_chunk()
+        if not self.has_unread_body:
+            return start
+        body = self._pipeline.allocate(self.length)
+        body[: len(start)] = start
+        while self.has_unread_body:
+            room = body[self._received :]
+            if not isinstance(chunk := await self._next_chunk(room), memoryview):
+                room[: len(chunk)] = chunk
+        return body
 
-    async def next_chunk(self, setting: str) -> bytes:
-        """It may be empty."""
-        chunk = await (self._receive_chunk() if self.has_arrived else self._await_chunk())
-        self.received += len(chunk)
-        self.check_size(self.received, setting)
-        return chunk
+    def chunks(self, setting: str) -> AsyncIterator[Bytes]:
+        """The body as it arrives, within the limit of that name both as sent and as inflated."""
+        check_size = partial(self.check_size, setting=setting)
+
+        async def sent() -> AsyncIterator[Bytes]:
+            while self.has_unread_body:
+                chunk = await self._next_chunk()
+                check_size(self._received)
+                yield chunk
+
+        if self.coding:
+            return compression.inflated(sent(), self.coding, self.call, check_size)
+        return sent()
 
     async def discard_body(self) -> None:
         """Closing a socket with unread input resets it, and the client may lose its answer."""
+        end = time.perf_counter() + self._settings.stall_timeout
         with suppress(TimeoutError, GemmserveError):
-            async with asyncio.timeout(self._settings.stall_timeout):
-                while self.has_unread_body:
-                    async with asyncio.timeout(_LONGEST_PAUSE):
-                        await self._receive_chunk()
+            while self.has_unread_body and (left := end - time.perf_counter()) > 0:
+                await self._read(min(left, _LONGEST_PAUSE))
 
-    async def _fill(self, start: bytes) -> Bytes:
-        """A body of known size."""
-        body = memory.untouched(self.length)
-        body[: len(start)] = start
-
-        def keep(chunk: bytes) -> None:
-            body[self.received : self.received + len(chunk)] = chunk
-            self.received += len(chunk)
-
-        if self.connection:  # by way of ASGI, each chunk is copied twice more and wakes a task
-            self.connection.sink = keep
+    async def _next_chunk(self, room: memoryview | None = None) -> Bytes:
+        """Only the time that is spent here counts as stalling."""
+        if self.connection and b"expect" in self.fields:
+            del self.fields[b"expect"]
+            await self.receive()  # which has uvicorn send 100 Continue
+        stall, start, before = self._settings.stall_timeout, time.perf_counter(), self._received
         try:
-            while self.has_unread_body:
-                keep(await self._await_chunk())
-        finally:
-            if self.connection and self.connection.sink is keep:
-                self.connection.sink = None
-        return body
-
-    async def _gather(self, start: bytes, setting: str, growth: int) -> Bytes:
-        """A body of unknown size."""
-        self.call.reserve(len(start) * growth)
-        body = bytearray(start)
-        while self.has_unread_body:
-            chunk = await self.next_chunk(setting)
-            self.call.reserve(len(chunk) * growth)
-            body += chunk
-        return body
-
-    async def _await_chunk(self) -> bytes:
-        """Empty after a while without one. Only the time that is spent here counts as stalling."""
-        stall, start, before = self._settings.stall_timeout, time.perf_counter(), self.received
-        chunk = b""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(stall / 8):
-                chunk = await self._receive_chunk()
-        has_progressed = (self.received + len(chunk)) // _PROGRESS > before // _PROGRESS
+            chunk = await self._read(stall - self._waited, room)
+        except TimeoutError:
+            raise stalled("body", stall) from None
+        self._received += len(chunk)
+        has_progressed = self._received // _PROGRESS > before // _PROGRESS
         self._waited = 0.0 if has_progressed else self._waited + time.perf_counter() - start
-        if self._waited >= stall and self.has_unread_body:
-            raise stalled("body", stall)
         return chunk
 
-    async def _receive_chunk(self) -> bytes:
-        message = await self.receive()
+    async def _read(self, seconds: float, room: memoryview | None = None) -> Bytes:
+        if self.connection:
+            chunk = await self.connection.read(seconds, room)
+            self.has_unread_body = self.connection.framing.has_body
+            return chunk
+        message = await asyncio.wait_for(self.receive(), seconds)
         if message["type"] != "http.request":
-            raise GemmserveError("the client left before its body was complete", "unreadable")
+            raise has_left()
         self.has_unread_body = message.get("more_body", False)
-        chunk: bytes = message.get("body", b"")
-        return chunk
+        return bytes(message.get("body", b""))
 
     async def _departure(self) -> None:
         if self.has_unread_body:  # listening would take it from its reader

@@ -7,6 +7,7 @@ import asyncio
 from fastapi import APIRouter
 from starlette.types import Receive, Scope, Send
 
+from gemmserve.service.http import compression
 from gemmserve.service.http.errors import error_reply, explain
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.guard import Guard
@@ -17,7 +18,7 @@ from gemmserve.service.wire.reply import Reply
 
 _JOINED_AT_MOST = 1 << 16  # bytes of an answer that cost less to copy than to send in pieces
 _CHUNK = 1 << 20  # what one slow reader can make the server buffer
-_LAST_WORDS = ("timeout", "header_too_large", "draining")  # after these, the connection closes
+_LAST_WORDS = ("timeout", "draining")  # after these, the connection closes
 
 
 class Middleware:
@@ -42,6 +43,8 @@ class Middleware:
             self.guard.admit(exchange)
             await self.router(scope, receive, send)
             reply = exchange.reply
+            if coding := compression.asked_coding(scope["path"], exchange.fields):
+                reply = await compression.compressed(reply, coding, call)
         except (Exception, asyncio.CancelledError) as error:
             reply, code = _refuse(error, self.pipeline, scope["path"])
             call.label, call.kernel = call.label or "other", ""
@@ -76,9 +79,7 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
         reply.raw_headers.append((b"connection", b"close"))
     status, headers = reply.status_code, reply.raw_headers
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    if exchange.has_unread_body and exchange.has_arrived:
-        await exchange.receive()  # or uvicorn would keep it until the connection's next request
-    discards = exchange.has_unread_body and not (is_last or exchange.has_arrived)
+    discards = exchange.has_unread_body and not is_last
     if reply.size <= _JOINED_AT_MOST and not discards:
         await send({"type": "http.response.body", "body": b"".join(reply.pieces)})
         return

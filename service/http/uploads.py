@@ -45,22 +45,27 @@ async def receive(exchange: Exchange, folder: Path | None, check: Check) -> Asyn
     file = await _on_disk(call, lambda: tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     try:
         start = await _copy(exchange, file, check)
-        call.reserve_at_most(exchange.received, _MAPPED_SHARE)
-        yield Upload(start, exchange.received, partial(_map, file) if start else bytes)
+        call.reserve_at_most(file.tell(), _MAPPED_SHARE)
+        yield Upload(start, file.tell(), partial(_map, file) if start else bytes)
     finally:
         await _on_disk(call, file.close)
 
 
 async def _copy(exchange: Exchange, file: IO[bytes], check: Check) -> bytes:
     """Returns how the body starts."""
-    start = b""
-    while exchange.has_unread_body:
-        chunks, end = [], exchange.received + _PIECE
-        while exchange.has_unread_body and exchange.received < end:
-            chunks.append(await exchange.next_chunk(_LIMIT))
-        start = start or b"".join(chunks)[:_START]
-        check(start, max(exchange.received, exchange.length))
-        await _on_disk(exchange.call, partial(file.writelines, chunks))
+    start, piece = b"", bytearray()
+
+    async def write() -> None:
+        check(start, max(file.tell() + len(piece), exchange.length))
+        await _on_disk(exchange.call, partial(file.write, piece))
+        piece.clear()
+
+    async for chunk in exchange.chunks(_LIMIT):
+        start += chunk[: _START - len(start)]
+        piece.extend(chunk)
+        if len(piece) >= _PIECE:
+            await write()
+    await write()
     await _on_disk(exchange.call, file.flush)
     return start
 

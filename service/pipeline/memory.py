@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 
-import numpy as np
-
 _M_ARENA_MAX = -8
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
@@ -17,11 +15,6 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
-
-
-def untouched(size: int) -> memoryview:
-    """Room to be overwritten. Zeroing it would block, and growing it would leave holes behind."""
-    return np.empty(size, np.uint8).data
 
 
 def share_one_arena() -> None:

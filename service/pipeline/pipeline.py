@@ -66,6 +66,10 @@ class Pipeline:
         if full:
             raise overloaded()
 
+    def allocate(self, size: int) -> memoryview:
+        """Room for a body. Zeroing it would block, and growing it would leave holes behind."""
+        return np.empty(size, np.uint8).data
+
     async def decode(
         self,
         call: Call,

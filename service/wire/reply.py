@@ -13,6 +13,7 @@ class Reply:
     def __init__(self, pieces: Sequence[Bytes], media_type: str, status_code: int = 200) -> None:
         self.pieces = pieces
         self.size = sum(map(len, pieces))
+        self.media_type = media_type
         self.status_code = status_code
         self.raw_headers = [
             (b"content-type", media_type.encode()),

@@ -112,8 +112,15 @@ def test_a_body_does_not_count_as_head(served):
         b"POST /gemm HTTP/1.1\r\nContent-Length: -1\r\n\r\n",
         b"POST /gemm HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n",
         b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\nnonsense\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length:\r\n 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length : 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding:\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n",
+        b"PRI * HTTP/2.0\r\n\r\n",
+        b"GET /health HTTP/1.1\n\n",
     ],
-    ids=range(6),
+    ids=range(13),
 )
 def test_broken_http_gets_the_usual_kind_of_error(served, sent):
     (connection := dial(served)).sendall(sent)
@@ -236,9 +243,10 @@ def test_pipelining_is_answered_in_order(served):
     assert statuses(connection) == [200] * 51
 
 
-def test_pipelining_is_bounded(served):
-    (connection := dial(served)).sendall(PROBE * 1000)
-    assert statuses(connection) == [200] * 64 + [503]
+def test_pipelined_requests_are_not_read_far_ahead(served):
+    (connection := dial(served)).settimeout(0.3)
+    with connection, pytest.raises((TimeoutError, ConnectionError)):
+        connection.sendall(PROBE * 3_000_000)
 
 
 def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):

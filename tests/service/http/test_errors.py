@@ -236,7 +236,7 @@ def test_a_description_validates_but_does_not_run(server):
         ({"content": b'{"a": [[1]], "a": [[2]]}'}, 422, "twice"),
         ({"content": b'{"pads": ' + b"[" * 99 + b"]" * 99 + b"}"}, 422, "too deeply"),
         ({"json": FLOATS, "headers": {"content-type": "text/csv"}}, 415, "application/json"),
-        ({"json": FLOATS, "headers": {"content-encoding": "gzip"}}, 415, "compressed"),
+        ({"json": FLOATS, "headers": {"content-encoding": "br"}}, 415, "compressed"),
         ({"json": FLOATS, "headers": {"accept": "text/csv"}}, 406, "application/x-npy"),
         ({"json": FLOATS, "headers": {"gemmserve-deadline": "soon"}}, 422, "seconds"),
         ({"json": FLOATS | {"x" * 10**6: 1}}, 422, "not a known field"),
