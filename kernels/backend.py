@@ -10,6 +10,12 @@ import numpy as np
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.program import Program
 
+NOT_FINITE = "holds NaN or an infinity, which cannot be quantized"
+
+
+class BadValueError(ValueError):
+    """An `Elementwise` step met a value that it refuses. It has that step's label and complaint."""
+
 
 class NotFiniteError(ValueError):
     """A step met a float that it cannot quantize. The only argument is that step's label."""

@@ -1,6 +1,6 @@
 """The steps that programs are made of: the contract between the engine and a backend.
 
-transformer_steps.py has the rest of them.
+tensor_steps.py and transformer_steps.py have the rest of them.
 
 Steps arrive validated. Every dimension is at least 1, an integer sum of products fits int32, and no
 output shares memory with an input, except that `plan_arena` may put one over its residual. Buffers

@@ -22,21 +22,6 @@ LONGEST_SEQUENCE = 32_768
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gather(Step):
-    """The rows of float32 [entries, width] that int32 [rows] name. Stray indices are clamped."""
-
-    table: Buffer
-    indices: Buffer
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CumulativeSum(Step):
-    """int32 [N] → the sums of its first 1 to N values, which fit. This turns lengths into ends."""
-
-    input: Buffer
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Normalize(Step):
     """Layer norm of each row of float32 [rows, C], then times `scale` and plus `bias`."""
 
@@ -118,6 +103,8 @@ class Attention(Step):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FloatAttention(Attention):
     """In float32. A result that is not finite raises `NotFiniteError(label)`."""
+
+    mask: Buffer | None = None  # float32 [rows]: a key's own term, added to its scores last
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

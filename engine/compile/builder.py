@@ -10,7 +10,9 @@ from typing import NoReturn
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gemmserve.engine.compile.assembly import Listing, on_host
 from gemmserve.engine.compile.fusion import fuse
+from gemmserve.engine.compile.terms import Term
 from gemmserve.engine.errors import GemmserveError, invalid, too_large
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Member, Record, select
@@ -134,6 +136,23 @@ class Builder:
     def emit(self, step: Step) -> Buffer:
         self.steps.append(step)
         return step.output
+
+    def compute(self, term: Term, dtype: DType, shape: Sequence[int] | None = None) -> Buffer:
+        """The term's values, which fit the type. By default they have its operands' shape."""
+        listing = Listing(term)
+        output = self.allocate(dtype, listing.shape if shape is None else shape)
+        step = listing.step(output)
+        assert step, "the term is too much for one step"
+        constants = [buffer for buffer in step.inputs if isinstance(buffer, Constant)]
+        if len(constants) < len(step.inputs) or listing.failures:
+            self.emit(step)
+            return output
+        self.reserve("a computed operand", output.nbytes)
+        operands = tuple((constant.key, constant.shape) for constant in constants)
+        key = step.code.tobytes(), step.constants.tobytes(), operands, step.output.shape, dtype.char
+        return Constant(
+            dtype, output.shape, key, lambda: np.broadcast_to(on_host(term, dtype), output.shape)
+        )
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         info, strides = transposed(value.info, order), _strides(value.shape)

@@ -9,13 +9,14 @@ extents.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmserve.kernels import steps
+from gemmserve.kernels import tensor_steps as tensors
 from gemmserve.kernels import transformer_steps as transformers
 from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.program import Extent, Program
@@ -52,12 +53,13 @@ _ROWS = (
     _Rows(steps.Softmax, _IN_OUT),
     _Rows(steps.WindowPool, _IN_OUT),
     _Rows(steps.Lstm, ("gate_inputs", "output", *_STATES), (1,)),
-    _Rows(transformers.Gather, ("indices", "output")),
-    _Rows(transformers.CumulativeSum, _IN_OUT),
+    _Rows(tensors.ReduceAxis, _IN_OUT),
+    _Rows(tensors.CumulativeSum, _IN_OUT, (0, 1)),
+    _Rows(tensors.Resample, _IN_OUT),
     _Rows(transformers.Normalize, _IN_OUT),
     _Rows(transformers.Rotation, (*_IN_OUT, "scale", "gate", "normalized")),
     _Rows(transformers.Rotary, (*_IN_OUT, "angles")),
-    _Rows(transformers.Attention, _IN_OUT),
+    _Rows(transformers.Attention, (*_IN_OUT, "mask")),
     _Rows(transformers.Attention, ("ends",)),
     _Rows(transformers.PoolSequences, ("input",)),
     _Rows(transformers.PoolSequences, ("ends", "skipped", "output")),
@@ -87,10 +89,7 @@ def _follow(step: Step, extents: dict[object, Extent], readers: Mapping[object, 
     if not unexplained:
         return True
     written = {buffer.memory for buffer in step.writes}
-    for rows in _ROWS:
-        if not isinstance(step, rows.kind):
-            continue
-        buffers = [buffer for path in rows.paths for buffer in _buffers_at(step, path)]
+    for buffers, axes in _groups(step):
         read = [buffer for buffer in buffers if buffer.memory not in written]
         counted = [buffer for buffer in read if buffer.memory in extents]
         if not counted:
@@ -101,7 +100,7 @@ def _follow(step: Step, extents: dict[object, Extent], readers: Mapping[object, 
         fixed = (buffer for buffer in read if buffer not in counted)
         if not all(readers[one.memory] == 1 and _has_equal_rows(one, extent) for one in fixed):
             return False
-        if _first_axis(buffers[0]) not in rows.axes or not _repeats_by_row(step, extent.capacity):
+        if _first_axis(buffers[0]) not in axes or not _repeats_by_row(step, extent.capacity):
             return False
         for buffer in counted:
             unexplained.remove(buffer)
@@ -120,6 +119,18 @@ def _follow_even_ends(
         return False
     extents[ends.memory] = extent
     return bool((np.diff(ends.load(), prepend=0) == step.input.shape[0] // ends.size).all())
+
+
+def _groups(step: Step) -> Iterator[tuple[list[Buffer], tuple[int, ...]]]:
+    """The step's lines of `_ROWS`. For two kinds, the shapes decide what goes together."""
+    rows = step.output.shape[:1]
+    if isinstance(step, tensors.Gather) and rows == (1,):
+        yield [step.output, step.indices], (1,)
+    elif isinstance(step, tensors.Gather | tensors.Elementwise):
+        yield [step.output, *(one for one in step.reads if one.shape[:1] == rows)], (0,)
+    for kind, paths, axes in _ROWS:
+        if isinstance(step, kind):
+            yield [buffer for path in paths for buffer in _buffers_at(step, path)], axes
 
 
 def _has_equal_rows(buffer: Buffer, extent: Extent) -> bool:

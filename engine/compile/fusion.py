@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from gemmserve.engine.compile.chains import merge_chains
 from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum, Residual
 from gemmserve.kernels.steps import Add, Concat, Curve, Lookup, Pointwise, Product, Step
@@ -35,6 +36,14 @@ _SKIPS = {
 
 
 def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
+    """The tuned steps take in what they can first. A chain may then become a table for them."""
+    steps = _into_tuned_steps(steps, outputs)
+    if (chained := merge_chains(steps, outputs)) != steps:
+        steps = _into_tuned_steps(chained, outputs)
+    return _with_quantizing_norms(steps)
+
+
+def _into_tuned_steps(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:
     readers, live = Counter(buffer.memory for buffer in outputs), []
     for step in reversed(steps):
         if any(buffer.memory in readers for buffer in step.writes):
@@ -49,7 +58,7 @@ def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
                 del kept[writer.output.memory]
                 step = merged
         kept[step.output.memory] = position, step
-    return _with_quantizing_norms([step for _, step in kept.values()])
+    return [step for _, step in kept.values()]
 
 
 def _with_quantizing_norms(steps: Sequence[Step]) -> tuple[Step, ...]:

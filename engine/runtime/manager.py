@@ -22,6 +22,8 @@ from gemmserve.engine.runtime.queue import DeviceQueue, closed
 from gemmserve.engine.runtime.recovery import Recovery
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.backend import (
+    NOT_FINITE,
+    BadValueError,
     DeviceFaultError,
     Executable,
     NotFiniteError,
@@ -260,7 +262,9 @@ class DeviceManager:
     def explain(self, device: Device, plan: Plan, error: Exception) -> Exception:
         """Acts on what went wrong while a plan was prepared or run, and words it for its owner."""
         if isinstance(error, NotFiniteError):
-            return invalid(error.args[0], "holds NaN or an infinity, which cannot be quantized")
+            return invalid(error.args[0], NOT_FINITE)
+        if isinstance(error, BadValueError):
+            return invalid(*error.args)
         if isinstance(error, OverBudgetError):
             subject = f"preparing these weights for {device.id}"
             return too_large(subject, error.args[0], device.pool.budget, "memory_budget")

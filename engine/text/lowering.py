@@ -15,7 +15,8 @@ from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import FLOAT32, INT32
 from gemmserve.kernels.program import Extent, Program
-from gemmserve.kernels.transformer_steps import Attention, CumulativeSum, PoolSequences
+from gemmserve.kernels.tensor_steps import CumulativeSum
+from gemmserve.kernels.transformer_steps import Attention, PoolSequences
 
 BY_TOKEN, BY_TEXT = ("tokens", "positions", "types"), ("lengths", "skipped")
 # Each is [texts, dimensions]. OUTPUT is embeddings before any normalizing, or logits. Only a model

@@ -20,6 +20,7 @@ from gemmserve.kernels.opencl.tuning.choices import default_tunings, ignore_save
 from gemmserve.kernels.opencl.tuning.float_test import EXACT_DIVISION, claims, float_defect
 from gemmserve.kernels.opencl.tuning.selftest import open_tested, test_in_subprocess
 from gemmserve.kernels.program import Program
+from gemmserve.kernels.tensor_steps import Elementwise, Gather, Op
 from gemmserve.kernels.transformer_steps import Attention, Normalize, PoolSequences, Rotation
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ _DIVIDING = (
     *(steps.Quantize, steps.QuantizeRows, steps.Softmax),
     *(Attention, Normalize, PoolSequences, Rotation),
 )
+_DIVIDING_OPS = {Op.DIVIDE, Op.SQRT, Op.SIGMOID, Op.TANH, Op.GELU_TANH}
 
 
 class OpenClBackend:
@@ -119,13 +121,17 @@ def _open_with(info: DeviceInfo, tuning: Tuning) -> Context:
 def _divides(step: steps.Step) -> bool:
     if isinstance(step, steps.Pointwise):
         return step.curve in (steps.Curve.SIGMOID, steps.Curve.TANH, steps.Curve.GELU_TANH)
+    if isinstance(step, Elementwise):
+        return not _DIVIDING_OPS.isdisjoint(step.code[:, 0].tolist())
     return isinstance(step, _DIVIDING)
 
 
 def _rounds_floats(step: steps.Step) -> bool:
     """Whether it computes with float32, and does not merely move it."""
-    if isinstance(step, steps.Copy | steps.Concat | steps.TopK):
+    if isinstance(step, steps.Copy | steps.Concat | steps.TopK | Gather):
         return False
+    if isinstance(step, Elementwise) and (step.code[:, 0] < Op.INT_ADD).any():
+        return True
     return any(buffer.dtype in (FLOAT16, FLOAT32) for buffer in step.reads + step.writes)
 
 

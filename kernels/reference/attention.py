@@ -17,9 +17,12 @@ WEIGHT = (7675.8604, 22494.457, 32000)  # 32000·2^x from -1/2 to 1/2, within 0.
 
 
 def in_floats(step: FloatAttention, load: Load) -> Array:
+    masks = iter(sequences(load(step.mask), load(step.ends))) if step.mask else None
+
     def attend(queries: Array, keys: Array, values: Array) -> Array:
         bias, seen = _positions(step, queries.shape[1], load)
         scores = dot(queries, keys.swapaxes(1, 2)) * f32(step.scale) + bias
+        scores = scores + next(masks) if masks else scores
         weights = np.where(seen, exp2(_exponents(scores, seen, LEAST_EXPONENT)), f32(0))
         total = dot(weights, np.ones((len(seen), 1), f32))
         return dot(weights, values) * (f32(1) / total)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gemmserve.kernels import steps, transformer_steps
+from gemmserve.kernels import steps, tensor_steps, transformer_steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.reference import attention, floats, transformers
+from gemmserve.kernels.reference import attention, floats, tensors, transformers
 from gemmserve.kernels.reference.fixed_point import apply_rule, nearest, sat, wide
 from gemmserve.kernels.reference.floats import f32
 from gemmserve.kernels.reference.lstm import lstm
@@ -146,8 +146,11 @@ MEANINGS: dict[type[steps.Step], Callable[[Any, Load], Array | tuple[Array, ...]
     steps.MaxPool: max_pool,
     steps.AveragePool: average_pool,
     steps.Lstm: lstm,
-    transformer_steps.Gather: transformers.gather,
-    transformer_steps.CumulativeSum: transformers.cumulative_sum,
+    tensor_steps.Elementwise: tensors.elementwise,
+    tensor_steps.ReduceAxis: tensors.reduce_axis,
+    tensor_steps.CumulativeSum: tensors.cumulative_sum,
+    tensor_steps.Gather: tensors.gather,
+    tensor_steps.Resample: tensors.resample,
     transformer_steps.Normalize: transformers.normalize,
     transformer_steps.QuantizeRotated: transformers.quantize_rotated,
     transformer_steps.QuantizeNormalized: transformers.quantize_normalized,

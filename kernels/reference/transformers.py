@@ -10,16 +10,7 @@ from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.reference.fixed_point import nearest
 from gemmserve.kernels.reference.floats import canonical, f32, fma, short_gelu
 from gemmserve.kernels.reference.operands import Load
-
-PARTIAL_SUMS = 32
-
-
-def gather(step: steps.Gather, load: Load) -> Array:
-    return load(step.table).take(load(step.indices), axis=0, mode="clip")
-
-
-def cumulative_sum(step: steps.CumulativeSum, load: Load) -> Array:
-    return np.cumsum(load(step.input))
+from gemmserve.kernels.reference.tensors import PARTIAL_SUMS
 
 
 def row_dot(a: Array, b: Array) -> Array:

@@ -11,6 +11,7 @@ from gemmserve.kernels import steps
 from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Buffer, Constant
 from gemmserve.kernels.program import Extent
+from gemmserve.kernels.tensor_steps import CumulativeSum, Elementwise, Gather
 from gemmserve.kernels.transformer_steps import Rotation
 from tests.kernels.cases import FAMILIES
 from tests.kernels.cases.draw import SCALE
@@ -45,7 +46,11 @@ WITH_ROWS = {
     "normalize": 2,
     "quantize_rotated": 2,
     "rotary": 1,
-    "gather": 1,
+    "expression": 6,
+    "reduce_axis": 4,
+    "cumulative_sum": 3,
+    "gather": 4,
+    "resample": 2,
     "network_classifier": 4,
 }
 SHARED_BY_ROWS = ("weights", "bias", "sum_bias", "scale", "table")
@@ -55,6 +60,10 @@ def row_buffers(part, name=""):
     """The operands of a step that have one share for each row."""
     if isinstance(part, steps.QuantizeRows | Rotation):
         return [part.input, *part.writes]
+    if isinstance(part, Gather) and part.output.shape[0] == 1:
+        return [part.indices, part.output]
+    if isinstance(part, Gather | Elementwise):
+        return [one for one in part.reads + part.writes if one.shape[0] == part.output.shape[0]]
     if name in SHARED_BY_ROWS:
         return []
     if isinstance(part, Buffer):
@@ -73,6 +82,8 @@ def count_rows(program):
     shape = step.output.shape
     if isinstance(step, steps.Gemm):
         return shape[1] if shape[0] == 1 else shape[0] // step.weights.shape[0]
+    if isinstance(step, Gather | CumulativeSum) and shape[0] == 1:
+        return shape[1]
     if isinstance(step, steps.Quantize | steps.FromIntegers) and shape[:2] == (1, 1):
         return 1 if getattr(step, "bias", None) else shape[2]
     if isinstance(step, steps.FromIntegers) and step.bias and math.prod(shape[1:]) % step.bias.size:
@@ -84,7 +95,7 @@ def with_extent(case):
     """The case with its rows as an extent, if it has several and they arrive with the run."""
     program, capacity = case.program, count_rows(case.program)
     buffers = [buffer for step in program.steps for buffer in row_buffers(step)]
-    if capacity == 1 or any(isinstance(buffer, Constant) for buffer in buffers):
+    if capacity == 1 or len(buffers) < 2 or any(isinstance(buffer, Constant) for buffer in buffers):
         return None
     extents = dict.fromkeys((buffer.memory for buffer in buffers), Extent(capacity))
     return replace(case, program=replace(program, extents=extents))

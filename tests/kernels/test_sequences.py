@@ -12,6 +12,7 @@ from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT32, Buffer, Constant
 from gemmserve.kernels.program import Extent, Program
 from gemmserve.kernels.reference import ReferenceBackend
 from gemmserve.kernels.reference.floats import short_gelu
+from gemmserve.kernels.tensor_steps import CumulativeSum
 from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import compile_or_skip, guarded
 
@@ -26,7 +27,7 @@ def attention(dtype, reach=None):
     ends, mixed = Buffer(INT32, (TEXTS,)), Buffer(dtype, (TOKENS, HEADS, DEPTH))
     scale = float(np.float32(math.log2(math.e) / math.sqrt(DEPTH)))
     program = (
-        steps.CumulativeSum(input=lengths, output=ends),
+        CumulativeSum(input=lengths.reshape(1, -1, 1), output=ends.reshape(1, -1, 1)),
         KINDS[dtype](
             input=rows, ends=ends, longest=100, scale=scale, reach=reach, label="x", output=mixed
         ),

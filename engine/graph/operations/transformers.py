@@ -20,6 +20,7 @@ from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
+from gemmserve.kernels.tensor_steps import CumulativeSum, Gather
 
 LOG2_E = 1.4426950408889634
 DEEPEST_ROTATED = 65_793  # so that a sum of bytes fits int32
@@ -76,11 +77,13 @@ class Embedding(Operation):
         table, indices = _operand(node, 0, None, None), _operand(node, 1, None, dtype=INT32)
         shape = indices.size, table.shape[1]
         rows = node.builder.allocate(FLOAT32, shape)
-        step: Step = steps.Gather(table=table, indices=indices, output=rows)
+        table, indices = table.reshape(1, *table.shape), indices.reshape(1, -1)
+        node.builder.emit(Gather(table=table, indices=indices, output=rows.reshape(1, *shape)))
         if addend := _optional(node, 2, *shape):
-            node.builder.emit(step)
-            step = Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
-        return _result(node, step)
+            return _result(
+                node, Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
+            )
+        return View.of(Value(rows, TensorInfo(shape)))
 
 
 @dataclass(frozen=True)
@@ -192,9 +195,9 @@ class SequenceEnds(Operation):
 
     def lower(self, node: NodeContext) -> View:
         lengths, node.mixes_rows = _operand(node, 0, None, dtype=INT32), True
-        return _result(
-            node, steps.CumulativeSum(input=lengths, output=Buffer(INT32, lengths.shape))
-        )
+        ends, view = Buffer(INT32, lengths.shape), (1, -1, 1)
+        node.builder.emit(CumulativeSum(input=lengths.reshape(*view), output=ends.reshape(*view)))
+        return View.of(Value(ends, TensorInfo(ends.shape, INT32)))
 
 
 @dataclass(frozen=True)

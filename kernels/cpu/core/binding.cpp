@@ -258,13 +258,16 @@ struct FloatModeScope {
 };
 
 void translate(const std::exception_ptr& exception, void*) {
-  const auto raise = [](const char* type, const char* message) {
-    PyErr_SetString(nb::module_::import_("gemmserve.kernels.backend").attr(type).ptr(), message);
+  const auto raise = [](const char* type, const auto&... texts) {
+    PyErr_SetObject(nb::module_::import_("gemmserve.kernels.backend").attr(type).ptr(),
+                    nb::make_tuple(texts...).ptr());
   };
   try {
     std::rethrow_exception(exception);
   } catch (const NotFinite& failure) {
     raise("NotFiniteError", failure.label.c_str());
+  } catch (const BadValue& failure) {
+    raise("BadValueError", failure.label.c_str(), failure.complaint.c_str());
   } catch (const Stopped&) {
     raise("StoppedError", "the run was stopped");
   }

@@ -104,6 +104,11 @@ struct NotFinite {
   std::string label;
 };
 
+// The same for BadValueError(label, complaint).
+struct BadValue {
+  std::string label, complaint;
+};
+
 // Constructed from `(const Fields&, const Isa&)`. Many threads may run one step at once.
 class Step {
  public:

@@ -26,6 +26,7 @@ struct Head {
   T* output;
   size_t length;
   const float* bias;  // null, or [length - 1 + query - key]
+  const float* mask;  // null, or [key]
 };
 
 // How a panel of queries lies to a range of keys, which are counted from its start.
@@ -55,6 +56,7 @@ class Attention : public Step {
         output_(fields.operand("output")),
         ends_(fields.operand("ends")),
         bias_(fields.operand("bias")),
+        mask_(fields.operand("mask")),
         sequences_(fields.live_size("ends")),
         bias_width_(fields.has("bias") ? fields.shape("bias")[1] : 0),
         reach_(fields.integer(fields.has("reach") ? "reach" : "longest")) {}
@@ -81,8 +83,9 @@ class Attention : public Step {
         const T* queries = run.at<T>(input_) + start * 3 * width_ + head * depth_;
         float* const bias = bias_width_ ? spread.data<float>() : nullptr;
         if (bias) spread_bias(run.at<float>(bias_) + head * bias_width_, length, bias);
+        const float* mask = run.at(mask_) ? run.at<float>(mask_) + start : nullptr;
         worker.attend({queries, queries + width_, queries + 2 * width_,
-                       run.at<T>(output_) + start * width_ + head * depth_, length, bias},
+                       run.at<T>(output_) + start * width_ + head * depth_, length, bias, mask},
                       run.stop);
       }
     });
@@ -113,7 +116,7 @@ class Attention : public Step {
     }
   }
 
-  Operand input_, output_, ends_, bias_;
+  Operand input_, output_, ends_, bias_, mask_;
   Length sequences_;
   size_t bias_width_, reach_;
 };

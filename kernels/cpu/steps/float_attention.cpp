@@ -57,7 +57,8 @@ class FloatAttention::Worker {
                scores_);
       F32 totals[kPanels];
       for (size_t p = 0; p < panels; ++p) {
-        totals[p] = weigh(step_.positions(head, first + p * kLanes, keys), keys.size(), p);
+        const float* mask = head.mask ? head.mask + keys.begin : nullptr;
+        totals[p] = weigh(step_.positions(head, first + p * kLanes, keys), mask, keys.size(), p);
       }
       multiply(values_ + keys.begin, keys_, depth_, keys.size(), weights_, panels, sums_);
       for (size_t p = 0; p < panels; ++p) {
@@ -77,12 +78,13 @@ class FloatAttention::Worker {
   }
 
   // Turns one panel of scores into weights, and gives their totals.
-  F32 weigh(const Positions positions, size_t count, size_t panel) const {
+  F32 weigh(const Positions positions, const float* mask, size_t count, size_t panel) const {
     const float *scores = scores_ + panel * kLanes, scale = step_.scale_;
     float* weights = weights_ + panel * count * kLanes;
     F32 largest = splat<F32>(-INFINITY), total{};
     for (size_t key = 0; key < count; ++key) {
-      const F32 score = load<F32>(scores + key * kTile) * scale + positions.bias_of(key);
+      F32 score = load<F32>(scores + key * kTile) * scale + positions.bias_of(key);
+      if (mask) score += mask[key];
       store(weights + key * kLanes, score);
       largest = max(positions.if_seen(key, score, -INFINITY), largest);
     }

@@ -1,60 +1,10 @@
-// Gather, CumulativeSum and PoolSequences: from tokens to rows, and from rows to sequences.
+// PoolSequences: from rows to sequences.
 #include <cmath>
-#include <numeric>
 
 #include "steps/lanes.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
-
-class Gather final : public Step {
- public:
-  explicit Gather(const Fields& fields)
-      : table_(fields.operand("table")),
-        indices_(fields.operand("indices")),
-        output_(fields.operand("output")),
-        rows_(fields.live_size("indices")),
-        last_(fields.shape("table")[0] - 1),
-        width_(fields.shape("table")[1]) {}
-
-  std::string kernel() const override { return "gather"; }
-
-  void run(const Run& run) const override {
-    const size_t rows = run.live(rows_);
-    run.threads.for_ranges(rows, 1, rows * (width_ / 4 + 100), [&](size_t begin, size_t end) {
-      for (size_t row = begin; row < end; ++row) {
-        const size_t index = clamp(run.at<int32_t>(indices_)[row], 0, last_);
-        std::copy_n(run.at<float>(table_) + index * width_, width_,
-                    run.at<float>(output_) + row * width_);
-      }
-    });
-  }
-
- private:
-  Operand table_, indices_, output_;
-  Length rows_;
-  int32_t last_;
-  size_t width_;
-};
-
-class CumulativeSum final : public Step {
- public:
-  explicit CumulativeSum(const Fields& fields)
-      : input_(fields.operand("input")),
-        output_(fields.operand("output")),
-        size_(fields.live_size("input")) {}
-
-  std::string kernel() const override { return "cumulative_sum"; }
-
-  void run(const Run& run) const override {
-    const int32_t* input = run.at<int32_t>(input_);
-    std::partial_sum(input, input + run.live(size_), run.at<int32_t>(output_));
-  }
-
- private:
-  Operand input_, output_;
-  Length size_;
-};
 
 class PoolSequences final : public Step {
   enum class Pooling { kFirst, kLast, kMax, kMean, kRootMean };
@@ -111,8 +61,6 @@ class PoolSequences final : public Step {
 
 }  // namespace
 
-Step* make_gather(const Fields& fields, const Isa&) { return new Gather(fields); }
-Step* make_cumulative_sum(const Fields& fields, const Isa&) { return new CumulativeSum(fields); }
 Step* make_pool_sequences(const Fields& fields, const Isa&) { return new PoolSequences(fields); }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

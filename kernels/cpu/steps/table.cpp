@@ -8,10 +8,11 @@ namespace gemmserve::GEMMSERVE_LAYER {
 using Maker = Step*(const Fields&, const Isa&);
 
 Maker make_add, make_average_pool, make_concat, make_conv, make_copy, make_cumulative_sum,
-    make_dequantize, make_float_attention, make_gather, make_gemm, make_integer_attention,
-    make_lookup, make_lstm, make_max_pool, make_normalize, make_pointwise, make_pool_sequences,
-    make_quantize, make_quantize_normalized, make_quantize_rotated, make_quantize_rows, make_reduce,
-    make_requantize, make_rotary, make_softmax, make_top_k;
+    make_dequantize, make_elementwise, make_float_attention, make_gather, make_gemm,
+    make_integer_attention, make_lookup, make_lstm, make_max_pool, make_normalize, make_pointwise,
+    make_pool_sequences, make_quantize, make_quantize_normalized, make_quantize_rotated,
+    make_quantize_rows, make_reduce, make_reduce_axis, make_requantize, make_resample, make_rotary,
+    make_softmax, make_top_k;
 
 Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
   static constexpr std::pair<std::string_view, Maker*> kMakers[] = {
@@ -22,6 +23,7 @@ Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
       {"Copy", make_copy},
       {"CumulativeSum", make_cumulative_sum},
       {"Dequantize", make_dequantize},
+      {"Elementwise", make_elementwise},
       {"FloatAttention", make_float_attention},
       {"Gather", make_gather},
       {"Gemm", make_gemm},
@@ -37,7 +39,9 @@ Step* make_step(const char* kind, const Fields& fields, const Isa& isa) {
       {"QuantizeRotated", make_quantize_rotated},
       {"QuantizeRows", make_quantize_rows},
       {"Reduce", make_reduce},
+      {"ReduceAxis", make_reduce_axis},
       {"Requantize", make_requantize},
+      {"Resample", make_resample},
       {"Rotary", make_rotary},
       {"Softmax", make_softmax},
       {"TopK", make_top_k},

@@ -12,19 +12,19 @@ INLINE float4 head_quad(global const float* head, int quad, int depth) {
 #define EACH_QUAD(quad, depth) UNROLL for (int quad = 0; quad < (depth + 3) / 4; quad++)
 
 INLINE float score_of(const float4* query, global const float* key, int depth,
-                      global const float* bias, int distance, Attention p) {
+                      global const float* bias, int distance, float masking, Attention p) {
   float sum = 0;
   EACH_QUAD(quad, depth) {
     float4 q = query[quad], k = head_quad(key, quad, depth);
     sum = fma(q.w, k.w, fma(q.z, k.z, fma(q.y, k.y, fma(q.x, k.x, sum))));
   }
-  return sum * p.scale + bias_at(bias, distance, p);
+  return sum * p.scale + bias_at(bias, distance, p) + masking;
 }
 
 // Where `depth` is a constant, `query` and `sums` stay in a GPU's registers.
 INLINE void attend(global const float* input, global const int* ends, global const float* bias,
-                   global float* output, global uint* failure, int depth, float4* query,
-                   float4* sums, Attention p) {
+                   global float* output, global const float* mask, global uint* failure, int depth,
+                   float4* query, float4* sums, Attention p) {
   Query q;
   if (!find_query(&q, ends, p)) return;
   int row = q.row, head = q.head, width = p.heads.value * depth;
@@ -38,11 +38,11 @@ INLINE void attend(global const float* input, global const int* ends, global con
   float largest = -INFINITY, total = 0;
   for (int key = q.first; key < q.end; key++) {
     global const float* k = input + (key * 3 + 1) * width;
-    largest = fmax(largest, score_of(query, k, depth, bias, key - row, p));
+    largest = fmax(largest, score_of(query, k, depth, bias, key - row, mask ? mask[key] : 0, p));
   }
   for (int key = q.first; key < q.end; key++) {
     global const float* k = input + (key * 3 + 1) * width;
-    float exponent = score_of(query, k, depth, bias, key - row, p) - largest;
+    float exponent = score_of(query, k, depth, bias, key - row, mask ? mask[key] : 0, p) - largest;
     float weight = power_of_two(bound(exponent, -64.0f, INFINITY));
     total += weight;
     EACH_QUAD(quad, depth) {
@@ -61,21 +61,21 @@ INLINE void attend(global const float* input, global const int* ends, global con
 
 KERNEL(THREADS)
 attention_32(global const float* input, global const int* ends, global const float* bias,
-             global float* output, global uint* failure, Attention p) {
+             global float* output, global const float* mask, global uint* failure, Attention p) {
   float4 query[8], sums[8];
-  attend(input, ends, bias, output, failure, 32, query, sums, p);
+  attend(input, ends, bias, output, mask, failure, 32, query, sums, p);
 }
 
 KERNEL(THREADS)
 attention_64(global const float* input, global const int* ends, global const float* bias,
-             global float* output, global uint* failure, Attention p) {
+             global float* output, global const float* mask, global uint* failure, Attention p) {
   float4 query[16], sums[16];
-  attend(input, ends, bias, output, failure, 64, query, sums, p);
+  attend(input, ends, bias, output, mask, failure, 64, query, sums, p);
 }
 
 KERNEL(THREADS)
 attention(global const float* input, global const int* ends, global const float* bias,
-          global float* output, global uint* failure, Attention p) {
+          global float* output, global const float* mask, global uint* failure, Attention p) {
   float4 query[LARGEST_HEAD / 4], sums[LARGEST_HEAD / 4];
-  attend(input, ends, bias, output, failure, p.depth, query, sums, p);
+  attend(input, ends, bias, output, mask, failure, p.depth, query, sums, p);
 }

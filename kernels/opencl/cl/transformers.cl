@@ -1,43 +1,5 @@
 // The steps of kernels/transformer_steps.py, but for attention.
 
-// A task is four neighbours in a row.
-typedef struct {
-  Span span;
-  Divisor quads;
-  int width, last;
-} Gather;
-
-KERNEL(THREADS)
-gather(global const int* table, global const int* indices, global int* output, Gather p) {
-  uint row = own_task(p.span);
-  if (row >= p.span.end) return;
-  uint column = 4 * split_off(&row, p.quads), from = clamp(indices[row], 0, p.last) * p.width;
-  int4 values = load_up_to4(table, from + column, p.width - column, INT32);
-  store_up_to4(output, row * p.width + column, p.width - column, INT32, values);
-}
-
-// The one task is the whole input. Each work-item takes a stretch of it.
-typedef struct {
-  Span span;
-  uint length;
-} CumulativeSum;
-
-KERNEL(THREADS) cumulative_sum(global const int* input, global int* output, CumulativeSum p) {
-  local int totals[THREADS];
-  uint member = get_local_id(0), stretch = (p.length + THREADS - 1) / THREADS;
-  uint first = member * stretch, end = min(first + stretch, p.length);
-  int sum = 0;
-  for (uint i = first; i < end; i++) sum += input[i];
-  totals[member] = sum;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  sum = 0;
-  for (uint before = 0; before < member; before++) sum += totals[before];
-  for (uint i = first; i < end; i++) output[i] = sum += input[i];
-}
-
-// Each member of a team holds one of the contract's partial sums.
-#define PARTIAL_SUMS 32
-
 // The whole work-group must call it, as with `combine`.
 INLINE float fold_halves(float partial, local float* shares) {
   shares[get_local_id(0)] = partial;

@@ -20,7 +20,7 @@ _TENSOR_SHARE = 1 / 64  # of a plain kernel's time for an operation, or less
 def plan_float_attention(builder: ScheduleBuilder, step: FloatAttention) -> None:
     depth, (failure, number) = step.output.shape[2], builder.failure(step.label)
     kernel = f"attention_{depth}" if depth in TUNED_HEADS else "attention"
-    _each_query(builder, kernel, step, [failure], number)
+    _each_query(builder, kernel, step, [builder.memory(step.mask), failure], number)
 
 
 def plan_integer_attention(builder: ScheduleBuilder, step: IntegerAttention) -> None:
@@ -40,7 +40,11 @@ def plan_integer_attention(builder: ScheduleBuilder, step: IntegerAttention) -> 
 
 
 def _each_query(
-    builder: ScheduleBuilder, kernel: str, step: Attention, more: Sequence[Memory], number: int
+    builder: ScheduleBuilder,
+    kernel: str,
+    step: Attention,
+    more: Sequence[Memory | None],
+    number: int,
 ) -> None:
     module, (capacity, heads, _) = steps_module(builder.tuning), step.output.shape
     buffers = [*map(builder.memory, (step.input, step.ends, step.bias, step.output)), *more]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import overload
 
-from gemmserve.kernels.backend import DeviceMemoryError, WeightCache
+from gemmserve.kernels.backend import BadValueError, DeviceMemoryError, NotFiniteError, WeightCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import (
@@ -49,7 +50,7 @@ class ScheduleBuilder:
 
     def __init__(self, context: Context, program: Program, cache: WeightCache) -> None:
         self.tuning = context.tuning
-        self.labels: list[str] = []  # of the steps that can fail, by the number they report
+        self.failures: list[Callable[[], Exception]] = []  # by the number that a step reports
         self.own_bytes = 0
         self.cached: list[object] = []  # a cache counts an entry as in use while it is referred to
         self._context, self._program, self._cache = context, program, cache
@@ -120,10 +121,17 @@ class ScheduleBuilder:
 
         return self._shared(buffer, packing, sizes, prepare)
 
-    def failure(self, label: str) -> tuple[Region, int]:
-        """Where a step reports a float that it cannot quantize, and the number to report."""
-        self.labels.append(label)
-        return self._failure, len(self.labels) - 1
+    def failure(self, label: str, complaint: str = "") -> tuple[Region, int]:
+        """Where a step reports a value that it refuses, and the number to report.
+
+        Without a complaint, that is a float which it cannot quantize.
+        """
+        self.failures.append(
+            partial(BadValueError, label, complaint)
+            if complaint
+            else partial(NotFiniteError, label)
+        )
+        return self._failure, len(self.failures) - 1
 
     def add(self, launch: LiveLaunch) -> None:
         self._launches.append(launch)
@@ -139,7 +147,7 @@ class ScheduleBuilder:
             launches=tuple(self._launches),
             outputs=tuple(self._region(buffer) for buffer in self._program.outputs),
             most_seconds=seconds,
-            failure=self._failure if self.labels else None,
+            failure=self._failure if self.failures else None,
         )
 
     def _region(self, buffer: Buffer) -> Region:

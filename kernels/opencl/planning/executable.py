@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import NotFiniteError, StopFlag, StoppedError, Timing, WeightCache
+from gemmserve.kernels.backend import StopFlag, StoppedError, Timing, WeightCache
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.steps import plan_step
@@ -27,7 +27,8 @@ class OpenClExecutable:
             self.kernels = [plan_step(builder, step) for step in program.steps]
             self.schedule = builder.finish()
         self.nbytes = builder.own_bytes + _BYTES_PER_LAUNCH * len(self.schedule.launches)
-        self._streams, self._labels, self._cached = context.streams, builder.labels, builder.cached
+        self._streams, self._cached = context.streams, builder.cached
+        self._failures = builder.failures
         self._program = replace(program, steps=())  # the steps may hold weights
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -49,11 +50,11 @@ class OpenClExecutable:
         program = self._program
         live = Live(program.extents, program.live_counts(inputs))
         outputs = [np.empty(program.live_shape(b, live.counts), b.dtype) for b in program.outputs]
-        failure = [np.empty_like(NO_FAILURE)] if self._labels else []
+        failure = [np.empty_like(NO_FAILURE)] if self._failures else []
         with self._streams.borrow() as stream:
             events = stream.run(self.schedule, live, inputs, outputs + failure, stop)
         if events is None:
             raise StoppedError
         if failure and (number := failure[0][0]) != NO_FAILURE[0]:
-            raise NotFiniteError(self._labels[number])
+            raise self._failures[number]()
         return outputs, events

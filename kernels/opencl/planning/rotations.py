@@ -18,7 +18,7 @@ from gemmserve.kernels.opencl.source.records import (
     record,
 )
 
-_PARTIAL_SUMS, _STRETCH = 32, 512  # as in transformers.cl
+_PARTIAL_SUMS, _STRETCH = 32, 512  # as in axes.cl and transformers.cl
 _BLOCK, _VALUES_EACH = 128, 16  # as in rotation_warps.cl
 
 

@@ -18,6 +18,7 @@ from gemmserve.kernels.opencl.planning import fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.lstm import plan_lstm
 from gemmserve.kernels.opencl.planning.products import plan_conv, plan_gemm
+from gemmserve.kernels.opencl.planning.tensors import TENSOR_STEPS
 from gemmserve.kernels.opencl.planning.transformers import TRANSFORMER_STEPS
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
 from gemmserve.kernels.opencl.source.records import RULE_NONE, TYPE_CODES, ceil_div, divisor
@@ -276,5 +277,6 @@ _BY_KIND: dict[type[steps.Step], Callable[[ScheduleBuilder, Any], str | None]] =
     steps.MaxPool: _pool,
     steps.AveragePool: _average_pool,
     steps.Lstm: plan_lstm,
+    **TENSOR_STEPS,
     **TRANSFORMER_STEPS,
 }

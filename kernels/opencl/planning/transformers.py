@@ -8,8 +8,8 @@ from typing import Any
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.opencl.planning import attention, fields, rotations
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
-from gemmserve.kernels.opencl.runtime.launch import Launch, Live, scaled
-from gemmserve.kernels.opencl.source.records import TYPE_CODES, ceil_div, divisor
+from gemmserve.kernels.opencl.runtime.launch import scaled
+from gemmserve.kernels.opencl.source.records import TYPE_CODES, divisor
 from gemmserve.kernels.steps import Step
 
 
@@ -20,16 +20,6 @@ def _each_element(
     buffers = [builder.memory(getattr(step, name)) for name in (*names, "output")]
     launch = fields.one_item_each(builder.tuning, kernel, step.output.size, buffers, **values)
     builder.add(scaled(launch._replace(work=launch.work * reads), step.output))
-
-
-def _gather(builder: ScheduleBuilder, step: steps.Gather) -> None:
-    (entries, width), quads = step.table.shape, ceil_div(step.table.shape[1], 4)
-    buffers = [builder.memory(buffer) for buffer in (step.table, step.indices, step.output)]
-    layout = {"quads": divisor(quads), "width": width, "last": entries - 1}
-    launch = fields.one_item_each(
-        builder.tuning, "gather", step.indices.size * quads, buffers, **layout
-    )
-    builder.add(scaled(launch, step.output))
 
 
 def _rotary(builder: ScheduleBuilder, step: steps.Rotary) -> None:
@@ -51,19 +41,7 @@ def _pool_sequences(builder: ScheduleBuilder, step: steps.PoolSequences) -> None
     )
 
 
-def _cumulative_sum(builder: ScheduleBuilder, step: steps.CumulativeSum) -> None:
-    tuning, buffers = builder.tuning, [builder.memory(step.input), builder.memory(step.output)]
-
-    def launch(live: Live) -> Launch:
-        length = live.part(step.input, step.input.size)
-        return fields.one_item_each(tuning, "cumulative_sum", 1, buffers, length=length)
-
-    builder.add(launch)
-
-
 TRANSFORMER_STEPS: dict[type[Step], Callable[[ScheduleBuilder, Any], None]] = {
-    steps.Gather: _gather,
-    steps.CumulativeSum: _cumulative_sum,
     steps.Normalize: rotations.plan_normalize,
     steps.QuantizeRotated: rotations.plan_rotated,
     steps.QuantizeNormalized: rotations.plan_normalized,

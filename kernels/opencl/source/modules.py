@@ -57,7 +57,7 @@ def _module(tuning: Tuning, floats: bool, threads: int, files: str, *macros: str
 
 @cache
 def steps_module(tuning: Tuning) -> Module:
-    files = "curves elementwise reductions lstm pack transformers"
+    files = "curves elementwise expression reductions axes lstm pack transformers"
     attention = "attention float_attention integer_attention"
     return _module(tuning, False, tuning.group, f"{files} {attention}")
 

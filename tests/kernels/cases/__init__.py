@@ -6,6 +6,7 @@ from tests.kernels.cases import (
     products,
     recurrence,
     reductions,
+    tensors,
     transformers,
 )
 from tests.kernels.cases.draw import FAMILIES
@@ -17,5 +18,6 @@ __all__ = [
     "products",
     "recurrence",
     "reductions",
+    "tensors",
     "transformers",
 ]

@@ -17,21 +17,6 @@ def draw_ends(draw, longest, count=None):
     return np.cumsum(lengths, dtype=INT32)
 
 
-@family(10)
-def gather(draw):
-    table = draw.values(FLOAT32, (draw.length(300), draw.length(400)))
-    indices = draw.rng.integers(len(table), size=draw.length(200), dtype=INT32)
-    draw.sprinkle(indices, [-1, len(table), 2**31 - 1])
-    output = Buffer(FLOAT32, (len(indices), table.shape[1]))
-    return steps.Gather(table=draw.parameter(table), indices=draw.operand(indices), output=output)
-
-
-@family(8)
-def cumulative_sum(draw):
-    values = draw.rng.integers(-500, 9000, draw.pick(draw.length(70), draw.length(3000)), INT32)
-    return steps.CumulativeSum(input=draw.operand(values), output=Buffer(INT32, values.shape))
-
-
 @family(30)
 def normalize(draw):
     shape = draw.length(40), draw.length(1100) if draw.index % 4 else 128 * draw.length(9)
@@ -165,7 +150,9 @@ def attention(draw, kind, longest, count=None):
 
 @family(24)
 def attention_float(draw):
-    return attention(draw, steps.FloatAttention, draw.pick(5, 20, 70))
+    step = attention(draw, steps.FloatAttention, draw.pick(5, 20, 70))
+    mask = draw.sprinkle(draw.floats(len(draw.inputs[step.input])), [-1e4, -(2.0**100)], 0.4)
+    return replace(step, mask=draw.input(mask)) if draw.index % 3 == 2 else step
 
 
 @family(30)
