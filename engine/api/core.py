@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from gemmserve.engine.api.image_models import ImageModels, has_images
 from gemmserve.engine.api.models import Models
 from gemmserve.engine.api.samples import sample_forms
 from gemmserve.engine.api.text_models import TextModels
@@ -22,6 +23,7 @@ from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.store import Store
+from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.kernels.cpu import default_threads
 
@@ -45,6 +47,7 @@ class Core:
         )
         budget = max(device.token_budget for device in devices)
         self.texts = TextModels(self.catalogs["models"], settings, budget)
+        self.images = ImageModels(self.catalogs["models"], settings, self.plans)
         self.models = Models(
             self.catalogs["models"], settings, self.plans, self.manager, self.texts
         )
@@ -60,6 +63,8 @@ class Core:
     def validate(
         self, operator: type[Operator], fields: Mapping[str, Any]
     ) -> dict[str, TensorInfo]:
+        if has_images(operator, fields):
+            fields = self.images.described(lower_keys(fields))
         form, arrays = split(operator, fields, Purpose.VALIDATE)
         plan = self.plans.get(form)
         plan.feed(arrays)

@@ -12,13 +12,24 @@ from pydantic import ValidationError
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.api.function import Function
+from gemmserve.engine.api.image_models import ImageWork, Inference, has_images
 from gemmserve.engine.api.methods import OperatorMethods
 from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.text_model import Result, TextOptions, TextWork
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import unknown_field
+from gemmserve.engine.images.decoding import ImageSource, read_pixels
+from gemmserve.engine.images.requests import (
+    Classify,
+    Embed,
+    as_images,
+    is_one_image,
+    only_images,
+    plain_options,
+)
 from gemmserve.engine.settings import EngineSettings
+from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 from gemmserve.engine.text.requests import (
     Prediction,
@@ -29,6 +40,7 @@ from gemmserve.engine.text.requests import (
     in_requests,
 )
 from gemmserve.engine.text.tokens import Side
+from gemmserve.kernels.buffers import Array
 
 
 class _Settings(TypedDict, total=False):
@@ -76,8 +88,9 @@ class Engine(OperatorMethods):
     def embed(
         self,
         model: str | None,
-        texts: str | Iterable[str],
+        texts: str | Iterable[str] | None = None,
         *,
+        images: ImageSource | Iterable[ImageSource] | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
@@ -85,10 +98,16 @@ class Engine(OperatorMethods):
         truncation_direction: Side = "right",
         device: str | None = None,
     ) -> NDArray[np.float32]:
-        """A row for each of any number of texts, or one vector for one string.
+        """A row for each of any number of texts or images, or one vector for just one.
 
         An option that is None is the model's own choice. `dimensions` are cut before normalizing.
         """
+        if images is not None:
+            only_images(texts, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate)
+            task = Embed.parse(plain_options(normalize=normalize, device=device))
+            embedding = self._core.images.embed(model, task)
+            rows = np.array(self._each_image(embedding, images), np.float32)
+            return rows[0] if is_one_image(images) else rows.reshape(-1, embedding.width)
         found, items = self._core.texts.find(model, "embed"), as_list(texts)
         options = TextOptions(prompt_name, truncate, truncation_direction, device)
         vectors = np.empty((len(items), found.width(dimensions)), np.float32)
@@ -125,22 +144,32 @@ class Engine(OperatorMethods):
     def classify(
         self,
         model: str | None,
-        texts: str | Iterable[str | Sequence[str]],
+        texts: str | Iterable[str | Sequence[str]] | None = None,
         *,
+        images: ImageSource | Iterable[ImageSource] | None = None,
+        top_k: int | None = None,
         raw_scores: bool = False,
         prompt_name: str | None = None,
         truncate: bool | None = None,
         truncation_direction: Side = "right",
         device: str | None = None,
     ) -> list[list[Prediction]]:
-        """For each text or pair of texts, every label with its score, best first."""
+        """For each text, pair of texts or image, its `top_k` labels with their scores, best first.
+
+        By default a text gets every label, and an image five.
+        """
+        check_top_k(top_k)
+        if images is not None:
+            only_images(texts, prompt_name=prompt_name, truncate=truncate)
+            task = Classify.parse(plain_options(top_k=top_k, raw_scores=raw_scores, device=device))
+            return self._each_image(self._core.images.classify(model, task), images)
         found = self._core.texts.find(model, "classify")
         options = TextOptions(prompt_name, truncate, truncation_direction, device)
         predictions: list[list[Prediction]] = []
         for first, part in in_requests(as_list(texts)):
             work = found.classify(part, options, raw_scores=raw_scores, first_index=first)
             predictions += self._finish(work)
-        return predictions
+        return [row[:top_k] for row in predictions]
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -159,8 +188,27 @@ class Engine(OperatorMethods):
         self._core.manager.run(work.job)
         return work.finish()
 
+    def _each_image(self, work: ImageWork[Result], images: object) -> list[Result]:
+        items, rows = as_images(images), list[Result]()
+        for first in range(0, len(items), work.at_once):
+            pixels = _decoded(items[first : first + work.at_once], work.least, first)
+            self._core.manager.run(job := work.job(pixels))
+            rows += work.rows(job, len(pixels))
+        return rows
+
     def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        return self._core.run(find_operator(operator), fields)
+        if not has_images(definition := find_operator(operator), fields):
+            return self._core.run(definition, fields)
+        fields = lower_keys(fields)
+        items = as_images(fields["images"])
+        inference = self._core.images.infer(fields, len(items))
+        self._core.manager.run(job := inference.job(_decoded(items, inference)))
+        return job.results()
 
     def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
         return self._core.validate(find_operator(operator), fields)
+
+
+def _decoded(images: Sequence[ImageSource], inference: Inference, first: int = 0) -> list[Array]:
+    steps = inference.preprocessing
+    return [read_pixels(one, steps, f"images.{index}") for index, one in enumerate(images, first)]

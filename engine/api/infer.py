@@ -15,6 +15,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, suggest
 from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.images.front import ModelWithImages
+from gemmserve.engine.images.requests import Images
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
@@ -34,7 +35,10 @@ class Infer(Operator):
     examples: ClassVar[dict[str, dict[str, Any]]] = {"one input": {"inputs": {"x": [[1, 2, 3]]}}}
 
     model: SkipJsonSchema[str] = ""  # over HTTP, it comes from the path
-    inputs: dict[str, Operand] = Field(description="Each of the model's inputs, by name.")
+    inputs: dict[str, Operand] = Field(
+        default_factory=dict, description="Each of the model's inputs, by name."
+    )
+    images: Images  # in place of one input. image_models.py makes them pixels before this is parsed
     outputs: _Names | None = Field(
         None, description="Any of the model's tensors, by name. By default, its outputs."
     )
@@ -44,6 +48,8 @@ class Infer(Operator):
 
     @classmethod
     def complete(cls, fields: dict[str, Any], builder: Builder) -> dict[str, Any]:
+        if "images" in fields:
+            raise invalid("images", "cannot be configured; give the model's input or its pixels")
         if "inputs" not in fields:
             cure = 'send {"inputs": {NAME: tensor}}, or in a form inputs.NAME'
             raise invalid("inputs", f"is missing; {cure}", "missing_field")

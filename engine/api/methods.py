@@ -6,12 +6,13 @@ Editors and type checkers read methods.pyi in place of this file. stub.py writes
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence  # noqa: F401 (signatures name it)
+from collections.abc import Callable, Iterable, Mapping, Sequence  # noqa: F401 (signatures name it)
 from typing import Any, Literal  # noqa: F401
 
 from gemmserve.engine.api.operators import RUNNABLE
 from gemmserve.engine.api.signatures import docstring_of, signature_of
 from gemmserve.engine.compile.operator import Operator
+from gemmserve.engine.images.decoding import ImageSource  # noqa: F401
 from gemmserve.engine.tensors.operands import QuantizationLike, TensorLike  # noqa: F401
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 

@@ -2,9 +2,10 @@
 # fmt: off
 # ruff: noqa: E501
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
+from gemmserve.engine.images.decoding import ImageSource
 from gemmserve.engine.tensors.operands import QuantizationLike, TensorLike
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 
@@ -116,8 +117,9 @@ class OperatorMethods(ABC):
         bias: TensorLike | None = None,
         axis: int | None = None) -> Tensor:
         """Converts a tensor of any type to any other, with a bias and an activation on the way."""
-    def infer(self, model: str, inputs: Mapping[str, TensorLike], *,
+    def infer(self, model: str, inputs: Mapping[str, TensorLike] | None = None, *,
         device: str = 'auto',
+        images: ImageSource | Iterable[ImageSource] | None = None,
         outputs: Sequence[str] | None = None,
         allow_nan: bool = False) -> dict[str, Tensor]:
         """Runs a stored model."""
@@ -230,8 +232,9 @@ class AsyncOperatorMethods(ABC):
         bias: TensorLike | None = None,
         axis: int | None = None) -> Tensor:
         """Converts a tensor of any type to any other, with a bias and an activation on the way."""
-    async def infer(self, model: str, inputs: Mapping[str, TensorLike], *,
+    async def infer(self, model: str, inputs: Mapping[str, TensorLike] | None = None, *,
         device: str = 'auto',
+        images: ImageSource | Iterable[ImageSource] | None = None,
         outputs: Sequence[str] | None = None,
         allow_nan: bool = False) -> dict[str, Tensor]:
         """Runs a stored model."""

@@ -21,7 +21,10 @@ def signature_of(operator: type[Operator]) -> Signature:
     parameters = [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)]
     for name in operator.positional:
         annotation = _accepted(fields[name].rebuild_annotation())
-        parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation))
+        parameter = Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+        if fields[name].default_factory:
+            parameter = _keyword(name, fields[name]).replace(kind=parameter.kind)
+        parameters.append(parameter)
     parameters += [
         _keyword(n, field) for n, field in fields.items() if n not in operator.positional
     ]

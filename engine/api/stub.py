@@ -19,9 +19,10 @@ _HEAD = """\
 # fmt: off
 # ruff: noqa: E501
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
+from gemmserve.engine.images.decoding import ImageSource
 from gemmserve.engine.tensors.operands import QuantizationLike, TensorLike
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
 """

@@ -8,6 +8,7 @@ import time
 
 from gemmserve.engine.api.text_model import TextModel
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.catalog import NAME_PATTERN, Catalog, check_reference
 from gemmserve.engine.store.record import Record
@@ -94,6 +95,9 @@ class TextModels:
                 raise
             return None
         if (model := self.of(record)) is None:
+            if image_card_of(record):
+                cure = f"send them as images=, or to /models/{record.name}/classify or /embed"
+                raise invalid("model", f"{record.name} takes images, not texts; {cure}")
             raise invalid("model", f"{record.name} takes tensors, not texts; use infer")
         return model
 

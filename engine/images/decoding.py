@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -19,14 +20,22 @@ from gemmserve.kernels.buffers import UINT8, Array
 if TYPE_CHECKING:  # Pillow is loaded with the first image, so that an idle server stays small
     from PIL.Image import Image
 
+
+@runtime_checkable
+class PillowImage(Protocol):
+    """Stands for `PIL.Image.Image`, whose module need not be loaded to name it."""
+
+    def getbands(self) -> tuple[str, ...]: ...
+
+
 # A string is a path, so none may come from a request.
-ImageSource: TypeAlias = "str | os.PathLike[str] | Bytes | Image | Array"
+ImageSource = str | os.PathLike[str] | Bytes | BinaryIO | PillowImage | Array
 
 MOST_PIXELS = 1 << 26
 MOST_ELONGATED = 100  # a thinner image would be resized to far more pixels than it has
 _MOST_SCANS = 500  # of a progressive JPEG, each of which may be a few bytes and a whole pass
 _FORMATS = ("JPEG", "PNG", "WEBP")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"RIFF")
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|RIFF....WEBP", re.DOTALL)
 _BYTES_PER_PIXEL = 4  # of each copy that Pillow holds
 _ORIENTATION = 0x0112  # the EXIF tag, and what undoes each of its values
 _TURNS = {
@@ -41,7 +50,7 @@ _TURNS = {
 
 
 def is_image_file(start: Bytes) -> bool:
-    return bytes(start[:8]).startswith(_SIGNATURES)
+    return _SIGNATURE.match(bytes(start[:12])) is not None
 
 
 def read_pixels(source: ImageSource, steps: Preprocessing, field: str = "image") -> Array:
@@ -75,8 +84,10 @@ def open_image(source: ImageSource, field: str) -> Image:
 def file_bytes(source: object, field: str) -> Bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return source
+    if isinstance(source, io.BufferedIOBase):
+        return source.read()
     if not isinstance(source, str | os.PathLike):
-        raise invalid(field, "must be a path, the bytes of a file, a PIL image or an array")
+        raise invalid(field, "must be a path, a binary file or its bytes, a PIL image or an array")
     try:
         return Path(source).expanduser().read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
@@ -147,7 +158,7 @@ def _resized(size: tuple[int, int], steps: Preprocessing) -> tuple[int, int]:
 def _open_file(data: bytes, field: str) -> Image:
     from PIL import Image
 
-    if not is_image_file(data) or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
+    if not is_image_file(data):
         cure = "convert it to one" if data else "it is empty"
         raise invalid(field, f"is not a JPEG, PNG or WebP file; {cure}", "unreadable")
     with _decoding(field):

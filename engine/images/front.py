@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, TensorSpec
 from gemmserve.engine.graph.model import Model
@@ -38,12 +39,15 @@ class ModelWithImages(Model):
     def check(self) -> None:
         """Raises unless the card fits the graph."""
         try:
-            outputs = self.of_pixels.interface.outputs
+            sample, builder = self.of_pixels.interface.sample or {}, Builder(self._limits)
+            count = len(self.card.labels) if self.card.logits else 0
+            if sample and self.card.logits:
+                inputs = {name: builder.input(info, name) for name, info in sample.items()}
+                count = self.of_pixels.lower(builder, inputs, [LOGITS]).result(LOGITS).shape[1]
         except GemmserveError as error:
             complaint = f"with images of {list(self.card.preprocessing.crop)}, {error}"
             raise GemmserveError(complaint, error.code, "model") from None
-        count = outputs[LOGITS].shape[1] if LOGITS in outputs else 0
-        if count not in (len(self.card.labels), DYNAMIC):
+        if count != len(self.card.labels):
             complaint = f"the model has {count} classes, but {len(self.card.labels)} labels"
             raise GemmserveError(f"{complaint}; give one for each", "invalid", "labels")
 

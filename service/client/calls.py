@@ -18,6 +18,7 @@ from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.images.card import ImageCard
+from gemmserve.engine.images.requests import as_file, as_images
 from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
@@ -155,12 +156,12 @@ def put_model(
 
 def get_model(name: str) -> RemoteCall[bytes]:
     """The file that was stored, or for a model of several, a bundle that `put` takes."""
-    return RemoteCall("GET", _model_path(name), bytes, headers={"Accept": media.BINARY})
+    return RemoteCall("GET", model_path(name), bytes, headers={"Accept": media.BINARY})
 
 
 def describe_model(name: str) -> RemoteCall[ModelInfo]:
     """Its inputs and outputs, and the kernel of each step."""
-    return RemoteCall("GET", _model_path(name), _read_model_info)
+    return RemoteCall("GET", model_path(name), _read_model_info)
 
 
 def list_models() -> RemoteCall[list[str]]:
@@ -202,7 +203,11 @@ def _compute(
     definition, fields = find_operator(operator), lower_keys(fields)
     path, group = f"/{definition.name}", None
     if definition is Infer:
-        path, group = f"{_model_path(fields.pop('model', ''), 'model')}/infer", "outputs"
+        path, group = f"{model_path(fields.pop('model', ''), 'model')}/infer", "outputs"
+        if "images" in fields:
+            numbered = enumerate(as_images(fields["images"]))
+            files = (as_file(image, f"images.{index}") for index, image in numbered)
+            fields["images"] = [np.frombuffer(file, np.uint8) for file in files]
     return path, safetensors.encode_request(fields, tensor_fields(definition), with_data), group
 
 
@@ -228,7 +233,7 @@ def _read_model_info(answer: memoryview) -> ModelInfo:
     return ModelInfo(**fields | {"steps": tuple(steps), "text": card, "image": image})
 
 
-def _model_path(reference: str, field: str = "name") -> str:
+def model_path(reference: str, field: str = "name") -> str:
     return f"/models/{quote(check_reference(reference, field), safe='')}"
 
 

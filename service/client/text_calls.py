@@ -13,6 +13,8 @@ import orjson
 from numpy.typing import NDArray
 
 from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.images.decoding import ImageSource
+from gemmserve.engine.images.requests import only_images, plain_options
 from gemmserve.engine.text.requests import (
     Prediction,
     Ranked,
@@ -21,6 +23,7 @@ from gemmserve.engine.text.requests import (
     check_top_k,
     in_requests,
 )
+from gemmserve.service.client import image_calls
 from gemmserve.service.client.calls import Calls, RemoteCall
 from gemmserve.service.wire import media
 
@@ -31,8 +34,9 @@ _SENDS_JSON = {"Content-Type": media.JSON}
 
 def embed(
     model: str | None,
-    texts: str | Iterable[str],
+    texts: str | Iterable[str] | None = None,
     *,
+    images: ImageSource | Iterable[ImageSource] | None = None,
     prompt_name: str | None = None,
     dimensions: int | None = None,
     normalize: bool | None = None,
@@ -40,10 +44,14 @@ def embed(
     truncation_direction: Side = "right",
     device: str | None = None,
 ) -> Calls[NDArray[np.float32]]:
-    """A row for each of any number of texts, or one vector for one string.
+    """A row for each of any number of texts or images, or one vector for just one.
 
     An option that is None is the model's own choice. `dimensions` are cut before normalizing.
     """
+    if images is not None:
+        only_images(texts, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate)
+        options = plain_options(normalize=normalize, device=device)
+        return (yield from image_calls.embed(model, images, **options))
     items, vectors = as_list(texts), np.empty((0, 0), np.float32)
     fields = _options(model, prompt_name, truncate, truncation_direction, device)
     fields |= {"dimensions": dimensions, "normalize": normalize, "encoding_format": "base64"}
@@ -81,15 +89,25 @@ def rerank(
 
 def classify(
     model: str | None,
-    texts: str | Iterable[str | Sequence[str]],
+    texts: str | Iterable[str | Sequence[str]] | None = None,
     *,
+    images: ImageSource | Iterable[ImageSource] | None = None,
+    top_k: int | None = None,
     raw_scores: bool = False,
     prompt_name: str | None = None,
     truncate: bool | None = None,
     truncation_direction: Side = "right",
     device: str | None = None,
 ) -> Calls[list[list[Prediction]]]:
-    """For each text or pair of texts, every label with its score, best first."""
+    """For each text, pair of texts or image, its `top_k` labels with their scores, best first.
+
+    By default a text gets every label, and an image five.
+    """
+    check_top_k(top_k)
+    if images is not None:
+        only_images(texts, prompt_name=prompt_name, truncate=truncate)
+        options = plain_options(top_k=top_k, raw_scores=raw_scores, device=device)
+        return (yield from image_calls.classify(model, images, **options))
     items, predictions = as_list(texts), list[list[Prediction]]()
     fields = _options(model, prompt_name, truncate, truncation_direction, device)
     fields |= {"raw_scores": raw_scores}
@@ -97,7 +115,7 @@ def classify(
         lists = [one if isinstance(one, list | tuple) and len(one) > 1 else [one] for one in part]
         answer = yield from _ask("/predict", fields, "inputs", lists, first)
         predictions += ([Prediction(one["label"], one["score"]) for one in row] for row in answer)
-    return predictions[: len(items)]
+    return [row[:top_k] for row in predictions[: len(items)]]
 
 
 def pin(model: str) -> RemoteCall[str]:

@@ -6,7 +6,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from gemmserve.engine.errors import GemmserveError, shorten, too_large, too_late
@@ -63,6 +64,17 @@ class Call:
         More would stop all other requests, and would never be granted on a busy server.
         """
         self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self._reserved)))
+
+    @contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        """`reserve_at_most`, for a while."""
+        before = self._reserved
+        self.reserve_at_most(nbytes)
+        claimed = self._reserved - before
+        try:
+            yield
+        finally:
+            self.reserve(-min(claimed, self._reserved))  # the call may have been released
 
     def release(self) -> None:
         self._budget.reserved -= self._reserved

@@ -13,13 +13,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gemmserve.engine.api.core import Core
-from gemmserve.engine.compile.form import Purpose, split
+from gemmserve.engine.api.image_models import has_images
+from gemmserve.engine.compile.form import Form, Purpose, split
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.runtime.job import Job
+from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.pipeline.call import Call, Departure, overloaded
 from gemmserve.service.pipeline.first_import import import_once, read_sources
+from gemmserve.service.pipeline.image_decoder import ImageDecoder
 from gemmserve.service.pipeline.jobs import Jobs
 from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.metrics import Metrics
@@ -27,6 +30,7 @@ from gemmserve.service.pipeline.preload import Preload, read_names
 from gemmserve.service.pipeline.statistics import Statistics
 from gemmserve.service.pipeline.threads import Threads, Work
 from gemmserve.service.settings import ServerSettings
+from gemmserve.service.wire.images import files_of
 
 Encoded = TypeVar("Encoded")
 
@@ -48,6 +52,7 @@ class Pipeline:
             raise
         self.budget = Budget(settings.max_in_flight_size)
         self.threads = {kind: Threads(kind, settings.max_queue) for kind in Work}
+        self.images = ImageDecoder(self.core.images, settings.max_queue)
         self.metrics = Metrics(self.core, self.budget)
         self.statistics = Statistics()
         self.is_draining: Callable[[], bool] = lambda: False  # a server puts its own here
@@ -80,9 +85,17 @@ class Pipeline:
     ) -> Job:
         """The job for the fields that lie in so many bytes of text and of binary data."""
         start, plans = time.perf_counter(), self.core.plans
-        form, arrays = await call.convert(
-            lambda: split(operator, fields(), Purpose.RUN), text, binary
-        )
+
+        def read() -> tuple[Form, list[Array | None]] | dict[str, Any]:
+            if not has_images(operator, given := fields()):
+                return split(operator, given, Purpose.RUN)
+            return (given := lower_keys(given)) | {"images": files_of(given["images"])}
+
+        if isinstance(found := await call.convert(read, text, binary), dict):
+            job = await self.images.inference(call, found)
+            call.seconds[0] += time.perf_counter() - start
+            return job
+        form, arrays = found
         plan = plans.find(form.key()) or await call.offload(Work.PLAN, lambda: plans.get(form))
         inputs = await call.convert(lambda: plan.feed(arrays), binary=text + binary)
         call.reserve(sum(array.nbytes for array in inputs if _is_a_copy(array)))

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from gemmserve.engine.compile.operator import Operator, tensor_fields
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid
+from gemmserve.engine.images.decoding import is_image_file
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.tensors.safetensors import Bytes, header_end
 from gemmserve.service.pipeline.call import Call
@@ -93,14 +94,18 @@ def text_size(plan: Plan) -> int:
     return answers.JSON_BYTES_PER_ELEMENT * sum(info.size for info in plan.results.values())
 
 
-def _fields(runnable: Runnable, body: Bytes, content_type: str) -> dict[str, Any]:
-    encoding, arities = media.media_type(content_type), tensor_fields(runnable.operator)
+def read_fields(operator: type[Operator], body: Bytes, content_type: str) -> dict[str, Any]:
+    encoding, arities = media.media_type(content_type), tensor_fields(operator)
     if encoding == media.JSON:
-        fields = json.decode(body, arities)
-    elif encoding == media.MULTIPART:
-        fields = multipart.decode(body, content_type, runnable.operator)
-    else:
-        fields = safetensors.decode_request(safetensors.read_header(body), body, arities)
+        is_image = "images" in arities and is_image_file(body)
+        return {"images": [body]} if is_image else json.decode(body, arities)
+    if encoding == media.MULTIPART:
+        return multipart.decode(body, content_type, operator)
+    return safetensors.decode_request(safetensors.read_header(body), body, arities)
+
+
+def _fields(runnable: Runnable, body: Bytes, content_type: str) -> dict[str, Any]:
+    fields = read_fields(runnable.operator, body, content_type)
     if runnable.model is None:
         return fields
     if "model" in fields:

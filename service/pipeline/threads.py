@@ -9,6 +9,8 @@ from contextvars import copy_context
 from enum import Enum, auto
 from typing import TypeVar
 
+from gemmserve.kernels.cpu import default_threads
+
 Result = TypeVar("Result")
 
 
@@ -20,12 +22,13 @@ class Work(Enum):
     PLAN = auto()
     QUERY = auto()  # tokenizing a few short texts
     TEXTS = auto()  # tokenizing any more, and loading text models
+    IMAGES = auto()  # decoding and resizing them
     UPLOAD = auto()  # importing, hashing and writing weights and models
     STORE = auto()  # all other use of the store and the disk
 
 
 THREADS = {Work.CODEC: 2, Work.BULK: 1, Work.PLAN: 2, Work.UPLOAD: 4, Work.STORE: 4}
-THREADS |= {Work.QUERY: 2, Work.TEXTS: 2}
+THREADS |= {Work.QUERY: 2, Work.TEXTS: 2, Work.IMAGES: min(max(default_threads(), 2), 8)}
 
 
 class Threads:

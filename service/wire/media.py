@@ -14,6 +14,7 @@ NPY = "application/x-npy"
 NPZ = "application/x-npz"
 SAFETENSORS = "application/x-safetensors"
 BINARY = "application/octet-stream"
+IMAGES = ("image/jpeg", "image/png", "image/webp")
 
 ANSWERS = (JSON, NPY, SAFETENSORS)
 _USUAL_ANSWER = {JSON: JSON, MULTIPART: NPY, SAFETENSORS: SAFETENSORS}

@@ -1,4 +1,4 @@
-"""Forms, as `curl -F` sends them: file parts are .npy, and text parts are fields."""
+"""Forms, as `curl -F` sends them: file parts are .npy or images, and text parts are fields."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from gemmserve.engine.compile.form import MAX_TENSORS
 from gemmserve.engine.compile.operator import Arity, Operator, tensor_fields
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.images.decoding import is_image_file
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.wire import dotted, json, media, npy
 
@@ -32,14 +33,25 @@ _NUMBERS = re.compile(r"[-+.\d][-+.\deE, ]*")
 
 def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str, Any]:
     """A request's fields. Text is read by the type that `operator` declares for its field."""
-    parts = [part.read() for part in _parts(body, content_type)]
+    parts, files = [part.read() for part in _parts(body, content_type)], []
+    if "images" in operator.model_fields:
+        files = [content for name, _, content in parts if _is_image(name, content)]
+        parts = [part for part in parts if not _is_image(part[0], part[2])]
     if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
         raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
     values = [
         (name, npy.decode(content, name) if is_file else _text_field(name, content, operator))
         for name, is_file, content in parts
     ]
-    return dotted.nest({}, _gather_lists(values, operator), tensor_fields(operator))
+    fields = dotted.nest({}, _gather_lists(values, operator), tensor_fields(operator))
+    if files and "images" in fields:
+        raise invalid("images", "has both files and text, whose order would be lost; send files")
+    return fields | {"images": files} if files else fields
+
+
+def _is_image(name: str, content: Bytes) -> bool:
+    """A file counts under any name. One of another format is to be refused as an image."""
+    return is_image_file(content) or (name.lower() == "images" and not bytes(content).isascii())
 
 
 def parse_text(text: str, field: str) -> Any:

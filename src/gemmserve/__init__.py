@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gemmserve.engine.api.model_info import ModelInfo
     from gemmserve.engine.api.weights import WeightsInfo
     from gemmserve.engine.errors import GemmserveError
+    from gemmserve.engine.images.card import ImageCard
     from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
     from gemmserve.engine.text.card import TextCard
     from gemmserve.engine.text.requests import Prediction, Ranked
@@ -25,6 +26,7 @@ __all__ = [
     "Engine",
     "Function",
     "GemmserveError",
+    "ImageCard",
     "ModelInfo",
     "Prediction",
     "Ranked",
@@ -42,6 +44,7 @@ _HOMES = {
     "Engine": "engine.api.engine",
     "Function": "engine.api.function",
     "GemmserveError": "engine.errors",
+    "ImageCard": "engine.images.card",
     "ModelInfo": "engine.api.model_info",
     "Prediction": "engine.text.requests",
     "Ranked": "engine.text.requests",

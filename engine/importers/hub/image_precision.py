@@ -25,7 +25,7 @@ from gemmserve.kernels.buffers import FLOAT32, Array
 
 _PROBES = 4  # to balance by, and as many others to judge by
 # Faithful is a cosine of 0.995 on any photo. The probes are few, and must keep well within that.
-_MOST_LOSS = 0.003
+MOST_LOSS = 0.003
 
 
 def quantize_products(
@@ -40,11 +40,11 @@ def quantize_products(
     losses, int8 = trials.losses(probes, exact, products), products
     if not faithful and np.isinf(losses).any():
         raise unsupported("the model's numbers are too large for int8; use the precision auto")
-    if faithful and losses.max() > _MOST_LOSS:
+    if faithful and losses.max() > MOST_LOSS:
         worst = [int(losses.argmax())]
         harm = {name: trials.losses(probes[worst], exact[worst], [name])[0] for name in products}
         ranked, count = sorted(products, key=lambda name: -harm[name]), 1
-        while losses.max() > _MOST_LOSS:
+        while losses.max() > MOST_LOSS:
             if count > MOST_WIDENED * len(products):
                 return graph, card
             int8 = [name for name in products if name not in ranked[:count]]

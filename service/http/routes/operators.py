@@ -27,6 +27,8 @@ class TensorRoutes:
     async def run(self, exchange: Exchange, runnable: Runnable) -> Reply:
         call = exchange.counted_as(runnable.operator.name)
         content_type = _content_type(exchange)
+        if runnable.model and media.media_type(content_type) in media.IMAGES:
+            content_type = ""  # an image is known by how it starts
         exchange.reply_headers.append((b"vary", b"Accept"))
         encoding, wanted = media.formats(content_type, exchange.header(b"accept"))
         self._pipeline.admit()

@@ -1,0 +1,59 @@
+"""Requests to classify or embed images: find the model, decode, run and answer."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from gemmserve.engine.api.image_models import ImageWork, check_count
+from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.pipeline.call import Call
+from gemmserve.service.pipeline.image_decoder import COPIES, measure
+from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.pipeline.threads import Work
+
+Row = TypeVar("Row")
+Answer = TypeVar("Answer")
+
+
+async def run_images(
+    pipeline: Pipeline,
+    call: Call,
+    prepare: Callable[[], ImageWork[Row]],
+    files: Sequence[Bytes],
+    row_size: Callable[[int], int],
+    answer: Callable[[list[Row]], Answer],
+) -> Answer:
+    """`row_size` gives the bytes of an image's answer, from how many numbers the model gives it."""
+
+    def begin() -> tuple[ImageWork[Row], list[int]]:
+        work = prepare()
+        return work, measure(files, work.least.preprocessing)
+
+    check_count(len(files))
+    start = time.perf_counter()
+    work, needs = await call.offload(Work.PLAN, begin)
+    record, steps, plan = work.least.record, work.least.preprocessing, work.least.plan
+    call.model, call.digest = record.name, record.digest
+    text = len(files) * row_size(work.width)
+    call.reserve(text + COPIES * min(len(files), work.at_once) * math.prod(steps.shape))
+    jobs = []
+    for first in range(0, len(files), work.at_once):
+        span = range(len(files))[first : first + work.at_once]
+        pixels = await pipeline.images.pixels(call, files, needs, steps, span)
+        is_planned = len(span) == plan.rows
+        make = partial(work.job, pixels)
+        job = make() if is_planned else await call.offload(Work.PLAN, make, accepted=True)
+        call.seconds[0] += time.perf_counter() - start
+        await pipeline.run(call, job)
+        jobs.append((job, len(span)))
+        start = time.perf_counter()
+
+    def encode() -> Answer:
+        return answer([row for job, count in jobs for row in work.rows(job, count)])
+
+    results = sum(job.plan.result_bytes for job, _ in jobs)
+    return await pipeline.encode(call, encode, text + results)
