@@ -61,6 +61,9 @@ class EngineSettings(BaseModel):
         le=86400,
         description="Seconds within which another replica's replacement or deletion is seen.",
     )
+    history: int = Field(
+        3, ge=0, le=32, description="Earlier models that each name keeps, to pin or return to."
+    )
     threads: int | None = Field(
         None,
         ge=1,

@@ -13,6 +13,7 @@ from gemmserve.service.http.router import new_router
 from gemmserve.service.http.routes import (
     cohere,
     docs,
+    history,
     images,
     models,
     openai,
@@ -39,7 +40,7 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Middleware
         await asyncio.to_thread(pipeline.close)
 
     router = new_router(lifespan=lifespan, responses=schemas.ERRORS)
-    for resource in (operators, openai, tei, cohere, models, images, v2, weights, status):
+    for resource in (operators, openai, tei, cohere, models, history, images, v2, weights, status):
         resource.add_routes(router, pipeline)
     docs.add_routes(router, needs_key=guard.has_keys)
     return Middleware(router, guard, pipeline)

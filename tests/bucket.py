@@ -101,8 +101,13 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.honours_conditions and (status := self.unmet_condition(objects.get(key))):
             return status, b"", {}
         if self.command == "PUT":
+            answer = b""
+            if source := self.headers.get("x-amz-copy-source"):
+                if (body := objects.get(unquote(source).lstrip("/").partition("/")[2])) is None:
+                    return 404, b"", {}
+                answer = _xml("CopyObjectResult", ETag=_etag(body))
             objects[key] = body
-            return 200, b"", {"ETag": f'"{_etag(body)}"'}
+            return 200, answer, {"ETag": f'"{_etag(body)}"'}
         if self.command == "DELETE":
             objects.pop(key, None)
             return 204, b"", {}

@@ -21,6 +21,9 @@ from benchmarks.harness.server import server
 from benchmarks.serving.raw_http import MIB
 from gemmserve import Client, GemmserveError
 
+_SCALING = """<ir_version: 9, opset_import: ["": 17]>
+g (float[1] x) => (float[1] y) <float[1] w = {%d}> { y = Mul(x, w) }"""
+
 
 @dataclass
 class _Name:
@@ -53,10 +56,42 @@ class _Name:
         raise SystemExit(f"{self.name} holds {found}, but {self.acknowledged} was acknowledged")
 
 
+@dataclass
+class _Model:
+    """A model that multiplies by its version, with its history. Every seventh is a deletion too."""
+
+    name: str
+    acknowledged: int = 0
+
+    def change(self, url: str) -> None:
+        from onnx.parser import parse_model
+
+        with Client(url, retries=0) as client, suppress(GemmserveError):
+            while True:
+                if (version := self.acknowledged + 1) % 7:
+                    client.models.put(
+                        self.name, parse_model(_SCALING % version).SerializeToString()
+                    )
+                else:
+                    client.models.delete(self.name)
+                self.acknowledged = version
+
+    def inspect(self, client: Client) -> str:
+        kept = client.models.history(self.name) if self.name in client.models.list() else []
+        found = [client.infer(f"{self.name}@{k.digest}", {"x": [1]})["y"].data[0] for k in kept]
+        for outcome, version in (("old", self.acknowledged), ("new", self.acknowledged + 1)):
+            # A kill may leave more than the three that are promised.
+            if found == [*range(version, version - version % 7, -1)][: max(len(found), 4)]:
+                self.acknowledged = version
+                return outcome
+        raise SystemExit(f"{self.name} keeps {found}, but {self.acknowledged} was acknowledged")
+
+
 def kills(count: int = 200, seed: int = 0) -> None:
-    """Kills a server at random moments while three clients change its store."""
+    """Kills a server at random moments while four clients change its store."""
     rng, outcomes, half_written = random.Random(seed), Counter[str](), 0
-    names = [_Name("small", 16), _Name("medium", 100_000), _Name("spooled", 1_000_000)]
+    names: list[_Name | _Model] = [_Model("model"), _Name("small", 16)]
+    names += [_Name("medium", 100_000), _Name("spooled", 1_000_000)]
     with TemporaryDirectory() as folder:
         store = Path(folder)
         for number in range(count + 1):

@@ -10,6 +10,7 @@ from gemmserve.engine.api.image_models import ImageModels, has_images
 from gemmserve.engine.api.models import Models
 from gemmserve.engine.api.samples import sample_forms
 from gemmserve.engine.api.text_models import TextModels
+from gemmserve.engine.api.warming import ModelWarmer
 from gemmserve.engine.api.weights import Weights
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
@@ -33,7 +34,7 @@ class Core:
         """`devices` stands in for those that the settings would find."""
         settings = settings.model_copy(update={"threads": settings.threads or default_threads()})
         self.settings = settings
-        self.store = Store(settings.store, settings.store_refresh, self._retire)
+        self.store = Store(settings.store, settings.store_refresh, settings.history, self._retire)
         self.catalogs = self.store.catalogs
         self.weights = Weights(self.catalogs["weights"])
         self.plans = PlanCache(settings, self.catalogs)
@@ -51,6 +52,7 @@ class Core:
         self.models = Models(
             self.catalogs["models"], settings, self.plans, self.manager, self.texts
         )
+        self.catalogs["models"].warmer = ModelWarmer(settings, self.plans, self.manager, self.texts)
         self.store.start()
 
     def run(self, operator: type[Operator], fields: Mapping[str, Any]) -> dict[str, Tensor]:

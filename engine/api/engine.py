@@ -46,6 +46,7 @@ from gemmserve.kernels.buffers import Array
 class _Settings(TypedDict, total=False):
     store: str | os.PathLike[str] | None
     store_refresh: float
+    history: int
     threads: int | None
     devices: str
     cpu_isa: str | None

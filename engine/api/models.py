@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Unpack
@@ -22,8 +23,9 @@ from gemmserve.engine.importers.sources import ModelSource, model_members
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store.catalog import Catalog, check_name, check_reference
+from gemmserve.engine.store.catalog import Catalog, check_digest, check_name, check_reference
 from gemmserve.engine.store.condition import Condition, read_condition
+from gemmserve.engine.store.history import ModelVersion, previous_digest
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor
@@ -89,7 +91,22 @@ class Models:
     def list(self) -> list[str]:
         return self._catalog.names()
 
+    def history(self, name: str) -> builtins.list[ModelVersion]:
+        """The current model and those before it, the latest first. `NAME@digest` runs each."""
+        return self._catalog.history(name)
+
+    def rollback(self, name: str, digest: str | None = None, *, if_match: str | None = None) -> str:
+        """Returns to a model of the history, by default the one before, and gives its digest.
+
+        What it replaces joins the history, so that this can be undone.
+        """
+        condition = read_condition(if_match)
+        if digest is None:
+            digest = previous_digest(name, self.history(name))
+        return restore_model(self, name, digest, condition)
+
     def delete(self, name: str, *, if_match: str | None = None) -> None:
+        """Removes the model, and its history."""
         self._catalog.delete(name, read_condition(if_match))
 
     def _store(
@@ -146,6 +163,20 @@ def store_model(
 ) -> ModelInfo:
     """Takes bytes only, so that nothing in a request can make it open a file."""
     return models._store(name, bundles.unpack(data), condition)
+
+
+def restore_model(models: Models, name: str, digest: str, condition: Condition | None) -> str:
+    """It is stored anew, and so is checked, guarded and warmed as an upload is."""
+    digest, current = check_digest(digest), models.history(name)[0].digest
+    if digest == current:
+        if condition:
+            condition.check(name, current)
+        return digest
+    if (record := models._catalog.earlier(name, digest)) is None:
+        message = f"{name} keeps no model with that digest; choose one from its history"
+        raise GemmserveError(message, "not_found", "digest")
+    members = {key: member.map() for key, member in record.members.items()}
+    return models._store(name, members, condition).digest
 
 
 def _text_signature(name: str, digest: str, card: TextCard) -> ModelInfo:

@@ -74,6 +74,21 @@ class PlanCache:
 
         return self._cached((plan.family, rows), build)
 
+    def made_from(self, record: Record) -> list[Plan]:
+        return [entry.plan for entry in self.pool.made_from(record)]
+
+    def ahead(self, form: Form, model: Record) -> Plan:
+        """The plan that a form will have once its model's name leads to that record."""
+
+        def resolve(kind: str, reference: str, field: str) -> tuple[Record, str | None]:
+            return (model, None) if kind == "models" else self._resolve(kind, reference, field)
+
+        first = self._cached(
+            (model, form.outline()), lambda _: _alone(lower(form, self._limits, resolve))
+        )
+        counts = form.counts([first.row_axis]) if first.row_fields else None
+        return self.resized(first, counts[0]) if counts else first
+
     def reread(self, plan: Plan) -> None:
         """Has the names in a plan read afresh, after their contents failed to load."""
         for (kind, _), (record, _) in plan.resolved.items():
@@ -88,7 +103,9 @@ class PlanCache:
     def _build(self, form: Form, shared: WeightCache) -> _Entry:
         outline = form.outline()
         relative, entry = self._relatives.get(outline), None
-        if relative is not None and relative.is_current:
+        if (ahead := self._made_ahead(form, outline)) and ahead.form.key() == form.key():
+            entry = _alone(ahead)
+        elif (relative := ahead or relative) and relative.is_current:
             entry = self._from_capacity(relative, form, shared)
         if entry is None:
             entry = _alone(lower(form, self._limits, self._resolve))
@@ -97,6 +114,12 @@ class PlanCache:
         if entry.plan.varying:
             self._relatives[outline] = entry.plan
         return entry
+
+    def _made_ahead(self, form: Form, outline: Hashable) -> Plan | None:
+        name = form.options.get("model")
+        model = self._catalogs["models"].peek(name) if isinstance(name, str) else None
+        entry = self.pool.peek((model, outline))
+        return entry.plan if entry and entry.plan.is_current else None
 
     def _from_capacity(self, relative: Plan, form: Form, shared: WeightCache) -> _Entry | None:
         """None unless the form is of the relative's family, and that can share a program."""

@@ -100,6 +100,13 @@ class Pool(Generic[Entry]):
         ours.set_result(entry)
         return entry
 
+    def made_from(self, record: Record) -> list[Entry]:
+        """The least recently used first."""
+        with self._lock:
+            if not (keys := self._made_from.get(record)):
+                return []
+            return [entry for key, (entry, _) in self._entries.items() if key in keys]
+
     def discard(self) -> None:
         with self._lock:
             for key in list(self._entries):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,17 +16,21 @@ from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.store import s3
 from gemmserve.engine.store.condition import Condition
 from gemmserve.engine.store.copies import Copies, LocalCopy
-from gemmserve.engine.store.file import FileRecord
+from gemmserve.engine.store.file import FileRecord, store_errors
 from gemmserve.engine.store.format import (
     FILE_NAME,
     MARKER,
     MARKER_TEXT,
     PREFIX_SIZE,
+    SUFFIX,
     check_format,
     encode,
     file_name,
+    history_folder,
+    history_path,
     identify,
 )
+from gemmserve.engine.store.history import History
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.storage import Commit
 from gemmserve.engine.tensors.safetensors import Bytes
@@ -37,6 +42,7 @@ if TYPE_CHECKING:
 
 READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write includes sending it
 PART = 8 << 20  # of a large upload
+LARGEST_COPY = 5 << 30  # that S3 makes by itself
 _PARTS_AT_ONCE, _NAMES_AT_ONCE = 4, 16
 _ATTEMPTS = 5  # at a conditional change of a name that others are changing too
 _NO_SUCH_ETAG = '"00000000000000000000000000000000"'
@@ -77,8 +83,8 @@ class Bucket:
             # Whoever starts a server may see its addresses, which its clients may not.
             raise GemmserveError(f"{error} ({s3.first_line(cause)})", error.code) from None
 
-    def storage(self, kind: str) -> BucketStorage:
-        return BucketStorage(self, kind)
+    def storage(self, kind: str, keep: int | None) -> BucketStorage:
+        return BucketStorage(self, kind, keep)
 
     def check(self) -> None:
         with s3.calling("get"):
@@ -92,6 +98,35 @@ class Bucket:
             except BaseError as error:
                 if s3.status_of(error) != 501:  # it has no conditional writes, so we cannot tell
                     raise
+
+    def read(self, name: str, key: str) -> Record | None:
+        with suppress(FileNotFoundError):
+            return FileRecord(LocalCopy(name, key, self.copies))
+        return None
+
+    def head(self, key: str) -> ObjectMeta | None:
+        try:
+            return self.reader.head(key)
+        except FileNotFoundError:
+            self.check()
+            return None
+        except BaseError as error:
+            if s3.status_of(error) in (400, 403):
+                self.check()  # whose answer has a body that names the cause
+            raise
+
+    def identify(self, meta: ObjectMeta | None) -> ObjectInfo | None:
+        """None if the object is not there, or has gone since."""
+        if meta is None:
+            return None
+        prefix = b""
+        if meta["size"]:  # a range of an empty object is an error
+            try:
+                answer = self.reader.get(meta["path"], options={"range": (0, PREFIX_SIZE)})
+            except FileNotFoundError:
+                return None
+            meta, prefix = answer.meta, bytes(answer.bytes())
+        return ObjectInfo(*identify(PurePosixPath(meta["path"]), prefix), f'"{_version(meta)}"')
 
     def put_if(self, key: str, pieces: Sequence[Bytes], etag: str | None) -> bool:
         """Whether the key still had that ETag, or with None no object, and so was written.
@@ -159,11 +194,12 @@ class Bucket:
 
 
 class BucketStorage:
-    def __init__(self, bucket: Bucket, kind: str) -> None:
+    def __init__(self, bucket: Bucket, kind: str, keep: int | None) -> None:
         self._bucket = bucket
         self._reader = bucket.reader
         self._kind = kind
         self._names: dict[str, str] = {}  # by key, which is a hash of the name
+        self.history = None if keep is None else History(_BucketVersions(bucket, kind), keep)
 
     def names(self) -> list[str]:
         with s3.calling("list"):
@@ -175,10 +211,7 @@ class BucketStorage:
         return list(names.values())
 
     def read(self, name: str) -> Record | None:
-        copy = LocalCopy(name, self._key(name), self._bucket.copies)
-        with suppress(FileNotFoundError):
-            return FileRecord(copy)
-        return None
+        return self._bucket.read(name, self._key(name))
 
     def changed(self, records: Sequence[Record]) -> list[Record]:
         if len(records) > 1:  # one request covers a thousand names
@@ -196,44 +229,57 @@ class BucketStorage:
         self._bucket.check()  # which gives up on a silent bucket far sooner than a write may
         with s3.calling("put", logged=True):
             if condition:
-                self._write_if(name, pieces, condition)
+                stale = self._write_if(name, pieces, digest, condition)
             else:
+                stale = self._keep_earlier(name, digest)
                 # An iterator is always sent in parts, which takes at least three requests.
                 body = b"".join(pieces) if sum(map(len, pieces)) <= PART else _in_parts(pieces)
                 self._bucket.writer.put(
                     self._key(name), body, chunk_size=PART, max_concurrency=_PARTS_AT_ONCE
                 )
         with commit:
-            return digest
+            pass
+        if self.history:
+            self.history.drop(name, stale)
+        return digest
 
     def remove(self, name: str, commit: Commit, condition: Condition | None) -> bool:
         with s3.calling("delete", logged=True):
-            if not self._head(name):
-                return False
-            if not condition:
+            existed = self._head(name) is not None
+            if existed and condition:
+                existed = self._remove_if(name, condition)
+            elif existed:
                 with suppress(FileNotFoundError):
                     self._reader.delete(self._key(name))
-            elif not self._remove_if(name, condition):
-                return False
-        with commit:
-            return True
+        if existed:
+            with commit:
+                pass
+        if self.history:
+            self.history.clear(name)
+        return existed
+
+    def _keep_earlier(self, name: str, digest: str) -> list[str]:
+        return self.history.before_replacing(name, digest) if self.history else []
 
     # A condition names digests, but S3's names an ETag. So we check the digest of the object that
     # is there, and have S3 make the change only if that object is still there.
 
-    def _write_if(self, name: str, pieces: Sequence[Bytes], condition: Condition) -> None:
+    def _write_if(
+        self, name: str, pieces: Sequence[Bytes], digest: str, condition: Condition
+    ) -> list[str]:
         self._bucket.require_conditions("put")
         for _ in range(_ATTEMPTS):
-            old = self._identify(self._head(name))
+            old = self._bucket.identify(self._head(name))
             condition.check(name, old.digest if old else None)
+            stale = self._keep_earlier(name, digest)
             if self._bucket.put_if(self._key(name), pieces, old.etag if old else None):
-                return
+                return stale
         raise _contended(name)
 
     def _remove_if(self, name: str, condition: Condition) -> bool:
         self._bucket.require_conditions("delete")
         for _ in range(_ATTEMPTS):
-            if not (old := self._identify(self._head(name))):
+            if not (old := self._bucket.identify(self._head(name))):
                 return False
             condition.check(name, old.digest)
             if self._bucket.delete_if(self._key(name), old.etag):
@@ -252,34 +298,51 @@ class BucketStorage:
         return [one for one in objects if FILE_NAME.fullmatch(one["path"].partition("/")[2])]
 
     def _head(self, name: str) -> ObjectMeta | None:
-        try:
-            return self._reader.head(self._key(name))
-        except FileNotFoundError:
-            self._bucket.check()
-            return None
-        except BaseError as error:
-            if s3.status_of(error) in (400, 403):
-                self._bucket.check()  # whose answer has a body that names the cause
-            raise
-
-    def _identify(self, meta: ObjectMeta | None) -> ObjectInfo | None:
-        """None if the object is not there, or has gone since."""
-        if meta is None:
-            return None
-        prefix = b""
-        if meta["size"]:  # a range of an empty object is an error
-            try:
-                answer = self._reader.get(meta["path"], options={"range": (0, PREFIX_SIZE)})
-            except FileNotFoundError:
-                return None
-            meta, prefix = answer.meta, bytes(answer.bytes())
-        return ObjectInfo(*identify(PurePosixPath(meta["path"]), prefix), f'"{_version(meta)}"')
+        return self._bucket.head(self._key(name))
 
     def _name_of(self, listed: ObjectMeta) -> str | None:
         if known := self._names.get(listed["path"]):  # read once: another listing may replace them
             return known
-        found = self._identify(listed)
+        found = self._bucket.identify(listed)
         return found.name if found else None
+
+
+class _BucketVersions:
+    def __init__(self, bucket: Bucket, kind: str) -> None:
+        self._bucket = bucket
+        self._kind = kind
+
+    def stamps(self, name: str) -> list[str]:
+        with s3.calling("list"):
+            objects = self._bucket.reader.list_with_delimiter(str(history_folder(name)))["objects"]
+        paths = (PurePosixPath(one["path"]) for one in objects)
+        return [path.stem for path in paths if path.suffix == SUFFIX]
+
+    def digest(self, name: str, stamp: str | None) -> str | None:
+        with s3.calling("get"):
+            found = self._bucket.identify(self._bucket.head(self._key(name, stamp)))
+        return found.digest if found else None
+
+    def copy(self, name: str, stamp: str) -> None:
+        source, target, writer = self._key(name, None), self._key(name, stamp), self._bucket.writer
+        with suppress(FileNotFoundError):  # it has just been deleted
+            if writer.head(source)["size"] <= LARGEST_COPY:
+                writer.copy(source, target)
+                return
+            with store_errors(), tempfile.TemporaryFile() as file:
+                if self._bucket.copies.download(source, file) is not None:
+                    file.seek(0)
+                    writer.put(target, file, chunk_size=PART)
+
+    def open(self, name: str, stamp: str) -> Record | None:
+        return self._bucket.read(name, self._key(name, stamp))
+
+    def drop(self, name: str, stamp: str) -> None:
+        with s3.calling("delete"), suppress(FileNotFoundError):
+            self._bucket.reader.delete(self._key(name, stamp))
+
+    def _key(self, name: str, stamp: str | None) -> str:
+        return str(history_path(name, stamp)) if stamp else f"{self._kind}/{file_name(name)}"
 
 
 def _put_if(client: S3Store, key: str, pieces: Sequence[Bytes], etag: str | None) -> bool:

@@ -11,9 +11,11 @@ from weakref import WeakValueDictionary
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.store.condition import Condition
+from gemmserve.engine.store.history import ModelVersion
 from gemmserve.engine.store.monitor import Monitor
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.storage import Storage
+from gemmserve.engine.store.succession import Successions, Warmer
 from gemmserve.engine.tensors.tensor import Tensor
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
@@ -47,6 +49,12 @@ def check_reference(reference: object, field: str = "name") -> str:
     return check_name(name, field) + at + pin
 
 
+def check_digest(digest: object) -> str:
+    if not isinstance(digest, str) or not _DIGEST.fullmatch(digest := digest.strip().lower()):
+        raise invalid("digest", "must be sha256: and the 64 digits of a digest")
+    return digest
+
+
 class Catalog:
     """Remembers the records that it has opened, so that serving them makes no call to the storage.
 
@@ -60,7 +68,11 @@ class Catalog:
         self._storage = storage
         self._monitor = monitor
         self._on_retire = on_retire
+        self.warmer: Warmer | None = None
+        self._successions = Successions(self._succeed, self.forget)
         self._open: dict[str, Record] = {}
+        # Those that pins have asked for. They are dropped with the open record of their name.
+        self._earlier: dict[Record, list[Record]] = {}
         self._lock = threading.Lock()  # never held during a call to the storage
         self._name_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
@@ -79,6 +91,10 @@ class Catalog:
                 self._open[name] = record
             return record
 
+    def peek(self, name: str) -> Record | None:
+        """The name's record, if it is open."""
+        return self._open.get(name)
+
     def resolve(self, reference: str, field: str) -> tuple[Record, str | None]:
         """The record and the member's key in `name`, `name/key`, or either with `@sha256:…`."""
         path, at, pin = reference.strip().partition("@")
@@ -94,8 +110,16 @@ class Catalog:
     def put(
         self, name: str, tensors: Mapping[str, Tensor], condition: Condition | None = None
     ) -> str:
+        """It returns when the new contents are those that this process serves."""
         with self._changing(check_name(name), guarded=condition is not None):
-            return self._storage.write(name, tensors, self._switching(name), condition)
+            digest = self._storage.write(name, tensors, self._switching(name, True), condition)
+        for _ in range(2):  # a successor that was being warmed may be older than what we wrote
+            if record := self._open.get(name):
+                try:
+                    self._forget_changed([record])
+                except GemmserveError:
+                    self.forget(record)
+        return digest
 
     def delete(self, name: str, condition: Condition | None = None) -> None:
         with self._changing(check_name(name)):
@@ -103,39 +127,102 @@ class Catalog:
                 raise self._not_found(name, "name")
 
     def refresh(self) -> None:
-        """Drops the records that other processes have replaced or deleted."""
+        """Lets go of the records that other processes have replaced or deleted."""
         with self._lock:
             records = list(self._open.values())
         if records:
-            self._forget_changed(records)
+            self._forget_changed(records, wait=False)
 
-    def forget(self, record: Record) -> None:
+    def history(self, name: str) -> list[ModelVersion]:
+        assert self._storage.history
+        with self._monitor.reading():
+            if versions := self._storage.history.of(check_name(name)):
+                return versions
+        raise self._not_found(name, "name")
+
+    def earlier(self, name: str, digest: str) -> Record | None:
+        """A record that nothing serves. This works even if the current file is corrupt."""
+        assert self._storage.history
+        with self._monitor.reading():
+            return self._storage.history.open(name, digest)
+
+    def forget(self, record: Record, successor: Record | None = None) -> None:
         """Drops a record that proved stale or damaged, so that its name is read afresh."""
+        name = record.name
         with self._lock:
-            if self._open.get(record.name) is not record:
-                return
-            record.current = False
-            del self._open[record.name]
-        self._on_retire(record)
+            if (now := self._open.get(name)) is record:
+                dropped = [record, *self._earlier.pop(record, ())]
+                del self._open[name]
+                if successor:
+                    self._open[name] = successor
+            elif now and record in self._earlier.get(now, ()):
+                self._earlier[now].remove(record)
+                dropped = [record]
+            else:
+                dropped = [successor] if successor else []  # which has come too late
+            for one in dropped:
+                one.current = False
+        for one in dropped:
+            self._on_retire(one)
 
     def _pinned(self, record: Record, pin: str, field: str) -> Record:
-        with suppress(GemmserveError):  # its file may be gone, if it has been replaced
-            if self._matches(record, pin):
-                return record
+        for known in (record, *self._earlier.get(record, ())):
+            with suppress(GemmserveError):  # its file may be gone, if it has been replaced
+                if self._matches(known, pin):
+                    return known
         with self._monitor.reading():  # the caller may know of a change before we do
             self._forget_changed([record])
-        if not self._matches(record := self.get(record.name, field), pin):
-            cure = "pin that, or upload it again"
-            message = f"{record.name} now has the digest {record.digest}; {cure}"
-            raise GemmserveError(message, "digest_mismatch", field)
-        return record
+        if self._matches(record := self.get(record.name, field), pin):
+            return record
+        if self._storage.history and (found := self._find_earlier(record, pin)):
+            return found
+        cure = "pin that, or upload it again"
+        message = f"{record.name} now has the digest {record.digest}; {cure}"
+        raise GemmserveError(message, "digest_mismatch", field)
+
+    def _find_earlier(self, current: Record, pin: str) -> Record | None:
+        """A pin that is no listed digest may be a file's checksum, which only the file tells."""
+        digests = [one.digest for one in self.history(current.name) if one.digest]
+        for digest in [pin] if pin in digests else digests[1:]:
+            if (found := self._open_earlier(current, digest)) and self._matches(found, pin):
+                return found
+        return None
+
+    def _open_earlier(self, current: Record, digest: str) -> Record | None:
+        with self._lock_of(f"{current.name}@{digest}"):
+            for known in [*self._earlier.get(current, ())]:
+                if known.digest == digest:
+                    return known
+            if found := self.earlier(current.name, digest):
+                with self._lock:
+                    found.current = current.current  # if not, it serves this request at most
+                    if current.current:
+                        self._earlier.setdefault(current, []).append(found)
+            return found
 
     def _matches(self, record: Record, pin: str) -> bool:
         return pin == record.digest or (self.kind == "models" and pin == record.file_digest)
 
-    def _forget_changed(self, records: Sequence[Record]) -> None:
+    def _forget_changed(self, records: Sequence[Record], wait: bool = True) -> None:
         for record in self._storage.changed(records):
-            self.forget(record)
+            self._replace(record, wait)
+
+    def _replace(self, old: Record, wait: bool) -> None:
+        if self._is_in_use(old):
+            self._successions.begin(old, wait)
+        else:
+            self.forget(old)
+
+    def _is_in_use(self, record: Record) -> bool:
+        return self.warmer is not None and self.warmer.is_in_use(record)
+
+    def _succeed(self, old: Record) -> None:
+        assert self.warmer
+        if old.current and (new := self._read(old.name)):
+            try:
+                self.warmer.warm(old, new)
+            finally:
+                self.forget(old, new)
 
     def _read(self, name: str) -> Record | None:
         for _ in range(_READS):
@@ -166,13 +253,13 @@ class Catalog:
             raise
 
     @contextmanager
-    def _switching(self, name: str) -> Iterator[None]:
-        """If the switch fails, the old record goes on serving."""
+    def _switching(self, name: str, has_successor: bool = False) -> Iterator[None]:
+        """The old record goes on serving if the switch fails, or while its successor is warmed."""
         with self._lock_of(name):
             if (old := self._open.get(name)) is not None:
                 old.hold()
             yield
-            if old is not None:
+            if old is not None and not (has_successor and self._is_in_use(old)):
                 self.forget(old)
 
     def _not_found(self, name: str, field: str) -> GemmserveError:

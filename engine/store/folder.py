@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import logging
 import os
@@ -19,11 +20,15 @@ from gemmserve.engine.store.format import (
     MARKER,
     MARKER_TEXT,
     PREFIX_SIZE,
+    SUFFIX,
     check_format,
     encode,
     file_name,
+    history_folder,
+    history_path,
     identify,
 )
+from gemmserve.engine.store.history import History
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.storage import Commit
 from gemmserve.engine.tensors import safetensors
@@ -31,6 +36,8 @@ from gemmserve.engine.tensors.tensor import Tensor
 
 _PARTIAL = ".partial"  # ends the name of a file that is still being written
 _LOCK = "lock"
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+_PIECE = 8 << 20
 
 log = logging.getLogger("gemmserve")
 
@@ -53,9 +60,9 @@ class Folder:
                 self.write(marker, [MARKER_TEXT], nullcontext())
                 sync_folder(root.parent)
 
-    def storage(self, kind: str) -> FolderStorage:
+    def storage(self, kind: str, keep: int | None) -> FolderStorage:
         self._kinds.append(self.root / kind)
-        return FolderStorage(self, kind)
+        return FolderStorage(self, kind, keep)
 
     def check(self) -> None:
         with store_errors():
@@ -126,9 +133,10 @@ class Folder:
 
 
 class FolderStorage:
-    def __init__(self, folder: Folder, kind: str) -> None:
+    def __init__(self, folder: Folder, kind: str, keep: int | None) -> None:
         self._folder = folder
         self._root = folder.root / kind
+        self.history = None if keep is None else History(_FolderVersions(folder, self._root), keep)
 
     def names(self) -> list[str]:
         names = []
@@ -145,14 +153,7 @@ class FolderStorage:
         return [name for name in names if name]
 
     def read(self, name: str) -> Record | None:
-        file = File(name, self._root / file_name(name))
-        with store_errors(), suppress(FileNotFoundError):
-            # Another process gives no warning before it replaces a file.
-            if len(File.held) < most_held():
-                file.hold()
-            return FileRecord(file)
-        self._folder.check()
-        return None
+        return _read(self._folder, name, self._root / file_name(name))
 
     def changed(self, records: Sequence[Record]) -> list[Record]:
         changed = list(records)
@@ -170,7 +171,7 @@ class FolderStorage:
     def write(
         self, name: str, tensors: Mapping[str, Tensor], commit: Commit, condition: Condition | None
     ) -> str:
-        path = self._root / file_name(name)
+        path, stale = self._root / file_name(name), list[str]()
 
         def check_condition() -> None:
             if condition:
@@ -180,6 +181,8 @@ class FolderStorage:
         def switching() -> Iterator[None]:
             with self._folder.locked():
                 check_condition()
+                if self.history:
+                    stale.extend(self.history.before_replacing(name, digest))
                 with commit:
                     yield
 
@@ -189,21 +192,79 @@ class FolderStorage:
                 check_condition()  # so as not to write a large file in vain
             pieces, digest = encode(name, tensors)
             self._folder.write(path, pieces, switching())
+        if self.history:
+            self.history.drop(name, stale)
         return digest
 
     def remove(self, name: str, commit: Commit, condition: Condition | None) -> bool:
         path = self._root / file_name(name)
         self._folder.check()
-        with store_errors():
-            with self._folder.locked():
-                if not path.exists():
-                    return False
+        with store_errors(), self._folder.locked():
+            if existed := path.exists():
                 if condition:
                     condition.check(name, _identify(path)[1])
                 with commit:
                     path.unlink()
-            sync_folder(self._root)
-        return True
+                sync_folder(self._root)
+            if self.history:
+                self.history.clear(name)
+                with suppress(OSError):
+                    (self._folder.root / history_folder(name)).rmdir()
+        return existed
+
+
+class _FolderVersions:
+    def __init__(self, folder: Folder, current: Path) -> None:
+        self._folder = folder
+        self._current = current
+
+    def stamps(self, name: str) -> list[str]:
+        with store_errors(), suppress(FileNotFoundError):
+            paths = (self._folder.root / history_folder(name)).iterdir()
+            return [path.stem for path in paths if path.suffix == SUFFIX]
+        return []
+
+    def digest(self, name: str, stamp: str | None) -> str | None:
+        with store_errors(), suppress(FileNotFoundError):
+            return _identify(self._path(name, stamp))[1]
+        self._folder.check()
+        return None
+
+    def copy(self, name: str, stamp: str) -> None:
+        """Files are never changed, so a link will do where the file system has them."""
+        source, target = self._path(name, None), self._path(name, stamp)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            with source.open("rb") as file:
+                self._folder.write(target, iter(lambda: file.read(_PIECE), b""), nullcontext())
+        for folder in target.parents[:3]:
+            sync_folder(folder)
+
+    def open(self, name: str, stamp: str) -> Record | None:
+        return _read(self._folder, name, self._path(name, stamp))
+
+    def drop(self, name: str, stamp: str) -> None:
+        with store_errors():
+            self._path(name, stamp).unlink(missing_ok=True)
+
+    def _path(self, name: str, stamp: str | None) -> Path:
+        root = self._folder.root
+        return root / history_path(name, stamp) if stamp else self._current / file_name(name)
+
+
+def _read(folder: Folder, name: str, path: Path) -> Record | None:
+    file = File(name, path)
+    with store_errors(), suppress(FileNotFoundError):
+        # Another process gives no warning before it replaces a file.
+        if len(File.held) < most_held():
+            file.hold()
+        return FileRecord(file)
+    folder.check()
+    return None
 
 
 def _identify(path: Path) -> tuple[str, str]:

@@ -1,7 +1,8 @@
 """The store's format, in a folder and in a bucket alike. docs/operations.md describes it.
 
 Each name is one safetensors file, so one rename or one upload replaces it whole and frees the old
-contents: there is no index to keep in step and no garbage to collect.
+contents: there is no index to keep in step. Earlier models lie in a folder of their own, which a
+release that keeps none never looks into.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import PurePath, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from gemmserve.kernels.buffers import Array
 
 FORMAT = 1
 MARKER, MARKER_TEXT = "format.json", orjson.dumps({"format": FORMAT})
+SUFFIX = ".safetensors"
 FILE_NAME = re.compile(r"[0-9a-f]{64}\.safetensors")
 DAMAGE = (GemmserveError, KeyError, TypeError, ValueError, AttributeError)
 PREFIX_SIZE = 320  # a file's first bytes, which hold its name and its digest
@@ -34,7 +36,15 @@ log = logging.getLogger("gemmserve")
 
 def file_name(name: str) -> str:
     """Users' text never becomes a path, and names that differ only in case stay apart."""
-    return hashlib.sha256(name.encode()).hexdigest() + ".safetensors"
+    return hashlib.sha256(name.encode()).hexdigest() + SUFFIX
+
+
+def history_folder(name: str) -> PurePosixPath:
+    return PurePosixPath("history", file_name(name).removesuffix(SUFFIX))
+
+
+def history_path(name: str, stamp: str) -> PurePosixPath:
+    return history_folder(name) / (stamp + SUFFIX)
 
 
 def check_format(marker: bytes, store: object) -> None:
@@ -74,7 +84,7 @@ def encode(name: str, tensors: Mapping[str, Tensor]) -> tuple[list[safetensors.B
 def identify(path: PurePath, prefix: bytes) -> tuple[str, str]:
     """The name and the digest that a file states. Both are empty if it is corrupt."""
     found = _IDENTITY.search(prefix)
-    if found and file_name(name := found[1].decode()) == path.name:
+    if found and file_name(name := found[1].decode()) in (path.name, path.parent.name + SUFFIX):
         return name, found[2].decode()
     log.error("a stored file is corrupt", extra={"file": str(path)})
     return "", ""

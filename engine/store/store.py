@@ -20,7 +20,8 @@ class Location(Protocol):
     def incoming(self) -> Path | None:
         """Where large uploads wait to be stored. None is the system's temporary folder."""
 
-    def storage(self, kind: str) -> Storage: ...
+    def storage(self, kind: str, keep: int | None) -> Storage:
+        """It keeps so many earlier contents of each name. With None, it has no history."""
 
     def check(self) -> None:
         """Raises `store_down` unless the store is there."""
@@ -31,17 +32,19 @@ class Location(Protocol):
 
 class Store:
     def __init__(
-        self, location: Path | str | None, refresh: float, on_retire: Callable[[Record], None]
+        self,
+        location: Path | str | None,
+        refresh: float,
+        keep: int,
+        on_retire: Callable[[Record], None],
     ) -> None:
         self._location = opened = _open(location) if location else None
         self._monitor = Monitor(refresh, self._poll, self._check_writable)
         self.incoming = opened.incoming if opened else None
-        self.catalogs = {
-            kind: Catalog(
-                kind, opened.storage(kind) if opened else MemoryStorage(), self._monitor, on_retire
-            )
-            for kind in ("weights", "models")
-        }
+        self.catalogs: dict[str, Catalog] = {}
+        for kind, kept in (("weights", None), ("models", keep)):
+            storage = opened.storage(kind, kept) if opened else MemoryStorage(kept)
+            self.catalogs[kind] = Catalog(kind, storage, self._monitor, on_retire)
 
     @property
     def problem(self) -> str | None:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, tune
+from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, stored, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,6 +21,9 @@ app = typer.Typer(
 )
 _COMMANDS = serve.serve, push.push, embed.embed, gemm.gemm, devices.devices, bench.bench, tune.tune
 for command in _COMMANDS:
+    app.command()(command)
+app.command("list")(stored.list_stored)
+for command in stored.describe, stored.history, stored.rollback, stored.remove:
     app.command()(command)
 
 

@@ -29,11 +29,11 @@ _MAX_CONNECTIONS = 128  # further calls wait, so that a large `gather` cannot ov
 _REFUSAL_WAIT = 1.0  # seconds within which a server refuses a request by its head
 
 
-def _text_method(
+def _in_steps(
     make: Callable[Arguments, Calls[Result]],
-) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
+) -> Callable[Concatenate[AsyncClient | _AsyncRemote, Arguments], Coroutine[Any, Any, Result]]:
     async def method(
-        self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+        self: AsyncClient | _AsyncRemote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         return await self._session.send_all(make(*args, **kwargs))
 
@@ -59,9 +59,9 @@ class AsyncClient(AsyncOperatorMethods):
         self.weights = AsyncWeights(self._session)
         self.models = AsyncModels(self._session)
 
-    embed = _text_method(text_calls.embed)
-    rerank = _text_method(text_calls.rerank)
-    classify = _text_method(text_calls.classify)
+    embed = _in_steps(text_calls.embed)
+    rerank = _in_steps(text_calls.rerank)
+    classify = _in_steps(text_calls.classify)
 
     async def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -197,4 +197,6 @@ class AsyncModels(_AsyncRemote):
     get = _method(calls.get_model)
     describe = _method(calls.describe_model)
     list = _method(calls.list_models)
+    history = _method(calls.history_of_model)
+    rollback = _in_steps(calls.rollback_model)
     delete = _method(calls.delete_model)

@@ -26,10 +26,12 @@ from gemmserve.service.client.endpoint import (
 from gemmserve.service.client.retries import BROKEN, Attempts
 
 
-def _text_method(
+def _in_steps(
     make: Callable[Arguments, Calls[Result]],
-) -> Callable[Concatenate[Client, Arguments], Result]:
-    def method(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+) -> Callable[Concatenate[Client | _Remote, Arguments], Result]:
+    def method(
+        self: Client | _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         return self._session.send_all(make(*args, **kwargs))
 
     calls.document(method, make)
@@ -56,9 +58,9 @@ class Client(OperatorMethods):
         self.weights = RemoteWeights(self._session)
         self.models = RemoteModels(self._session)
 
-    embed = _text_method(text_calls.embed)
-    rerank = _text_method(text_calls.rerank)
-    classify = _text_method(text_calls.classify)
+    embed = _in_steps(text_calls.embed)
+    rerank = _in_steps(text_calls.rerank)
+    classify = _in_steps(text_calls.classify)
 
     def devices(self) -> dict[str, Any]:
         """What `GET /devices` answers."""
@@ -171,4 +173,6 @@ class RemoteModels(_Remote):
     get = _method(calls.get_model)
     describe = _method(calls.describe_model)
     list = _method(calls.list_models)
+    history = _method(calls.history_of_model)
+    rollback = _in_steps(calls.rollback_model)
     delete = _method(calls.delete_model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack
 from urllib.parse import quote, urlencode
@@ -22,8 +23,9 @@ from gemmserve.engine.images.requests import as_file, as_images
 from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
-from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.store.catalog import check_digest, check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
+from gemmserve.engine.store.history import ModelVersion, previous_digest
 from gemmserve.engine.tensors.operands import TensorLike, lower_keys, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
@@ -168,7 +170,33 @@ def list_models() -> RemoteCall[list[str]]:
     return _list("models")
 
 
+def history_of_model(name: str) -> RemoteCall[list[ModelVersion]]:
+    """The current model and those before it, the latest first. `NAME@digest` runs each."""
+
+    def read(answer: memoryview) -> list[ModelVersion]:
+        listed = ((one["digest"], one["replaced"]) for one in orjson.loads(answer)["history"])
+        return [ModelVersion(digest, at and datetime.fromisoformat(at)) for digest, at in listed]
+
+    return RemoteCall("GET", f"/models/{check_name(name)}/history", read)
+
+
+def rollback_model(
+    name: str, digest: str | None = None, *, if_match: str | None = None
+) -> Calls[str]:
+    """Returns to a model of the history, by default the one before, and gives its digest.
+
+    What it replaces joins the history, so that this can be undone.
+    """
+    headers = _conditions(if_match)
+    if digest is None:  # chosen here, or a retry would go back again
+        digest = previous_digest(name, (yield history_of_model(name)))
+    path = f"/models/{check_name(name)}/current?digest={(digest := check_digest(digest))}"
+    yield RemoteCall("PUT", path, lambda answer: None, headers=headers)
+    return digest
+
+
 def delete_model(name: str, *, if_match: str | None = None) -> RemoteCall[None]:
+    """Removes the model, and its history."""
     return _delete("models", name, if_match)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gemmserve.engine.api.weights import WeightsInfo
     from gemmserve.engine.errors import GemmserveError
     from gemmserve.engine.images.card import ImageCard
+    from gemmserve.engine.store.history import ModelVersion
     from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
     from gemmserve.engine.text.card import TextCard
     from gemmserve.engine.text.requests import Prediction, Ranked
@@ -28,6 +29,7 @@ __all__ = [
     "GemmserveError",
     "ImageCard",
     "ModelInfo",
+    "ModelVersion",
     "Prediction",
     "Ranked",
     "Tensor",
@@ -46,6 +48,7 @@ _HOMES = {
     "GemmserveError": "engine.errors",
     "ImageCard": "engine.images.card",
     "ModelInfo": "engine.api.model_info",
+    "ModelVersion": "engine.store.history",
     "Prediction": "engine.text.requests",
     "Ranked": "engine.text.requests",
     "Tensor": "engine.tensors.tensor",
@@ -55,9 +58,13 @@ _HOMES = {
     "convert_lstm": "engine.api.lstm_converter",
 }
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    __version__: str
+else:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("gemmserve")
         if name not in _HOMES:
             raise AttributeError(f"module 'gemmserve' has no attribute {name!r}")
         return getattr(import_module(f"gemmserve.{_HOMES[name]}"), name)

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from gemmserve import Engine, Tensor
 from gemmserve.engine.store import record
 from tests.engine.store.common import code_of
+from tests.sharing import scaling_model
 from tests.text_models import text_model
 
 DIGESTS = {
@@ -75,3 +76,16 @@ def test_a_stored_text_model_opens_and_keeps_its_vectors(tmp_path):
     assert (info.digest, info.text.precision) == (TEXT_DIGEST, "int8")
     assert (got * exact).sum(axis=1) == pytest.approx([1] * 3, abs=0.0005)
     assert hashlib.sha256(got).hexdigest()[:32] == "7bc5df8336dce86041c813b2ff72d8f7"
+
+
+@pytest.mark.parametrize(("old", "digest"), [("format1", MODEL_DIGEST), ("text1", TEXT_DIGEST)])
+def test_its_model_can_be_replaced_and_returned_to(tmp_path, old, digest):
+    """The format stays as it was, so those releases still open the store afterwards."""
+    source = Path(__file__).parent / "stores" / old
+    with Engine(store=shutil.copytree(source, tmp_path / old), devices="cpu", threads=1) as engine:
+        assert [one.digest for one in engine.models.history("tiny")] == [digest]
+        engine.models.put("tiny", scaling_model(2))
+        assert engine.models.describe(f"tiny@{digest}").digest == digest
+        assert engine.models.rollback("tiny") == digest
+    for file in (source / "format.json", *source.glob("models/*")):
+        assert (tmp_path / old / file.relative_to(source)).read_bytes() == file.read_bytes()

@@ -237,7 +237,7 @@ def test_names_pins_and_sources_follow_the_store():
         for name in None, "owner/model":
             assert "one, two" in str(refusal(engine.embed, name, "a"))
         engine.models.put("one", bundle("mpnet-embed-int8"))
-        assert refusal(engine.embed, f"one@{digest}", "a").code == "digest_mismatch"
+        assert_array_equal(engine.embed(f"one@{digest}", "a"), vector)
         assert_array_equal(engine.embed("owner/model", "a"), engine.embed("two", "a"))
         engine.models.delete("two")
         assert refusal(engine.embed, "owner/model", "a").code == "not_found"

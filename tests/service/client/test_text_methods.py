@@ -96,9 +96,8 @@ def test_a_split_call_never_mixes_two_versions(local, folders, tmp_path, monkeyp
     with serving(tmp_path) as served:
         copy_models(local, served.client, "embedder")
         monkeypatch.setattr(Session, "send", replace_after_it)
-        with pytest.raises(GemmserveError) as caught:
-            served.client.embed(model, MANY)
-    assert caught.value.code == "digest_mismatch"
+        assert_equal(served.client.embed(model, MANY), local.embed("embedder", MANY))
+        assert len(served.core.models.history("embedder")) == 2
 
 
 def test_a_folder_is_converted_by_the_client(folders, tmp_path):

@@ -40,8 +40,9 @@ def test_the_life_of_a_model(api, engine):
         api.models.put("life", model[:-200])
     assert_array_equal(api.infer("life", {"x": x})["y"].data, expected)
     api.models.put("life", doubler())
+    assert_array_equal(api.infer(f"life@{digest}", {"x": x})["y"].data, expected)
     with pytest.raises(GemmserveError, match="now has the digest"):
-        api.infer(f"life@{digest}", {"x": x})
+        api.infer(f"life@sha256:{'0' * 64}", {"x": x})
     api.models.delete("life")
     with pytest.raises(GemmserveError, match="no stored models named life"):
         api.infer("life", {"x": x})

@@ -81,8 +81,9 @@ def test_a_pin_is_the_digest_or_the_sum_of_the_file(api):
         assert api.models.describe(f"model@{pin}").digest == digest
     net.Tanh("x")
     api.models.put("model", net.bytes())
+    assert api.infer(f"model@sha256:{summed}", {"x": [2]})["y"].data.tolist() == [2]
     with pytest.raises(GemmserveError) as caught:
-        api.infer(f"model@sha256:{summed}", {"x": [2]})
+        api.infer(f"model@sha256:{summed[::-1]}", {"x": [2]})
     assert caught.value.code == "digest_mismatch"
 
 
