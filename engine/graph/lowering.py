@@ -7,6 +7,7 @@ lower to the same steps, with each row of a result made from that row of the inp
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError, human_size
 from gemmserve.engine.graph.budget import FoldBudget, StepBudget, TooCostlyError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, held
-from gemmserve.engine.graph.operation import Foldable, NodeContext, Refused, Tensors
-from gemmserve.engine.graph.operations.conversions import Quantize, quantized
+from gemmserve.engine.graph.operation import (
+    Foldable,
+    HostOnly,
+    NodeContext,
+    Refused,
+    Tensors,
+    present,
+)
+from gemmserve.engine.graph.operations.conversions import Convert, ConvertLike, Quantize, quantized
 from gemmserve.engine.graph.operations.shapes import ShapeOf
 from gemmserve.engine.graph.refusals import detached, unsupported
 from gemmserve.engine.graph.view import View, as_view
@@ -91,15 +99,14 @@ class Lowering:
 
     def _visit(self, node: Node) -> None:
         found, operation = self._tensors.found, node.operation
+        if isinstance(operation, ConvertLike):  # it reads nothing but the type of its second input
+            operation = Convert(found[node.inputs[1]].dtype)
+            node = replace(node, operation=operation, inputs=node.inputs[:1])
         if not self._mixed.isdisjoint(node.inputs):
             self._mixed.update(node.outputs)
         if isinstance(operation, ShapeOf):
             self._measure(node, operation)
-        elif isinstance(operation, Foldable) and all(
-            isinstance(found[name], Constant) for name in node.inputs if name
-        ):
-            self._fold(node, operation)
-        else:
+        elif not (isinstance(operation, Foldable) and self._fold(node, operation)):
             self._apply(node)
 
     def _context(self, node: Node) -> NodeContext:
@@ -113,7 +120,7 @@ class Lowering:
             context.target = node.target.operation.result_info(self._context(node.target), ())
         lowered = node.operation.lower(context)
         results = lowered if isinstance(lowered, list) else [lowered]
-        varies = not tensors.varying.isdisjoint(node.inputs)
+        varies = context.makes_rows or not tensors.varying.isdisjoint(node.inputs)
         carried = set[str]().union(*(tensors.carried.get(name, ()) for name in node.inputs))
         for name, result in zip(node.outputs, results, strict=True):
             tensors.found[name] = view = (
@@ -140,27 +147,52 @@ class Lowering:
         grown[:1] += source in self._tensors.varying
         self._know(node.output, shape[span], grown[span])
 
-    def _fold(self, node: Node, operation: Foldable) -> None:
+    def _fold(self, node: Node, operation: Foldable) -> bool:
+        """False if it is left to steps: it reads data, is large, or is repeated for each row."""
         found, grown = self._tensors.found, self._tensors.grown
+        given = [found[name] for name in node.inputs if name]
+        if any(isinstance(one, View) for one in given):
+            return False
+        has_steps = not isinstance(operation, HostOnly)
+        by_rows = operation.repeats and node.input(1) in grown and given[0].dtype != np.float64
+        if by_rows or not operation.can_fold([one.dtype for one in given]):
+            return False
         inputs = [
             constant.source() if isinstance(constant := found.get(name), Constant) else None
             for name in node.inputs
         ]
-        values = larger = operation.evaluate(inputs, self._fold_budget)
-        changing = [name in grown for name in node.inputs]
-        # One more row tells what any number of them would do only if the change is even.
-        if any(changing) and operation.is_linear(changing):
+        try:
+            values = larger = operation.evaluate(inputs, self._fold_budget)
+        except GemmserveError as error:
+            if has_steps and error.code == "too_large":
+                return False
+            raise
+        if (nbytes := max(value.nbytes for value in values)) > _LARGEST_SHAPE:
+            if has_steps:
+                return False
+            most, size = human_size(_LARGEST_SHAPE), human_size(nbytes)
+            raise unsupported(f"a constant that depends on a shape takes {size}, over {most}")
+        if any(changing := [name in grown for name in node.inputs]):
             others = [grown.get(*pair) for pair in zip(node.inputs, inputs, strict=True)]
-            larger = operation.evaluate(others, self._fold_budget)
-        elif any(changing):
-            self._mixed.update(node.outputs)
+            # One more row tells what any number of them would do only if the change is even.
+            if operation.is_linear(changing) or (
+                operation.compares and self._never_meet(present(inputs), present(others))
+            ):
+                larger = operation.evaluate(others, self._fold_budget)
+            else:
+                self._mixed.update(node.outputs)
         for name, value, other in zip(node.outputs, values, larger, strict=True):
             self._know(name, value, other)
+        return True
+
+    @np.errstate(all="ignore")
+    def _never_meet(self, now: Sequence[Array], grown: Sequence[Array]) -> bool:
+        """Whether two constants keep their gap, or widen it, from a batch of one upward."""
+        gap, next_gap = (np.subtract(*pair, dtype=np.float64) for pair in (now, grown))
+        growth, rows = next_gap - gap, self._batch[0] if self._batch else 1
+        return bool(((growth == 0) | ((gap - growth * (rows - 1)) * growth > 0)).all())
 
     def _know(self, name: str, value: Array, grown: Array) -> None:
-        if value.nbytes > _LARGEST_SHAPE:
-            most, size = human_size(_LARGEST_SHAPE), human_size(value.nbytes)
-            raise unsupported(f"a constant that depends on a shape takes {size}, over {most}")
         self._tensors.found[name] = held(value)
         if not np.array_equal(value, grown):
             self._tensors.grown[name] = grown

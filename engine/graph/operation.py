@@ -16,7 +16,7 @@ from gemmserve.engine.graph.view import View, as_view
 from gemmserve.engine.ops.parts.rescale import Rounding
 from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.tensor import MAX_RANK, TensorInfo
-from gemmserve.kernels.buffers import Array, Constant
+from gemmserve.kernels.buffers import Array, Constant, DType
 
 Arrays = Sequence[Array | None]  # None is an optional input that was left out
 
@@ -43,6 +43,17 @@ class Operation:
 
 class Foldable(Operation):
     """One that is computed on the host if all its inputs are constants or come from shapes."""
+
+    # It repeats its first input to a shape that its second decides, which may be the batch's.
+    repeats: ClassVar[bool] = False
+
+    @property
+    def compares(self) -> bool:
+        """Whether it changes evenly for as long as neither of its two inputs passes the other."""
+        return False
+
+    def can_fold(self, dtypes: Sequence[DType]) -> bool:
+        return True
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array | list[Array]:
         """It may let NumPy complain of operands that do not fit."""
@@ -119,6 +130,7 @@ class NodeContext:
     rounding: Rounding
     target: TensorInfo | None = None  # a scalar in 8 bits; the result may be quantized so
     mixes_rows: bool = False  # an operation sets this if the first axis stops being a mere batch
+    makes_rows: bool = False  # or this, if it gives a constant a row for each of the batch's
     judged: set[int] = field(default_factory=set)  # the inputs that went through `if_grown`
 
     def name(self, index: int) -> str:

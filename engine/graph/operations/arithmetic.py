@@ -1,104 +1,100 @@
-"""Sums and products of elements. Operands broadcast against each other, as in NumPy."""
+"""Sums and products of elements: the formulas that tuned steps take in, where they can."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-import numpy as np
-
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Foldable, HostOnly, NodeContext, present
+from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, present
 from gemmserve.engine.graph.operations.axes import aligned, broadcast
-from gemmserve.engine.graph.refusals import malformed
+from gemmserve.engine.graph.operations.computing import compute, one_type, term_of
+from gemmserve.engine.graph.operations.formulas import Formula
+from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.graph.view import Order, View
 from gemmserve.engine.ops.parts import pointwise
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Constant
+
+_ADD = Formula("add")
 
 
 @dataclass(frozen=True)
 class Add(Foldable):
     """One or more terms, from the left. A sum of int32 saturates."""
 
+    any_type = True
+
     def lower(self, node: NodeContext) -> View:
         terms = node.operands()
         if node.target and len(terms) == 2 and all(term.is_bytes() for term in terms):
             (a, b), order = aligned(node, terms)
             return View(pointwise.add(node.builder, a, b, node.target), order, FLOAT32)
-        whole = all(term.dtype == INT32 for term in terms)
-        (total, *others), order = aligned(node, terms) if whole else _floats(node)
+        if (dtype := one_type(*(term.dtype for term in terms))) not in (FLOAT32, INT32):
+            if len(terms) != 2:
+                raise unsupported(f"it can add only two operands of {dtype}")
+            return _ADD.lower(node)
+        (total, *others), order = aligned(node, terms) if dtype == INT32 else _floats(node)
         for other in others:
-            larger, smaller = _larger_first(total, other)
-            if whole:
-                total = pointwise.add_integers(node.builder, larger, smaller)
+            a, b = _larger_first(total, other)
+            if dtype == INT32:
+                total = pointwise.add_integers(node.builder, a, b)
+            elif _is_pointwise(a, b):
+                total = pointwise.affine(node.builder, a, shift=b)
             else:
-                total = pointwise.affine(node.builder, larger, shift=smaller)
+                total = compute(node, term_of(a) + term_of(b), dtype, broadcast(a.shape, b.shape))
         return View.of(total, order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        return fold_elements(np.add, inputs, budget)
+        return reduce(lambda a, b: _ADD.fold([a, b], budget), present(inputs))
 
     def is_linear(self, changing: Sequence[bool]) -> bool:
         return True
 
 
 @dataclass(frozen=True)
-class Subtract(Foldable):
+class Subtract(Formula):
     """a, b."""
 
-    def lower(self, node: NodeContext) -> View:
-        (a, b), order = _floats(node)
-        negated = pointwise.affine(node.builder, b, pointwise.scalar(-1))
-        larger, smaller = _larger_first(a, negated)
-        return View.of(pointwise.affine(node.builder, larger, shift=smaller), order)
-
-    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        return fold_elements(np.subtract, inputs, budget)
+    name: str = "subtract"
 
     def is_linear(self, changing: Sequence[bool]) -> bool:
         return True
 
 
 @dataclass(frozen=True)
-class Multiply(Foldable):
+class Multiply(Formula):
     """a, b."""
 
-    def lower(self, node: NodeContext) -> View:
-        factors, order = _floats(node)
-        return View.of(pointwise.affine(node.builder, *_larger_first(*factors)), order)
+    name: str = "multiply"
 
-    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        return fold_elements(np.multiply, inputs, budget)
+    def lower(self, node: NodeContext) -> View:
+        if all(operand.dtype == FLOAT32 for operand in node.operands()):
+            factors, order = _floats(node)
+            a, b = _larger_first(*factors)
+            if _is_pointwise(a, b):
+                return View.of(pointwise.affine(node.builder, a, b), order)
+        return super().lower(node)
 
     def is_linear(self, changing: Sequence[bool]) -> bool:
         return not all(changing)
 
 
 @dataclass(frozen=True)
-class Divide(HostOnly):
+class Divide(Formula):
     """a, b. Integers round toward zero."""
 
-    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        return fold_elements(_divide, inputs, budget)
+    name: str = "divide"
 
 
-def fold_elements(
-    combine: Callable[[Array, Array], Array], inputs: Arrays, budget: FoldBudget
-) -> Array:
-    arrays = present(inputs)
-    if len(types := {array.dtype.name for array in arrays}) > 1:
-        raise malformed(f"its operands are {' and '.join(sorted(types))}, but must have one type")
-    size = math.prod(broadcast(*(array.shape for array in arrays)))
-    budget.claim(size * (len(arrays) - 1), arrays[0].dtype)
-    return reduce(combine, arrays)
-
-
-def _divide(a: Array, b: Array) -> Array:
-    quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-    return quotient
+def _is_pointwise(larger: Value, smaller: Value) -> bool:
+    """Whether that step takes them as they lie. Its bytes are those of the formula."""
+    if larger.shape == smaller.shape:
+        return True
+    first = next((axis for axis, length in enumerate(smaller.shape) if length > 1), None)
+    is_row = first is not None and smaller.shape[first:] == larger.shape[first:]
+    return is_row and isinstance(smaller.buffer, Constant)
 
 
 def _floats(node: NodeContext) -> tuple[list[Value], Order]:

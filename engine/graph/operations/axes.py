@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.operation import NodeContext
-from gemmserve.engine.graph.refusals import malformed
+from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import Order, View
-from gemmserve.engine.tensors.tensor import MAX_RANK
-from gemmserve.kernels.buffers import Array, Shape
+from gemmserve.engine.tensors.tensor import MAX_RANK, TensorInfo
+from gemmserve.kernels.buffers import INT32, Array, Shape
 
 
 def whole_numbers(array: Array | None) -> tuple[int, ...]:
@@ -19,6 +21,18 @@ def whole_numbers(array: Array | None) -> tuple[int, ...]:
     if array.dtype.kind not in "iu" or array.ndim > 1 or array.size > 2 * MAX_RANK:
         raise malformed("a shape or a list of axes must be a few whole numbers")
     return tuple(array.reshape(-1).tolist())
+
+
+def one_whole_number(array: Array | None) -> int:
+    """One that was left out is 0."""
+    if array is not None and (array.dtype.kind not in "iu" or array.size != 1):
+        raise malformed("a count or an axis must be one whole number")
+    return 0 if array is None else int(array.item())
+
+
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise unsupported(f"tensors may have at most {MAX_RANK} dimensions")
 
 
 def axes_of(given: Sequence[int], rank: int) -> list[int]:
@@ -40,15 +54,37 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def places(node: NodeContext, tensor: View, axis: int) -> Array:
+    """Each element's index along an axis, shaped to broadcast against the tensor as it lies."""
+    node.budget.spend(tensor.shape[axis] * INT32.itemsize)
+    along = [-1 if other == axis else 1 for other in tensor.order]
+    return np.arange(tensor.shape[axis], dtype=INT32).reshape(along)
+
+
+def with_rank(operand: View, rank: int) -> View:
+    """With axes of 1 in front. It has at most one scale."""
+    if not (added := rank - operand.rank):
+        return operand
+    value = operand.value.reshape((1,) * added + operand.value.shape)
+    return View(value, (*range(added), *(axis + added for axis in operand.order)), operand.dtype)
+
+
+def with_one_scale(node: NodeContext, source: View) -> View:
+    if source.axis is None:
+        return source
+    if source.dequantized:
+        return source.literal(node.builder)
+    return source.described(TensorInfo(source.shape, source.value.dtype), source.dtype)
+
+
 def aligned(node: NodeContext, operands: Sequence[View]) -> tuple[list[Value], Order]:
     """A node's operands with one rank and the order of the largest, to broadcast as they lie."""
     rank, padded = len(broadcast(*(operand.shape for operand in operands))), []
     for index, operand in enumerate(operands):
-        added = rank - operand.rank
-        value = operand.value.reshape((1,) * added + operand.value.shape)
-        order = (*range(added), *(axis + added for axis in operand.order))
-        padded.append(View(value, order, operand.dtype) if added else operand)
-        node.mixes_rows |= added > 0 if node.varies(index) else padded[-1].shape[:1] > (1,)
+        padded.append(with_rank(with_one_scale(node, operand), rank))
+        node.mixes_rows |= (
+            operand.rank < rank if node.varies(index) else padded[-1].shape[:1] > (1,)
+        )
     # Of two that are equally large, one with its channels last decides.
     order = max(padded, key=lambda operand: (operand.value.info.size, operand.order)).order
     return [operand.arranged(node.builder, order).value for operand in padded], order

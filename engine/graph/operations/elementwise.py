@@ -9,17 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.compile.terms import Operand, clamp
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of
+from gemmserve.engine.graph.operations.computing import computed_like, term_of
 from gemmserve.engine.graph.operations.conversions import quantized
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, check_held
 from gemmserve.engine.ops.parts import convert, pointwise
 from gemmserve.engine.ops.parts.activation import Activation, as_float32, bit_patterns
 from gemmserve.engine.ops.parts.output import Epilogue
-from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.tensor import Tensor, reshaped
-from gemmserve.kernels.buffers import FLOAT32, Array
+from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array
 from gemmserve.kernels.steps import Curve
 
 
@@ -27,13 +29,19 @@ from gemmserve.kernels.steps import Curve
 class Clamp(Operation):
     """x, [low], [high]. The fields stand for bounds that are left out."""
 
-    keeps_order = keeps_values = True
+    any_type = keeps_order = keeps_values = True
 
     low: float = -math.inf
     high: float = math.inf
 
     def lower(self, node: NodeContext) -> View:
         source = node.operand(0)
+        if (
+            node.varies(1)
+            or node.varies(2)
+            or (source.dtype.kind != "f" and source.dtype.itemsize > 1)
+        ):
+            return self._by_terms(node, source)
         given = node.number(1, "lower bound", self.low), node.number(2, "upper bound", self.high)
         with np.errstate(over="ignore"):
             low, high = np.array(given, FLOAT32).tolist()
@@ -42,12 +50,32 @@ class Clamp(Operation):
         bounds = Activation(min(low, high), high)
         if node.target and source.is_bytes():
             return source.holding(quantized(node, source, node.target, bounds).value)
-        if is_8_bit(source.dtype):
+        if source.dtype in (UINT8, INT8):
             levels = np.clip(bit_patterns(source.dtype).astype(FLOAT32), bounds.low, bounds.high)
             value, table = source.value, pointwise.saturated(levels, source.dtype)
             return source.holding(pointwise.look_up(node.builder, value, table, value.info))
         source = source.floats(node.builder)
         return source.holding(convert.adjust(node.builder, source.value, None, bounds))
+
+    def _by_terms(self, node: NodeContext, source: View) -> View:
+        source, bounds = source.literal(node.builder), list[Operand]()
+        for index, default in ((1, self.low), (2, self.high)):
+            if node.varies(index):
+                bound, node.mixes_rows = node.operand(index).literal(node.builder), True
+                if bound.value.info.size != 1 or bound.dtype != source.dtype:
+                    raise malformed(f"each of its bounds must be one number of {source.dtype}")
+                bounds.append(term_of(bound.value.reshape(())))
+            elif math.isnan(number := node.number(index, "bound", default)):
+                raise malformed("its bounds cannot be NaN")
+            elif source.dtype == FLOAT32:
+                bounds.append(number)
+            else:
+                if source.dtype in HELD_AS:  # a bound that no value could reach does no harm
+                    check_held(
+                        np.array(max(number, 0) if index == 1 else min(number, 0)), source.dtype
+                    )
+                bounds.append(int(pointwise.saturated(np.array(number), source.value.dtype)))
+        return computed_like(node, clamp(term_of(source), *bounds), source)
 
 
 @dataclass(frozen=True)

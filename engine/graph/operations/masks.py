@@ -1,62 +1,68 @@
-"""Booleans: making them from shapes, negating them, and choosing by them."""
+"""Choosing elements: by a mask, or by their side of a diagonal."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from gemmserve.engine.compile.terms import Term, where
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operation import Arrays, Foldable, HostOnly, NodeContext, present
-from gemmserve.engine.graph.operations.arithmetic import fold_elements
-from gemmserve.engine.graph.operations.axes import broadcast
+from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, Operation, present
+from gemmserve.engine.graph.operations.axes import aligned, broadcast, one_whole_number, places
+from gemmserve.engine.graph.operations.computing import compute, computed_like, one_type, term_of
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
-from gemmserve.engine.ops.parts import pointwise
-from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.tensors.dtypes import BOOL
-from gemmserve.kernels.buffers import UINT8, Array, DType
+from gemmserve.kernels.buffers import Array, DType
 
 
 @dataclass(frozen=True)
-class Not(Foldable):
-    """A mask."""
+class Select(Foldable):
+    """A mask, the values where it is true, and those where it is false."""
 
     any_type = True
 
     def lower(self, node: NodeContext) -> View:
-        mask = node.operand(0)
-        _check_mask(mask.dtype)
-        table = (bit_patterns(UINT8) == 0).astype(UINT8)
-        return mask.holding(pointwise.look_up(node.builder, mask.value, table, mask.value.info))
-
-    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        [mask] = present(inputs)
-        _check_mask(mask.dtype)
-        budget.claim(mask.size, BOOL)
-        return ~mask
-
-
-@dataclass(frozen=True)
-class Equal(HostOnly):
-    """a, b."""
-
-    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        return fold_elements(np.equal, inputs, budget)
-
-
-@dataclass(frozen=True)
-class Select(HostOnly):
-    """A mask, the values where it is true, and those where it is false."""
+        operands = node.operands()
+        dtype = _chosen_type(*(operand.dtype for operand in operands))
+        values, order = aligned(node, [operand.literal(node.builder) for operand in operands])
+        shape = broadcast(*(value.shape for value in values))
+        return View(compute(node, where(*map(term_of, values)), dtype, shape), order, dtype)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         mask, chosen, other = present(inputs)
-        _check_mask(mask.dtype)
-        budget.claim(math.prod(broadcast(mask.shape, chosen.shape, other.shape)), chosen.dtype)
-        return np.where(mask, chosen, other.astype(chosen.dtype, casting="no", copy=False))
+        dtype = _chosen_type(mask.dtype, chosen.dtype, other.dtype)
+        budget.claim(math.prod(broadcast(mask.shape, chosen.shape, other.shape)), dtype)
+        return np.where(mask, chosen, other)
+
+    def is_linear(self, changing: Sequence[bool]) -> bool:
+        return not changing[0]
 
 
-def _check_mask(dtype: DType) -> None:
-    if dtype != BOOL:
-        raise malformed(f"its mask is {dtype}, but must be bool")
+def _chosen_type(mask: DType, *values: DType) -> DType:
+    if mask != BOOL:
+        raise malformed(f"its mask is {mask}, but must be bool")
+    return one_type(*values)
+
+
+@dataclass(frozen=True)
+class Triangle(Operation):
+    """Matrices, [a diagonal]. It keeps that diagonal and one side of it, and zeroes the other."""
+
+    any_type = True
+
+    upper: bool
+
+    def lower(self, node: NodeContext) -> View:
+        source = node.operand(0).literal(node.builder)
+        if source.rank < 2:
+            raise malformed("its input needs rows and columns")
+        node.mixes_rows |= source.rank == 2
+        rows, columns = source.shape[-2:]
+        diagonal = min(max(one_whole_number(node.constant(1, "diagonal")), -rows), columns)
+        row, column = (Term.of(places(node, source, source.rank - back)) for back in (2, 1))
+        kept = column - row >= diagonal if self.upper else column - row <= diagonal
+        return computed_like(node, where(kept, term_of(source), 0), source)

@@ -1,24 +1,28 @@
-"""Operations that take parts of a tensor, at places that are known before it is."""
+"""Operations that take parts of a tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
 from gemmserve.engine.graph.operation import Arrays, NodeContext, present
-from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
-from gemmserve.engine.graph.operations.movement import Movement, with_one_scale
-from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.graph.operations.axes import (
+    axes_of,
+    check_rank,
+    whole_numbers,
+    with_one_scale,
+)
+from gemmserve.engine.graph.operations.computing import computed_like
+from gemmserve.engine.graph.operations.gathers import checked_indices
+from gemmserve.engine.graph.operations.lines import Lines, gathered, take
+from gemmserve.engine.graph.operations.movement import Movement
+from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
-from gemmserve.engine.tensors.tensor import MAX_RANK, reshaped
-from gemmserve.kernels.buffers import Array, Constant, Shape
+from gemmserve.kernels.buffers import INT32, Array, Constant, Shape
 
-_MOST_PICKED = 256  # each is a step of its own
 _LONGEST = range(2**31 - 1)
 
 
@@ -28,10 +32,10 @@ class Slice(Movement):
 
     def lower(self, node: NodeContext) -> View:
         bounds = [node.constant(index, "bounds") for index in range(1, 5)]
-        source = _source(node)
+        source = with_one_scale(node, node.operand(0))
         for axis, span in enumerate(_spans(source.shape, bounds)):
             if _LONGEST[span] != _LONGEST:  # it does not keep an axis of any length
-                source = _take(node, source, axis, range(source.shape[axis])[span])
+                source = take(node, source, axis, range(source.shape[axis])[span])
         return source
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -59,9 +63,9 @@ class Split(Movement):
     parts: int  # as many as the node has results
 
     def lower(self, node: NodeContext) -> list[View]:
-        source = _source(node)
+        source = with_one_scale(node, node.operand(0))
         axis, spans = self._spans(source.shape, node.constant(1, "lengths"))
-        return [_take(node, source, axis, span) for span in spans]
+        return [take(node, source, axis, span) for span in spans]
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> list[Array]:
         data = present(inputs)[0]
@@ -84,25 +88,26 @@ class Split(Movement):
 
 @dataclass(frozen=True)
 class Pick(Movement):
-    """x, and constant indices into one of its axes, which their own axes replace."""
+    """x, and indices into one of its axes, which their own axes replace."""
 
     axis: int = 0
 
     def lower(self, node: NodeContext) -> View:
-        indices, source = node.constant(1, "indices"), _source(node)
-        assert indices is not None
+        source, indices = with_one_scale(node, node.operand(0)), node.operand(1)
         [axis] = axes_of([self.axis], source.rank)
-        length, added = source.shape[axis], indices.ndim - 1
-        if indices.dtype.kind != "i" or ((indices < -length) | (indices >= length)).any():
-            raise malformed(f"its indices must be whole numbers within an axis of {length}")
-        if source.rank + added > MAX_RANK:
-            raise unsupported(f"tensors may have at most {MAX_RANK} dimensions")
-        picked = indices.flat[: _MOST_PICKED + 1].tolist()
-        taken = _take(node, source, axis, [index % length for index in picked])
-        place, shape = source.order.index(axis), taken.value.shape
-        value = taken.value.reshape((*shape[:place], *indices.shape, *shape[place + 1 :]))
+        length, added = source.shape[axis], indices.rank - 1
+        check_rank(source.rank + added)
+        counted, known = checked_indices(node, indices, length), indices.value.buffer
+        if isinstance(known, Constant) and not node.varies(1):
+            taken = take(node, source, axis, known.load().reshape(-1).astype(INT32) % length).value
+        else:
+            listed = computed_like(node, counted, indices, INT32).value.buffer.reshape(1, -1)
+            taken = gathered(node, Lines.along(node, source, [axis]).value, listed)
+            node.mixes_rows = node.varies(0) or axis > 0
+        place, shape = source.order.index(axis), source.value.shape
+        value = taken.reshape((*shape[:place], *indices.value.shape, *shape[place + 1 :]))
         order = [other + added * (other > axis) for other in source.order]
-        order[place : place + 1] = range(axis, axis + indices.ndim)
+        order[place : place + 1] = [axis + other for other in indices.order]
         return View(value, tuple(order), source.dtype)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
@@ -110,26 +115,3 @@ class Pick(Movement):
         copied = 0 if data.flags.c_contiguous and data.flags.aligned else data.size
         budget.claim(copied + data.size // max(data.shape[self.axis], 1) * indices.size, data.dtype)
         return np.take(data, indices, self.axis)
-
-
-def _source(node: NodeContext) -> View:
-    source = node.operand(0)
-    if isinstance(source.value.buffer, Constant):
-        raise unsupported("a constant cannot be taken apart after it is dequantized")
-    return with_one_scale(node, source)
-
-
-def _take(node: NodeContext, source: View, axis: int, indices: Sequence[int]) -> View:
-    builder, whole, place = node.builder, source.value.buffer, source.order.index(axis)
-    node.mixes_rows |= axis == 0
-    if not indices:
-        raise unsupported(f"its result would be empty, from an axis of {source.shape[axis]}")
-    if isinstance(indices, range) and indices.step > 0:
-        buffer = builder.cut(whole, place, indices)
-    elif len(indices) <= _MOST_PICKED:
-        parts = [builder.cut(whole, place, range(index, index + 1)) for index in indices]
-        buffer = builder.concat(parts, place)
-    else:
-        length = source.shape[axis]
-        raise unsupported(f"it may pick or reverse at most {_MOST_PICKED} of an axis of {length}")
-    return source.holding(Value(buffer, reshaped(source.value.info, buffer.shape)))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
+from gemmserve.engine.graph.operations.lines import Lines
 from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
@@ -94,16 +94,5 @@ def _summable(node: NodeContext) -> View:
 
 
 def _mean(node: NodeContext, axes: Collection[int], keep: bool) -> View:
-    source = _summable(node)
-    node.mixes_rows |= 0 in axes
-    # The axes to sum must lie together.
-    first = min(source.order.index(axis) for axis in axes)
-    kept = [axis for axis in source.order if axis not in axes]
-    source = source.arranged(node.builder, (*kept[:first], *sorted(axes), *kept[first:]))
-    shape, end = source.value.shape, first + len(axes)
-    lengths = [math.prod(part) for part in (shape[:first], shape[first:end], shape[end:])]
-    output = pool.mean(node.builder, source.value.reshape(lengths), node.target)
-    if keep:
-        return source.holding(output.reshape((*shape[:first], *[1] * len(axes), *shape[end:])))
-    order = tuple(sorted(kept).index(axis) for axis in kept)
-    return View(output.reshape(shape[:first] + shape[end:]), order, source.dtype)
+    lines = Lines.along(node, _summable(node), axes)
+    return lines.result(pool.mean(node.builder, lines.value, node.target), [1] * len(axes) * keep)

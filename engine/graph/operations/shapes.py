@@ -13,11 +13,20 @@ from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.budget import FoldBudget
 from gemmserve.engine.graph.operation import Arrays, HostOnly, NodeContext, Operation, present
-from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
-from gemmserve.engine.graph.operations.movement import Movement, with_one_scale
+from gemmserve.engine.graph.operations.axes import (
+    axes_of,
+    broadcast,
+    check_rank,
+    whole_numbers,
+    with_one_scale,
+    with_rank,
+)
+from gemmserve.engine.graph.operations.computing import one_type
+from gemmserve.engine.graph.operations.movement import Movement
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
-from gemmserve.engine.tensors.tensor import MAX_RANK, reshaped
+from gemmserve.engine.graph.view import Order, View
+from gemmserve.engine.tensors.dtypes import INT64
+from gemmserve.engine.tensors.tensor import reshaped
 from gemmserve.kernels.buffers import Array, Shape
 
 
@@ -32,44 +41,137 @@ class ShapeOf(Operation):
 
 
 @dataclass(frozen=True)
-class Fill(HostOnly):
-    """A shape, and the one value that the result holds."""
+class Range(HostOnly):
+    """A start, a limit and a step. Element i is `start + i·step`."""
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
-        lengths, value = present(inputs)
-        shape = whole_numbers(lengths)
-        budget.claim(math.prod(shape), value.dtype)
-        return np.broadcast_to(value.reshape(()), shape)
+        dtype = one_type(*(array.dtype for array in present(inputs)))
+        start, limit, step = (array.reshape(()) for array in present(inputs))
+        if not step:
+            raise ValueError
+        if dtype.kind == "f":
+            count = max(math.ceil((float(limit) - float(start)) / float(step)), 0)
+        else:
+            count = len(range(int(start), int(limit), int(step)))
+        budget.claim(count, INT64)
+        values: Array = start + np.arange(count).astype(dtype) * step
+        return values
 
 
-class _Reshaping(Movement):
-    keeps_order = True
+class _Shaping(Movement):
+    """Its second input, which may be left out, decides its result's shape."""
 
     def shape_for(self, shape: Shape, numbers: tuple[int, ...]) -> Shape:
-        """`numbers` is the node's second input."""
         raise NotImplementedError
 
-    def lower(self, node: NodeContext) -> View:
-        source, numbers = node.operand(0), whole_numbers(node.constant(1, "shape or axes"))
-        shape = self.shape_for(source.shape, numbers)
-        # Rows stay apart if one more of them would only lengthen the result's first axis.
+    def result_shape(self, node: NodeContext) -> Shape:
+        """Rows stay apart if one more of them would only lengthen the result's first axis."""
+        given, numbers = node.operand(0).shape, whole_numbers(node.constant(1, "shape or axes"))
+        shape = self.shape_for(given, numbers)
         follows, grown = False, whole_numbers(node.if_grown(1, "shape or axes"))
-        if source.rank and shape:
+        if shape and (given or not node.varies(0)):
             with suppress(GemmserveError):
-                longer = self.shape_for((source.shape[0] + 1, *source.shape[1:]), grown)
-                follows = longer == (shape[0] + 1, *shape[1:])
+                longer = (given[0] + 1, *given[1:]) if node.varies(0) else given
+                follows = self.shape_for(longer, grown) == (shape[0] + 1, *shape[1:])
         node.mixes_rows |= not follows
+        node.makes_rows = follows and self.repeats
+        return shape
+
+
+@dataclass(frozen=True)
+class Expand(_Shaping):
+    """x, and a shape to broadcast it with."""
+
+    repeats = True
+
+    def shape_for(self, shape: Shape, numbers: tuple[int, ...]) -> Shape:
+        if min(numbers, default=0) < 0:
+            raise malformed(f"{list(numbers)} is not a shape")
+        check_rank(len(numbers))
+        return broadcast(shape, numbers)
+
+    def lower(self, node: NodeContext) -> View:
+        shape = _not_empty(self.result_shape(node))
+        source = with_rank(with_one_scale(node, node.operand(0)), len(shape))
+        buffer = node.builder.broadcast(source.value.buffer, [shape[i] for i in source.order])
+        return source.holding(Value(buffer, reshaped(source.value.info, buffer.shape)))
+
+    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
+        data, numbers = present(inputs)
+        shape = self.shape_for(data.shape, whole_numbers(numbers))
+        budget.claim(math.prod(shape), data.dtype)
+        return np.broadcast_to(data, shape)
+
+
+@dataclass(frozen=True)
+class Tile(_Shaping):
+    """x, and how many times to repeat it along each axis."""
+
+    repeats = True
+
+    def shape_for(self, shape: Shape, numbers: tuple[int, ...]) -> Shape:
+        if len(numbers) != len(shape) or min(numbers, default=0) < 0:
+            raise malformed(f"it needs a count for each of {len(shape)} axes")
+        return tuple(length * count for length, count in zip(shape, numbers, strict=True))
+
+    def lower(self, node: NodeContext) -> View:
+        shape = _not_empty(self.result_shape(node))
+        source = with_one_scale(node, node.operand(0))
+        buffer, lying = source.value.buffer, [shape[axis] for axis in source.order]
+        for place, length in reversed(list(enumerate(source.value.shape))):
+            runs = buffer.reshape(math.prod(source.value.shape[:place]), 1, -1)
+            buffer = node.builder.broadcast(
+                runs, (runs.shape[0], lying[place] // length, runs.shape[2])
+            )
+        return source.holding(Value(buffer.reshape(*lying), reshaped(source.value.info, lying)))
+
+    def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
+        data, counts = present(inputs)
+        shape = self.shape_for(data.shape, whole_numbers(counts))
+        budget.claim(size := math.prod(shape), data.dtype)
+        return np.tile(data, whole_numbers(counts)) if size else np.empty(shape, data.dtype)
+
+
+def _not_empty(shape: Shape) -> Shape:
+    if 0 in shape:
+        raise unsupported(f"its result would have the empty shape {list(shape)}")
+    return shape
+
+
+class _Reshaping(_Shaping):
+    keeps_order = True
+
+    def lower(self, node: NodeContext) -> View:
+        source, shape = node.operand(0), self.result_shape(node)
         if shape == source.shape:
             return source
-        source = with_one_scale(node, source).arranged(node.builder)
-        value = Value(source.value.buffer.reshape(*shape), reshaped(source.value.info, shape))
-        return View.of(value, dtype=source.dtype)
+        check_rank(len(shape))
+        source = with_one_scale(node, source)
+        if (order := _order_in_place(source, shape)) is None:
+            source, order = source.arranged(node.builder), tuple(range(len(shape)))
+        return View(source.value.reshape([shape[axis] for axis in order]), order, source.dtype)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         data = present(inputs)[0]
         if not data.flags.c_contiguous and any(data.strides):  # so NumPy may copy it
             budget.claim(data.size, data.dtype)
         return data.reshape(self.shape_for(data.shape, whole_numbers([*inputs, None][1])))
+
+
+def _order_in_place(source: View, shape: Shape) -> Order | None:
+    """How the new axes lie if nothing moves. None if axes that must be joined lie apart."""
+    lying = [axis for axis in source.order if source.shape[axis] > 1]
+    old, places = iter(sorted(lying)), []
+    place, spare = -1, 1  # the old axis that is being split, and how much of it is left
+    for length in shape:
+        while spare % length:
+            last, place = place, lying.index(axis := next(old))
+            if spare > 1 and place != last + 1:
+                return None
+            spare *= source.shape[axis]
+        spare //= length
+        places.append(place)
+    return tuple(sorted(range(len(shape)), key=places.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -131,7 +233,6 @@ class Unsqueeze(_Reshaping):
     """x, and the axes of the result that are new."""
 
     def shape_for(self, shape: Shape, numbers: tuple[int, ...]) -> Shape:
-        if (rank := len(shape) + len(numbers)) > MAX_RANK:
-            raise unsupported(f"tensors may have at most {MAX_RANK} dimensions")
+        check_rank(rank := len(shape) + len(numbers))
         added, lengths = axes_of(numbers, rank), iter(shape)
         return tuple(1 if axis in added else next(lengths) for axis in range(rank))

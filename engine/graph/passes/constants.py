@@ -17,7 +17,8 @@ def fold_constants(graph: Graph) -> None:
     budget, nodes, constants = FoldBudget(_BUDGET), [], graph.constants
     for node in graph.nodes:
         known = all(name in constants for name in node.inputs if name)
-        if not (known and isinstance(node.operation, Foldable)):
+        dtypes = [constants[name].dtype for name in node.inputs if name and known]
+        if not (known and isinstance(node.operation, Foldable) and node.operation.can_fold(dtypes)):
             nodes.append(node)
             continue
         # Not `load`, which would copy a view that is unaligned or transposed.

@@ -18,10 +18,20 @@ from gemmserve.engine.errors import GemmserveError, shorten
 from gemmserve.engine.graph.graph import Graph, Source, fresh_name
 from gemmserve.engine.graph.operation import Operation, Refused
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
+from gemmserve.engine.importers.manual import Section
 from gemmserve.engine.importers.onnx.tensors import read_array, read_name
 
 MANY = 1024
 FLAG = [0, 1]
+
+OUT_OF_SCOPE = {
+    "control flow": "If Loop Scan",
+    "strings": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+    "sequences and optionals": "ConcatFromSequence Optional OptionalGetElement OptionalHasElement "
+    "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence",
+    "results whose shape depends on data": "Compress ImageDecoder NonMaxSuppression NonZero Unique",
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ class Declaration:
     # Each is its default, a list of its only values with the default first, or if it is required,
     # its type.
     attributes: Mapping[str, Any]
+    section: Section
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -81,6 +92,12 @@ class Declaration:
 
 class Declarations(dict[str, Declaration]):
     """Operators by name, which has a prefix unless the domain is ONNX's own."""
+
+    _section = Section("Other")
+
+    def section(self, kind: str, notes: str = "") -> None:
+        """Starts the row of the manual's table in which the next declarations are listed."""
+        self._section = Section(kind, notes)
 
     def declare(
         self,
@@ -92,7 +109,9 @@ class Declarations(dict[str, Declaration]):
     ) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:
             counts = (inputs, inputs) if isinstance(inputs, int) else inputs
-            declaration = Declaration(rule, counts, outputs, unread_outputs, attributes)
+            declaration = Declaration(
+                rule, counts, outputs, unread_outputs, attributes, self._section
+            )
             self.update(dict.fromkeys(names, declaration))
             return rule
 
@@ -116,7 +135,8 @@ def add_node(graph: Graph, proto: onnx.NodeProto, opset: int, operators: Declara
 
     try:
         if op not in operators or proto.overload:
-            raise unsupported("not a supported operator")
+            kinds = [kind for kind, names in OUT_OF_SCOPE.items() if op in names.split()]
+            raise unsupported(", as gemmserve has no ".join(["not a supported operator", *kinds]))
         declared = operators[op]
         _check_counts(declared, inputs, outputs)
         given = _attributes(declared, proto)

@@ -223,6 +223,7 @@ def refusal(engine, model, code=None):
     """The message with which an upload is refused."""
     with pytest.raises(GemmserveError) as caught:
         engine.models.put("refused", model if isinstance(model, bytes) else model.bytes())
+        engine.models.delete("refused")  # so that only this test fails
     assert caught.value.code in ([code] if code else CLIENT_ERRORS)
     assert "refused" not in engine.models.list()
     return str(caught.value)

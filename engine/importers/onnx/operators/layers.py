@@ -1,10 +1,16 @@
-"""Products, pools and norms."""
+"""Products, pools, reductions and norms."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gemmserve.engine.graph.operations import elementwise, pools, products
+from gemmserve.engine.graph.graph import fresh_name
+from gemmserve.engine.graph.operation import Operation
+from gemmserve.engine.graph.operations import elementwise, norms, pools, products, reductions
+from gemmserve.engine.graph.operations.reductions import Reduce
 from gemmserve.engine.graph.operations.windows import Same, WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, Declarations, OnnxNode
@@ -38,6 +44,11 @@ def _pool_window(node: OnnxNode) -> WindowSpec:
     return _window(node, bool(node["ceil_mode"]))
 
 
+OPERATORS.section(
+    "Products", "Windows of one or two dimensions. In integers if both operands are 8-bit"
+)
+
+
 @OPERATORS.declare("Conv", inputs=(2, 3), group=1, **WINDOW)
 def conv(node: OnnxNode) -> None:
     node.becomes(products.Conv(_window(node), node["group"]))
@@ -58,6 +69,9 @@ OPERATORS.same_as("MatMul", products.MatMul(), inputs=2)
 OPERATORS.same_as("MatMulInteger", products.IntegerMatMul(), inputs=(2, 4))
 
 
+OPERATORS.section("Pools", "With `ceil_mode` and dilations, but no indices")
+
+
 # The second output, and `storage_order`, are about indices.
 @OPERATORS.declare("MaxPool", unread_outputs=1, storage_order=FLAG, **POOL)
 def max_pool(node: OnnxNode) -> None:
@@ -73,10 +87,86 @@ OPERATORS.same_as("GlobalMaxPool", pools.GlobalMaxPool())
 OPERATORS.same_as("GlobalAveragePool", pools.GlobalAveragePool())
 
 
-@OPERATORS.declare("ReduceMean", inputs=(1, 2), axes=(), keepdims=[1, 0], noop_with_empty_axes=FLAG)
-def reduce_mean(node: OnnxNode) -> None:
-    mean = pools.Mean(bool(node["keepdims"]), all_by_default=not node["noop_with_empty_axes"])
-    node.becomes(mean, node.inputs[0], node.parameter(1, "axes"))
+OPERATORS.section(
+    "Reductions", "Sums and products also take int32 and int64, and extremes any type"
+)
+_REDUCE: dict[str, Any] = {"axes": (), "keepdims": [1, 0], "noop_with_empty_axes": FLAG}
+
+
+def _reduction(op: str, operation: Callable[[bool, bool], Operation]) -> None:
+    @OPERATORS.declare(f"Reduce{op}", inputs=(1, 2), **_REDUCE)
+    def rule(node: OnnxNode) -> None:
+        made = operation(bool(node["keepdims"]), not node["noop_with_empty_axes"])
+        node.becomes(made, node.inputs[0], node.parameter(1, "axes"))
+
+
+_reduction("Mean", pools.Mean)
+_reduction("Sum", partial(Reduce, "sum"))
+_reduction("Prod", partial(Reduce, "product"))
+_reduction("Max", partial(Reduce, "max"))
+_reduction("Min", partial(Reduce, "min"))
+_reduction("L1", partial(Reduce, "l1"))
+_reduction("L2", partial(Reduce, "l2"))
+_reduction("SumSquare", partial(Reduce, "squares"))
+_reduction("LogSum", partial(Reduce, "log_sum"))
+_reduction("LogSumExp", partial(Reduce, "log_sum_exp"))
+
+
+def _arg(greatest: bool, node: OnnxNode) -> None:
+    flags = bool(node["keepdims"]), bool(node["select_last_index"])
+    node.becomes(reductions.ArgExtreme(node["axis"], greatest, *flags))
+
+
+OPERATORS.declare("ArgMax", axis=0, keepdims=[1, 0], select_last_index=FLAG)(partial(_arg, True))
+OPERATORS.declare("ArgMin", axis=0, keepdims=[1, 0], select_last_index=FLAG)(partial(_arg, False))
+
+
+@OPERATORS.declare("TopK", inputs=(1, 2), outputs=2, axis=-1, k=0, largest=[1, 0], sorted=[1, 0])
+def top_k(node: OnnxNode) -> None:
+    best = reductions.TopK(node["axis"], bool(node["largest"]))
+    _with_outputs(node, node.outputs, 2).becomes(best, node.inputs[0], node.parameter(1, "k"))
+
+
+@OPERATORS.declare("CumSum", inputs=2, exclusive=FLAG, reverse=FLAG)
+def cumulative_sum(node: OnnxNode) -> None:
+    node.becomes(reductions.RunningSum(bool(node["exclusive"]), bool(node["reverse"])))
+
+
+def _with_outputs(node: OnnxNode, outputs: tuple[str, ...], count: int) -> OnnxNode:
+    """The last ones may have been left out."""
+    return replace(node, outputs=(*outputs, *(fresh_name() for _ in range(count - len(outputs)))))
+
+
+OPERATORS.section("Norms", "A batch norm is folded into a float32 product before it")
+_NORM: dict[str, Any] = {"epsilon": 1e-5, "stash_type": [1]}
+
+
+@OPERATORS.declare("LayerNormalization", inputs=(2, 3), outputs=3, axis=-1, **_NORM)
+def layer_normalization(node: OnnxNode) -> None:
+    fields = node["axis"], node["epsilon"]
+    _with_outputs(node, node.outputs[:1], 1).becomes(norms.AxesNorm(*fields))
+    if statistics := node.outputs[1:]:
+        _with_outputs(node, statistics, 2).becomes(norms.NormStatistics(*fields), node.inputs[0])
+
+
+@OPERATORS.declare("RMSNormalization", inputs=2, axis=-1, **_NORM)
+def rms_normalization(node: OnnxNode) -> None:
+    node.becomes(norms.AxesNorm(node["axis"], node["epsilon"], centred=False))
+
+
+@OPERATORS.declare("InstanceNormalization", inputs=3, epsilon=1e-5)
+def instance_normalization(node: OnnxNode) -> None:
+    node.becomes(norms.GroupNorm(node["epsilon"]))
+
+
+@OPERATORS.declare("GroupNormalization", inputs=3, num_groups=int, **_NORM)
+def group_normalization(node: OnnxNode) -> None:
+    node.becomes(norms.GroupNorm(node["epsilon"], node["num_groups"]))
+
+
+@OPERATORS.declare("LpNormalization", axis=-1, p=[2, 1])
+def lp_normalization(node: OnnxNode) -> None:
+    node.becomes(norms.UnitNorm(node["axis"], euclidean=node["p"] == 2))
 
 
 # Before opset 14 it is in training mode if it has more outputs, whether or not they are read.
@@ -85,9 +175,11 @@ def batch_normalization(node: OnnxNode) -> None:
     node.becomes(elementwise.BatchNorm(node["epsilon"]))
 
 
-@OPERATORS.declare("Softmax", axis=-1)
-def softmax(node: OnnxNode) -> None:
-    if node.opset >= 13:
-        node.becomes(elementwise.Softmax(node["axis"]))
-    else:
-        node.becomes(elementwise.Softmax(node.given.get("axis", 1), with_later_axes=True))
+def _along_axis(operation: Callable[[int, bool], Operation], node: OnnxNode) -> None:
+    """Before opset 13, it takes the later axes too."""
+    old = node.opset < 13
+    node.becomes(operation(node.given.get("axis", 1 if old else -1), old))
+
+
+OPERATORS.declare("Softmax", axis=-1)(partial(_along_axis, elementwise.Softmax))
+OPERATORS.declare("LogSoftmax", axis=-1)(partial(_along_axis, reductions.LogSoftmax))

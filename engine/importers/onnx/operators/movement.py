@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 import numpy as np
 
-from gemmserve.engine.graph.operations import movement, parts, shapes
+from gemmserve.engine.graph.operations import gathers, movement, parts, shapes
+from gemmserve.engine.graph.operations.reductions import Reduce
+from gemmserve.engine.graph.operations.resizing import Coordinates, Resize
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 
 OPERATORS = Declarations()
 
 _ZERO = np.zeros(1, np.float32)
+
+OPERATORS.section("Constants and shapes", "A `Range` must not depend on data")
 
 
 @OPERATORS.declare(
@@ -32,7 +38,9 @@ def constant(node: OnnxNode) -> None:
 
 @OPERATORS.declare("ConstantOfShape", value=_ZERO)
 def constant_of_shape(node: OnnxNode) -> None:
-    node.becomes(shapes.Fill(), node.inputs[0], node["value"])
+    if node["value"].size != 1:
+        raise malformed("its value must be one number")
+    node.becomes(shapes.Expand(), node["value"].reshape(()), node.inputs[0])
 
 
 @OPERATORS.declare("Shape", start=0, end=2**31)
@@ -40,6 +48,19 @@ def shape(node: OnnxNode) -> None:
     node.becomes(shapes.ShapeOf(node["start"], node["end"]))
 
 
+@OPERATORS.declare("Size")
+def size(node: OnnxNode) -> None:
+    node.becomes(Reduce("product", keep_axes=False), node.add(shapes.ShapeOf(), *node.inputs))
+
+
+@OPERATORS.declare("Range", inputs=3, stash_type=[1])
+def range_(node: OnnxNode) -> None:
+    node.becomes(shapes.Range())
+
+
+OPERATORS.section("Movement", "Of any type. Negative pads cut")
+OPERATORS.same_as("Expand", shapes.Expand(), inputs=2)
+OPERATORS.same_as("Tile", shapes.Tile(), inputs=2)
 OPERATORS.same_as("Identity", shapes.Identity())
 
 
@@ -73,10 +94,12 @@ def concat(node: OnnxNode) -> None:
     node.becomes(movement.Concat(node["axis"]))
 
 
-@OPERATORS.declare("Pad", inputs=(1, 4), mode=["constant"], pads=(), value=0.0)
+@OPERATORS.declare(
+    "Pad", inputs=(1, 4), mode=["constant", "edge", "reflect", "wrap"], pads=(), value=0.0
+)
 def pad(node: OnnxNode) -> None:
     parameters = node.parameter(1, "pads"), node.parameter(2, "value"), node.input(3)
-    node.becomes(movement.Pad(), node.inputs[0], *parameters)
+    node.becomes(movement.Pad(node["mode"]), node.inputs[0], *parameters)
 
 
 @OPERATORS.declare("Slice", inputs=(1, 5), starts=(), ends=(), axes=())
@@ -92,6 +115,68 @@ def split(node: OnnxNode) -> None:
     node.becomes(parts.Split(node["axis"], count), node.inputs[0], node.parameter(1, "split"))
 
 
+@OPERATORS.declare("DepthToSpace", blocksize=int, mode=["DCR", "CRD"])
+def depth_to_space(node: OnnxNode) -> None:
+    node.becomes(movement.DepthToSpace(node["blocksize"], node["mode"] == "CRD"))
+
+
+@OPERATORS.declare("SpaceToDepth", blocksize=int, mode=["DCR", "CRD"])
+def space_to_depth(node: OnnxNode) -> None:
+    node.becomes(movement.SpaceToDepth(node["blocksize"], node["mode"] == "CRD"))
+
+
+OPERATORS.section("Gathers", "Indices may be data. A stray one fails the request")
+
+
 @OPERATORS.declare("Gather", inputs=2, axis=0)
 def gather(node: OnnxNode) -> None:
     node.becomes(parts.Pick(node["axis"]))
+
+
+@OPERATORS.declare("GatherElements", inputs=2, axis=0)
+def gather_elements(node: OnnxNode) -> None:
+    node.becomes(gathers.PickElements(node["axis"]))
+
+
+@OPERATORS.declare("GatherND", inputs=2, batch_dims=0)
+def gather_nd(node: OnnxNode) -> None:
+    node.becomes(gathers.PickSlices(node["batch_dims"]))
+
+
+OPERATORS.section("Resizing", "Nearest, linear and cubic, in all coordinate modes")
+
+
+@OPERATORS.declare(
+    "Resize",
+    inputs=(1, 4),
+    mode=["nearest", "linear", "cubic"],
+    coordinate_transformation_mode=list(get_args(Coordinates)),
+    nearest_mode=["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    axes=(),
+    keep_aspect_ratio_policy=["stretch", "not_larger", "not_smaller"],
+    cubic_coeff_a=-0.75,
+    antialias=FLAG,
+    exclude_outside=FLAG,
+    extrapolation_value=0.0,
+)
+def resize(node: OnnxNode) -> None:
+    if node.opset < 11:
+        return upsample(node)
+    operation = Resize(
+        node["mode"],
+        node["coordinate_transformation_mode"],
+        node["nearest_mode"],
+        node["axes"],
+        node["keep_aspect_ratio_policy"],
+        node["cubic_coeff_a"],
+        bool(node["antialias"]),
+        bool(node["exclude_outside"]),
+        node["extrapolation_value"],
+    )
+    return node.becomes(operation)
+
+
+@OPERATORS.declare("Upsample", inputs=2, mode=["nearest", "linear"])
+def upsample(node: OnnxNode) -> None:
+    operation = Resize(node["mode"], "asymmetric", "by_scale")
+    node.becomes(operation, node.inputs[0], None, node.input(1))

@@ -102,7 +102,7 @@ def test_shapes_and_their_masks_can_be_computed_and_asked_for(engine):
     [
         lambda net: net.Concat("x", [2**31], axis=0),
         lambda net: net.Pad("x", [1, 1], np.int64(2**40)),
-        lambda net: net.Add("x", "x"),
+        lambda net: net.Add("x", [2**31]),
     ],
 )
 def test_a_model_whose_numbers_could_pass_int32_is_refused(engine, build):

@@ -26,13 +26,15 @@ from tests.engine.importers.networks import (
 def test_all_unsupported_nodes_are_listed_at_once(engine):
     net = Net()
     whole = net.Cast("x", to=onnx.TensorProto.INT32)
-    x = net.LRN(net.Relu(net.LRN(net.Add("x", net.Erf(whole)), size=3)), size=3)
-    x = net.Pad(net.MaxPool(x, kernel_shape=[1, 1, 1]), [0] * 8, mode="edge")
-    net.Relu(net.Div(x, x), sharpness=2)
+    x = net.LRN(net.Relu(net.LRN(net.Add("x", net.Det(whole)), size=3)), size=3)
+    x = net.Pad(net.MaxPool(x, kernel_shape=[1, 1, 1]), [0] * 8, mode="mirror")
+    net.Relu(net.Det(x), sharpness=2)
     message = refusal(engine, net)
     for node in net.nodes:
-        assert (f"'{node.name}'" in message) == (node.name not in ("/add2", "/relu4")), node.name
-    assert "LRN '/lrn3', LRN '/lrn5':" in message
+        assert (f"'{node.name}'" in message) == (node.name not in ("/cast0", "/add2", "/relu4")), (
+            node.name
+        )
+    assert "LRN '/lrn5', Det '/det8':" in message
 
 
 def test_nodes_behind_a_refused_one_are_listed_too(engine):
@@ -40,16 +42,16 @@ def test_nodes_behind_a_refused_one_are_listed_too(engine):
     for _ in range(2):
         x = net.QuantizeLinear(net.Relu(x), np.float32(1), np.uint16(0))
         x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.uint16(0)), [0, 0, -20, -20] * 2)
-    x = net.Clip(net.conv(x, 3, 4), net.ReduceMean("x"))
+    x = net.Tile(net.conv(x, 3, 4), net.Cast(net.ReduceMean("x"), to=onnx.TensorProto.INT64))
     net.Reshape(x, net.Cast(net.Shape(x), to=onnx.TensorProto.INT64))
     message = refusal(engine, net)
     listed = [node.op_type for node in net.nodes if f"'{node.name}'" in message]
-    assert listed == ["QuantizeLinear", "Pad", "QuantizeLinear", "Pad", "Clip"]
+    assert listed == ["QuantizeLinear", "Pad", "QuantizeLinear", "Pad", "Tile"]
 
 
 def test_nodes_that_no_output_needs_are_ignored(engine):
     net = Net((2,))
-    output, _ = net.Relu("x"), net.Erf("x")
+    output, _ = net.Relu("x"), net.NonZero("x")
     assert run(engine, net.bytes(output), [-1, 1]).tolist() == [0, 1]
 
 
@@ -108,7 +110,8 @@ def relabelled(net):
 def stretched(net):
     x = net.input("z", [1, 2, 1 << 23])
     for number in range(100):
-        x = net.Mul(x, np.float32([[number], [0]]))
+        weight = net.DequantizeLinear(np.int8([number]), np.float32(1))
+        x = net.Mul(x, net.Expand(weight, [1, 2, 1 << 23]))
 
 
 WIDE = 1 << 15
