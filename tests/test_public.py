@@ -15,7 +15,7 @@ from gemmserve.service.settings import read_settings
 from tests.fixtures import engine, server  # noqa: F401
 from tests.sharing import scaling_model
 
-STAGE = "bias output rounding activation activation_input device"
+STAGE = "bias output rounding activation activation_input multiplier shift device"
 GATES = ("input", "forget", "cell", "output")
 # Parameters that may be given by position, then those that need their names.
 OPERATORS = {

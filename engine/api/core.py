@@ -15,6 +15,8 @@ from gemmserve.engine.api.weights import Weights
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.errors import GemmserveError
+from gemmserve.engine.ops.parts.output import StagedOperator
+from gemmserve.engine.ops.parts.rescale import with_multipliers
 from gemmserve.engine.runtime.cpu import CpuDevice
 from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.runtime.job import Job
@@ -71,7 +73,10 @@ class Core:
         plan = self.plans.get(form)
         plan.feed(arrays)
         self.manager.check(plan)
-        return dict(plan.results)
+        results = dict(plan.results)
+        if issubclass(operator, StagedOperator):
+            results["output"] = with_multipliers(results["output"], plan.program.steps)
+        return results
 
     def describe_devices(self) -> dict[str, Any]:
         devices = [

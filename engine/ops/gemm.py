@@ -88,6 +88,8 @@ class Gemm(StagedOperator):
 
     def _epilogue(self, shape: Shape) -> Epilogue:
         if self.top_k is not None:
+            if self.multiplier is not None:
+                raise invalid("multiplier", "cannot be used with top_k; give scales")
             stated = (self.output.scale, self.output.zero_point)
             lists = any(np.iterable(values) and len(list(values)) > 1 for values in stated)
             if lists and self.output.axis in (-1, len(shape) - 1):

@@ -44,7 +44,9 @@ class Requantize(StagedOperator):
         None, description="Along `axis`: int32 in the input's units, or float32 in real ones."
     )
     axis: int | None = Field(
-        None, description="Of the bias. By default that of the input's scales, or else the last."
+        None,
+        description="Of the bias and the multipliers. By default that of the input's scales, or "
+        "else the last.",
     )
 
     def lower(self, builder: Builder) -> Lowered:
@@ -54,12 +56,14 @@ class Requantize(StagedOperator):
         epilogue = self.epilogue(source.shape, FLOAT32)
         if source.dtype == FLOAT32 and epilogue.is_raw:
             raise invalid("output.scale", "is missing; quantizing needs one", "missing_field")
-        if source.dtype != FLOAT32 and source.info.scale is None and not epilogue.is_raw:
+        unitless = epilogue.is_raw or epilogue.given
+        if source.dtype != FLOAT32 and source.info.scale is None and not unitless:
             complaint = "is missing; only an int32 result can do without it"
             raise invalid("input.scale", complaint, "missing_field")
         spread = self._bias(builder, epilogue)
         bias = spread and spread.reshape(-1)
         real_bias = bias if bias is not None and bias.dtype == FLOAT32 else None
+        epilogue.check_whole(source.dtype != FLOAT32 and not real_bias)
         if real_bias or FLOAT32 in (source.dtype, epilogue.staged.dtype):
             if source.dtype != FLOAT32:
                 source = convert.dequantize(builder, source, None if real_bias else bias)
@@ -68,18 +72,19 @@ class Requantize(StagedOperator):
         else:
             output = self._among_integers(builder, bias, epilogue)
         spanned = 0 if spread is None else len(spread.shape)
-        by_rows = source.rank > spanned and output.info.axis != 0
+        by_rows = source.rank > spanned and 0 not in (output.info.axis, self._list_axis(epilogue))
         return Lowered({"output": output}, ("input",) if by_rows else ())
 
     def _bias(self, builder: Builder, epilogue: Epilogue) -> Buffer | None:
         """Spread over the axes after its own, since steps add it along the last."""
         bias = typed_bias(builder, self.bias, self.input.dtype != FLOAT32, epilogue)
         if bias is None:
-            if self.axis is not None:
-                raise invalid("axis", "goes with a bias; a list of scales has output.axis")
+            if self.axis is not None and not epilogue.given:
+                complaint = "goes with a bias or multipliers; a list of scales has output.axis"
+                raise invalid("axis", complaint)
             return None
         info, shape = self.input.info, self.input.shape or (1,)
-        axis = self._bias_axis(shape, bias.info.size)
+        axis = self._channel_axis(shape, bias.info.size)
         unit = None
         if info.scale is not None:
             unit = np.moveaxis(np.atleast_1d(along_axis(info, info.scale)), axis, -1)
@@ -88,7 +93,12 @@ class Requantize(StagedOperator):
         column = buffer.reshape(-1, *[1] * len(shape[axis + 1 :]))
         return builder.broadcast(column, shape[axis:])
 
-    def _bias_axis(self, shape: Shape, length: int) -> int:
+    def _list_axis(self, epilogue: Epilogue) -> int | None:
+        """That of the multipliers and shifts, if either is a list."""
+        length = max(values.size for values in epilogue.given) if epilogue.given else 1
+        return self._channel_axis(self.input.shape or (1,), length) if length > 1 else None
+
+    def _channel_axis(self, shape: Shape, length: int) -> int:
         if self.axis is not None:
             return check_axis(self.axis, len(shape))
         own, last = self.input.info.axis, len(shape) - 1
@@ -100,7 +110,7 @@ class Requantize(StagedOperator):
         if other is None or shape[other] != length or length == shape[last] == 1:
             return last
         if shape[last] == length:
-            complaint = f"is missing, and the bias fits both axis {other} and axis {last}"
+            complaint = f"is missing, and the channels fit both axis {other} and axis {last}"
             raise invalid("axis", f"{complaint}; name the one of the channels", "missing_field")
         return other
 
@@ -108,7 +118,8 @@ class Requantize(StagedOperator):
         source, info = self.input, self.input.info
         one = np.ones((), FLOAT32)
         scales = None if info.scale is None else (along_axis(info, info.scale), one)
-        result = convert.rescale(builder, source, scales, epilogue, bias)
+        axis = self._list_axis(epilogue) or 0
+        result = convert.rescale(builder, source, scales, epilogue, bias, axis)
         if epilogue.is_raw:  # still in the input's units
             return Value(result.buffer, TensorInfo(info.shape, INT32, info.scale, axis=info.axis))
         return epilogue.apply_curve(builder, result)

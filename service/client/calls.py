@@ -23,6 +23,7 @@ from gemmserve.engine.images.requests import as_file, as_images
 from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
+from gemmserve.engine.ops.parts.rescale import RescaledInfo
 from gemmserve.engine.store.catalog import check_digest, check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
 from gemmserve.engine.store.history import ModelVersion, previous_digest
@@ -82,7 +83,10 @@ def validate(operator: str, fields: Mapping[str, Any]) -> RemoteCall[dict[str, T
 
     def read(answer: memoryview) -> dict[str, TensorInfo]:
         results = orjson.loads(answer)[group] if group else orjson.loads(answer)
-        return {name: safetensors.result_info(**fields) for name, fields in results.items()}
+        keys = () if group else ("multiplier", "shift")
+        derived = [results.pop(key) for key in keys if key in results]
+        infos = {name: safetensors.result_info(**fields) for name, fields in results.items()}
+        return infos | {"output": RescaledInfo(infos["output"], *derived)} if derived else infos
 
     return RemoteCall("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
 

@@ -6,6 +6,7 @@ import json as python_json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from gemmserve.engine.ops.parts.rescale import RescaledInfo
 from gemmserve.engine.tensors.safetensors import raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of, quantization_of
 from gemmserve.service.wire import json, media, npy, safetensors
@@ -43,7 +44,10 @@ def answer(
 
 
 def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:
-    return {name: description_of(info) for name, info in results.items()}
+    described: dict[str, object] = {name: description_of(info) for name, info in results.items()}
+    if isinstance(output := results.get("output"), RescaledInfo):
+        described |= {"multiplier": output.multiplier, "shift": output.shift}
+    return described
 
 
 def _stated(info: TensorInfo) -> dict[str, object]:

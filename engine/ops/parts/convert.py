@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.terms import Term, clamp
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts.activation import NONE, Activation
+from gemmserve.engine.ops.parts.fixed_point import rescaled
 from gemmserve.engine.ops.parts.output import Epilogue
-from gemmserve.engine.ops.parts.rescale import derive_rescale
+from gemmserve.engine.ops.parts.rescale import derive_rescale, is_normalized
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Shape
-from gemmserve.kernels.steps import Dequantize, Pointwise, Quantize, Requantize
+from gemmserve.kernels.stage import Rescale, type_range
+from gemmserve.kernels.steps import Dequantize, Levels, Pointwise, Quantize, Requantize
 
 
 def quantize(
@@ -61,31 +65,59 @@ def rescale(
     scales: tuple[Array, Array] | None,
     epilogue: Epilogue,
     bias: Buffer | None = None,
+    axis: int = -1,
 ) -> Value:
-    """From integers whose unit is the product of `scales`, each shaped to broadcast."""
+    """From integers whose unit is the product of `scales`, each shaped to broadcast.
+
+    Multipliers that `epilogue` was given take their place, and lie along `axis`.
+    """
     info, one = epilogue.staged, np.ones((1,) * source.rank, FLOAT32)
     if scales is None and epilogue.is_raw:
         check_unitless(epilogue.activation)
-    zero_points = _parameters(source.info)[1]
+    factors, rule = scales or (one, one), None
+    if epilogue.given:
+        lengths = list(one.shape)
+        if any(values.size > 1 for values in epilogue.given) and lengths:
+            lengths[axis] = source.shape[axis]
+        given = epilogue.given_rescale(math.prod(lengths))
+        assert given
+        factors, rule = (
+            (given.multiplier.reshape(lengths), given.exponent.reshape(lengths)),
+            given.rule,
+        )
     view, (first, second, source_zero, scale, zero_point) = _by_channel(
-        builder, info.shape, *(scales or (one, one)), zero_points, *_parameters(info)
+        builder, info.shape, *factors, _parameters(source.info)[1], *_parameters(info)
     )
     if epilogue.is_raw:
         multipliers, scale = None, unit_of(first, second)
-    else:
+    elif rule is None:
         multipliers = derive_rescale(epilogue.rounding, first, second, scale)
-    output = builder.allocate(info.dtype, info.shape)
-    builder.emit(
-        Requantize(
-            input=source.buffer.reshape(*view),
-            input_zero_point=source_zero,
-            bias=bias,
-            rescale=multipliers,
-            levels=epilogue.activation.levels(info.dtype, scale, zero_point),
-            output=output.reshape(*view),
-        )
+    else:
+        multipliers = Rescale(rule, first, second)
+    step = Requantize(
+        input=source.buffer.reshape(*view),
+        input_zero_point=source_zero,
+        bias=bias,
+        rescale=multipliers,
+        levels=epilogue.activation.levels(info.dtype, scale, zero_point),
+        output=builder.allocate(info.dtype, view),
     )
-    return Value(output, info)
+    plain = rule is None or not multipliers or is_normalized(multipliers)
+    output = builder.emit(step) if plain else _with_short_multipliers(builder, step)
+    return Value(output.reshape(*info.shape), info)
+
+
+def _with_short_multipliers(builder: Builder, step: Requantize) -> Buffer:
+    """What the step would give, if it took multipliers under 2^30."""
+    rescale, levels, (least, most) = step.rescale, step.levels, type_range(INT32)
+    assert rescale
+    zero, low, high = (np.full_like(levels.low, number) for number in (0, least, most))
+    whole, sums = Levels(zero_point=zero, low=low, high=high), Buffer(INT32, step.output.shape)
+    builder.emit(replace(step, rescale=None, levels=whole, output=sums))
+    x = rescaled(Term.of(sums), rescale.multiplier[:, None], rescale.exponent[:, None])
+    offset = levels.zero_point[:, None].astype(np.int64)
+    bounds = (np.clip(bound[:, None] - offset, least, most) for bound in (levels.low, levels.high))
+    return builder.compute(clamp(x, *map(Term.of, bounds)) + Term.of(offset), step.output.dtype)
 
 
 def from_floats(builder: Builder, source: Value, epilogue: Epilogue, label: str) -> Value:

@@ -1,4 +1,4 @@
-"""The fields that say what a result should be: `output`, `rounding` and `activation`."""
+"""The fields that say what a result should be: `output`, `rounding`, `activation` and others."""
 
 from __future__ import annotations
 
@@ -6,21 +6,43 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import Field, WithJsonSchema, model_validator
+import numpy as np
+from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from gemmserve.engine.compile.builder import Builder, Value, check_size
 from gemmserve.engine.compile.operator import Accepts, Operator, Options, cased
 from gemmserve.engine.errors import GemmserveError, invalid, nested
 from gemmserve.engine.ops.parts.activation import NONE, Activation, ActivationField
-from gemmserve.engine.ops.parts.rescale import Rounding
+from gemmserve.engine.ops.parts.rescale import Rounding, given_rescale
 from gemmserve.engine.tensors.dtypes import type_name
-from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, reshaped, transposed
-from gemmserve.kernels.buffers import FLOAT32, INT32, DType
+from gemmserve.engine.tensors.tensor import (
+    TensorInfo,
+    is_whole,
+    quantization_of,
+    reshaped,
+    transposed,
+)
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
+from gemmserve.kernels.stage import Rescale
 from gemmserve.kernels.steps import Curve, Lookup, Pointwise
 
 
 def _one_or_list(kind: str) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": kind}, {"type": "array", "items": {"type": kind}}]})
+
+
+def _whole_numbers(low: int, high: int) -> PlainValidator:
+    def parse(value: Any) -> Array:
+        listed = value.tolist() if isinstance(value, np.ndarray) else value
+        numbers = listed if isinstance(listed, list) else [listed]
+        if not numbers or not all(is_whole(one) and low <= one <= high for one in numbers):
+            raise ValueError(f"must be a whole number from {low} to {high}, or a list of them")
+        return np.array(numbers, INT32)
+
+    return PlainValidator(parse)
+
+
+_Integers = Annotated[Any, Accepts("int | Sequence[int] | None"), _one_or_list("integer")]
 
 
 class Quantization(Options):
@@ -64,11 +86,20 @@ class Epilogue:
     final: TensorInfo
     activation: Activation
     rounding: Rounding = "double_f32"
+    given: tuple[Array, Array] | None = None  # multipliers and shifts, in place of the scales
 
     @property
     def is_raw(self) -> bool:
         """Whether the result is int32 values as they are, not rescaled."""
-        return self.final.dtype == INT32 and self.final.scale is None
+        return self.final.dtype == INT32 and self.final.scale is None and not self.given
+
+    def given_rescale(self, channels: int) -> Rescale | None:
+        return self.given and given_rescale(self.rounding, *self.given, channels)
+
+    def check_whole(self, is_whole: bool) -> None:
+        """Given multipliers need integers, with an integer bias if any."""
+        if self.given and not is_whole:
+            raise invalid("multiplier", "is for integers, but an operand or the bias is float32")
 
     def changed(self, change: Callable[[TensorInfo], TensorInfo]) -> Epilogue:
         return replace(self, staged=change(self.staged), final=change(self.final))
@@ -120,14 +151,37 @@ class StagedOperator(Operator):
         description="For a quantized result of `sigmoid`, `tanh`, `hard_swish` or `leaky_relu`: "
         "the scale and zero point before the activation.",
     )
+    multiplier: Annotated[_Integers, _whole_numbers(0, 2**31 - 1)] = Field(
+        None,
+        description="With `shift`, in place of the scales: integers are rescaled by "
+        "`multiplier / 2^(31 + shift)`. One, or one for each channel.",
+    )
+    shift: Annotated[_Integers, _whole_numbers(-30, 31)] = Field(
+        None, description="To the right, as in Compute Library. A negative one is to the left."
+    )
 
     def epilogue(self, shape: Sequence[int], default: DType) -> Epilogue:
+        if self.multiplier is not None or self.shift is not None:
+            return self._with_multipliers(shape)
         scaled = self.output.scale is not None or self.output.zero_point is not None
         final = self.output.describe(shape, None if scaled else default, "output")
         if final.dtype != FLOAT32 and final.scale is None and (final.dtype != INT32 or scaled):
             complaint = f"is missing; a result in {final.dtype} needs one"
             raise invalid("output.scale", complaint, "missing_field")
         return Epilogue(self._before_curve(final), final, self.activation, self.rounding)
+
+    def _with_multipliers(self, shape: Sequence[int]) -> Epilogue:
+        for field, value in ("multiplier", self.multiplier), ("shift", self.shift):
+            if value is None:
+                raise invalid(field, "is missing; send multiplier and shift", "missing_field")
+        final, activation = self.output.describe(shape, None, "output"), self.activation
+        if final.dtype == FLOAT32:
+            raise invalid("multiplier", "is for an integer output; leave it out, or change that")
+        unitless = activation in (NONE, Activation(low=0.0))
+        if final.scale is None and not unitless:
+            raise invalid("output.scale", "is missing; this activation needs it", "missing_field")
+        given = self.multiplier, self.shift
+        return Epilogue(self._before_curve(final), final, activation, self.rounding, given)
 
     def _before_curve(self, final: TensorInfo) -> TensorInfo:
         field = "activation_input"

@@ -13,7 +13,7 @@ from gemmserve.engine.ops.parts.activation import NONE, Activation
 from gemmserve.engine.ops.parts.bias import bias_buffer
 from gemmserve.engine.ops.parts.convert import from_floats, rescale, unit_of
 from gemmserve.engine.ops.parts.output import Epilogue
-from gemmserve.engine.ops.parts.rescale import derive_rescale
+from gemmserve.engine.ops.parts.rescale import derive_rescale, is_normalized
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.engine.tensors.tensor import TensorInfo
@@ -105,6 +105,7 @@ def finish(builder: Builder, sums: Sums, bias: Value | None, epilogue: Epilogue)
     `bias` has been through `typed_bias`.
     """
     offsets = bias_buffer(bias, sums.shape[-1], _bias_unit(sums, bias))
+    epilogue.check_whole(not sums.is_real_with(bias))
     if epilogue.staged.dtype == FLOAT32:
         return epilogue.apply_curve(
             builder, _to_floats(builder, sums, offsets, epilogue.activation)
@@ -169,13 +170,15 @@ def _to_accumulators(
 
 
 def _to_integers(builder: Builder, sums: Sums, bias: Buffer | None, epilogue: Epilogue) -> Value:
-    info, (input_scale, weight_scale) = epilogue.staged, sums.scales()
-    if input_scale.size > 1 or info.axis is not None or info.dtype == INT32:
-        return rescale(builder, _raw(builder, sums, bias), sums.scales(), epilogue)
-    scale = np.asarray(info.scale)
+    info, given = epilogue.staged, epilogue.given_rescale(sums.shape[-1])
+    by_channel = is_normalized(given) if given else sums.scales()[0].size == 1
+    if not by_channel or info.axis is not None or info.dtype == INT32:
+        scales = None if given else sums.scales()
+        return rescale(builder, _raw(builder, sums, bias), scales, epilogue)
+    scale = np.asarray(1 if info.scale is None else info.scale)
     levels = epilogue.activation.levels(info.dtype, scale, np.asarray(info.zero_point))
-    multipliers = derive_rescale(
-        epilogue.rounding, input_scale.reshape(1), sums.per_channel(weight_scale), scale
+    multipliers = given or derive_rescale(
+        epilogue.rounding, sums.scales()[0].reshape(1), sums.per_channel(sums.scales()[1]), scale
     )
     stage = IntegerStage(
         bias=bias,

@@ -1,7 +1,8 @@
-"""Derives the multipliers of the four rounding rules of docs/arithmetic.md."""
+"""The multipliers of the four rounding rules of docs/arithmetic.md: derived, or as given."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.tensors.quantization import is_normal
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 from gemmserve.kernels.stage import Rescale, Rule
+from gemmserve.kernels.steps import Step, leaves
 
 Rounding = Literal["double_f32", "double", "single", "float"]
 
@@ -20,6 +23,46 @@ _RULES = {
     "single": (Rule.SINGLE, np.float64),
     "float": (Rule.FLOAT, np.float32),
 }
+
+
+class RescaledInfo(TensorInfo):
+    """A result's description, with the multipliers and right shifts that its sums go through."""
+
+    __slots__ = ("multiplier", "shift")
+
+    def __init__(
+        self, info: TensorInfo, multiplier: int | list[int], shift: int | list[int]
+    ) -> None:
+        super().__init__(info.shape, info.dtype, info.scale, info.zero_point, info.axis)
+        self.multiplier, self.shift = multiplier, shift
+
+
+def with_multipliers(info: TensorInfo, steps: Sequence[Step]) -> TensorInfo:
+    """The result of these steps, with their multipliers if they rescale once, in fixed point."""
+    found: list[Rescale] = list(leaves(tuple(steps), Rescale))
+    if len(found) != 1 or found[0].rule == Rule.FLOAT:
+        return info
+    pairs = np.stack([found[0].multiplier, -found[0].exponent])
+    alike = (pairs == pairs[:, :1]).all()
+    return RescaledInfo(info, *(pairs[:, 0] if alike else pairs).tolist())
+
+
+def given_rescale(rounding: Rounding, multiplier: Array, shift: Array, channels: int) -> Rescale:
+    """One for each channel. Unlike those of a step, it may have multipliers under 2^30."""
+    if rounding == "float":
+        raise invalid("rounding", "is float, which has no integer multiplier; use double or single")
+    for field, values in ("multiplier", multiplier), ("shift", shift):
+        if values.size not in (1, channels):
+            raise invalid(field, f"has {values.size} entries; send one, or {channels}")
+    multiplier, exponent = (np.broadcast_to(one, channels) for one in (multiplier, -shift))
+    if rounding == "single":  # one rounding, so a short multiplier can be moved up
+        return Rescale(Rule.SINGLE, *split_multiplier(np.ldexp(multiplier / 2**31, exponent)))
+    return Rescale(Rule.DOUBLE, multiplier.astype(INT32), exponent.astype(INT32))
+
+
+def is_normalized(rescale: Rescale) -> bool:
+    """Whether a step can take it."""
+    return bool(np.all((rescale.multiplier >= 2**30) | (rescale.multiplier == 0)))
 
 
 def derive_rescale(

@@ -20,7 +20,9 @@ def test_examples_run_and_validate_alike(server, operator):
         results = response.json()
         for result in results.values():
             del result["data"]
-        assert server.http.post(f"/{operator}/validate", json=example["value"]).json() == results
+        described = server.http.post(f"/{operator}/validate", json=example["value"]).json()
+        assert {name: described.pop(name) for name in results} == results
+        assert list(described) in ([], ["multiplier", "shift"])
 
 
 def test_the_weights_example_is_stored(server):
