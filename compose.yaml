@@ -1,4 +1,5 @@
-# `docker compose up` serves on 127.0.0.1:8000. docs/deployment.md describes the profiles.
+# `docker compose up` serves on 127.0.0.1:8000, and gRPC on 50051.
+# docs/deployment.md describes the profiles.
 name: gemmserve
 include:
   - deploy/compose/service.yaml

@@ -18,6 +18,7 @@ services:
         aliases: [gemmserve-all] # Prometheus finds whichever servers run by this name
     environment:
       GEMMSERVE_STORE: ${GEMMSERVE_STORE:-/data/store}
+      GEMMSERVE_GRPC_PORT: "50051"
       # These are passed on if they are set, in the shell or in .env.
       GEMMSERVE_API_KEY:
       GEMMSERVE_ALLOWED_HOSTS:

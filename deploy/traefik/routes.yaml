@@ -5,6 +5,11 @@ http:
       rule: PathPrefix(`/`)
       middlewares: [retry]
       service: gemmserve
+    grpc: # on the same port. The longer rule is tried first
+      entryPoints: [web]
+      rule: HeaderRegexp(`Content-Type`, `^application/grpc`)
+      middlewares: [retry]
+      service: grpc
 
   middlewares:
     retry: # on another replica, when a connection is refused
@@ -24,6 +29,18 @@ http:
           - url: http://replica-1:8000
           - url: http://replica-2:8000
           - url: http://replica-3:8000
+    grpc:
+      loadBalancer:
+        strategy: p2c
+        serversTransport: gemmserve
+        healthCheck:
+          mode: grpc
+          interval: 1s
+          timeout: 3s
+        servers:
+          - url: h2c://replica-1:50051
+          - url: h2c://replica-2:50051
+          - url: h2c://replica-3:50051
 
   serversTransports:
     gemmserve:

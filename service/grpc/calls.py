@@ -68,7 +68,8 @@ class Calls:
                     raise
             else:
                 self.end(call, context, method)
-                trailers += [(name.decode(), value.decode()) for name, value in call.report()]
+                ran = call.report(in_detail=False)  # each trailer costs as much as a small product
+                trailers += [(name.decode(), value.decode()) for name, value in ran]
                 context.set_trailing_metadata(trailers)
                 return answer
             await self.abort(context, error, *trailers)

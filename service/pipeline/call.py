@@ -129,14 +129,15 @@ class Call:
         finally:
             watcher.cancel()
 
-    def report(self) -> list[tuple[bytes, bytes]]:
-        """The headers that tell what ran, where, and for how long."""
+    def report(self, in_detail: bool = True) -> list[tuple[bytes, bytes]]:
+        """The headers that tell what ran and where, and in detail how and for how long."""
         headers = [(b"gemmserve-model", self.model.encode())] if self.model else []
         if self.digest and (self.kernel or self.model):
             headers.append((b"gemmserve-digest", self.digest.encode()))
         if self.kernel:
+            headers.append((b"gemmserve-device", self.device.encode()))
+        if self.kernel and in_detail:
             headers += [
-                (b"gemmserve-device", self.device.encode()),
                 (b"gemmserve-kernel", self.kernel.encode()),
                 (b"server-timing", _TIMING % tuple([seconds * 1000 for seconds in self.seconds])),
             ]

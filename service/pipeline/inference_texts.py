@@ -33,6 +33,12 @@ def signature(card: TextCard) -> tuple[dict[str, TensorSpec], dict[str, TensorSp
     return dict.fromkeys(inputs, _TEXTS), dict.fromkeys(outputs, rows)
 
 
+def size(request: Request) -> int:
+    """The bytes of its texts."""
+    arrays = (one for one in request.inputs.values() if isinstance(one, np.ndarray))
+    return sum(len(item) for one in arrays if one.dtype == BYTES for item in one.flat)
+
+
 def read(model: TextModel, request: Request) -> tuple[Callable[[], TextWork[Outputs]], int]:
     """What tokenizes the request, and about how many characters that takes."""
     inputs, outputs = signature(model.card)
@@ -94,7 +100,7 @@ def _texts(request: Request, name: str, pairs: bool = False) -> list[Any]:
     texts = []
     for index, item in enumerate(tensor.flat):
         try:
-            texts.append(item if isinstance(item, str) else item.decode())
+            texts.append(item if isinstance(item, str) else str(item, "utf-8"))
         except UnicodeDecodeError:
             row = index // 2 if is_paired else index
             raise invalid(f"{field}.{row}", "is not UTF-8; encode it so") from None

@@ -17,9 +17,10 @@ from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import is_whole
-from gemmserve.kernels.buffers import Array, Shape
+from gemmserve.kernels.buffers import FLOAT32, Array, Shape
 from gemmserve.service.wire import json, media
 from gemmserve.service.wire.inference_protocol import (
+    BFLOAT16,
     BYTES,
     DATATYPES,
     VERSION,
@@ -63,7 +64,7 @@ def read_raw_request(body: Bytes, inputs: Mapping[str, TensorSpec], batched: boo
     [(name, spec)] = inputs.items()
     request = Request(parameters={"binary_data_output": True})
     if spec.dtype is BYTES:
-        request.inputs[name] = strings([bytes(body)], (1, 1), name)
+        request.inputs[name] = strings([body], (1, 1), name)
         return request
     shape = [1, *spec.shape[1:]] if batched else list(spec.shape)
     if shape.count(-1) > 1:
@@ -122,7 +123,8 @@ def _read_input(
         raise invalid(field, "must be a list, or be sent as binary data")
     if dtype is BYTES:
         return _read_strings(document.plain(data, field), shape, field), rest
-    return {"dtype": dtype, "shape": shape, "data": document.array(data, field)}, rest
+    stated = FLOAT32 if dtype is BFLOAT16 else dtype
+    return {"dtype": stated, "shape": shape, "data": document.array(data, field)}, rest
 
 
 def _read_strings(items: list[Any], shape: Shape, field: str) -> Array:

@@ -17,6 +17,7 @@ from gemmserve.kernels.buffers import Array, DType, Shape
 
 VERSION = "1"  # a name holds one model at a time
 BYTES: DType = np.dtype(object)  # its elements are bytes, or strings if they came as JSON
+BFLOAT16: DType = np.dtype("V2")  # which NumPy lacks. It is read as float32, and never written
 
 _DTYPES: dict[str, DType] = {
     f"{name}{bits}": np.dtype(f"<{name[0].lower()}{bits // 8}")
@@ -26,7 +27,7 @@ _DTYPES: dict[str, DType] = {
         "UINT": (8, 16, 32, 64),
     }.items()
     for bits in widths
-} | {"BOOL": np.dtype(np.bool_), "BYTES": BYTES}
+} | {"BOOL": np.dtype(np.bool_), "BYTES": BYTES, "BF16": BFLOAT16}
 DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 
 _MOST_CLASSES = 100_000
@@ -71,13 +72,20 @@ def read_type(datatype: object, shape: object, field: str) -> tuple[DType, Shape
 
 
 def from_raw(data: Bytes, dtype: DType, shape: Shape, field: str) -> Array:
-    """Numbers stay where they lie. `field` is what stated the size of the data."""
+    """The data stays where it lies. `field` is what stated the size of the data."""
     if dtype is BYTES:
         return strings(_split(memoryview(data), math.prod(shape), field), shape, field)
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         complaint = f"gives {len(data)} bytes, but {DATATYPES[dtype]} {list(shape)} takes {needed}"
         raise invalid(field, complaint)
     return np.ndarray(shape, dtype, data)
+
+
+def widened(data: Array) -> Array:
+    """BF16 is the upper half of FP32."""
+    bits = data.view("<u2").astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
 
 
 def to_raw(data: Array) -> Bytes:
@@ -87,7 +95,7 @@ def to_raw(data: Array) -> Bytes:
     return b"".join(len(one).to_bytes(4, "little") + one for one in encoded)
 
 
-def strings(items: Sequence[bytes | str], shape: Shape, field: str) -> Array:
+def strings(items: Sequence[Bytes | str], shape: Shape, field: str) -> Array:
     check_length(len(items), shape, field)
     return np.fromiter(items, BYTES, len(items)).reshape(shape)
 
@@ -114,13 +122,13 @@ def best_classes(scores: Array, count: int, batched: bool, labels: Sequence[str]
     return np.array(names if batched else names[0], BYTES)
 
 
-def _split(data: memoryview, count: int, field: str) -> list[bytes]:
+def _split(data: memoryview, count: int, field: str) -> list[Bytes]:
     """Each element follows its length, in four bytes."""
-    items, end = [], 0
+    items, end = list[Bytes](), 0
     while end < len(data) and len(items) < count:
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
-        items.append(bytes(data[start:end]))
+        items.append(data[start:end])
     if end != len(data) or len(items) < count:
         raise invalid(field, f"must cover {count} strings, each after its length in four bytes")
     return items

@@ -16,6 +16,11 @@ from tests.engine.store.test_conditions import (  # noqa: F401
     test_one_of_many_creates_a_name_and_one_deletes_it,
     test_processes_that_count_together_lose_no_step,
 )
+from tests.engine.store.test_history import (  # noqa: F401
+    start,
+    test_copies_are_made_where_neither_links_nor_the_bucket_can,
+    test_guarded_writers_at_once_lose_no_version,
+)
 from tests.service.test_replicas import *  # noqa: F403
 from tests.serving import wait_until
 from tests.sharing import Shared
@@ -42,7 +47,7 @@ def test_changes_are_seen_at_the_default_refresh(shared):
     with Engine(**settings) as one, Engine(**settings) as other:
         for version in range(21):
             one.weights.put("w", [[version]])
-            start = time.monotonic()
+            begun = time.monotonic()
             wait_until(lambda version=version: value(other, "w") == version)
-            delays.append(time.monotonic() - start)
+            delays.append(time.monotonic() - begun)
     print(f"the slowest of 20 replacements was seen after {max(delays[1:]):.2f} s")

@@ -45,6 +45,13 @@ def test_every_variable_is_a_setting():
         ServerSettings(**{name: text for name, text in given.items() if text is not None})
 
 
+def test_each_server_publishes_the_ports_that_it_listens_on():
+    services = compose_services("gpu")
+    for service in services["gemmserve"], services["gpu"]:
+        grpc = int(service["environment"]["GEMMSERVE_GRPC_PORT"])
+        assert {port["target"] for port in service["ports"]} == {8000, grpc}
+
+
 def test_variables_are_passed_on_from_the_env_file(tmp_path):
     shutil.copy(ROOT / "compose.yaml", tmp_path)
     shutil.copytree(DEPLOY, tmp_path / "deploy")

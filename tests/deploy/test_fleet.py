@@ -1,10 +1,12 @@
 """Three replicas behind a real Traefik, as the profile `replicas` sets them up, on SeaweedFS."""
 
+import queue
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from numpy.testing import assert_array_equal
 from gemmserve import Client, GemmserveError, Tensor
 from tests.deploy.rig import DEPLOY, Rig, answers, compose_services, http, output_of
 from tests.deploy.seaweed import BUCKET, VARIABLES
+from tests.service.grpc.common import request, stub_for
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
 
@@ -115,6 +118,28 @@ def test_a_kill_and_rolling_restarts_lose_no_request(fleet):
             fleet.wait_for_traffic(*(ADDRESSES.keys() - {name}))
             fleet.start(name, GEMMSERVE_PRELOAD="layer,triple")
             fleet.wait_for_traffic(name)
+
+
+def test_grpc_passes_the_proxy_and_reaches_every_replica(fleet):
+    def counts():
+        return [fleet.served(name) for name in ADDRESSES]
+
+    message, wanted = request("triple", np.float32([[2]])), [np.float32(6).tobytes()]
+    with stub_for(SimpleNamespace(grpc=URL.removeprefix("http://"))) as stub:
+        before = counts()
+
+        def all_have_answered():
+            assert stub.ModelInfer(message).raw_output_contents == wanted
+            return all(np.greater(counts(), before))
+
+        fleet.rig.wait(all_have_answered)
+        sent = queue.Queue()
+        answers = stub.ModelStreamInfer(iter(sent.get, None), timeout=30)
+        for _ in range(3):
+            sent.put(message)
+            assert next(answers).infer_response.raw_output_contents == wanted
+        sent.put(None)
+        assert list(answers) == []
 
 
 def test_the_fleet_serves_through_an_outage_of_the_store(fleet, seaweed):

@@ -66,6 +66,9 @@ def test_the_manifests_are_accepted_and_agree(kubectl, name):
     settings = ServerSettings(
         **{key.removeprefix("GEMMSERVE_").lower(): text for key, text in variables.items()}
     )
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"http": settings.port, "grpc": settings.grpc_port}
+    assert {port["targetPort"] for port in objects["Service"]["spec"]["ports"]} == ports.keys()
     limits = container["resources"]["limits"]
     budgets = settings.memory_budget + settings.max_in_flight_size + settings.max_scratch_size
     assert budgets < int(limits["memory"].removesuffix("Gi")) << 30

@@ -27,6 +27,7 @@ spec: # the autoscaler sets the number of replicas
           image: localhost/gemmserve # name your own build in an overlay
           ports:
             - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 50051 }
           env:
             - { name: GEMMSERVE_API_KEY_FILE, value: /etc/gemmserve/keys }
           envFrom:

@@ -8,6 +8,7 @@ configMapGenerator:
   - name: gemmserve
     literals:
       - GEMMSERVE_STORE=s3://gemmserve
+      - GEMMSERVE_GRPC_PORT=50051
       - GEMMSERVE_SHUTDOWN_DELAY=5 # until every node has stopped sending requests
       # These three and the server itself stay within the memory limit.
       - GEMMSERVE_MEMORY_BUDGET=2GiB

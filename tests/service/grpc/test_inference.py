@@ -1,7 +1,9 @@
 """The protocol over gRPC, and what it shares with /v2, through Triton's own clients."""
 
+import base64
 import queue
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -9,6 +11,7 @@ import tritonclient.http
 from numpy.testing import assert_array_equal
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from tests.image_models import LABELS, PHOTOS, encoded, onnx_classifier
 from tests.service.grpc.common import CHANNEL, RELU, X, model, refusal, request, stub_for
 from tests.service.text_serving import LONG, TEXTS, copy_models
 from tests.serving import serving, wait_until
@@ -65,6 +68,7 @@ def infer(request, served, triton):
 
     with tritonclient.http.InferenceServerClient(served.url.removeprefix("http://")) as http:
         client = triton if request.param == "grpc" else http
+        infer.encoding = request.param
         yield infer
 
 
@@ -192,6 +196,30 @@ def test_tritons_stream_and_compression(triton):
     for algorithm in ("gzip", "deflate"):
         answer = triton.infer("relu", [x], compression_algorithm=algorithm)
         assert_array_equal(answer.as_numpy("y"), np.maximum(X, 0))
+
+
+def test_bfloat16_is_read_as_float32(served, stub):
+    x = np.float32([[1.5, 2.0**100, 2.0**-130]])
+    tensor = {"name": "x", "datatype": "BF16", "shape": x.shape}
+    message = request(inputs=[tensor], raw_input_contents=[x.astype(ml_dtypes.bfloat16).tobytes()])
+    for _ in range(2):
+        assert stub.ModelInfer(message).raw_output_contents == [x.tobytes()]
+    body = {"inputs": [tensor | {"data": [1.5, -2, 3]}]}
+    [y] = served.http.post("/v2/models/relu/infer", json=body).json()["outputs"]
+    assert y["data"] == [1.5, 0, 3]
+
+
+def test_image_files_are_bytes_too(served, infer):
+    served.client.models.put("eye", onnx_classifier(), mean=0, std=1, labels=LABELS)
+    files = [encoded(PHOTOS[0], "JPEG"), encoded(PHOTOS[1])]
+    [(name, wanted)] = served.client.infer("eye", images=files).items()
+    sent = [*map(base64.b64encode, files)] if infer.encoding == "json" else files
+    assert_array_equal(infer("eye", name, images=sent), wanted.data, strict=True)
+    best = infer("eye", "image.scores", 1, images=sent).astype(str)
+    labels = [row[0].label for row in served.client.classify("eye", images=files)]
+    assert [one.split(":", 2)[2] for [one] in best] == labels
+    with pytest.raises(InferenceServerException, match="the input images"):
+        infer("eye", name, photos=sent)
 
 
 def test_classification(infer):
