@@ -18,7 +18,8 @@ LAYERS = {
     "kernels/opencl": "source runtime planning tuning backend",
     "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
     "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",
-    "engine/importers": "options|bundles|download|manual formats saved onnx|hub image_options sources",
+    "engine/importers": "options|bundles|download|manual formats saved "
+    "onnx|tflite|hub image_options sources",
     "service": "logs|settings wire client|pipeline http grpc|app server|ray_serve cli",
 }
 
@@ -34,6 +35,7 @@ HOMES = {
     "pydantic": ("engine", "service"),
     "pyopencl": ("kernels/opencl",),
     "onnx": ("engine/importers/onnx",),
+    "tflite": ("engine/importers/tflite",),
     "PIL": ("engine/images",),
     "obstore": ("engine/store",),
 }

@@ -17,8 +17,10 @@ from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.images.front import ModelWithImages
 from gemmserve.engine.images.requests import Images
 from gemmserve.engine.importers.formats import open_model
+from gemmserve.engine.ops.qlstm.fields import conform
 from gemmserve.engine.store.catalog import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
+from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.engine.text.stored import card_of
 from gemmserve.kernels.buffers import Constant
 from gemmserve.kernels.steps import Quantize
@@ -86,6 +88,13 @@ class Infer(Operator):
             if name not in specs:
                 complaint = f"is not an input of the model; {suggest(name, specs)}"
                 raise invalid(f"inputs.{name}", complaint, "unknown_field")
+        if states := [name for name in self.inputs if specs[name].optional]:
+            # Half of a stream's state would run all the same, from the wrong start.
+            for name in (name for name in specs if specs[name].optional and name not in states):
+                complaint = f"is missing, but {states[0]} is here; send all states or none"
+                raise invalid(f"inputs.{name}", complaint, "missing_field")
+        else:
+            specs = {name: spec for name, spec in specs.items() if not spec.optional}
         values = {}
         for name, spec in specs.items():
             field = f"inputs.{name}"
@@ -100,6 +109,9 @@ class Infer(Operator):
                 convert(value.buffer.load(), BOOL, field)  # a request's data is checked as it comes
             if not _fits(value.shape, spec):
                 raise _misshapen(field, value, spec)
+            if spec.scale:
+                levels = TensorInfo(value.shape, spec.dtype, spec.scale, spec.zero_point)
+                values[name] = conform(value, levels, field)
         return values
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
+import numpy as np
+
 from gemmserve.engine.graph.operation import Operation
 from gemmserve.engine.graph.refusals import malformed, quoted
 from gemmserve.engine.ops.parts.rescale import Rounding
@@ -23,6 +25,13 @@ class TensorSpec:
 
     dtype: DType
     shape: Shape
+    scale: float | None = None  # if the model's file states one for the tensor itself
+    zero_point: int = 0
+    optional: bool = False  # it is a state, which holds real zeros if it is left out
+
+    def zeros(self) -> Constant:
+        shape = tuple(1 if length == DYNAMIC else length for length in self.shape)
+        return held(np.broadcast_to(np.array(self.zero_point, self.dtype), shape))
 
 
 @dataclass(frozen=True, eq=False)

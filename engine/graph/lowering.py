@@ -47,6 +47,8 @@ class Lowering:
         self._tensors = Tensors({**graph.constants, **views}, stated, carried, set(inputs), {})
         self._fold_budget = FoldBudget(_SHAPE_BUDGET)
         self._budget = StepBudget(weight_bytes)
+        left_out = graph.inputs.keys() - inputs.keys()
+        self._tensors.found.update((name, graph.inputs[name].zeros()) for name in left_out)
         lengths = {value.shape[:1] for value in inputs.values()}
         dynamic = all(spec.shape[:1] == (DYNAMIC,) for spec in graph.inputs.values())
         self._batch = lengths.pop() if dynamic and len(lengths) == 1 else None

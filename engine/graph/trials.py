@@ -7,7 +7,7 @@ fault counts only if no lengths got past its node, and all that reached it gave 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gemmserve.engine.compile.builder import Builder
@@ -71,6 +71,8 @@ def find_interface(graph: Graph, weight_bytes: int, limits: EngineSettings) -> I
         outputs[name] = (
             specs[0] if sure and len(trials) == 1 else _common(name, specs, declared, sure)
         )
+        if declared and declared.scale:
+            outputs[name] = replace(declared, shape=outputs[name].shape)
     batched = bool(good) and all(trial.batched for trial in good)
     return Interface(outputs, batched, good[0].inputs if good else None)
 

@@ -11,6 +11,7 @@ from gemmserve.engine.graph.model import Model
 from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
 from gemmserve.engine.graph.operations.conversions import Convert, Dequantize, Quantize
 from gemmserve.engine.graph.operations.elementwise import Activate, Softmax
+from gemmserve.engine.graph.operations.fixed_levels import Describe
 from gemmserve.engine.graph.operations.movement import Transpose
 from gemmserve.engine.graph.operations.shapes import Flatten, Identity
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
@@ -106,6 +107,8 @@ def _input_levels(graph: Graph, card: ImageCard) -> tuple[Array | str, ...]:
     dtype = graph.inputs[card.input].dtype
     if not card.preprocessing.mean:
         return np.array(1, FLOAT32), np.array(np.iinfo(dtype).min, dtype)
+    if (spec := graph.inputs[card.input]).scale:
+        return np.array(spec.scale, FLOAT32), np.array(spec.zero_point, dtype)
     for node in graph.nodes:
         if isinstance(node.operation, Dequantize) and node.inputs[0] == card.input:
             return node.inputs[1:]
@@ -133,4 +136,6 @@ def _reals(graph: Graph, writers: dict[str, Node], name: str) -> str:
         node = writers.get(node.input(0))
     if node and isinstance(node.operation, Quantize):
         return graph.add(Dequantize(node.operation.axis), name, *node.inputs[1:])
+    if node and isinstance(node.operation, Describe):
+        return graph.add(Dequantize(), name, *node.operation.quantization.arrays())
     return graph.add(Convert(FLOAT32), name)

@@ -31,6 +31,7 @@ IMPORTERS = {
     "graph": "gemmserve.engine.importers.saved",
     "onnx": "gemmserve.engine.importers.onnx",
     "text": "gemmserve.engine.importers.hub",
+    "tflite": "gemmserve.engine.importers.tflite",
 }
 
 _LONGEST_FORMAT = 64
@@ -86,9 +87,13 @@ def open_model(record: Record, limits: EngineSettings) -> Model:
     return model
 
 
+def is_tflite(start: bytes | Array) -> bool:
+    return bytes(start[4:8]) == b"TFL3"
+
+
 def _format_of(members: Mapping[str, Constant]) -> str:
     if ALONE in members:
-        return "onnx"
+        return "tflite" if is_tflite(members[ALONE].source()) else "onnx"
     if FORMAT not in members or members[FORMAT].nbytes > _LONGEST_FORMAT:
         message = "this safetensors file holds weights, not a model; store it under /weights"
         raise GemmserveError(message, "unreadable", "model")

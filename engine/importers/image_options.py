@@ -14,6 +14,8 @@ from pydantic import ValidationError
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, held
 from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
+from gemmserve.engine.graph.operations.fixed_levels import Describe, QuantizeAway
+from gemmserve.engine.graph.operations.fixed_tables import FixedFunction
 from gemmserve.engine.images.card import ImageCard, Layout, Preprocessing
 from gemmserve.engine.images.stored import card_member, image_card
 from gemmserve.engine.importers.formats import as_bundle, read_graph
@@ -25,6 +27,7 @@ from gemmserve.kernels.steps import Curve
 
 T = TypeVar("T")
 
+_CONVERSIONS = Quantize, QuantizeAway, Dequantize, Describe, FixedFunction
 _SPELLINGS = {"gray": "grey", "linear": "bilinear", "cubic": "bicubic"}
 
 
@@ -175,7 +178,9 @@ def _gives_scores(graph: Graph, output: str) -> bool:
     for node in reversed(graph.nodes):
         operation = node.operation
         if output in node.outputs:
-            if not (operation.keeps_values or isinstance(operation, Quantize | Dequantize)):
+            if isinstance(operation, FixedFunction) and operation.function != "requantize":
+                return operation.function == "sigmoid"
+            if not (operation.keeps_values or isinstance(operation, _CONVERSIONS)):
                 name = type(operation).__name__
                 is_softmax = name.endswith("Softmax") and not name.startswith("Log")
                 return is_softmax or getattr(operation, "curve", None) == Curve.SIGMOID

@@ -11,7 +11,7 @@ import numpy as np
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.download import download, hub_id_of
-from gemmserve.engine.importers.formats import importer
+from gemmserve.engine.importers.formats import importer, is_tflite
 from gemmserve.engine.importers.options import IMAGE_OPTIONS, ImportOptions
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.kernels.buffers import UINT8, Array
@@ -37,7 +37,7 @@ def _collect(source: ModelSource, options: ImportOptions) -> dict[str, Array]:
         _refuse_options(options)
         return bundles.unpack(source)
     if not isinstance(source, str | os.PathLike):
-        forms = "a hub id, a model's folder, or an ONNX file's path or bytes"
+        forms = "a hub id, a model's folder, or an ONNX or .tflite file's path or bytes"
         raise invalid("model", f"must be {forms}; save or export it first")
     if hub_id := hub_id_of(source):
         from gemmserve.engine.importers.hub import check_settings  # see formats.py
@@ -63,10 +63,10 @@ def model_pieces(source: ModelSource, options: ImportOptions = _DEFAULTS) -> lis
 def _file(path: Path, options: ImportOptions) -> dict[str, Array]:
     _refuse_options(options)
     with path.open("rb") as file:
-        if bundles.is_bundle(file.read(64)):
+        if bundles.is_bundle(start := file.read(64)):
             return bundles.unpack(np.memmap(path, UINT8, "r").data)
     bundles.check_file_size(path.stat().st_size)
-    return importer("onnx").collect(path, options)
+    return importer("tflite" if is_tflite(start) else "onnx").collect(path, options)
 
 
 def _refuse_options(options: ImportOptions) -> None:

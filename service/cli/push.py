@@ -29,8 +29,8 @@ def push(
     source: Annotated[
         str,
         typer.Argument(
-            help="A model's folder or hub id (owner/name[@revision]), a .onnx model, or "
-            "weights as .npy, .safetensors or JSON."
+            help="A model's folder or hub id (owner/name[@revision]), a .onnx or .tflite model, "
+            "or weights as .npy, .safetensors or JSON."
         ),
     ],
     url: Annotated[str, typer.Option(help="The server.")] = DEFAULT_URL,
@@ -88,7 +88,7 @@ def push(
     )
     path = Path(source).expanduser()
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
-        if path.is_file() and path.suffix.lower() != ".onnx":
+        if path.is_file() and path.suffix.lower() not in (".onnx", ".tflite", ".lite"):
             for flag in ImportOptions.of(options).given(options):
                 raise GemmserveError(f"--{flag} is for a model or a hub id, and not for weights")
             call = calls.put_file("weights", name, [_map(path)], **given)

@@ -113,7 +113,9 @@ def _kinds_of(name: str, stored: dict[Kind, list[str]]) -> list[Kind]:
 def _model_rows(info: ModelInfo) -> Iterator[Row]:
     for side, specs in (("input", info.inputs), ("output", info.outputs)):
         for name, spec in specs.items():
-            yield side, f"{shorten(name)}  {spec.dtype} {list(spec.shape)}"
+            notes = f", scale {spec.scale:.7g}, zero point {spec.zero_point}" if spec.scale else ""
+            notes += ", optional" * spec.optional
+            yield side, f"{shorten(name)}  {spec.dtype} {list(spec.shape)}{notes}"
     if card := info.text or info.image:
         yield from _fields(card.model_dump(exclude_none=True).items())
     yield "batched", "yes" if info.batched else "no"

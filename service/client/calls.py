@@ -256,7 +256,9 @@ def _read_model_info(answer: memoryview) -> ModelInfo:
     fields = orjson.loads(answer)
     for side in ("inputs", "outputs"):
         fields[side] = {
-            key: TensorSpec(np.dtype(spec["dtype"]), tuple(spec["shape"]))
+            key: TensorSpec(
+                **spec | {"dtype": np.dtype(spec["dtype"]), "shape": tuple(spec["shape"])}
+            )
             for key, spec in fields[side].items()
         }
     steps = (StepInfo(**step | {"shape": tuple(step["shape"])}) for step in fields["steps"])

@@ -85,6 +85,7 @@ def configuration(model: ModelInfo) -> Description:
                 "name": name,
                 "data_type": "TYPE_" + DATATYPES[spec.dtype].replace("BYTES", "STRING"),
                 "dims": spec.shape[model.batched :],
+                **({"optional": True} if spec.optional else {}),
             }
             for name, spec in specs.items()
         ]

@@ -59,6 +59,7 @@ def read_request(body: Bytes, json_size: int) -> Request:
 
 def read_raw_request(body: Bytes, inputs: Mapping[str, TensorSpec], batched: bool) -> Request:
     """Triton's raw binary request: no JSON, and one sample of the model's only input."""
+    inputs = {name: spec for name, spec in inputs.items() if not spec.optional}
     if len(inputs) != 1:
         raise _needs_header(f"the model has {len(inputs)} inputs")
     [(name, spec)] = inputs.items()

@@ -1,7 +1,7 @@
 """python -m tests.fuzz TARGET CORPUS [libFuzzer's flags]: runs atheris until it finds a fault.
 
-TARGET is json, multipart, npy, safetensors, v2, onnx, texts or all. CORPUS is a folder that keeps
-what reached new code. In its place, the file that a fault left behind repeats that fault.
+TARGET is json, multipart, npy, safetensors, v2, onnx, tflite, texts or all. CORPUS is a folder that
+keeps what reached new code. In its place, the file that a fault left behind repeats that fault.
 """
 
 import gc

@@ -88,7 +88,7 @@ class Mutator:
             if self._chance(0.1):
                 body = self._scramble(body)
             elif request.line.startswith("PUT /models"):
-                body = self._onnx(body)
+                body = self._tflite(body) if body[4:8] == b"TFL3" else self._onnx(body)
             elif _LENGTH in headers:
                 end = int(headers[_LENGTH])
                 body = (text := self._file(body[:end])) + body[end:]
@@ -229,6 +229,23 @@ class Mutator:
         else:
             items[index] = change(items[index])
         return items
+
+    def _tflite(self, data):
+        """Its indices, lengths, options and scales are words. Most of the rest is weights."""
+        words = np.frombuffer(data, np.int32, len(data) // 4).copy()
+        small = np.flatnonzero((words > -200) & (words < 200) | (words >> 27 == 7)).tolist()
+        place = (
+            self._pick(small) if small and self._chance(0.8) else self._rng.randrange(len(words))
+        )
+        scale = np.float32(self._pick([0, -1, 1e-42, 1e-30, 3e9, 1e38, np.inf, np.nan]))
+        whole = self._pick([-(2**31), -1, 0, 65535, 65536, 2**31 - 1, self._rng.randrange(12)])
+        if self._chance(0.25):  # a type, an operator or a flag
+            words.view(np.uint8)[4 * place + self._pick([0, 3])] = self._rng.randrange(
+                self._pick([10, 160])
+            )
+        else:
+            words[place] = scale.view(np.int32) if words[place] >> 27 == 7 else whole
+        return words.tobytes() + data[words.nbytes :]
 
     def _onnx(self, data):
         with suppress(Exception):  # what is damaged already may not bear these changes

@@ -10,8 +10,11 @@ from gemmserve import Tensor
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.importers.sources import model_pieces
+from gemmserve.engine.importers.tflite.operators import OPERATORS as TFLITE_OPERATORS
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.service.wire import media, npy, safetensors
+from tests.engine.importers.tflite.cases import CASES
+from tests.engine.importers.tflite.files import File
 from tests.fuzz.models import MODELS
 from tests.fuzz.subject import Request
 from tests.text_models import text_model
@@ -201,6 +204,15 @@ def _texts():
         yield Request(f"POST {path}", {}, json.dumps(fields).encode())
 
 
+def _tflite():
+    """Each operator in its second type, which is int8 if it has that."""
+    for seed, (kind, declared) in enumerate(TFLITE_OPERATORS.items()):
+        file = File(seed)
+        CASES[kind](file, kind, declared.types[:2][-1])
+        file.signature = {file.outputs[0]: "y"} if seed % 2 else {}
+        yield Request("PUT /models/x", {}, file.save(appended=seed % 3 == 0))
+
+
 SEEDS = {
     "texts": [*_texts()],
     "json": [*_json()],
@@ -208,5 +220,6 @@ SEEDS = {
     "npy": [*_npy_files()],
     "safetensors": [*_safetensors()],
     "v2": [*_v2()],
+    "tflite": [*_tflite()],
     "onnx": [Request("PUT /models/x", {}, model) for model in MODELS.values()],
 }

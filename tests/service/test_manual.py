@@ -101,6 +101,7 @@ def test_no_page_has_snippets_that_nothing_runs():
         "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md", "text.md"},
     }
     for mark, pages in runs.items():
+        pages.add("tflite.md")  # which is run beside its importer's tests
         assert {page.name for page in PAGES if mark in page.read_text()} == pages
 
 

@@ -45,8 +45,8 @@ def parse(data: memoryview) -> Parsed:
         model.Clear()
     if not model.graph.output or not model.opset_import:
         complaint = (
-            "the model is not a whole ONNX file; it may be of another format, cut short, "
-            "or damaged (curl -d does that; use -T)"
+            "the model is not a whole ONNX file, nor a .tflite one; it may be of another format, "
+            "cut short, or damaged (curl -d does that; use -T)"
         )
         raise GemmserveError(complaint, "unreadable", "model")
     return Parsed(model, raw_data)

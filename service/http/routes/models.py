@@ -99,12 +99,12 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
         openapi_extra={"requestBody": {"required": True, "content": files}},
     )
     async def put_model(exchange: Exchange, name: Name) -> Reply:
-        """Stores an ONNX file. One that cannot run is refused, and the name keeps what it had."""
+        """Stores an ONNX or .tflite file. If it cannot run, the name keeps what it had."""
         call = exchange.counted_as("models")
         check_name(name)
         stated = media.media_type(exchange.header(b"content-type"))
         if stated == media.MULTIPART:
-            message = "a model must be an ONNX file, sent as the whole body: curl -T FILE"
+            message = "a model must be an ONNX or .tflite file, as the whole body: curl -T FILE"
             raise GemmserveError(message, "unsupported_encoding")
 
         def check(start: Bytes, size: int) -> None:
@@ -159,6 +159,10 @@ def _describe(info: ModelInfo) -> dict[str, Any]:
     fields = asdict(info)
     for spec in (*fields["inputs"].values(), *fields["outputs"].values()):
         spec["dtype"] = spec["dtype"].name
+        if not spec["scale"]:
+            del spec["scale"], spec["zero_point"]
+        if not spec["optional"]:
+            del spec["optional"]
     steps = fields.pop("steps")  # they are many, and would bury what follows them
     cards = {"text": info.text, "image": info.image}
     return fields | {key: one and one.model_dump() for key, one in cards.items()} | {"steps": steps}

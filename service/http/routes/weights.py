@@ -270,7 +270,9 @@ def _read_json(body: Bytes) -> Any:
         if looks_like_json or error.code not in ("unreadable", "too_large"):
             raise
         problem = error if error.code == "unreadable" else "weights is not valid JSON"
-        cure = "weights may also be .npy or safetensors, and a .onnx file goes to /models"
+        cure = (
+            "weights may also be .npy or safetensors, and a .onnx or .tflite file goes to /models"
+        )
         raise GemmserveError(f"{problem}; {cure}", "unreadable", error.field) from None
 
 

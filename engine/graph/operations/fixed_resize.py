@@ -1,0 +1,128 @@
+"""Resizing NHWC images as LiteRT does, which finds its pixels in float32 or in 1024ths."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.terms import Term, to_float, to_int
+from gemmserve.engine.graph.operation import NodeContext, Operation
+from gemmserve.engine.graph.operations.axes import whole_numbers
+from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.graph.view import View
+from gemmserve.engine.ops.parts.fixed_point import away
+from gemmserve.engine.ops.parts.rescale import round_away
+from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant
+from gemmserve.kernels.tensor_steps import Gather
+
+_LONGEST = 1 << 16  # side, in pixels
+_LONGEST_SPREAD = 1 << 16  # row whose weights are repeated for each channel, to fill vectors
+
+
+@dataclass(frozen=True)
+class FixedResize(Operation):
+    """An image, and its new height and width. Bilinear int8 is in integers, and all else floats."""
+
+    bilinear: bool
+    align_corners: bool = False
+    half_pixel: bool = False
+
+    def lower(self, node: NodeContext) -> View:
+        builder, size = node.builder, whole_numbers(node.constant(1, "size"))
+        source = node.operand(0).arranged(builder).literal(builder)
+        if source.rank != 4 or len(size) != 2 or source.dtype not in (FLOAT32, UINT8, INT8):
+            raise malformed("it needs an image of four axes, and a height and a width")
+        image = source.value.buffer
+        if min(size) < 1 or max(*size, *image.shape[1:3]) > _LONGEST:
+            raise unsupported(f"heights and widths must be from 1 to {_LONGEST}")
+        node.budget.spend(16 * sum(size))
+        axes = list(zip(image.shape[1:3], size, strict=True))
+        if self.bilinear:
+            between = self._between_1024ths if image.dtype == INT8 else self._between
+            output = _blended(builder, image, *(between(*axis) for axis in axes))
+        else:
+            rows, columns = (self._nearest(*axis) for axis in axes)
+            output = _picked(builder, _picked(builder, image, 2, columns), 1, rows)
+        return View.of(Value(output, TensorInfo(output.shape, output.dtype)))
+
+    def _spans(self, length: int, count: int) -> tuple[int, int]:
+        """The lengths of the input and the result that match."""
+        return (length - 1, count - 1) if self.align_corners and count > 1 else (length, count)
+
+    def _places(self, length: int, count: int) -> Array:
+        old, new = np.float32(self._spans(length, count))
+        return np.asarray((np.arange(count, dtype=FLOAT32) + 0.5 * self.half_pixel) * (old / new))
+
+    def _nearest(self, length: int, count: int) -> Array:
+        places = self._places(length, count)
+        return np.minimum(round_away(places) if self.align_corners else places, length - 1)
+
+    def _between(self, length: int, count: int) -> _Taps:
+        places = self._places(length, count) - 0.5 * self.half_pixel
+        before = np.maximum(np.floor(places), 0)
+        return _Taps(length, before, np.ceil(places), places - before)
+
+    def _between_1024ths(self, length: int, count: int) -> _Taps:
+        old, new = self._spans(length, count)
+        step = (1024 * old + new // 2) // new
+        places = np.arange(count) * step + (step // 2 - 512) * self.half_pixel
+        before = np.maximum(places >> 10, 0)
+        return _Taps(length, before, places + 1023 >> 10, places - 1024 * before)
+
+
+class _Taps:
+    """The pixels on either side of each place along an axis, and the share of the second."""
+
+    def __init__(self, length: int, before: Array, after: Array, share: Array) -> None:
+        if before[-1] >= length:
+            raise unsupported(f"from {length} to {len(before)} pixels, LiteRT reads past its input")
+        self.before, self.after, self.share = before, np.minimum(after, length - 1), share
+
+
+def _picked(builder: Builder, image: Buffer, axis: int, pixels: Array) -> Buffer:
+    indices, shape = pixels.astype(INT32), image.shape
+    if np.array_equal(indices, np.arange(shape[axis])):
+        return image
+    output = builder.allocate(image.dtype, (*shape[:axis], len(indices), *shape[axis + 1 :]))
+    outer = math.prod(shape[:axis])
+    builder.emit(
+        Gather(
+            table=image.reshape(outer, shape[axis], -1),
+            indices=Constant.of(indices[None]),
+            output=output.reshape(outer, len(indices), -1),
+        )
+    )
+    return output
+
+
+def _blended(builder: Builder, image: Buffer, y: _Taps, x: _Taps) -> Buffer:
+    """Columns are picked first, while there are few rows. Picking rows then copies long runs."""
+    left = _picked(builder, image, 2, x.before)
+    if image.dtype != FLOAT32 and not (y.share.any() or x.share.any()):
+        return _picked(builder, left, 1, y.before)
+    right = _picked(builder, image, 2, x.after)
+    upper_left, lower_left, upper_right, lower_right = (
+        Term.of(_picked(builder, side, 1, rows))
+        for side in (left, right)
+        for rows in (y.before, y.after)
+    )
+    shape = (image.shape[0], len(y.share), len(x.share), image.shape[3])
+    repeats = shape[3] if shape[2] * shape[3] <= _LONGEST_SPREAD else 1
+    down, across = Term.of(y.share[:, None, None]), Term.of(x.share[:, None].repeat(repeats, 1))
+    if image.dtype == INT8:
+        upper = (upper_left << 10) + (upper_right - upper_left) * across
+        lower = (lower_left << 10) + (lower_right - lower_left) * across
+        return builder.compute(away((upper << 10) + (lower - upper) * down, 20), INT8, shape)
+    total = (
+        to_float(upper_left) * (1 - down) * (1 - across)
+        + to_float(lower_left) * down * (1 - across)
+        + to_float(upper_right) * (1 - down) * across
+        + to_float(lower_right) * down * across
+    )
+    return builder.compute(
+        to_int(total + 0.5) if image.dtype == UINT8 else total, image.dtype, shape
+    )
