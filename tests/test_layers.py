@@ -14,7 +14,8 @@ PRODUCT = ("kernels", "engine", "service")
 # that are joined by "|" do not import each other. The folder's own __init__.py may import any.
 LAYERS = {
     "": "kernels engine service",
-    "kernels": "host|buffers stage steps tensor_steps|transformer_steps program backend reference cpu|opencl",
+    "kernels": "host|buffers stage steps tensor_steps|transformer_steps "
+    "program backend reference cpu|opencl",
     "kernels/opencl": "source runtime planning tuning backend",
     "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
     "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, stored, tune
+from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, stored, tune, verify
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,7 +19,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-_COMMANDS = serve.serve, push.push, embed.embed, gemm.gemm, devices.devices, bench.bench, tune.tune
+_COMMANDS = (
+    serve.serve,
+    push.push,
+    embed.embed,
+    gemm.gemm,
+    devices.devices,
+    verify.verify,
+    bench.bench,
+    tune.tune,
+)
 for command in _COMMANDS:
     app.command()(command)
 app.command("list")(stored.list_stored)

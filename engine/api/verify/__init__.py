@@ -1,0 +1,1 @@
+"""Seeded operators and models with known results, by which anyone can check a device."""

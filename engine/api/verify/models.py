@@ -1,0 +1,105 @@
+"""Small models that have every kind of step. Each takes `x`, and names its layers' results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gemmserve.engine.api.verify.seeded import Seeded
+from gemmserve.engine.graph.graph import DYNAMIC, Graph, Source, TensorSpec
+from gemmserve.engine.graph.operation import Operation
+from gemmserve.engine.graph.operations import transformers
+from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, Softmax
+from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
+from gemmserve.engine.graph.operations.products import Conv
+from gemmserve.engine.graph.operations.windows import WindowSpec
+from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array
+from gemmserve.kernels.steps import Curve
+
+
+def models() -> Iterator[tuple[str, Graph, Array]]:
+    """Each one's name, graph and input."""
+    for make in (_cnn, _transformer):
+        for precision in ("float32", "int8"):
+            network = _Network(precision)
+            make(network)
+            graph = network.graph
+            graph.outputs[graph.nodes[-1].output] = None
+            shape = graph.inputs["x"].shape
+            yield f"{precision} {make.__name__[1:]}", graph, network.draw.floats(3, *shape[1:])
+
+
+class _Network:
+    def __init__(self, precision: str) -> None:
+        self.graph, self.draw, self.is_int8 = Graph(), Seeded(precision), precision == "int8"
+
+    def input(self, *shape: int) -> str:
+        self.graph.inputs["x"] = TensorSpec(FLOAT32, (DYNAMIC, *shape))
+        return "x"
+
+    def add(self, name: str, operation: Operation, *inputs: Source) -> str:
+        """A result with no name cannot be asked for."""
+        return self.graph.add(operation, *inputs, outputs=[name] if name else [])
+
+
+def _cnn(network: _Network) -> None:
+    draw = network.draw
+
+    def layer(name: str, operation: Operation, *inputs: Source) -> str:
+        if not network.is_int8:
+            return network.add(name, operation, *inputs)
+        levels = np.array(0.02, FLOAT32), np.array(128, UINT8)
+        quantized = network.add(name, Quantize(), network.add("", operation, *inputs), *levels)
+        return network.add("", Dequantize(), quantized, *levels)
+
+    def conv(name: str, x: str, *shape: int, stride: int = 1, groups: int = 1) -> str:
+        within = 2 / math.sqrt(math.prod(shape[1:]))
+        weights: Source = draw.floats(*shape, within=within)
+        if network.is_int8:
+            scales = draw.floats(shape[0], within=within / 500, around=within / 127)
+            weights = network.add("", Dequantize(axis=0), draw.integers(INT8, *shape), scales)
+        window = WindowSpec(strides=(stride, stride), pads=(shape[2] // 2,) * 4)
+        return layer(name, Conv(window, groups), x, weights)
+
+    x = layer("image", Clamp(), network.input(3, 60, 52))
+    x = layer("relu", Clamp(0), conv("stem", x, 32, 3, 7, 7, stride=2))
+    x = layer("max pool", MaxPool(WindowSpec((3, 3), (2, 2))), x)
+    x = layer("residual", Add(), conv("3×3", x, 32, 32, 3, 3), x)
+    x = conv("depthwise", conv("1×1", x, 72, 32, 1, 1), 72, 1, 3, 3, groups=72)
+    x = layer("swish", Multiply(), x, layer("sigmoid", Activate(Curve.SIGMOID), x))
+    x = conv("scores", layer("average", GlobalAveragePool(), x), 50, 72, 1, 1)
+    network.add("softmax", Softmax(axis=1), x)
+
+
+def _transformer(network: _Network) -> None:
+    draw, width, tokens = network.draw, 128, 37
+
+    def linear(name: str, x: str, *shape: int, residual: Source = None, gelu: bool = False) -> str:
+        """In int8, all but the residual stream is float16, which stays inside a model."""
+        within, bias = 2 / math.sqrt(shape[1]), draw.floats(shape[0], within=0.2)
+        if not network.is_int8:
+            x = network.add("gelu", transformers.GatedActivation(Curve.GELU), x) if gelu else x
+            weights = draw.floats(*shape, within=within)
+            return network.add(name, transformers.Linear(), x, weights, bias, residual)
+        scales = draw.floats(shape[0], within=within / 5000, around=within / 1400)
+        operands = draw.integers(INT8, *shape), bias, residual, scales, norm_gain(shape[1])
+        operation = transformers.Int8Linear(gelu=gelu, half=residual is None)
+        return network.add("" if operation.half else name, operation, x, *operands)
+
+    def norm_gain(length: int) -> Array:
+        return draw.floats(length, within=0.3, around=1)
+
+    def norm(name: str, x: str) -> str:
+        return network.add(name, transformers.LayerNorm(1e-5), x, norm_gain(width))
+
+    x = norm("first norm", network.input(tokens, width))
+    attention = transformers.SelfAttention(heads=4, longest=tokens)
+    mixed = linear("projections", x, 3 * width, width)
+    mixed = network.add("" if network.is_int8 else "attention", attention, mixed)
+    x = norm("second norm", linear("attended", mixed, width, width, residual=x))
+    wide = linear("widened", x, 3 * width, width)
+    norm("last norm", linear("narrowed", wide, width, 3 * width, residual=x, gelu=True))
