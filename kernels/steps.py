@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -37,8 +37,8 @@ class Step:
 
     @property
     def reads(self) -> list[Buffer]:
-        names = [field.name for field in fields(self) if field.name not in self.written]
-        return [leaf for name in names for leaf in leaves(getattr(self, name), Buffer)]
+        parts = [part for name, part in vars(self).items() if name not in self.written]
+        return list(leaves(tuple(parts), Buffer))
 
     @property
     def operations(self) -> int:
@@ -48,14 +48,14 @@ class Step:
 
 def leaves(value: object, kind: type) -> Iterator[Any]:
     """Every instance of `kind` in a step or a part of one."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from leaves(item, kind)
-    elif is_dataclass(value) and not isinstance(value, Buffer):
-        for item in vars(value).values():
-            yield from leaves(item, kind)
+    waiting = [value]
+    while waiting:
+        if isinstance(part := waiting.pop(), kind):
+            yield part
+        elif isinstance(part, tuple):
+            waiting += reversed(part)
+        elif hasattr(part, "__dataclass_fields__") and not isinstance(part, Buffer):
+            waiting += reversed(vars(part).values())
 
 
 # ---------------------------------------------------------------------------------- products

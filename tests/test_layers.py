@@ -18,7 +18,8 @@ LAYERS = {
     "program backend reference cpu|opencl",
     "kernels/opencl": "source runtime planning tuning backend",
     "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
-    "engine/graph": "refusals|budget view operation graph operations passes|lowering trials model",
+    "engine/graph": "refusals|budget view edges|operation graph operations "
+    "passes|lowering trials model",
     "engine/importers": "options|bundles|download|manual formats saved "
     "onnx|tflite|hub image_options sources",
     "service": "logs|settings wire client|pipeline http grpc|app server|ray_serve cli",

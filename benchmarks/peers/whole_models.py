@@ -5,6 +5,8 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,14 +20,20 @@ Build = Callable[[bytes, Array, int], Run]  # from a model, its only input and a
 PROBE_STEP = 0.25  # the scale of the probe's result
 
 
-def onnx_runtime(model: bytes, x: Array, threads: int, precise: bool = False) -> Run:
+def onnx_session(model: bytes | Path, threads: int, precise: bool, optimize: bool = True) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(model: bytes, x: Array, threads: int, precise: bool = False) -> Run:
+    session = onnx_session(model, threads, precise)
     feed = {session.get_inputs()[0].name: x}
     return lambda: session.run(None, feed)[0]
 

@@ -19,7 +19,7 @@ from gemmserve.engine.images.requests import Images
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.ops.qlstm.fields import conform
 from gemmserve.engine.store.catalog import check_reference
-from gemmserve.engine.tensors.dtypes import BOOL, HELD_AS, convert
+from gemmserve.engine.tensors.dtypes import BOOL, EDGE_TYPES, convert
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.engine.text.stored import card_of
 from gemmserve.kernels.buffers import Constant
@@ -100,7 +100,7 @@ class Infer(Operator):
             field = f"inputs.{name}"
             if name not in self.inputs:
                 raise invalid(field, "is missing", "missing_field")
-            held = HELD_AS.get(spec.dtype, spec.dtype)
+            held = EDGE_TYPES[spec.dtype]
             values[name] = value = builder.as_type(self.inputs[name], held, field)
             if value.dtype != held:
                 complaint = f"is {value.dtype}, but the model takes {spec.dtype}; convert it"

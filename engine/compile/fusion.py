@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from gemmserve.engine.compile.chains import merge_chains
+from gemmserve.engine.compile.projections import join_projections
 from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum, Residual
 from gemmserve.kernels.steps import Add, Concat, Curve, Lookup, Pointwise, Product, Step
@@ -40,7 +41,7 @@ def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
     steps = _into_tuned_steps(steps, outputs)
     if (chained := merge_chains(steps, outputs)) != steps:
         steps = _into_tuned_steps(chained, outputs)
-    return _with_quantizing_norms(steps)
+    return _with_quantizing_norms(join_projections(steps, outputs))
 
 
 def _into_tuned_steps(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:

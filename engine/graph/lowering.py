@@ -12,7 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.terms import Term, to_bits, where
 from gemmserve.engine.errors import GemmserveError, human_size
+from gemmserve.engine.graph import edges
 from gemmserve.engine.graph.budget import FoldBudget, StepBudget, TooCostlyError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, held
 from gemmserve.engine.graph.operation import (
@@ -28,8 +30,7 @@ from gemmserve.engine.graph.operations.shapes import ShapeOf
 from gemmserve.engine.graph.refusals import detached, unsupported
 from gemmserve.engine.graph.view import View, as_view
 from gemmserve.engine.settings import MIB
-from gemmserve.engine.tensors.dtypes import HELD_AS
-from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of, widened
+from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
 
 _SHAPE_BUDGET, _LARGEST_SHAPE = 16 * MIB, MIB
@@ -41,7 +42,11 @@ class Lowering:
     ) -> None:
         self._graph = graph
         self._builder = builder
-        views = {name: View.of(one, dtype=graph.inputs[name].dtype) for name, one in inputs.items()}
+        self._first_input = next(iter(inputs.values())).buffer
+        views = {
+            name: edges.entering(builder, name, value, graph.inputs[name].dtype)
+            for name, value in inputs.items()
+        }
         stated = {name: value.info for name, value in inputs.items()}
         carried = {name: {name} for name, info in stated.items() if quantization_of(info)}
         self._tensors = Tensors({**graph.constants, **views}, stated, carried, set(inputs), {})
@@ -90,10 +95,8 @@ class Lowering:
     def result(self, name: str) -> Value:
         """A tensor in the model's own order and type. No node may be at fault."""
         view = as_view(self._tensors.found[name]).arranged(self._builder).literal(self._builder)
-        if view.dtype not in HELD_AS:
-            return view.value
-        info = TensorInfo(view.shape, view.value.dtype)
-        return Value(view.value.buffer, widened(info, view.dtype))
+        declared = self._graph.outputs.get(name)
+        return edges.leaving(self._builder, view, declared.dtype if declared else view.dtype)
 
     def keeps_rows(self, names: Sequence[str]) -> bool:
         """Whether each row of these tensors comes from that row of the inputs alone."""
@@ -122,6 +125,8 @@ class Lowering:
             context.target = node.target.operation.result_info(self._context(node.target), ())
         lowered = node.operation.lower(context)
         results = lowered if isinstance(lowered, list) else [lowered]
+        if context.makes_rows and tensors.varying.isdisjoint(node.inputs):
+            results = list(map(self._tied_to_the_batch, results))
         varies = context.makes_rows or not tensors.varying.isdisjoint(node.inputs)
         carried = set[str]().union(*(tensors.carried.get(name, ()) for name in node.inputs))
         for name, result in zip(node.outputs, results, strict=True):
@@ -141,6 +146,17 @@ class Lowering:
                 mixed = not tensors.grown.keys().isdisjoint(node.inputs)
             if mixed:
                 self._mixed.add(name)
+
+    def _tied_to_the_batch(self, view: View) -> View:
+        """Equal rows, made by a step that reads an input, so that one plan serves many sizes."""
+        buffer, builder = view.value.buffer, self._builder
+        if view.shape[:1] != self._batch or view.shape[0] == 1 or view.order[0]:
+            return view
+        rows = view.shape[0]
+        column = Term.of(builder.cut(self._first_input.reshape(rows, -1), 1, range(1)))
+        row = Term.of(builder.cut(buffer.reshape(rows, -1), 0, range(1)))
+        tied = builder.compute(where(to_bits(column), row, row), buffer.dtype)
+        return view.holding(Value(tied.reshape(*buffer.shape), view.value.info))
 
     def _measure(self, node: Node, operation: ShapeOf) -> None:
         [source], span = node.inputs, slice(operation.start, operation.end)

@@ -10,7 +10,15 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.graph.graph import Graph, Node
 from gemmserve.engine.graph.lowering import Lowering
 from gemmserve.engine.graph.operation import HostOnly, Refused
-from gemmserve.engine.graph.passes import constants, norms, quantized, residuals
+from gemmserve.engine.graph.passes import (
+    constants,
+    dynamic,
+    norms,
+    quantized,
+    residuals,
+    rows,
+    transformers,
+)
 from gemmserve.engine.graph.refusals import combined, unsupported
 from gemmserve.engine.graph.trials import Interface, find_interface
 from gemmserve.engine.settings import EngineSettings
@@ -29,6 +37,9 @@ class Model:
         graph.nodes = [_checked(node, data) for node in graph.nodes]
         if any(isinstance(node.operation, Refused) for node in graph.nodes):
             find_interface(graph, self._weight_bytes, limits)  # raises, naming other faults too
+        rows.keep_apart(graph)
+        transformers.recognize(graph)
+        dynamic.scale_products(graph)
         norms.fold_norms(graph)
         residuals.defer_biases(graph)
         quantized.absorb(graph)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gemmserve.engine.tensors.tensor import MAX_RANK, TensorInfo
 from gemmserve.kernels.buffers import Array, Constant, DType
 
 Arrays = Sequence[Array | None]  # None is an optional input that was left out
+Made = TypeVar("Made")
 
 _LONGEST_PARAMETER = 1 << 20
 
@@ -115,6 +116,7 @@ class Tensors:
     varying: set[str]  # they depend on an input's data
     # What each shape that depends on the batch would be, if the batch had one more row.
     grown: dict[str, Array]
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # see NodeContext.shared
 
 
 @dataclass
@@ -142,11 +144,21 @@ class NodeContext:
     def varies(self, index: int) -> bool:
         return self.name(index) in self.tensors.varying
 
+    def blamed(self, index: int) -> str:
+        """What a run names, if an input holds a value that it cannot take."""
+        name = self.name(index)
+        return f"inputs.{name}" if name in self.tensors.stated else f"the input of {self.label}"
+
     def operand(self, index: int) -> View:
         view = as_view(self.tensors.found[self.inputs[index]])
         if view.dtype in HELD_AS and not self.operation.any_type:
             raise unsupported(f"its operands can be {view.dtype} only as constants and shapes")
         return view
+
+    def is_known(self, index: int) -> bool:
+        """Whether an input is left out, or can be had from `constant`."""
+        found = self.tensors.found.get(self.name(index))
+        return not isinstance(found, View) or isinstance(found.value.buffer, Constant)
 
     def operands(self) -> list[View]:
         return [self.operand(index) for index in range(len(self.inputs))]
@@ -178,6 +190,33 @@ class NodeContext:
         """A parameter as it would be for one more row. The operation answers for `mixes_rows`."""
         self.judged.add(index)
         return self.tensors.grown.get(self.name(index), self.constant(index, role))
+
+    def part(self, operation: Operation, *inputs: str | Array) -> str:
+        """Lowers another operation as a part of this one, and returns a name for its result."""
+        names = [one if isinstance(one, str) else self.named(Constant.of(one)) for one in inputs]
+        context = replace(self, operation=operation, inputs=tuple(names), target=None, judged=set())
+        result = operation.lower(context)
+        assert isinstance(result, View)
+        self.mixes_rows = context.mixes_rows
+        return self.named(result, *names)
+
+    def named(self, tensor: View | Constant, *sources: str) -> str:
+        """A name by which parts can read a tensor that was made from these others."""
+        name = f"\r{len(self.tensors.found)}"  # unlike any name in a graph
+        self.tensors.found[name] = tensor
+        if not self.tensors.varying.isdisjoint(sources):
+            self.tensors.varying.add(name)
+        return name
+
+    def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What the first node that needs it makes, for all others of its kind with this key."""
+        if (key := (type(self.operation), key)) not in self.tensors.shared:
+            self.tensors.shared[key] = make()
+        made: Made = self.tensors.shared[key]
+        return made
+
+    def view(self, name: str) -> View:
+        return as_view(self.tensors.found[name])
 
     def follows_batch(self) -> bool:
         """Whether an input that the operation did not judge changes with the batch's size."""

@@ -17,7 +17,7 @@ from gemmserve.engine.graph.lowering import Lowering
 from gemmserve.engine.graph.operation import Refused
 from gemmserve.engine.graph.refusals import combined, detached, quoted, unsupported
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.tensors.dtypes import HELD_AS
+from gemmserve.engine.tensors.dtypes import EDGE_TYPES
 from gemmserve.engine.tensors.tensor import TensorInfo
 
 
@@ -81,7 +81,7 @@ def _sample(graph: Graph, lengths: Lengths) -> dict[str, TensorInfo]:
     return {
         name: TensorInfo(
             [lengths[axis > 0] if n == DYNAMIC else n for axis, n in enumerate(spec.shape)],
-            HELD_AS.get(spec.dtype, spec.dtype),
+            EDGE_TYPES[spec.dtype],
         )
         for name, spec in graph.inputs.items()
     }

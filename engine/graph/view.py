@@ -16,7 +16,7 @@ from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS, is_8_bit
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, transposed
-from gemmserve.kernels.buffers import FLOAT32, Array, Constant, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import type_range
 
 Order = tuple[int, ...]
@@ -97,6 +97,11 @@ class View:
         if self.dtype != FLOAT32:
             raise unsupported(f"an operand is {self.dtype}, but must be float32")
         return self.literal(builder)
+
+
+def bare(buffer: Buffer) -> Value:
+    """With no quantization."""
+    return Value(buffer, TensorInfo(buffer.shape, buffer.dtype))
 
 
 def as_view(tensor: View | Constant) -> View:

@@ -30,7 +30,7 @@ from gemmserve.engine.graph.operations import transformers
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.importers.formats import FORMAT
 from gemmserve.engine.ops.parts.rescale import Rounding
-from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS
+from gemmserve.engine.tensors.dtypes import DTYPES, EDGE_TYPES
 from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import UINT8, Array, Constant, DType
 
@@ -156,7 +156,7 @@ def _name_of(node: Node) -> str:
 
 def _input(tensor: _Tensor) -> TensorSpec:
     dtype, lengths = _TYPES[tensor.dtype], [n for n in tensor.shape if n != DYNAMIC]
-    if dtype not in (*DTYPES, *HELD_AS) or min(lengths, default=1) < 1:
+    if dtype not in EDGE_TYPES or min(lengths, default=1) < 1:
         raise ValueError
     if math.prod(lengths) >= 2**31:
         raise ValueError

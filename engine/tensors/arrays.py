@@ -46,6 +46,8 @@ def as_array(data: object, field: str = "data") -> Array:
         if isinstance(data, list | tuple) and isinstance(error, ValueError):
             raise invalid(field, "is ragged; every row must have the same length") from None
         raise invalid(field, f"cannot be read as an array: {error}") from None
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # as ml_dtypes defines it
+        return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
         raise invalid(field, f"must hold numbers only{_cure_for(data, array)}")
     return array

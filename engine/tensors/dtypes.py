@@ -8,22 +8,25 @@ import numpy as np
 
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.tensors.pytorch import torch_type_name
-from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from gemmserve.kernels.stage import type_range
 
 DTYPES = (FLOAT32, UINT8, INT8, INT16, INT32)
 # Models may have these at their edges. Devices, stores and operators hold the narrower types.
 INT64: DType = np.dtype(np.int64)
 BOOL: DType = np.dtype(np.bool_)
-HELD_AS = {INT64: INT32, BOOL: UINT8}
+UINT16: DType = np.dtype(np.uint16)
+HELD_AS = {INT64: INT32, BOOL: UINT8, UINT16: INT32}
+# Float16 is only at the edges: within a model, it is float32 in all respects.
+EDGE_TYPES = {dtype: dtype for dtype in DTYPES} | HELD_AS | {FLOAT16: FLOAT32}
 
 _LEAST_FLOAT32 = 2.0**-149
 _SPELLINGS = {
-    FLOAT32: "float32 f32 fp32 float float64 f64 fp64 double float16 f16 fp16 half",
+    FLOAT32: "float32 f32 fp32 float float64 f64 fp64 double float16 f16 fp16 half bfloat16 bf16",
     UINT8: "uint8 u8 qasymm8 quint8 bool",
     INT8: "int8 i8 s8 qasymm8_signed qsymm8 qsymm8_per_channel qint8",
     INT16: "int16 i16 s16 qsymm16",
-    INT32: "int32 i32 s32 qint32 int64 i64 s64",
+    INT32: "int32 i32 s32 qint32 int64 i64 s64 uint16 u16",
 }
 _BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names.split()}
 

@@ -17,7 +17,6 @@ from gemmserve.engine.tensors.arrays import (
     is_quantized,
 )
 from gemmserve.engine.tensors.dtypes import (
-    HELD_AS,
     convert,
     is_symmetric_name,
     nearest_dtype,
@@ -185,8 +184,8 @@ def quantized(value: Any) -> Tensor | None:
 
 
 def widened(info: TensorInfo, dtype: DType) -> TensorInfo:
-    """Describes a model's tensor of int64, bool or float16, which no request's operand can have."""
-    wide = TensorInfo(info.shape, HELD_AS.get(dtype, dtype))
+    """Describes a model's tensor of one of EDGE_TYPES that no request's operand can have."""
+    wide = TensorInfo(info.shape, dtype)
     wide.dtype = dtype
     return wide
 

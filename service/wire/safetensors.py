@@ -16,7 +16,7 @@ from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors import safetensors
-from gemmserve.engine.tensors.dtypes import HELD_AS, is_ready, type_name
+from gemmserve.engine.tensors.dtypes import DTYPES, is_ready, type_name
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes, Entry, Header
 from gemmserve.engine.tensors.tensor import (
@@ -96,9 +96,9 @@ def decode_results(body: Bytes, group: str | None = None) -> dict[str, Tensor]:
 
 
 def result_info(shape: Sequence[int], dtype: DTypeLike, **quantization: Any) -> TensorInfo:
-    """A result as an answer describes it. Unlike an operand, a model's may be int64 or bool."""
+    """A result as an answer describes it. Unlike an operand, a model's may be int64, say."""
     info = TensorInfo(shape, dtype, **quantization)
-    return widened(info, np.dtype(dtype)) if np.dtype(dtype) in HELD_AS else info
+    return info if np.dtype(dtype) in DTYPES else widened(info, np.dtype(dtype))
 
 
 def _results_in(start: bytes, size: int, group: str | None) -> list[tuple[str, Entry, TensorInfo]]:

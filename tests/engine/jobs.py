@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.compile.form import split
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.engine.runtime.job import Job
@@ -9,7 +10,7 @@ from tests.serving import wait_until
 
 
 def job_for(engine, operator="gemm", deadline=np.inf, **fields):
-    form, arrays = split(OPERATORS[operator], fields)
+    form, arrays = split({**OPERATORS, "infer": Infer}[operator], fields)
     plan = engine._core.plans.get(form)
     return Job(plan, plan.feed(arrays), deadline)
 

@@ -12,6 +12,7 @@ from gemmserve.engine.compile.terms import equal, to_int
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.graph.budget import FoldBudget
 from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, Operation, present
+from gemmserve.engine.graph.operations import levels
 from gemmserve.engine.graph.operations.computing import (
     computed_like,
     term_of,
@@ -22,7 +23,7 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import convert, pointwise
 from gemmserve.engine.ops.parts.activation import NONE, Activation, bit_patterns
-from gemmserve.engine.tensors.dtypes import BOOL, DTYPES, HELD_AS, INT64, is_8_bit
+from gemmserve.engine.tensors.dtypes import BOOL, DTYPES, HELD_AS, INT64, UINT16, is_8_bit
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, reshaped, transposed
 from gemmserve.kernels.buffers import (
@@ -43,32 +44,46 @@ from gemmserve.kernels.stage import type_range
 class Quantize(Operation):
     """x, scale, [zero point]. Ties go to even."""
 
+    any_type = True
+
     axis: int = 1  # that lists of scales lie along
     dtype: DType | None = None  # by default the zero point's, or else uint8
+    block: int = 0  # if set, each run of this many along the axis has a scale of its own
 
     def lower(self, node: NodeContext) -> View:
-        source = node.operand(0)
+        source, dtype = node.operand(0), self._type(node)
+        if dtype == UINT16 or _needs_terms(node, self.block):
+            return levels.quantize(node, dtype, self.axis, self.block)
         return quantized(node, source, self.result_info(node, source.shape))
 
     def result_info(self, node: NodeContext, shape: Shape) -> TensorInfo:
-        zero_point, dtype = node.constant(2, "zero point"), self.dtype
+        return _described(node, shape, self._type(node), self.axis, _scale(node))
+
+    def _type(self, node: NodeContext) -> DType:
+        dtype = self.dtype
         if dtype is None:
-            dtype = UINT8 if zero_point is None else zero_point.dtype
-        if dtype not in (UINT8, INT8, INT16):
-            raise unsupported(f"its result is {dtype}, but must be uint8, int8 or int16")
-        return _described(node, shape, dtype, self.axis, _scale(node))
+            dtype = node.operand(2).dtype if node.has(2) else UINT8
+        if dtype not in (UINT8, INT8, UINT16, INT16):
+            raise unsupported(f"its result is {dtype}, but must be uint8, int8, uint16 or int16")
+        return dtype
 
 
 @dataclass(frozen=True)
 class Dequantize(Operation):
     """Integers, scale, [zero point]."""
 
+    any_type = True
+
     axis: int = 1  # that lists of scales lie along
+    block: int = 0  # as in Quantize
 
     def lower(self, node: NodeContext) -> View:
-        source, scale = node.operand(0), _scale(node)
-        if source.dtype == FLOAT32:
-            raise malformed("its input must be integers")
+        source = node.operand(0)
+        if source.dtype in (FLOAT32, INT64, BOOL):
+            raise malformed("its input must be integers of up to 32 bits")
+        if source.dtype == UINT16 or _needs_terms(node, self.block):
+            return levels.dequantize(node, self.axis, self.block)
+        scale = _scale(node)
         tiny = not is_normal(scale) and np.isfinite(scale).all() and (scale >= 0).all()
         if tiny and isinstance(source.value.buffer, Constant):
             return self._on_host(node, source, scale)
@@ -149,6 +164,11 @@ class ConvertLike(Foldable):
         return Convert(present(inputs)[1].dtype).fold(inputs[:1], budget)
 
 
+def _needs_terms(node: NodeContext, block: int) -> bool:
+    """Whether the scales and zero points are beyond what a tensor's description can state."""
+    return bool(block) or not (node.is_known(1) and node.is_known(2))
+
+
 def _scale(node: NodeContext) -> Array:
     scale = node.constant(1, "scale")
     assert scale is not None
@@ -198,9 +218,7 @@ def quantized(node: NodeContext, source: View, info: TensorInfo, clamp: Activati
         key, load = (floats.key, identity(info)), floats.load
         constant = Constant(info.dtype, info.shape, key, lambda: _levels(load(), info))
         return View.of(Value(constant, info), source.order)
-    name = node.name(0)
-    label = f"inputs.{name}" if name in node.tensors.stated else f"the input of {node.label}"
-    return View.of(convert.quantize(builder, floats, info, label), source.order)
+    return View.of(convert.quantize(builder, floats, info, node.blamed(0)), source.order)
 
 
 @np.errstate(all="ignore")
@@ -209,5 +227,5 @@ def _levels(reals: Array, info: TensorInfo) -> Array:
     if np.isnan(reals).any():
         raise malformed("the model quantizes a constant that holds NaN")
     steps = np.rint(reals / along_axis(info, info.scale)) + along_axis(info, info.zero_point)
-    levels: Array = np.clip(steps, *type_range(info.dtype))
-    return levels.astype(info.dtype)
+    clamped: Array = np.clip(steps, *type_range(info.dtype))
+    return clamped.astype(info.dtype)

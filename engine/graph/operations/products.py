@@ -5,18 +5,20 @@ A bias is real numbers, or int32 in the units of the sums.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.compile.terms import Term
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import broadcast
 from gemmserve.engine.graph.operations.conversions import check_stated
 from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops import conv, gemm
 from gemmserve.engine.ops.parts import pointwise
 from gemmserve.engine.tensors.dtypes import is_8_bit
@@ -76,8 +78,31 @@ class IntegerConv(Conv):
     """x and weights in 8 bits, and the [zero point] of each. It gives the sums, in int32."""
 
     def lower(self, node: NodeContext) -> View:
-        channels = -1 if self.window.channels_last else 1
-        return self._convolve(node, _raw(node, 0, channels), _raw(node, 1, axis=0), {})
+        builder, window = node.builder, self.window
+        image, weights = raw(node, 0, -1 if window.channels_last else 1), raw(node, 1, axis=0)
+        if not node.is_known(3):
+            raise unsupported("its weights' zero point must be a constant")
+        if node.is_known(2):
+            return self._convolve(node, image, weights, {})
+        if (zero_point := node.operand(2).value).info.size > 1:
+            raise malformed("its input takes one zero point")
+        # With the zero point in the padding too, it adds the same to every pixel's sums.
+        pixels = window.as_image(builder, image).buffer
+        sliding = window.sliding(image, window.plane(weights))
+        for axis in (1, 2):
+            pads = (sliding.pads[axis - 1], sliding.pads[axis + 1])
+            shapes = ((*pixels.shape[:axis], n, *pixels.shape[axis + 1 :]) for n in pads)
+            before, after = (
+                [builder.broadcast(zero_point.buffer.reshape(), shape)] if shape[axis] else []
+                for shape in shapes
+            )
+            pixels = builder.concat([*before, pixels, *after], axis)
+        patch = builder.broadcast(zero_point.buffer.reshape(), (1, *sliding.reach, pixels.shape[3]))
+        unpadded = replace(self, window=replace(window, pads=()))
+        views = (window.from_image(bare(one), image.rank, one.dtype) for one in (pixels, patch))
+        sums, excess = (unpadded._convolve(node, view, weights, {}) for view in views)
+        node.mixes_rows = True
+        return _difference(node, sums, excess)
 
 
 @dataclass(frozen=True)
@@ -128,7 +153,30 @@ class IntegerMatMul(Operation):
     """a and b in 8 bits, and the [zero point] of each. It gives the sums, in int32."""
 
     def lower(self, node: NodeContext) -> View:
-        return _multiply(node, _raw(node, 0, axis=-2), _raw(node, 1, axis=-1), {})
+        a, b = raw(node, 0, axis=-2), raw(node, 1, axis=-1)
+        # A zero point that comes from data is taken off afterwards, as a product of its own.
+        rows, columns = [a, *_zero_points(node, 0, axis=-2)], [b, *_zero_points(node, 1, axis=-1)]
+        difference = partial(_difference, node)
+        sums = ([_multiply(node, left, right, {}) for right in columns] for left in rows)
+        return reduce(difference, (reduce(difference, each) for each in sums))
+
+
+def _zero_points(node: NodeContext, index: int, axis: int) -> list[View]:
+    """Those of an operand, repeated to take its place in a product. None if they are constants."""
+    if node.is_known(index + 2):
+        return []
+    shape, given = node.operand(index).shape, node.operand(index + 2)
+    if len(shape) < 2 or given.rank > 1 or (count := given.value.info.size) not in (1, shape[axis]):
+        raise unsupported("a zero point from data must be a number or a list, for a matrix")
+    node.mixes_rows = True
+    listed, matrix = [1, 1], list(shape[-2:])
+    listed[axis] = matrix[axis] = count
+    return [View.of(bare(node.builder.broadcast(given.value.buffer.reshape(*listed), matrix)))]
+
+
+def _difference(node: NodeContext, sums: View, excess: View) -> View:
+    term = Term.of(sums.value.buffer) - Term.of(excess.value.buffer)
+    return sums.holding(bare(node.builder.compute(term, INT32, sums.value.shape)))
 
 
 def _multiply(node: NodeContext, a: View, b: View, fields: dict[str, Any]) -> View:
@@ -145,7 +193,9 @@ def _multiply(node: NodeContext, a: View, b: View, fields: dict[str, Any]) -> Vi
     right = _lift_dead_channels(left, right, fields.get("output"))
     operator = gemm.Gemm.parse({"a": left, "b": right, "transpose_b": transposed} | fields)
     lowered = operator.lower(node.builder)
-    node.mixes_rows |= not lowered.row_fields or a.rank == 1 or node.varies(1) or node.varies(2)
+    by_row = bool(lowered.row_fields) and a.rank > 1 and not node.varies(1)
+    paired = a.rank == b.rank > 2 and node.varies(0) and node.varies(1)  # as in attention
+    node.mixes_rows |= not (by_row or paired) or node.varies(2)
     output = lowered.results["output"]
     *batch, rows, columns = output.shape
     shape = (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
@@ -241,11 +291,14 @@ def is_unit(scale: Array, input_scale: Array, weight_scale: Array) -> bool:
         return np.allclose(scale.astype(np.float64), unit, rtol=1e-5, atol=_TINIEST)
 
 
-def _raw(node: NodeContext, index: int, axis: int) -> View:
-    """An operand of an integer product, with its zero point."""
-    operand, zero_point = node.operand(index), node.constant(index + 2, "zero point")
-    if operand.dtype == FLOAT32 or not (zero_point is None or zero_point.dtype == operand.dtype):
+def raw(node: NodeContext, index: int, axis: int) -> View:
+    """An operand of an integer product, with its zero point unless that comes from data."""
+    operand = node.operand(index)
+    if not is_8_bit(operand.dtype) or (
+        node.has(index + 2) and node.operand(index + 2).dtype != operand.dtype
+    ):
         raise malformed("each operand must be 8-bit, with a zero point of its own type")
+    zero_point = node.constant(index + 2, "zero point") if node.is_known(index + 2) else None
     listed = zero_point is not None and zero_point.size > 1
     node.mixes_rows |= listed and index == 0
     info = TensorInfo(operand.shape, operand.dtype, None, zero_point, axis if listed else None)

@@ -56,7 +56,7 @@ def _chain(quantize: Node, writers: dict[str, Node]) -> list[Node]:
 
 
 def _is_plain_8_bit(node: Node, graph: Graph) -> bool:
-    if not isinstance(node.operation, Quantize):
+    if not isinstance(node.operation, Quantize) or node.operation.block:
         return False
     parameters = [graph.constants.get(name) for name in node.inputs[1:] if name]
     if not all(parameter and parameter.size == 1 for parameter in parameters):

@@ -16,17 +16,17 @@ from gemmserve.engine.importers.onnx.operators import OPERATORS
 from gemmserve.engine.importers.onnx.protobuf import parse
 from gemmserve.engine.importers.onnx.tensors import element_type, is_external, read_array, read_name
 from gemmserve.engine.store.record import ALONE
-from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS
+from gemmserve.engine.tensors.dtypes import EDGE_TYPES
 from gemmserve.engine.tensors.safetensors import raw_bytes
 from gemmserve.engine.tensors.tensor import MAX_RANK
-from gemmserve.kernels.buffers import Constant, DType
+from gemmserve.kernels.buffers import FLOAT32, Constant, DType
 
 OPSETS = range(9, onnx.defs.onnx_opset_version() + 1)
 MAX_NODES, MAX_NAMES = 10_000, 100_000
 
 _TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*DTYPES, *HELD_AS)
-}
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in EDGE_TYPES
+} | {onnx.TensorProto.BFLOAT16: FLOAT32}  # which NumPy lacks
 
 
 def read(members: Mapping[str, Constant]) -> Graph:
@@ -96,7 +96,7 @@ def _spec(value: onnx.ValueInfoProto) -> TensorSpec | None:
 def _input(value: onnx.ValueInfoProto) -> TensorSpec:
     spec, subject = _spec(value), f"the model's input {quoted(value.name)}"
     if spec is None or not value.type.tensor_type.HasField("shape"):
-        types = ", ".join(map(str, _TYPES.values()))
+        types = ", ".join(map(str, EDGE_TYPES))
         raise unsupported(f"{subject} needs a shape, and one of {types}")
     if len(spec.shape) > MAX_RANK or not 0 < abs(math.prod(spec.shape)) < 2**31:
         raise unsupported(

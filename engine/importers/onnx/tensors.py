@@ -9,7 +9,9 @@ import onnx
 
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
 from gemmserve.engine.tensors.tensor import MAX_RANK
-from gemmserve.kernels.buffers import Array, DType
+from gemmserve.kernels.buffers import FLOAT32, Array, DType
+
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 def read_name(name: object, optional: bool = False) -> str:
@@ -21,9 +23,9 @@ def read_name(name: object, optional: bool = False) -> str:
 
 
 def element_type(code: int) -> DType:
-    """The NumPy type for one of ONNX's numbers."""
+    """The NumPy type for one of ONNX's numbers. Floats of 16 bits are taken for float32."""
     try:
-        return onnx.helper.tensor_dtype_to_np_dtype(code)
+        return FLOAT32 if code in _HALVES else onnx.helper.tensor_dtype_to_np_dtype(code)
     except KeyError:
         raise malformed(f"{code} is not an element type") from None
 
@@ -34,6 +36,12 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 
 def read_array(tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
     """`raw` stands for its `raw_data`. The array is a view of that, where the type allows."""
+    array = _as_stored(tensor, raw)
+    with np.errstate(invalid="ignore"):
+        return array.astype(FLOAT32) if tensor.data_type in _HALVES else array
+
+
+def _as_stored(tensor: onnx.TensorProto, raw: memoryview | None) -> Array:
     subject = f"the model's tensor {quoted(read_name(tensor.name, optional=True))}"
     if is_external(tensor):
         raise unsupported(

@@ -68,6 +68,8 @@ class Quantization(Options):
         check_size(shape)
         if self.dtype is None and dtype is None:
             raise invalid(f"{field}.dtype", "is missing; use uint8, int8 or int16", "missing_field")
+        if str(type_name(self.dtype) or self.dtype).strip().lower() in ("uint16", "u16"):
+            raise invalid(f"{field}.dtype", "is uint16, which only models give; use int16 or int32")
         try:
             chosen: Any = dtype if self.dtype is None else self.dtype
             return TensorInfo(shape, chosen, self.scale, self.zero_point, self.axis)

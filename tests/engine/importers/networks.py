@@ -75,6 +75,7 @@ class Net:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(name, 1) for name in {n.domain for n in self.nodes} - {""}]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
     def bytes(self, output=None, dtype=np.float32):

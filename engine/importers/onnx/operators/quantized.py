@@ -6,32 +6,44 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gemmserve.engine.graph.graph import fresh_name
+from onnx import TensorProto
+
+from gemmserve.engine.graph.graph import Graph, fresh_name
+from gemmserve.engine.graph.operations import dynamic, levels
+from gemmserve.engine.graph.operations.arithmetic import Add
 from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
+from gemmserve.engine.graph.operations.products import MatMul
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 from gemmserve.engine.importers.onnx.operators import elementwise, layers, movement
 from gemmserve.engine.importers.onnx.tensors import element_type
+from gemmserve.kernels.buffers import INT8
 
 OPERATORS = Declarations()
 
+_FLOATS = (0, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # 0 is the default
 _PLAIN = layers.OPERATORS | elementwise.OPERATORS | movement.OPERATORS
 
 
-# `saturate` is only about types that are refused. The others' 1 is float32.
+OPERATORS.section(
+    "Quantizing", "To 8 or 16 bits, by tensor, axis or block. Weights may have 2 or 4"
+)
+
+
+# `saturate` is only about types that are refused.
 @OPERATORS.declare(
     "QuantizeLinear",
     "com.microsoft.QuantizeLinear",
     inputs=(2, 3),
     axis=1,
-    block_size=[0],
+    block_size=0,
     output_dtype=0,
-    precision=[0, 1],
+    precision=list(_FLOATS),
     saturate=[1, 0],
 )
 def quantize_linear(node: OnnxNode) -> None:
     dtype = element_type(node["output_dtype"]) if node["output_dtype"] else None
-    node.becomes(Quantize(node["axis"], dtype))
+    node.becomes(Quantize(node["axis"], dtype, node["block_size"]))
 
 
 @OPERATORS.declare(
@@ -39,11 +51,78 @@ def quantize_linear(node: OnnxNode) -> None:
     "com.microsoft.DequantizeLinear",
     inputs=(2, 3),
     axis=1,
-    block_size=[0],
-    output_dtype=[0, 1],
+    block_size=0,
+    output_dtype=list(_FLOATS),
 )
 def dequantize_linear(node: OnnxNode) -> None:
-    node.becomes(Dequantize(node["axis"]))
+    inputs = (_widened(node.graph, name) for name in node.inputs)
+    node.becomes(Dequantize(node["axis"], node["block_size"]), *inputs)
+
+
+def _widened(graph: Graph, name: str) -> str:
+    """Initializers of 2 or 4 bits as int8. A QuantizeLinear needs their own type, to refuse it."""
+    narrow, wide = graph.constants.get(name), f"{name}\n"
+    if narrow is None or narrow.dtype.name not in ("int2", "uint2", "int4", "uint4"):
+        return name
+    if wide not in graph.constants:
+        graph.constant(narrow.load().astype(INT8), wide)
+    return wide
+
+
+OPERATORS.section(
+    "Dynamic quantization", "[Each request has its own scales](models.md#quantized-files)"
+)
+
+
+@OPERATORS.declare("DynamicQuantizeLinear", outputs=3)
+def dynamic_quantize_linear(node: OnnxNode) -> None:
+    outputs = (*node.outputs, fresh_name(), fresh_name())[:3]
+    replace(node, outputs=outputs).becomes(dynamic.DynamicQuantize())
+
+
+@OPERATORS.declare("com.microsoft.MatMulIntegerToFloat", inputs=(4, 7))
+def matmul_integer_to_float(node: OnnxNode) -> None:
+    operands = map(node.input, (0, 1, 4, 5, 2, 3))
+    with_bias(node, node.add(dynamic.ScaledMatMul(), *operands), node.input(6))
+
+
+@OPERATORS.declare("com.microsoft.DynamicQuantizeMatMul", inputs=(3, 5))
+def dynamic_quantize_matmul(node: OnnxNode) -> None:
+    with_bias(node, dynamic_product(node, *map(node.input, range(4))), node.input(4))
+
+
+def dynamic_product(node: OnnxNode, x: str, b: str, b_scale: str, b_zero_point: str) -> str:
+    a, a_scale, a_zero_point = outputs = fresh_name(), fresh_name(), fresh_name()
+    replace(node, outputs=outputs).becomes(dynamic.DynamicQuantize(), x)
+    return node.add(dynamic.ScaledMatMul(), a, b, a_zero_point, b_zero_point, a_scale, b_scale)
+
+
+OPERATORS.section("Packed weights", "Of 2, 4 or 8 bits. They are multiplied as float32")
+
+
+# `accuracy_level` is the least precision that the file allows, and float32 is the most.
+@OPERATORS.declare(
+    "com.microsoft.MatMulNBits",
+    inputs=(3, 6),
+    K=int,
+    N=int,
+    bits=[4, 2, 8],
+    block_size=int,
+    accuracy_level=[0, 1, 2, 3, 4],
+)
+def matmul_n_bits(node: OnnxNode) -> None:
+    if node.input(4):
+        raise unsupported("it has g_idx; quantize the model without reordering")
+    unpack = levels.UnpackWeights(node["K"], node["N"], node["bits"], node["block_size"])
+    weights = node.add(unpack, *node.inputs[1:4])
+    with_bias(node, node.add(MatMul(), node.inputs[0], weights), node.input(5))
+
+
+def with_bias(node: OnnxNode, product: str, bias: str) -> None:
+    node.becomes(Add(), *filter(None, (product, bias)))
+
+
+OPERATORS.section("QOperator", "Each gives the bytes of the QDQ pattern that it stands for")
 
 
 @OPERATORS.declare(

@@ -24,22 +24,21 @@ MODULES = {
 PARAMETERS = {
     **dict.fromkeys(("ConstantOfShape", "Range"), range(3)),
     **dict.fromkeys(
-        "BatchNormalization CumSum Dropout Expand Pad Reshape Resize Slice Split Squeeze Tile TopK "
-        "Trilu Unsqueeze Upsample QuantizeLinear DequantizeLinear".split(),
+        ["BatchNormalization", "CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"],
         range(1, 5),
     ),
     **{op: (1,) for op in OPERATORS if op.startswith("Reduce")},
-    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (2, 3)),
+    "ConvInteger": (3,),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (1, 2, 4, 5, 6, 7)),
 }
-TYPES = ("float32", "uint8", "int8", "int16", "int32", "int64", "bool")
+TYPES = ("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "bool")
+HALVES = {"float16": 2**-10, "bfloat16": 2**-7}  # each with its precision
 
 # Of a listed operator, with listed types and nothing empty, only these may be refused.
 EXCUSES = {
     "windows of three dimensions": r"_(maxpool|averagepool|convtranspose)_3d",
     "the indices of a pool, or a mask of Dropout": r"maxpool_with_argmax|dropout.*mask",
     "training": r"training",
-    "scales by blocks": r"blocked",
 }
 
 
@@ -65,7 +64,7 @@ def excuse(case):
         return "other operators"
     if not all(isinstance(one, np.ndarray | np.generic) for one in tensors):
         return "other types"
-    if any(one.dtype.name not in TYPES for one in tensors):
+    if any(one.dtype.name not in (*TYPES, *HALVES) for one in tensors):
         return "other types"
     inputs, outputs = case.data_sets[0]
     if not all(as_array(one).size for one in (*fed(case, inputs).values(), *outputs)):
@@ -110,9 +109,12 @@ def outcome(engine, case, constant=False):
         assert error.code in ("unsupported", "invalid"), f"{case.name}: {error}"
         return str(error)
     for result, wanted in zip(results.values(), map(as_array, outputs), strict=True):
+        # The cases round at every turn in 16 bits, and we only at the end, if at all.
+        rtol = 4 * HALVES.get(wanted.dtype.name, 0) or case.rtol
+        wanted = wanted.astype(np.float32) if wanted.dtype.name == "bfloat16" else wanted
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), case.name
         if wanted.dtype.kind == "f":
-            assert_allclose(result.data, wanted, case.rtol, case.atol, err_msg=case.name)
+            assert_allclose(result.data, wanted, rtol, case.atol, err_msg=case.name)
         else:
             assert_array_equal(result.data, wanted, case.name)
     return None

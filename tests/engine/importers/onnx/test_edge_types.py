@@ -1,9 +1,9 @@
-"""int64 and bool, which devices hold as int32 and uint8."""
+"""int64, bool, uint16 and floats of 16 bits, which devices hold as other types."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from gemmserve import GemmserveError, TensorInfo
 from tests.engine.importers.networks import Net, onnx_runtime, refusal, run
@@ -108,3 +108,32 @@ def test_shapes_and_their_masks_can_be_computed_and_asked_for(engine):
 def test_a_model_whose_numbers_could_pass_int32_is_refused(engine, build):
     build(net := Net((3,), np.int64))
     assert "int64" in refusal(engine, net, "unsupported")
+
+
+@pytest.mark.parametrize("value", [-1, 65536])
+def test_uint16_must_fit(api, value):
+    net = Net(("batch", 2), np.uint16, opset=21)
+    net.DequantizeLinear("x", np.float32(0.5), np.uint16(40000))
+    assert run(api, net.bytes(), [[0, 65535]]).tolist() == [[-20000, 12767.5]]
+    with pytest.raises(GemmserveError, match="uint16") as caught:
+        run(api, net.bytes(), [[0, value]])
+    assert caught.value.field == "inputs.x"
+
+
+@pytest.mark.parametrize("kind", ["FLOAT16", "BFLOAT16"])
+def test_floats_of_16_bits_are_computed_in_float32(api, kind):
+    dtype = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, kind))
+    net, x = Net(("batch", 3), dtype), np.array([[1, 0.3, 16384]], dtype)
+    large = np.array(60000, dtype)  # a sum with it would round in 16 bits, or overflow
+    net.Mul(net.Sub(net.Add("x", large), large), np.array(4, dtype))
+    expected = (x.astype(np.float32) + np.float32(large) - np.float32(large)) * 4
+    with np.errstate(over="ignore"):
+        expected = expected.astype(np.float16 if kind == "FLOAT16" else np.float32)
+    assert_array_equal(run(api, net.bytes(dtype=dtype), x), expected, strict=True)
+    assert api.models.describe("model").outputs["y"].dtype == expected.dtype
+
+
+def test_operators_give_no_uint16(engine):
+    with pytest.raises(GemmserveError, match="int16") as caught:
+        engine.requantize(np.float32([1]), output={"dtype": "uint16", "scale": 1})
+    assert caught.value.field == "output.dtype"

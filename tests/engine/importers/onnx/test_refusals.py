@@ -40,8 +40,8 @@ def test_all_unsupported_nodes_are_listed_at_once(engine):
 def test_nodes_behind_a_refused_one_are_listed_too(engine):
     net, x = Net(opset=21), "x"
     for _ in range(2):
-        x = net.QuantizeLinear(net.Relu(x), np.float32(1), np.uint16(0))
-        x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.uint16(0)), [0, 0, -20, -20] * 2)
+        x = net.QuantizeLinear(net.Relu(x), np.float32(1), np.int32(0))
+        x = net.Pad(net.DequantizeLinear(x, np.float32(1), np.int32(0)), [0, 0, -20, -20] * 2)
     x = net.Tile(net.conv(x, 3, 4), net.Cast(net.ReduceMean("x"), to=onnx.TensorProto.INT64))
     net.Reshape(x, net.Cast(net.Shape(x), to=onnx.TensorProto.INT64))
     message = refusal(engine, net)

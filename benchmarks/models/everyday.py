@@ -1,0 +1,98 @@
+"""Times everyday models on one thread, each beside the peer for its format."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import saved
+from benchmarks.harness.timing import time_interleaved
+from benchmarks.models import zoo
+from benchmarks.models.case import Case
+from benchmarks.peers.libraries import set_up
+from benchmarks.peers.whole_models import onnx_session
+from gemmserve import Engine, TensorInfo
+from gemmserve.kernels.cpu.backend import CpuExecutable
+from gemmserve.kernels.steps import Conv, Step
+
+_PROFILED_RUNS = 3
+_LEAST_SHARE = 0.01  # that is shown
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models.everyday")
+    parser.description = __doc__
+    zoo.add_arguments(parser)
+    add = parser.add_argument
+    add("--rounds", type=int, default=3, help="turns for each contender")
+    add("--profile", choices=("kernels", "shapes"), help="show shares of the time, summed by these")
+    add("--json", type=Path, metavar="FILE", help="save every figure")
+    parser.set_defaults(isa=None, threads=1)
+    return parser.parse_args()
+
+
+def onnx_cases(options: argparse.Namespace) -> Iterator[Case]:
+    for name in zoo.chosen(options):
+        path, feed = zoo.prepare(name, options.folder), zoo.sample(name, options.folder)
+        session = onnx_session(path, threads=1, precise=True)
+        yield Case(name, path, feed, "ort", partial(session.run, None, feed))
+
+
+def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
+    with Engine(threads=1, devices="cpu") as engine:
+        engine.models.put("model", case.path)
+        calls = {"ours": partial(engine.infer, "model", case.feed), case.peer: case.run_peer}
+        seconds = time_interleaved(calls, options.rounds, threads=1)
+        ours, theirs = (1000 * each for each in seconds.values())
+        print(f"{case.name:<40} {ours:8.2f} ms  {case.peer} {theirs:8.2f} ms  {theirs / ours:.2f}×")
+        if options.profile:
+            show_shares(engine, case, by_shape=options.profile == "shapes")
+    return {"model": case.name, "ms": ours, "peer": case.peer, "peer_ms": theirs}
+
+
+def show_shares(engine: Engine, case: Case, by_shape: bool) -> None:
+    inputs = {name: TensorInfo(array.shape, array.dtype) for name, array in case.feed.items()}
+    plan = engine.configure("infer", model="model", inputs=inputs)._plan
+    executable = engine._core.manager.devices[0].configure(plan).executable
+    assert isinstance(executable, CpuExecutable)
+    arrays = plan.feed([case.feed[name] for name in sorted(case.feed)])
+    seconds = np.min([executable.profile(arrays) for _ in range(_PROFILED_RUNS)], axis=0)
+    times, counts, operations = dict[str, float](), Counter[str](), Counter[str]()
+    for step, kernel, taken in zip(plan.program.steps, executable.kernels, seconds, strict=True):
+        kind = f"{kernel} {_shapes(step)}" if by_shape else kernel
+        times[kind] = times.get(kind, 0) + taken
+        counts[kind] += 1
+        operations[kind] += step.operations
+    for kind in sorted(times, key=lambda kind: -times[kind]):
+        if (share := times[kind] / seconds.sum()) >= _LEAST_SHARE:
+            rate = operations[kind] / times[kind] / 1e9
+            print(f"  {share:4.0%} {times[kind] * 1e3:7.2f} ms {rate:6.1f} GOP/s", end=" ")
+            print(f"{counts[kind]:3} × {kind}")
+
+
+def _shapes(step: Step) -> str:
+    buffers = (*step.reads[: 1 if isinstance(step, Conv) else 2], step.output)
+    *reads, output = (f"{one.dtype.str[1:]}{list(one.shape)}".replace(" ", "") for one in buffers)
+    window = "{}×{} ".format(*step.window.size) if isinstance(step, Conv) else ""
+    return f"{window}{' '.join(reads)} → {output}"
+
+
+def main() -> None:
+    options = parse()
+    setup = set_up(options, "threads")
+    records = [measure(case, options) for case in onnx_cases(options)]
+    ratios = [record["peer_ms"] / record["ms"] for record in records]
+    print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×")
+    if options.json:
+        saved.write(options.json, setup, records)
+
+
+if __name__ == "__main__":
+    main()
