@@ -18,9 +18,8 @@ from gemmserve.engine.errors import GemmserveError, shorten, too_late
 from gemmserve.service.http.errors import INVALID, STATUS, explain
 from gemmserve.service.http.guard import Guard
 from gemmserve.service.logs import RequestIds
-from gemmserve.service.pipeline.call import Call, overloaded
+from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
-from gemmserve.service.settings import ServerSettings
 
 Context = Any  # a grpc.aio.ServicerContext
 Handler = Callable[[Call, Context], Awaitable[bytes]]
@@ -39,7 +38,6 @@ _CODES = {
     504: StatusCode.DEADLINE_EXCEEDED,
 }
 _LONGEST_DETAILS = 600  # characters, which fit a client's 8 KiB of metadata even when escaped
-_LEAST_AT_ONCE = 16
 _FAMILIES = {"0.0.0.0": "ipv4:", "::": "ipv6:"}  # gRPC listens on both for either
 
 
@@ -120,36 +118,6 @@ class Calls:
         if code == StatusCode.UNAVAILABLE:
             trailers.append(("grpc-retry-pushback-ms", str(self._pipeline.retry_after() * 1000)))
         await context.abort(code, shorten(str(error), _LONGEST_DETAILS), tuple(trailers))
-
-
-class Receiver:
-    """gRPC tells a message's size only when all of it is in memory, so few are received at once.
-
-    Flow control holds the others back.
-    """
-
-    def __init__(self, settings: ServerSettings) -> None:
-        at_once = max(settings.max_in_flight_size // settings.max_request_size, _LEAST_AT_ONCE)
-        self._turns = asyncio.Semaphore(at_once)
-        self._room = at_once + settings.max_queue
-        self._stall = settings.stall_timeout
-
-    async def receive(self, call: Call, context: Context) -> bytes:
-        if not self._room:
-            raise overloaded()
-        self._room -= 1
-        try:
-            async with self._turns, asyncio.timeout(self._stall):
-                data = await context.read()
-        except TimeoutError:
-            message = f"the message took over {self._stall:g} s; retry, or raise --stall-timeout"
-            raise GemmserveError(message, "timeout") from None
-        finally:
-            self._room += 1
-        if not isinstance(data, bytes):
-            raise GemmserveError("the request has no message", "unreadable")
-        call.reserve(len(data))
-        return data
 
 
 def _metadata(context: Context, name: str) -> bytes:

@@ -9,8 +9,9 @@ from typing import Any
 import grpc
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.grpc.calls import OPEN, Calls, Context, Receiver
+from gemmserve.service.grpc.calls import OPEN, Calls, Context
 from gemmserve.service.grpc.messages import INFERENCE, parse, serialize
+from gemmserve.service.grpc.receiver import Receiver
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 

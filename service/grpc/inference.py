@@ -14,8 +14,9 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError, too_large
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.grpc import tensors
-from gemmserve.service.grpc.calls import ANY_KEY, OPEN, RUN, Calls, Context, Receiver
+from gemmserve.service.grpc.calls import ANY_KEY, OPEN, RUN, Calls, Context
 from gemmserve.service.grpc.messages import parse, serialize
+from gemmserve.service.grpc.receiver import Receiver
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.inference_models import SERVER, configuration, metadata
 from gemmserve.service.pipeline.inference_requests import InferenceRequests
