@@ -32,8 +32,8 @@ _COMMANDS = (
 for command in _COMMANDS:
     app.command()(command)
 app.command("list")(stored.list_stored)
-for command in stored.describe, stored.history, stored.rollback, stored.remove:
-    app.command()(command)
+for upkeep in stored.describe, stored.history, stored.rollback, stored.remove:
+    app.command()(upkeep)
 
 
 def _print_version(asked: bool) -> None:

@@ -163,7 +163,9 @@ def test_the_page_on_triton(local, tmp_path, monkeypatch, capsys):
     model.graph.output[0].name = model.graph.node[-1].output[0] = "logits"
     np.save("images.npy", net.normal(2, 3, 224, 224))
     code = "".join(snippets("docs/triton.md", "python"))
-    with serving(tmp_path / "store") as served:
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
+    with serving(tmp_path / "store", grpc_port=0) as served:
         served.client.models.put("resnet", model.SerializeToString())
-        exec(code.replace("localhost:8000", served.url.removeprefix("http://")), {})
+        served.client.models.put("all-MiniLM-L6-v2", local.models.get("embedder"))
+        exec(code.replace("localhost:50051", served.grpc), {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)

@@ -1,5 +1,6 @@
 """Keys, TLS, limits, deadlines, health and draining over gRPC."""
 
+import asyncio
 import logging
 import queue
 import signal
@@ -18,6 +19,8 @@ from tritonclient.grpc import service_pb2
 from gemmserve import GemmserveError
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.grpc.calls import OPEN, Calls
+from gemmserve.service.grpc.receiver import Receiver
+from gemmserve.service.settings import ServerSettings
 from tests.engine.faults import ScriptedDevice
 from tests.service.grpc.common import RELU, X, refusal, request, stub_for
 from tests.serving import RATES, server_process, serving, wait_until
@@ -147,6 +150,34 @@ def test_the_requests_of_a_stream_share_a_batch(tmp_path):
         script.gate.set()
         assert [one.infer_response.raw_output_contents for one in answers] == [ANSWER] * 3
         assert first.result().raw_output_contents == ANSWER and len(script.runs) == 2
+
+
+def test_requests_that_are_read_together_go_on_together_but_not_with_a_slow_one(monkeypatch):
+    longest = "gemmserve.service.grpc.receiver._LONGEST_GATHERING"
+
+    async def scenario():
+        receiver, order = Receiver(ServerSettings()), []
+
+        async def receive(name, turns):
+            async def read():
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                if name == "slow":
+                    await asyncio.wait(others)
+                order.append(f"{name} read")
+                return b""
+
+            await receiver.receive(SimpleNamespace(reserve=int), SimpleNamespace(read=read))
+            order.append(name)
+
+        monkeypatch.setattr(longest, 30)
+        await asyncio.gather(receive("a", 1), receive("b", 8))
+        assert order[:2] == ["a read", "b read"]
+        monkeypatch.setattr(longest, 0.001)
+        others = [asyncio.create_task(receive("c", 1))]
+        await asyncio.wait_for(receive("slow", 0), 30)
+
+    asyncio.run(scenario())
 
 
 def test_few_messages_are_received_at_once_and_none_for_long(tmp_path):
