@@ -222,9 +222,10 @@ def run(engine, model, x, **options):
 
 def refusal(engine, model, code=None):
     """The message with which an upload is refused."""
+    if "refused" in engine.models.list():  # a test that failed has left it
+        engine.models.delete("refused")
     with pytest.raises(GemmserveError) as caught:
         engine.models.put("refused", model if isinstance(model, bytes) else model.bytes())
-        engine.models.delete("refused")  # so that only this test fails
     assert caught.value.code in ([code] if code else CLIENT_ERRORS)
     assert "refused" not in engine.models.list()
     return str(caught.value)

@@ -10,10 +10,12 @@ from typing import Any
 from gemmserve.engine.graph.graph import fresh_name
 from gemmserve.engine.graph.operation import Operation
 from gemmserve.engine.graph.operations import elementwise, norms, pools, products, reductions
+from gemmserve.engine.graph.operations.deconvolution import ConvTranspose
+from gemmserve.engine.graph.operations.einsum import Einsum
 from gemmserve.engine.graph.operations.reductions import Reduce
 from gemmserve.engine.graph.operations.windows import Same, WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.importers.onnx.nodes import FLAG, Declarations, OnnxNode
+from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 
 OPERATORS = Declarations()
 
@@ -45,13 +47,24 @@ def _pool_window(node: OnnxNode) -> WindowSpec:
 
 
 OPERATORS.section(
-    "Products", "Windows of one or two dimensions. In integers if both operands are 8-bit"
+    "Products", "Windows of one or two dimensions. In integers if both operands are 8-bit. "
+    "`Einsum` takes one operand or two, and no diagonal"
 )
 
 
 @OPERATORS.declare("Conv", inputs=(2, 3), group=1, **WINDOW)
 def conv(node: OnnxNode) -> None:
     node.becomes(products.Conv(_window(node), node["group"]))
+
+
+@OPERATORS.declare(
+    "ConvTranspose", inputs=(2, 3), group=1, output_padding=(), output_shape=(), **WINDOW
+)
+def conv_transpose(node: OnnxNode) -> None:
+    window, plane = _window(node), node["output_shape"]
+    if plane and not isinstance(window.pads, Same):  # it overrides any pads
+        window = replace(window, pads=Same.BEFORE)
+    node.becomes(ConvTranspose(window, node["group"], node["output_padding"], plane))
 
 
 @OPERATORS.declare("ConvInteger", inputs=(2, 4), group=1, **WINDOW)
@@ -63,6 +76,13 @@ def conv_integer(node: OnnxNode) -> None:
 def gemm(node: OnnxNode) -> None:
     transposed = bool(node["transA"]), bool(node["transB"])
     node.becomes(products.Dense(node["alpha"], node["beta"], *transposed))
+
+
+@OPERATORS.declare("Einsum", inputs=(1, MANY), equation=str)
+def einsum(node: OnnxNode) -> None:
+    if len(node.inputs) > 2:
+        raise unsupported("it may have at most two operands")
+    node.becomes(Einsum(node["equation"]))
 
 
 OPERATORS.same_as("MatMul", products.MatMul(), inputs=2)

@@ -9,6 +9,7 @@ import numpy as np
 from gemmserve.engine.graph.operations import gathers, movement, parts, shapes
 from gemmserve.engine.graph.operations.reductions import Reduce
 from gemmserve.engine.graph.operations.resizing import Coordinates, Resize
+from gemmserve.engine.graph.operations.sampling import GridSample
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 
@@ -180,3 +181,16 @@ def resize(node: OnnxNode) -> None:
 def upsample(node: OnnxNode) -> None:
     operation = Resize(node["mode"], "asymmetric", "by_scale")
     node.becomes(operation, node.inputs[0], None, node.input(1))
+
+
+# Before opset 20, the modes were called bilinear and bicubic.
+@OPERATORS.declare(
+    "GridSample",
+    inputs=2,
+    mode=["linear", "nearest", "cubic", "bilinear", "bicubic"],
+    padding_mode=["zeros", "border", "reflection"],
+    align_corners=FLAG,
+)
+def grid_sample(node: OnnxNode) -> None:
+    mode = node["mode"].removeprefix("bi")
+    node.becomes(GridSample(mode, node["padding_mode"], bool(node["align_corners"])))
