@@ -1,0 +1,143 @@
+"""Values that have no right answer fail their request, and hard ones get the right one."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto
+
+from gemmserve import GemmserveError
+from gemmserve.engine.graph.budget import FoldBudget
+from gemmserve.engine.graph.operations.definitions import DEFINITIONS
+from gemmserve.engine.graph.operations.formulas import Formula
+from gemmserve.engine.importers.onnx.nodes import OUT_OF_SCOPE
+from gemmserve.engine.importers.onnx.operators import OPERATORS
+from tests.engine.importers.networks import Net, onnx_runtime, refusal, run
+
+LEAST, MOST = -(2**31), 2**31 - 1
+TABLE = np.arange(12).reshape(3, 4)
+
+# Each has a row of int64 that it takes, one that it must refuse, and a word of the complaint.
+EDGES = {
+    "Add": (lambda net: net.Add("x", [5]), [MOST - 5, LEAST], [MOST - 4, 0], "int32"),
+    "Sub": (lambda net: net.Sub([-5], "x"), [MOST - 4, -9], [MOST - 3, 0], "int32"),
+    "Mul": (lambda net: net.Mul("x", "x"), [46340, -46340], [65536, 0], "int32"),
+    "Neg": (lambda net: net.Neg("x"), [MOST, LEAST + 1], [LEAST, 0], "int32"),
+    "Abs": (lambda net: net.Abs("x"), [MOST, LEAST + 1], [LEAST, 0], "int32"),
+    "Div": (lambda net: net.Div([LEAST], "x"), [1, -7], [1, -1], "divide"),
+    "Div by 0": (lambda net: net.Div([7], "x"), [2, -2], [1, 0], "divide"),
+    "Mod": (lambda net: net.Mod([7], "x"), [3, -3], [1, 0], "divide"),
+    "Pow": (lambda net: net.Pow([-2], "x"), [31, 0], [32, 1], "power"),
+    "Pow of 1": (lambda net: net.Pow("x", [1001]), [-1, 1], [2, 0], "power"),
+    "ReduceSum": (lambda net: net.ReduceSum("x", [1]), [2**29, -5], [MOST, 1], "int32"),
+    "ReduceProd": (lambda net: net.ReduceProd("x", [1]), [2**15, -9], [2**16, 2**16], "int32"),
+    "CumSum": (lambda net: net.CumSum("x", np.int64(1)), [2**29, -5], [LEAST, -1], "int32"),
+    "Cast": (
+        lambda net: net.Cast(net.Cast("x", to=TensorProto.FLOAT), to=TensorProto.INT64),
+        *([LEAST, MOST - 127], [0, MOST], "int32"),
+    ),
+    "Gather": (lambda net: net.Gather(TABLE, "x"), [2, -3], [0, 3], "index"),
+    "Gather before": (lambda net: net.Gather(TABLE, "x"), [0, -1], [-4, 0], "index"),
+    "GatherElements": (lambda net: net.GatherElements(TABLE, "x"), [2, -3], [3, 0], "index"),
+    "GatherND": (lambda net: net.GatherND(TABLE, "x"), [-3, 3], [0, 4], "index"),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_an_int64_is_right_or_fails_the_request(engine, name):
+    build, good, bad, word = EDGES[name]
+    build(net := Net(("batch", 2), np.int64, opset=18))
+    model, x = net.bytes(dtype=np.int64), np.int64([good])
+    assert_array_equal(run(engine, model, x), onnx_runtime(model, {"x": x})[0], strict=True)
+    with pytest.raises(GemmserveError, match=word) as caught:
+        engine.infer("model", {"x": np.int64([good, bad, good])})
+    field = "inputs.x" if word == "index" else "inputs"
+    assert (caught.value.code, caught.value.field) == ("invalid", field)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+def test_narrow_integers_wrap(engine, dtype):
+    net = Net((4,), dtype)
+    net.Sub(net.Mul(net.Add("x", "x"), "x"), dtype([100]))
+    x = np.int32([1, 100, 127, -300]).astype(dtype)
+    assert_array_equal(run(engine, net.bytes(dtype=dtype), x), (x + x) * x - dtype(100))
+
+
+def test_sines_are_close_up_to_their_limit(engine):
+    net = Net((2, 4000))
+    net.Concat(net.Sin("x"), net.Cos("x"), axis=0)
+    x = net.random.uniform(-1, 1, (2, 4000)).astype(np.float32) * np.float32([[7], [2**20]])
+    exact = np.concatenate([f(x.astype(np.float64)) for f in (np.sin, np.cos)])
+    assert_allclose(run(engine, net.bytes(), x), exact, rtol=0, atol=1.2e-7)
+    with pytest.raises(GemmserveError, match="sine"):
+        engine.infer("model", {"x": x * 2})
+
+
+SPECIAL = np.float32([0, -0.0, 1, -1, 0.1, -2.5, 3, 1e-41, -7e5, 3e-7, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("op", "Add Sub Mul Div Mod Min Max Pow Less Equal PRelu".split())
+def test_constants_fold_to_the_bytes_that_a_device_gives(engine, op):
+    net = Net((len(SPECIAL), 1))
+    other = np.delete(SPECIAL, 7) if op == "Mod" else SPECIAL  # its quotients would overflow
+    both = [getattr(net, op)(first, other) for first in ("x", SPECIAL[:, None])]
+    net.Concat(*(net.Cast(one, to=TensorProto.FLOAT) for one in both), axis=0)
+    computed, folded = np.split(run(engine, net.bytes(), SPECIAL[:, None]).view(np.int32), 2)
+    assert_array_equal(computed, folded)
+
+
+@pytest.mark.parametrize("name", ["negate", "abs", "floor", "ceil", "round", "sqrt", "reciprocal"])
+def test_a_formula_and_its_twin_for_constants_agree(monkeypatch, name):
+    def folded():
+        return Formula(name).evaluate([SPECIAL], FoldBudget(1 << 20))[0]
+
+    by_twin = folded()
+    monkeypatch.setitem(DEFINITIONS, name, type(DEFINITIONS[name])(DEFINITIONS[name].floats))
+    assert folded().tobytes() == by_twin.tobytes()
+
+
+def test_float_remainders_are_exact(engine):
+    net = Net((2, 2000))
+    net.Mod(net.Gather("x", np.int64(0)), net.Gather("x", np.int64(1)), fmod=1)
+    x = np.float32(net.normal(2, 2000) * 2.0 ** net.random.integers(-55, 55, (2, 2000)))
+    assert_array_equal(run(engine, net.bytes(), x), np.fmod(*x))
+
+
+def test_floats_beyond_an_integer_type_are_cast_alike_as_data_and_as_constants(engine):
+    x = np.float32([np.nan, np.inf, -1e20, 300.7, -0.9, -129.5])
+    for dtype, expected in (
+        (np.int32, [0, MOST, LEAST, 300, 0, -129]),
+        (np.uint8, [0, 255, 0, 44, 0, 127]),
+    ):
+        net = Net(x.shape)
+        net.Concat(*(net.CastLike(one, dtype(0)) for one in ("x", x)), axis=0)
+        assert run(engine, net.bytes(dtype=dtype), x).tolist() == expected * 2
+
+
+def test_large_constants_that_depend_on_a_length_are_left_to_the_device(engine):
+    net = Net((1, "length"))
+    length, zero, one = net.Gather(net.Shape("x"), np.int64(1)), np.int64(0), np.int64(1)
+    places = net.Range(zero, length, one)
+    causal = net.Where(net.Less(net.Unsqueeze(places, [1]), places), np.float32(0), np.float32(1))
+    net.MatMul("x", causal)
+    x = np.ones((1, 700), np.float32)
+    assert_array_equal(run(engine, net.bytes(), x)[0], np.arange(700, 0, -1))
+
+
+@pytest.mark.parametrize(("compared", "batched"), [(-1, True), (0, True), (1, False), (9, False)])
+def test_a_comparison_of_the_batch_keeps_batching_only_if_no_size_changes_it(
+    engine, compared, batched
+):
+    net = Net(("batch", 2))
+    same = net.Equal(net.Gather(net.Shape("x"), np.int64(0)), np.int64(compared))
+    net.Where(same, np.float32(0), "x")
+    engine.models.put("model", net.bytes())
+    assert engine.models.describe("model").batched == batched
+
+
+def test_what_is_out_of_scope_is_refused_with_its_nodes_and_the_reason(engine):
+    net = Net()
+    net.Relu(net.SequenceAt(net.If(net.NonZero(net.StringConcat("x", "x"))), [0]))
+    message = refusal(engine, net, "unsupported")
+    assert all(f"'{node.name}'" in message for node in net.nodes[:4])
+    assert all(kind in message for kind in OUT_OF_SCOPE)
+    assert not set(" ".join(OUT_OF_SCOPE.values()).split()) & set(OPERATORS)
