@@ -72,6 +72,10 @@ def _is_finite(x: Term) -> Term:
     return abs(x) < math.inf
 
 
+def _signed(size: Term, like: Term) -> Term:
+    return f.with_sign(abs(size), like) * 1  # the product leaves NaN without a sign
+
+
 def _sign(x: Term) -> Term:
     return where(x > 0, 1, where(x < 0, -1, x + 0))
 
@@ -97,7 +101,7 @@ def _sine(x: Term, quarter_turns: int) -> Term:
     for part in _RIGHT_ANGLE:
         rest = fma(n, -part, rest)
     square, quarter = rest * rest, to_int(n) + quarter_turns
-    sine = f.with_sign(abs(fma(f.polynomial(_SINE, square) * square, rest, rest)), rest)
+    sine = fma(f.polynomial(_SINE, square) * square, rest, rest)
     size = where(quarter & 1, f.polynomial(_COSINE, square), sine)
     fine = (abs(x) <= _WIDEST_ANGLE) | _is_finite(x) ^ 1
     return unless(where(quarter & 2, -size, size), fine, "take a sine or cosine beyond 2^20")
@@ -120,9 +124,9 @@ def _remainder(a: Term, b: Term) -> Term:
     rest, unit = abs(a), abs(b)
     for _ in range(6):  # each takes at least 23 bits off the quotient
         rest = fma(-f.rint(rest / unit), unit, rest)
-    size = where(abs(a) < unit, abs(a), abs(where(rest < 0, rest + unit, rest)))
+    size = where(abs(a) < unit, a, where(rest < 0, rest + unit, rest))
     overflows = _is_finite(a) & (unit > 0) & equal(abs(a) / unit, math.inf)
-    return unless(f.with_sign(size, a), overflows ^ 1, "take the remainder of too large a quotient")
+    return unless(_signed(size, a), overflows ^ 1, "take the remainder of too large a quotient")
 
 
 def _host_remainder(a: Array, b: Array) -> Array:
@@ -136,7 +140,7 @@ def _modulo(a: Term, b: Term) -> Term:
     """It has the sign of b."""
     rest = _remainder(a, b)
     moved = where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
-    return f.with_sign(abs(moved), b) if a.is_float else moved
+    return _signed(moved, b) if a.is_float else moved
 
 
 def _host_modulo(a: Array, b: Array) -> Array:
@@ -200,7 +204,7 @@ DEFINITIONS: dict[str, Definition] = {
     "reciprocal": Definition(lambda x: 1 / x, on_host=lambda x: 1 / x),
     "sqrt": Definition(f.sqrt, on_host=np.sqrt),
     "exp": Definition(f.exp),
-    "expm1": Definition(lambda x: f.with_sign(abs(f.expm1(x)), x) * 1),
+    "expm1": Definition(lambda x: _signed(f.expm1(x), x)),
     "log": Definition(f.log),
     "log1p": Definition(lambda x: where(equal(x, 0), x, f.log1p(x))),
     "erf": Definition(f.erf),

@@ -85,6 +85,6 @@ def _product(
 
     factors = matrices(a, left, rows, depth), matrices(b, right, depth, columns)
     product = node.view(node.part(MatMul(), *factors)).arranged(node.builder)
-    free = [*(a.shape[left.index(one)] for one in rows), *(b.shape[right.index(one)] for one in columns)]
-    value = product.value.reshape((*product.shape[:-2], *free))
+    lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+    value = product.value.reshape((*product.shape[:-2], *(lengths[one] for one in rows + columns)))
     return View.of(value, dtype=product.dtype), "".join(batch + rows + columns)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
+from operator import mul
 from typing import Literal, NamedTuple
 
 from gemmserve.engine.compile import functions
@@ -58,7 +59,7 @@ class GridSample(Operation):
                 inside &= (tap.place >= 0) & (tap.place < length)
             offsets = compute(node, offset, INT32, each).buffer.reshape(batch, -1)
             pixels = gathered(node, table, offsets)
-            weight = compute(node, reduce(Term.__mul__, (tap.weight for tap in taps)), FLOAT32, each)
+            weight = compute(node, reduce(mul, (tap.weight for tap in taps)), FLOAT32, each)
             seen = where(term_of(compute(node, inside, INT32, each)), term_of(pixels), 0)
             result = compute(node, fma(seen, term_of(weight), total), FLOAT32, pixels.shape)
             total = term_of(result)
@@ -67,11 +68,11 @@ class GridSample(Operation):
     def _centre(self, place: Term, length: int) -> Term:
         scale, shift = (length - 1, 0) if self.align_corners else (length, 1)
         centre = clamp(((place + 1) * scale - shift) * 0.5, -_FURTHEST, _FURTHEST)
-        return centre if self.mode == "cubic" else self._padded(centre, length)
+        return self._padded(centre, length) if self.mode == "linear" else centre
 
     def _taps(self, centre: Term, length: int) -> list[_Tap]:
         if self.mode == "nearest":
-            return [_Tap(functions.rint(centre), centre * 0 + 1)]
+            return [_Tap(self._padded(functions.rint(centre), length), centre * 0 + 1)]
         base = functions.floor(centre)
         t = centre - base
         if self.mode == "linear":

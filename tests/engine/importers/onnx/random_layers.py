@@ -133,10 +133,10 @@ def move(d):
 
 
 def resize(d):
-    modes = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
+    modes = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
     attributes = {
         "mode": d.pick("nearest", "nearest", "linear", "cubic"),
-        "coordinate_transformation_mode": d.pick(*modes),
+        "coordinate_transformation_mode": d.pick(*modes.split()),
         "nearest_mode": d.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
     }
     if d.number(0, 1):
