@@ -174,7 +174,7 @@ class TopK(Operation):
     def lower(self, node: NodeContext) -> list[View]:
         source, k = _ordered(node, node.operand(0)), one_whole_number(node.constant(1, "k"))
         [axis] = axes_of([self.axis], source.rank)
-        if not 0 < k <= (length := source.shape[axis]):
+        if (length := source.shape[axis]) < k or k < 1:
             raise (malformed if k else unsupported)(f"it cannot take {k} of an axis of {length}")
         lines = Lines.last(node, self._turned(node, source), [axis])
         rows = lines.value.buffer.reshape(-1, length)
