@@ -47,8 +47,9 @@ def _pool_window(node: OnnxNode) -> WindowSpec:
 
 
 OPERATORS.section(
-    "Products", "Windows of one or two dimensions. In integers if both operands are 8-bit. "
-    "`Einsum` takes one operand or two, and no diagonal"
+    "Products",
+    "Windows of one or two dimensions. In integers if both operands are 8-bit. "
+    "`Einsum` takes one operand or two, and no diagonal",
 )
 
 

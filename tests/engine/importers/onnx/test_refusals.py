@@ -132,6 +132,15 @@ ABSURD = {
     "huge padding": lambda net: net.Conv("x", net.normal(1, 3, 1, 1), pads=[60000] * 4),
     "a huge pad": lambda net: net.Pad("x", [1 << 40] * 8),
     "a huge window": lambda net: net.AveragePool("x", kernel_shape=[60000] * 2, pads=[40000] * 4),
+    "a huge reflection": lambda net: net.Pad("x", [0, 0, 0, 1 << 30] * 2, mode="wrap"),
+    "a huge range": lambda net: net.Add("x", net.Range(*np.float32([0, 1e12, 1]))),
+    "a huge tiling": lambda net: net.Tile("x", [1, 1, 1 << 20, 1 << 20]),
+    "a long resize": lambda net: net.Resize("x", "", "", [1, 1, 1, 1 << 30], mode="cubic"),
+    "a long reversal": lambda net: net.Slice(
+        net.input("z", [1 << 30]), [-1], [-(2**62)], [0], [-1]
+    ),
+    "a long function of constants": lambda net: net.Exp(net.ConstantOfShape([1 << 24])),
+    "a huge spread": lambda net: net.ConvTranspose("x", net.normal(3, 1, 1, 1), strides=[9000] * 2),
     "no stride": lambda net: net.MaxPool("x", kernel_shape=[1, 1], strides=[0, 0]),
     "no groups": lambda net: net.Conv("x", net.normal(1, 3, 1, 1), group=0),
     "many axes": lambda net: net.Unsqueeze("x", list(range(9))),
