@@ -21,7 +21,7 @@ def with_table(page: str, sections: Mapping[str, Section]) -> str:
     """A page with its table of operators replaced, given the section of each."""
     table = _HEAD
     for section in dict.fromkeys(sections.values()):
-        names = sorted(f"`{name}`" for name, other in sections.items() if other == section)
+        names = [f"`{name}`" for name in sorted(sections) if sections[name] == section]
         table += f"| {section.kind} | {', '.join(names)} | {section.notes} |\n"
     page, found = re.subn(rf"{re.escape(_HEAD)}(\|.*\n)*", lambda _: table, page)
     assert found == 1, "the page needs the head of the table, once"

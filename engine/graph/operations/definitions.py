@@ -10,7 +10,6 @@ import numpy as np
 
 from gemmserve.engine.compile import functions as f
 from gemmserve.engine.compile.terms import (
-    Op,
     Term,
     apply,
     clamp,
@@ -25,6 +24,7 @@ from gemmserve.engine.compile.terms import (
 )
 from gemmserve.engine.graph.operations.computing import unless
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.tensor_steps import Op
 
 Function = Callable[..., Term]  # of a node's operands, and then its parameters
 OnHost = Callable[..., Array]

@@ -38,7 +38,9 @@ class Einsum(Operation):
                 floats = operand.floats(node.builder)
                 operands[index] = reduced(node, floats, alone, Reducer.SUM, keep=False)
                 words[index] = "".join(letter for letter in word if letter in wanted)
-        view, word = _product(node, operands, words, result) if words[1:] else (*operands, *words)
+        view, word = operands[0], words[0]
+        if len(operands) > 1:
+            view, word = _product(node, operands, words, result)
         node.mixes_rows = mixes
         return view.transposed([word.index(letter) for letter in result])
 
@@ -68,7 +70,7 @@ def _product(
     node: NodeContext, operands: list[View], words: list[str], result: str
 ) -> tuple[View, str]:
     first = int(result[:1] not in words[0])  # the rows come from the left
-    (a, b), (left, right) = ((pair[first], pair[1 - first]) for pair in (operands, words))
+    a, b, left, right = operands[first], operands[1 - first], words[first], words[1 - first]
     batch = [one for one in result if one in left and one in right]
     rows, columns = ([one for one in result if one not in other] for other in (right, left))
     depth = [one for one in left if one not in result]

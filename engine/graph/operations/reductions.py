@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,7 +38,12 @@ from gemmserve.kernels.tensor_steps import Reducer
 
 Total = Literal["sum", "product", "max", "min", "l1", "l2", "squares", "log_sum", "log_sum_exp"]
 
-_ON_HOST = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
+_ON_HOST: dict[str, Callable[..., Array]] = {
+    "sum": np.sum,
+    "product": np.prod,
+    "max": np.max,
+    "min": np.min,
+}
 _MOST_INT64_TERMS = 1 << 24  # so that a float32 sum of them cannot fall far short
 
 
@@ -82,8 +87,7 @@ class Reduce(Foldable):
         data = present(inputs)[0]
         axes = tuple(self._axes(data.ndim, [*inputs, None][1]))
         budget.claim(data.size, data.dtype)
-        total: Array = _ON_HOST[self.total].reduce(data, axes, data.dtype, keepdims=self.keep_axes)
-        return total
+        return _ON_HOST[self.total](data, axes, keepdims=self.keep_axes).astype(data.dtype)
 
     def _axes(self, rank: int, given: Array | None) -> Sequence[int]:
         return axes_of(whole_numbers(given), rank) or range(rank * self.all_by_default)

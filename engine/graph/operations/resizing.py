@@ -38,6 +38,7 @@ Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "b
 
 f32 = np.float32
 
+_UNCHANGED = f32(1), f32(0), f32(1)  # a scale, and a region's start and end
 _BYTES_PER_TAP = 48  # while its weight is derived
 
 
@@ -73,7 +74,7 @@ class Resize(Operation):
         node.mixes_rows |= not self._keeps_rows(node, given.shape, scales, axes)
         source, regions, masks = self._readable(node, given), self._regions(node, list(axes)), []
         for index, axis in sorted(axes.items(), reverse=True):
-            if axis[1:] == (axis.length, 1) and regions[index] == (0, 1):
+            if axis.resized == axis.length and (axis.scale, *regions[index]) == _UNCHANGED:
                 continue
             node.budget.spend(axis.resized * _BYTES_PER_TAP)
             centres = self._centres(axis, *regions[index])
@@ -116,7 +117,7 @@ class Resize(Operation):
         elif min(wanted) < 0:
             raise malformed("its sizes cannot be negative")
         else:
-            ratios = np.array(wanted, f32) / np.array(lengths, f32)
+            ratios = np.divide(wanted, lengths, dtype=f32)
             if self.aspect != "stretch":
                 ratios[:] = ratios.min() if self.aspect == "not_larger" else ratios.max()
                 wanted = tuple(int(float(ratios[0] * f32(n)) + 0.5) for n in lengths)

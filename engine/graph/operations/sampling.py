@@ -47,7 +47,8 @@ class GridSample(Operation):
         order = (0, *range(2, source.rank), 1)
         table = source.arranged(builder, order).value.reshape((batch, math.prod(plane), channels))
         points = grid.arranged(builder).value.buffer.reshape(batch, -1, len(plane))
-        each, total, by_axis = (*points.shape[:2], 1), number(0, is_float=True), []
+        each, total = (*points.shape[:2], 1), number(0, is_float=True)
+        by_axis: list[list[_Tap]] = []
         for axis, length in enumerate(reversed(plane)):
             given = term_of(bare(builder.cut(points, 2, range(axis, axis + 1))))
             centre = compute(node, self._centre(given, length), FLOAT32, each)

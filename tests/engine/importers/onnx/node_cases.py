@@ -23,10 +23,10 @@ MODULES = {
 # The inputs that the cases feed, but that a model must hold as constants.
 PARAMETERS = {
     **dict.fromkeys(("ConstantOfShape", "Range"), range(3)),
-    **dict.fromkeys(
-        ["BatchNormalization", "CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"],
-        range(1, 5),
-    ),
+    **dict.fromkeys(("BatchNormalization", "CumSum", "Dropout", "TopK", "Trilu"), range(1, 5)),
+    **dict.fromkeys(("Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze"), (1,)),
+    **dict.fromkeys(("Pad", "Resize", "Slice", "Upsample"), range(1, 5)),
+    "CastLike": (1,),  # only its type matters, and the cases leave it empty
     **{op: (1,) for op in OPERATORS if op.startswith("Reduce")},
     "ConvInteger": (3,),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (1, 2, 4, 5, 6, 7)),
@@ -106,7 +106,8 @@ def outcome(engine, case, constant=False):
         engine.models.put("case", prepared(case, feed))
         results = engine.infer("case", feed)
     except GemmserveError as error:
-        assert error.code in ("unsupported", "invalid"), f"{case.name}: {error}"
+        if error.code not in ("unsupported", "invalid"):
+            raise
         return str(error)
     for result, wanted in zip(results.values(), map(as_array, outputs), strict=True):
         # The cases round at every turn in 16 bits, and we only at the end, if at all.

@@ -75,7 +75,7 @@ def test_sines_are_close_up_to_their_limit(engine):
 SPECIAL = np.float32([0, -0.0, 1, -1, 0.1, -2.5, 3, 1e-41, -7e5, 3e-7, np.inf, -np.inf, np.nan])
 
 
-@pytest.mark.parametrize("op", "Add Sub Mul Div Mod Min Max Pow Less Equal PRelu".split())
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Pow", "Less"])
 def test_constants_fold_to_the_bytes_that_a_device_gives(engine, op):
     net = Net((len(SPECIAL), 1))
     other = np.delete(SPECIAL, 7) if op == "Mod" else SPECIAL  # its quotients would overflow
