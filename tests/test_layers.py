@@ -17,11 +17,12 @@ LAYERS = {
     "kernels": "host|buffers stage steps tensor_steps|transformer_steps "
     "program backend reference cpu|opencl",
     "kernels/opencl": "source runtime planning tuning backend",
-    "engine": "errors|settings tensors store compile ops graph text|images importers runtime api",
+    "engine": "errors|settings tensors store compile ops graph text|images fidelity quantizer "
+    "importers runtime api",
     "engine/graph": "refusals|budget view edges|operation graph operations "
     "passes|lowering trials model",
     "engine/importers": "options|bundles|download|manual formats saved "
-    "onnx|tflite|hub image_options sources",
+    "onnx|tflite|hub image_options|calibrated sources",
     "service": "logs|settings wire client|pipeline http grpc|app server|ray_serve cli",
 }
 

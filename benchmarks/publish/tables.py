@@ -126,6 +126,13 @@ def threads() -> Rows:
             yield f"`{title}`", str(count), *cells
 
 
+def quantizer() -> Rows:
+    yield "Quantizer", "Error", "Divergence", "Same top class", "Where float32 leads by 0.2"
+    for title, case in load("calibration").items():
+        counts = ("{} of {}".format(*case[key]) for key in ("same_top", "same_clear_top"))
+        yield title, f"{case['error']:.1%}", f"{case['divergence']:.3f}", *counts
+
+
 def operators() -> Rows:
     yield "Case", "ms", "Peer", "Ratio"
     for title, case in load("operators").items():
@@ -167,6 +174,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         threads,
         float32,
         models,
+        quantizer,
         operators,
         wire,
         gpu,

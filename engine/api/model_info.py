@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.images.card import ImageCard
+from gemmserve.engine.quantizer.report import CalibrationReport
 from gemmserve.engine.text.card import TextCard
 from gemmserve.kernels.buffers import Shape
 
@@ -30,3 +31,4 @@ class ModelInfo:
     steps: tuple[StepInfo, ...] = ()
     text: TextCard | None = None  # of a text model, which has no inputs or outputs by name
     image: ImageCard | None = None  # of a model that takes images too
+    calibration: CalibrationReport | None = None  # of a model that was quantized by `calibrate`

@@ -20,6 +20,7 @@ from gemmserve.engine.importers import bundles, saved
 from gemmserve.engine.importers.formats import import_model, open_model
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_members
+from gemmserve.engine.quantizer.report import REPORT, parse_report
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
@@ -78,6 +79,8 @@ class Models:
         """Its inputs and outputs or its `text`, and the kernel of each step. This prepares it."""
         record = self._record(name)
         info = self._signature(record)
+        if REPORT in record.members:
+            info = replace(info, calibration=parse_report(record.members[REPORT].load()))
         try:
             if (plan := self._sample_plan(record, name)) is not None:
                 info = self._with_steps(info, plan)
@@ -123,6 +126,8 @@ class Models:
                 info = _text_signature(name, "", parse_card(members[CARD].tobytes()))
             else:
                 info = _tensor_signature(name, "", model)
+        if REPORT in members:
+            info = replace(info, calibration=parse_report(members[REPORT]))
         tensors = {key: Tensor(array) for key, array in members.items()}
         digest = self._catalog.put(name, tensors, condition)
         self._texts.search_anew()

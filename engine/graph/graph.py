@@ -66,6 +66,7 @@ class Graph:
     outputs: dict[str, TensorSpec | None] = field(default_factory=dict)  # as declared, if they are
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Constant] = field(default_factory=dict)
+    extras: tuple[str, ...] = ()  # tensors that no output needs, and that requests may still name
 
     def add(
         self,

@@ -31,7 +31,7 @@ class Model:
         self._limits = limits
         self._weight_bytes = sum(constant.nbytes for constant in graph.constants.values())
         graph.sort()
-        graph.nodes = graph.needed_for(graph.outputs)
+        graph.nodes = graph.needed_for([*graph.outputs, *graph.extras])
         constants.fold_constants(graph)
         data = graph.data_tensors()
         graph.nodes = [_checked(node, data) for node in graph.nodes]

@@ -64,7 +64,7 @@ def with_pixels(graph: Graph, card: ImageCard) -> Graph:
     spec, pixels, steps = _fitting_input(graph, card), pixels_name(graph), card.preprocessing
     inputs = {pixels: TensorSpec(UINT8, (spec.shape[0], *steps.shape)), **graph.inputs}
     del inputs[card.input]
-    twin = Graph(inputs, dict(graph.outputs), [], dict(graph.constants))
+    twin = Graph(inputs, dict(graph.outputs), [], dict(graph.constants), graph.extras)
     label = "the preprocessing"
     x = twin.add(Convert(FLOAT32), pixels, label=label)
     if steps.mean:

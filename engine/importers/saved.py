@@ -37,6 +37,7 @@ from gemmserve.kernels.buffers import UINT8, Array, Constant, DType
 GRAPH, WEIGHTS = "graph.json", "weights/"  # a member, and what a constant's place follows
 
 _LONGEST_GRAPH = 16 << 20
+_EDGE = ("scale", "zero_point", "optional")
 _TYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"}
 
 
@@ -50,6 +51,14 @@ class _Tensor(_Strict):
     shape: tuple[int, ...] = Field(max_length=MAX_RANK)
 
 
+class _Edge(_Tensor):
+    """The rest of an input's or an output's `TensorSpec`. A default is not stored."""
+
+    scale: float | None = Field(None, gt=0, allow_inf_nan=False)
+    zero_point: int = 0
+    optional: bool = False
+
+
 class _Node(_Strict):
     operation: str
     fields: dict[str, Any]
@@ -60,16 +69,18 @@ class _Node(_Strict):
 
 
 class _Graph(_Strict):
-    inputs: list[_Tensor] = Field(min_length=1)
+    inputs: list[_Edge] = Field(min_length=1)
     outputs: list[str] = Field(min_length=1)
     constants: list[_Tensor] = Field(max_length=MAX_OPERANDS)
     nodes: list[_Node] = Field(max_length=MAX_OPERANDS)
+    extras: tuple[str, ...] = ()
+    declared: list[_Edge] = []  # outputs
 
 
 def graph_members(graph: Graph) -> dict[str, Array]:
     """All that its outputs need, of a graph that no pass has changed."""
     graph.sort()
-    nodes, hidden = graph.needed_for(graph.outputs), dict[str, str]()
+    nodes, hidden = graph.needed_for([*graph.outputs, *graph.extras]), dict[str, str]()
     read = dict.fromkeys([*(name for node in nodes for name in node.inputs), *graph.outputs])
     constants = {name: graph.constants[name] for name in read if name in graph.constants}
 
@@ -80,6 +91,7 @@ def graph_members(graph: Graph) -> dict[str, Array]:
     def tensors(specs: Mapping[str, TensorSpec | Constant]) -> list[dict[str, Any]]:
         return [
             {"name": saved(name), "dtype": one.dtype.name, "shape": one.shape}
+            | {key: _plain(value) for key in _EDGE if (value := getattr(one, key, None))}
             for name, one in specs.items()
         ]
 
@@ -99,6 +111,10 @@ def graph_members(graph: Graph) -> dict[str, Array]:
             for node in nodes
         ],
     }
+    if declared := {name: spec for name, spec in graph.outputs.items() if spec}:
+        whole["declared"] = tensors(declared)
+    if graph.extras:
+        whole["extras"] = list(graph.extras)
     text = json.dumps(whole, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
     members = {FORMAT: np.frombuffer(b"graph", UINT8), GRAPH: np.frombuffer(text, UINT8)}
     for place, constant in enumerate(constants.values()):
@@ -116,9 +132,10 @@ def read(members: Mapping[str, Constant]) -> Graph:
             raise ValueError
         saved = _Graph.model_validate_json(members[GRAPH].load().tobytes())
         graph = Graph({one.name: _input(one) for one in saved.inputs}, dict.fromkeys(saved.outputs))
+        graph.outputs |= {one.name: _spec(one) for one in saved.declared}
         for place, tensor in enumerate(saved.constants):
             graph.constant(_constant(tensor, members, f"{WEIGHTS}{place}"), tensor.name)
-        graph.nodes = [_node(node) for node in saved.nodes]
+        graph.nodes, graph.extras = [_node(node) for node in saved.nodes], saved.extras
     return graph
 
 
@@ -154,13 +171,17 @@ def _name_of(node: Node) -> str:
     return name
 
 
-def _input(tensor: _Tensor) -> TensorSpec:
-    dtype, lengths = _TYPES[tensor.dtype], [n for n in tensor.shape if n != DYNAMIC]
-    if dtype not in EDGE_TYPES or min(lengths, default=1) < 1:
+def _input(edge: _Edge) -> TensorSpec:
+    lengths = [n for n in edge.shape if n != DYNAMIC]
+    if min(lengths, default=1) < 1 or math.prod(lengths) >= 2**31:
         raise ValueError
-    if math.prod(lengths) >= 2**31:
+    return _spec(edge)
+
+
+def _spec(edge: _Edge) -> TensorSpec:
+    if (dtype := _TYPES[edge.dtype]) not in EDGE_TYPES:
         raise ValueError
-    return TensorSpec(dtype, tensor.shape)
+    return TensorSpec(dtype, edge.shape, edge.scale, edge.zero_point, edge.optional)
 
 
 def _constant(tensor: _Tensor, members: Mapping[str, Constant], key: str) -> Constant:

@@ -29,6 +29,10 @@ def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> di
         from gemmserve.engine.importers.image_options import with_image_card  # see formats.py
 
         members = with_image_card(members, options)
+    if options.calibrate is not None:
+        from gemmserve.engine.importers.calibrated import calibrated  # which loads the kernels
+
+        members = calibrated(members, options)
     return members
 
 

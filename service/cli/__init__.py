@@ -10,7 +10,18 @@ from typing import Annotated
 import typer
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.cli import bench, devices, embed, gemm, push, serve, stored, tune, verify
+from gemmserve.service.cli import (
+    bench,
+    compare,
+    devices,
+    embed,
+    gemm,
+    push,
+    serve,
+    stored,
+    tune,
+    verify,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +33,7 @@ app = typer.Typer(
 _COMMANDS = (
     serve.serve,
     push.push,
+    compare.compare,
     embed.embed,
     gemm.gemm,
     devices.devices,

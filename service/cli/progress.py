@@ -1,8 +1,11 @@
-"""Progress bars. They go to a terminal only."""
+"""What long work shows on stderr. Progress bars go to a terminal only."""
 
 from __future__ import annotations
 
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,3 +24,17 @@ def announce(doing: str) -> None:
     """For long work that draws bars of its own, as a download does."""
     if sys.stderr.isatty():
         print(f"{doing}…", file=sys.stderr)
+
+
+@contextmanager
+def printing_log() -> Iterator[None]:
+    """Prints what the engine tells its log meanwhile, such as the report of a calibration."""
+    log, handler = logging.getLogger("gemmserve"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

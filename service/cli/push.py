@@ -12,9 +12,9 @@ import typer
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.download import hub_id_of
-from gemmserve.engine.importers.options import ImportFields, ImportOptions, Precision
+from gemmserve.engine.importers.options import MIN_FIDELITY, ImportFields, ImportOptions, Precision
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.service.cli.progress import announce, progress_bar
+from gemmserve.service.cli.progress import announce, printing_log, progress_bar
 from gemmserve.service.client import calls
 from gemmserve.service.client.blocking import Session
 from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
@@ -59,6 +59,16 @@ def push(
     ] = None,
     mean: Annotated[str | None, _for_images("Such as 0.5, or 0.485,0.456,0.406.")] = None,
     std: Annotated[str | None, _for_images("Such as 0.5, or 0.229,0.224,0.225.")] = None,
+    calibrate: Annotated[
+        str | None,
+        typer.Option(help="Quantizes a float32 model on these: a folder of images, .npy or .npz."),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None, typer.Option(help="A layer that --calibrate leaves alone. Repeat it.")
+    ] = None,
+    min_fidelity: Annotated[
+        float, typer.Option(help="Under this, --calibrate refuses the model.")
+    ] = MIN_FIDELITY,
     scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,
     zero_point: Annotated[str | None, typer.Option(help="Likewise.")] = None,
     axis: Annotated[
@@ -85,6 +95,9 @@ def push(
         rescale=rescale,
         mean=mean,
         std=std,
+        calibrate=calibrate,
+        keep_float=keep_float or None,
+        min_fidelity=min_fidelity,
     )
     path = Path(source).expanduser()
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
@@ -101,7 +114,8 @@ def push(
         else:
             session.send(calls.devices())  # a wrong URL or key should show before the long work
             announce("Reading and converting the model")
-            call = calls.put_model(name, source, **options)
+            with printing_log():
+                call = calls.put_model(name, source, **options)
         print(_upload(session, call))
 
 

@@ -24,6 +24,7 @@ from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.ops.parts.rescale import RescaledInfo
+from gemmserve.engine.quantizer.report import CalibrationReport
 from gemmserve.engine.store.catalog import check_digest, check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
 from gemmserve.engine.store.history import ModelVersion, previous_digest
@@ -264,6 +265,8 @@ def _read_model_info(answer: memoryview) -> ModelInfo:
     steps = (StepInfo(**step | {"shape": tuple(step["shape"])}) for step in fields["steps"])
     card = fields.get("text") and TextCard(**fields["text"])
     image = fields.get("image") and ImageCard(**fields["image"])
+    if report := fields.get("calibration"):
+        fields["calibration"] = CalibrationReport(**report)
     return ModelInfo(**fields | {"steps": tuple(steps), "text": card, "image": image})
 
 

@@ -97,7 +97,15 @@ def test_the_page_on_text_models(local, tmp_path, monkeypatch, capsys):
 
 def test_no_page_has_snippets_that_nothing_runs():
     runs = {
-        "```python": {"README.md", "python.md", "models.md", "qlstm.md", "text.md", "triton.md"},
+        "```python": {
+            "README.md",
+            "python.md",
+            "models.md",
+            "qlstm.md",
+            "quantizing.md",
+            "text.md",
+            "triton.md",
+        },
         "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md", "text.md"},
     }
     for mark, pages in runs.items():
@@ -133,17 +141,33 @@ def test_every_setting_metric_and_error_is_described(server, monkeypatch):
         assert re.search(rf"\| [^|]*{status}.*`{code}`", (ROOT / "docs/api.md").read_text())
 
 
-def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def save_model_and_images(side, count):
     net = Net()
     net.inputs.clear()
-    x = net.conv(net.input("image", ("batch", 3, 224, 224)), 3, 8, (3, 3), 8)
+    x = net.conv(net.input("image", ("batch", 3, side, side)), 3, 8, (3, 3), 8)
     net.linear(net.Flatten(net.GlobalAveragePool(net.Relu(x))), 8, 1000)
     model = onnx.shape_inference.infer_shapes(net.model())
     model.graph.output[0].name = model.graph.node[-1].output[0] = "logits"
     onnx.save(model, "float32.onnx")
-    np.save("images.npy", net.normal(2, 3, 224, 224))
+    np.save("images.npy", net.normal(count, 3, side, side))
 
+
+def test_the_page_on_quantizing(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_model_and_images(32, 100)
+    code = "".join(snippets("docs/quantizing.md", "python"))
+    exec(code.replace("localhost:8000", server.url.removeprefix("http://")), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+    commands = "".join(snippets("docs/quantizing.md", "sh")).splitlines()
+    for command in (line.split()[1:] for line in commands if "microsoft/" not in line):
+        status = command_line([*command, "--url", server.url], standalone_mode=False)
+        assert not status, command
+
+
+def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_model_and_images(224, 2)
+    exec(snippets("docs/quantizing.md", "python")[-1], {})  # which makes int8.onnx
     code, names = "".join(snippets("docs/models.md", "python")), {}
     exec(code.replace("localhost:8000", server.url.removeprefix("http://")), names)
     names["client"].close()

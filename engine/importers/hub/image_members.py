@@ -86,6 +86,8 @@ def collect_image_model(
             "precision": "float32",
         }
     )
+    if options.calibrate is not None and net.products:
+        raise invalid("calibrate", "is not for transformers, whose int8 needs none; leave it out")
     if options.precision == "int8" and not net.products:
         raise invalid(
             "precision", "int8 needs samples for a convolutional network; use --calibrate"

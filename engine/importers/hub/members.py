@@ -29,6 +29,8 @@ from gemmserve.kernels.cpu import CpuBackend, default_float_mode
 def collect_text(path: Path, options: ImportOptions) -> dict[str, Array]:
     for field in options.given(IMAGE_OPTIONS):
         raise invalid(field, "is for a model that takes images")
+    if options.calibrate is not None:
+        raise invalid("calibrate", "is not for transformers, whose int8 needs none; leave it out")
     with default_float_mode(), closing(CpuBackend()) as backend:
         graph, products, definition, card = convert(path)
         tokenizer, trials = Tokenizer(definition, card), Trials(graph, backend)

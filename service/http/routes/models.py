@@ -16,6 +16,7 @@ from gemmserve.engine.api.models import store_model
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.images.card import ImageCard
 from gemmserve.engine.importers.bundles import check_file_size
+from gemmserve.engine.quantizer.report import CalibrationReport
 from gemmserve.engine.store.catalog import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.text.card import TextCard
@@ -54,6 +55,7 @@ class StoredModel(BaseModel):
     steps: list[StepInfo] = Field(description="What runs there. An upload's answer has none.")
     text: TextCard | None = Field(description="Of a text model, which has no inputs or outputs.")
     image: ImageCard | None = Field(description="Of a model that takes images too.")
+    calibration: CalibrationReport | None = Field(description="If gemmserve quantized it.")
 
 
 class ModelList(BaseModel):
@@ -164,5 +166,5 @@ def _describe(info: ModelInfo) -> dict[str, Any]:
         if not spec["optional"]:
             del spec["optional"]
     steps = fields.pop("steps")  # they are many, and would bury what follows them
-    cards = {"text": info.text, "image": info.image}
+    cards = {"text": info.text, "image": info.image, "calibration": info.calibration}
     return fields | {key: one and one.model_dump() for key, one in cards.items()} | {"steps": steps}

@@ -1,0 +1,76 @@
+"""Decides which nodes work on 8-bit tensors, and whose range each of those tensors takes.
+
+Every layer does. Another node does if it lies between layers: all its operands are in 8 bits
+anyway, and its result is on its way to a layer. So a model's last results, and whatever goes into
+an operation that is not known here, are never rounded to 8 bits for nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gemmserve.engine.graph.graph import Graph, Node
+from gemmserve.engine.graph.operations.arithmetic import Add
+from gemmserve.engine.graph.operations.elementwise import Activate, Clamp
+from gemmserve.engine.graph.operations.movement import Concat, Pad
+from gemmserve.engine.graph.operations.pools import AveragePool, GlobalAveragePool, Mean
+from gemmserve.engine.quantizer.layers import Layer
+
+
+@dataclass(frozen=True)
+class Placement:
+    layers: Mapping[str, Layer]
+    nodes: frozenset[Node]  # those that work in 8 bits, with the layers' own
+    # The tensors that get a Quantize, each with the tensor whose range it takes: mostly itself.
+    ranges: Mapping[str, str]
+
+
+def place(graph: Graph, layers: Mapping[str, Layer]) -> Placement:
+    data, read_once = graph.data_tensors(), graph.read_once()
+    operands = {node: [name for name in node.inputs if name in data] for node in graph.nodes}
+    wanted = {layer.node.input(0) for layer in layers.values()}
+    offered = {*wanted, *layers}
+    able = {layer.node for layer in layers.values()}
+    for node in graph.nodes:
+        if _takes_bytes(node, operands[node]) and offered.issuperset(operands[node]):
+            able.add(node)
+            offered.update(node.outputs)
+    nodes = []
+    for node in reversed(graph.nodes):
+        if node in able and (node.output in layers or not wanted.isdisjoint(node.outputs)):
+            nodes.insert(0, node)
+            wanted.update(operands[node])
+
+    ranges, written = {name: name for name in wanted}, set[str]()
+    for node in nodes:
+        source, operation = node.input(0), node.operation
+        # Those that it alone reads, and whose writers may round them to any levels.
+        free = [n for n in operands[node] if n in written and n in read_once and ranges[n] == n]
+        if operation.keeps_order and free:
+            ranges[source] = node.output
+            wanted.remove(source)  # its writer will absorb this node's Quantize
+        elif isinstance(operation, Concat):
+            ranges |= dict.fromkeys(free, node.output)
+        elif operation.keeps_values and not isinstance(operation, Clamp | Pad):
+            ranges |= dict.fromkeys(wanted.intersection(node.outputs), source)
+        written.update(node.outputs)
+    return Placement(layers, frozenset(nodes), {name: _owner(name, ranges) for name in wanted})
+
+
+def _takes_bytes(node: Node, operands: list[str]) -> bool:
+    """Whether it lowers to integer steps, when it stands between Dequantize and Quantize."""
+    match node.operation:
+        case Add():
+            return len(operands) == len(node.inputs) == 2
+        case Concat():
+            return len(operands) == len(node.inputs)
+        case Activate() | AveragePool() | GlobalAveragePool() | Mean():
+            return operands == [node.input(0)]
+    return node.operation.keeps_values and operands == [node.input(0)]
+
+
+def _owner(name: str, ranges: Mapping[str, str]) -> str:
+    while ranges[name] != name:
+        name = ranges[name]
+    return name
