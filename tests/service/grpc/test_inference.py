@@ -24,6 +24,8 @@ TYPES = {
     "int32": (np.int32([[-(2**31), 7]]), "int_contents"),
     "int64": (np.int64([[-(2**31), 7]]), "int64_contents"),
     "bool": (np.bool_([[True, False]]), "bool_contents"),
+    "uint16": (np.uint16([[0, 65535]]), "uint_contents"),
+    "float16": (np.float16([[0.1, -65504]]), None),
 }
 
 

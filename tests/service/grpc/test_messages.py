@@ -6,9 +6,13 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from grpc_tools import protoc
 from tritonclient.grpc import service_pb2
 
-from gemmserve import GemmserveError
+from gemmserve import GemmserveError, ModelInfo
+from gemmserve.engine.graph.graph import TensorSpec
+from gemmserve.engine.tensors.dtypes import EDGE_TYPES
 from gemmserve.service.grpc import tensors
-from gemmserve.service.grpc.messages import DESCRIPTORS, POOL, message_class
+from gemmserve.service.grpc.messages import DESCRIPTORS, POOL, message_class, serialize
+from gemmserve.service.pipeline.inference_models import configuration
+from gemmserve.service.wire.inference_protocol import BYTES
 from tests.service.grpc.common import request
 
 
@@ -66,3 +70,12 @@ def test_a_damaged_message_is_refused(tail, code):
     with pytest.raises(GemmserveError) as raised:
         tensors.parse_request(tensors.cut_raw_contents(data)[0])
     assert raised.value.code == code
+
+
+@pytest.mark.parametrize("dtype", [*EDGE_TYPES, BYTES], ids=str)
+def test_every_kind_of_input_can_be_described(dtype):
+    specs = {"x": TensorSpec(dtype, (-1, 2)), "state": TensorSpec(dtype, (-1, 2), optional=True)}
+    described = configuration(ModelInfo("m", "", specs, {"y": specs["x"]}, batched=True))
+    data = serialize("ModelConfigResponse", config=described)
+    config = service_pb2.ModelConfigResponse.FromString(data).config
+    assert [one.optional for one in config.input] == [False, True] and config.output[0].data_type
