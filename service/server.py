@@ -14,7 +14,6 @@ import ssl
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
@@ -23,7 +22,8 @@ import uvloop
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.queue import DeviceQueue
 from gemmserve.service.app import create_app
-from gemmserve.service.http.connection import READ_AHEAD, Connection
+from gemmserve.service.http import arrivals
+from gemmserve.service.http.connection import connections
 from gemmserve.service.http.middleware import Middleware
 from gemmserve.service.logs import configure_logging
 from gemmserve.service.pipeline import memory
@@ -32,7 +32,7 @@ from gemmserve.service.settings import ServerSettings
 if TYPE_CHECKING:
     from gemmserve.service.grpc.server import GrpcServer
 
-_BACKLOG, _ACCEPTED_AT_ONCE = 4096, 32
+_BACKLOG = 4096
 _TRIM_EVERY, _LULL = 4, 16 << 20  # seconds; bytes in flight below which it is done
 _TIME_TO_CLOSE = 4  # seconds for the engine, once requests have had their time
 _OBJECTS_PER_COLLECTION = 200_000  # more than thousands of connections hold, so none is walked
@@ -89,7 +89,7 @@ def new_server(app: Middleware, settings: ServerSettings) -> Server:
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http=cast(Any, partial(Connection, settings, memoryview(bytearray(READ_AHEAD)))),
+        http=cast(Any, connections(settings)),
         ws="none",
         lifespan="on",
         backlog=_BACKLOG,
@@ -150,7 +150,7 @@ async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket)
         log.warning("anyone who can reach this address may use it; set --api-key-file")
     tasks = [asyncio.create_task(chore) for chore in (_trim_memory(app), _bound_exit(server, app))]
     # uvloop takes one connection from each socket in a turn, too few when a crowd arrives.
-    await server.serve([listener, *(listener.dup() for _ in range(_ACCEPTED_AT_ONCE - 1))])
+    await server.serve([listener, *(listener.dup() for _ in range(arrivals.PER_TURN - 1))])
     for task in tasks:
         task.cancel()
 

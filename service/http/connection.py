@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -17,27 +19,40 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.http.arrivals import Arrivals
 from gemmserve.service.http.errors import error_reply, has_left, stalled
 from gemmserve.service.http.framing import Framing
 from gemmserve.service.settings import ServerSettings
 
 CONNECTION = "gemmserve.connection"  # its key in a scope's state
-READ_AHEAD = 1 << 18  # bytes that are read before a request asks for them
 
+_READ_AHEAD = 1 << 18  # bytes that are read before a request asks for them
+_FIRST_READ = 1 << 12
 _LINGER = 2.0  # seconds for a client to read the connection's last words
+
+
+def connections(settings: ServerSettings) -> Callable[..., Connection]:
+    """Makes those of one server."""
+    return partial(Connection, settings, Arrivals(), memoryview(bytearray(_READ_AHEAD)))
 
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(
-        self, settings: ServerSettings, scratch: memoryview, app_state: dict[str, Any], **rest: Any
+        self,
+        settings: ServerSettings,
+        arrivals: Arrivals,
+        scratch: memoryview,
+        app_state: dict[str, Any],
+        **rest: Any,
     ) -> None:
-        """A server's connections share one `scratch`, of READ_AHEAD bytes."""
         self.framing = Framing(settings.max_header_size)
         self._uvicorn: asyncio.Protocol | None = cast(Any, AutoHTTPProtocol)(
             app_state={**app_state, CONNECTION: self}, **rest
         )
         self._settings = settings
+        self._arrivals = arrivals
         self._scratch = scratch
+        self._is_new = True  # until its first bytes
         self._tick = min(settings.stall_timeout / 2, settings.idle_timeout / 2, 1.0)
         self._has_request = False  # from its head until `end_request`
         self._room: memoryview | None = None  # for the next bytes of its body
@@ -47,6 +62,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._arrivals.accepted += 1
         cast(asyncio.Protocol, self._uvicorn).connection_made(transport)
         loop = asyncio.get_running_loop()  # all connections tick together, and so wake it once
         self._timer = loop.call_later(self._tick - loop.time() % self._tick, self._check)
@@ -65,21 +81,26 @@ class Connection(asyncio.BufferedProtocol):
             self._uvicorn.resume_writing()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._room or self._scratch
+        return self._scratch[:_FIRST_READ] if self._is_new else self._room or self._scratch
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._room:
             self.framing.left -= nbytes
             self._wake(nbytes)
         elif self._uvicorn:
-            was_idle = not (self._has_request or self.framing.held)
+            is_new, self._is_new = self._is_new, False
+            if not (self._has_request or self.framing.held or self._scratch[0] in b"\r\n"):
+                self._waited = 0.0  # a head begins
             self.framing.held += self._scratch[:nbytes]
-            self._wake(0)
-            self._begin_request()
-            if was_idle and self.framing.held:
-                self._waited = 0.0
-            if self._has_request and len(self.framing.held) >= READ_AHEAD:
+            if self._has_request:
+                self._wake(0)
+                if len(self.framing.held) >= _READ_AHEAD:
+                    self._transport.pause_reading()
+            elif is_new and not self.framing.held.startswith((b"GET", b"HEAD")):
                 self._transport.pause_reading()
+                self._arrivals.join(self._go_on)
+            else:
+                self._begin_request()
 
     async def read(self, seconds: float, room: memoryview | None = None) -> Bytes:
         """More of the body, or perhaps nothing. It is a memoryview only if it went into `room`."""
@@ -100,17 +121,19 @@ class Connection(asyncio.BufferedProtocol):
         self._has_request, self._waited = False, 0.0
         if self._uvicorn and self.framing.has_body:  # the application has given up on the rest
             self._transport.close()
-        elif self._uvicorn and not self._transport.is_closing():
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if self._uvicorn and not self._transport.is_closing():
             self._transport.resume_reading()
-            self._begin_request()
+            if self.framing.held:
+                self._begin_request()
 
     def _begin_request(self) -> None:
-        if self._has_request or not self._uvicorn or not self.framing.held:
-            return
         try:
             if head := self.framing.take_head():
                 self._has_request = True
-                self._uvicorn.data_received(head)
+                cast(asyncio.Protocol, self._uvicorn).data_received(head)
         except GemmserveError as error:
             self._refuse(error)
 
