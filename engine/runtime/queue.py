@@ -166,6 +166,8 @@ class DeviceQueue:
         return sum(job.turn_cost for job in jobs)
 
     def _wake(self) -> None:
+        if self._next_job()[0] is None:  # a thread that wakes in vain takes the interpreter
+            return
         if self._idle:
             self._idle -= 1
             self._changed.notify()
@@ -191,8 +193,7 @@ class DeviceQueue:
                 self._idle += 1
                 self._changed.wait()
             turn = self._begin_turn(jobs)
-            if self._waiting and len(self._running) <= self.device.slots:
-                self._wake()
+            self._wake()
         now = time.perf_counter()
         for job in jobs:
             job.queue += now - job.waiting_since
@@ -215,10 +216,11 @@ class DeviceQueue:
             self._running.remove(turn)
             self._free_scratch += turn.scratch
             self.backlog = self.backlog - turn.cost if self._running or self._waiting else 0.0
-            if wake and self._waiting:
+            if wake:
                 self._wake()
 
-    def _next_jobs(self) -> list[Job]:
+    def _next_job(self) -> tuple[Job | None, float]:
+        """That which may start now, and the seconds that a batch with it may take."""
         slots = self.device.slots
         if len(self._running) < slots:
             first, room = next(iter(self._waiting), None), TURN
@@ -227,10 +229,12 @@ class DeviceQueue:
             others = (job for job in self._waiting if job.plan.serial not in plans)
             first, room = next((job for job in others if job.cost <= SHORT), None), SHORT
         else:
-            first = None
-        if first is None or first.plan.scratch_bytes > self._free_scratch:
-            return []
-        jobs = self.batch_with(first, self._waiting, room)
+            first, room = None, 0.0
+        return first if first and first.plan.scratch_bytes <= self._free_scratch else None, room
+
+    def _next_jobs(self) -> list[Job]:
+        first, room = self._next_job()
+        jobs = self.batch_with(first, self._waiting, room) if first else []
         for job in jobs:
             self._take_out(job)
         return jobs

@@ -118,7 +118,8 @@ class Tokenizer:
         types = types or array("i", [0]) * len(ids)
         prompt_length = self._prompt_length(prompt)
         skipped = [min(prompt_length, length - 1) for length in lengths]
-        return Tokens(*(np.array(one, INT32) for one in (ids, positions, types, lengths, skipped)))
+        by_token = (np.frombuffer(one, INT32) for one in (ids, positions, types))
+        return Tokens(*by_token, *(np.array(one, INT32) for one in (lengths, skipped)))
 
     def explain(self, text: str, special: bool = True) -> Encoding:
         """Each token with its text and its offsets, however many there are."""

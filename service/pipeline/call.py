@@ -20,7 +20,7 @@ Departure = Callable[[], Awaitable[None]]  # returns when the client has gone
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
 
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
-_WATCH_AFTER = 0.01  # seconds of waiting before it pays to watch for a client that has gone
+_WATCH_AFTER = 0.1  # seconds of waiting before it pays to watch for a client that has gone
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that cost less than a hand-over to a thread
 _TEXT_IN_BULK = 1 << 22
 _BYTES_PER_LETTER = 16  # of binary data that cost as much as one of text
