@@ -24,7 +24,6 @@ Side = Literal["right", "left"]  # the end of a text that is cut off
 
 MOST_CHARACTERS = 1_000_000  # of one text
 _CHARACTERS_AT_ONCE = 1 << 18  # the library holds some 100 bytes for each token until we are done
-_SHORT = 1 << 10  # characters of a lone text that is not worth waking the library's threads for
 
 
 class Tokens(NamedTuple):
@@ -139,8 +138,6 @@ class Tokenizer:
 
     def _encode_group(self, texts: list[Text]) -> list[Encoding]:
         with _library_faults():
-            if len(texts) == 1 and sum(map(len, _parts(texts[0]))) <= _SHORT:
-                return [self._library.encode(*_parts(texts[0]))]
             return list(self._library.encode_batch_fast(texts))
 
     def _kept(self, encoding: Encoding, side: Side) -> list[int]:

@@ -23,12 +23,20 @@ class Route(APIRoute):
     a small product and no route has any.
     """
 
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        """Most routes that a request passes can be told from it by how they start."""
+        return super().matches(scope) if self._start in scope["path"] else (Match.NONE, {})
+
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         if scope["method"] not in (self.methods or ()):
             raise _wrong_method(exchange)
         given = scope["path_params"]
         exchange.reply = await self.endpoint(exchange, **{p: given[p] for p in self._parameters})
+
+    @cached_property
+    def _start(self) -> str:
+        return self.path.partition("{")[0]
 
     @cached_property
     def _parameters(self) -> list[str]:
