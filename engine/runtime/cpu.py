@@ -8,7 +8,7 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.kernels.cpu import CpuBackend, available_isas, processor_name
+from gemmserve.kernels.cpu import CpuBackend, available_isas, free_recycled, processor_name
 
 _TURN_OVERHEAD = 1e-4  # seconds of Python
 _BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
@@ -31,6 +31,10 @@ class CpuDevice(Device):
 
     def open(self) -> CpuBackend:
         return CpuBackend(threads=self.slots, isa=self._isa)
+
+    def start(self) -> None:
+        super().start()
+        free_recycled()  # the outputs of the timings, which no request is likely to match
 
     def batch_share(self, plan: Plan) -> float:
         """A batch saves reading the weights again and a turn, which must pay for its copies."""

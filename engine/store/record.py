@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import orjson
 
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
-from gemmserve.engine.tensors.safetensors import raw_bytes
+from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, tensor_of
 from gemmserve.kernels.buffers import Array
 
@@ -63,13 +64,17 @@ class Record:
 
 
 def tensor_digest(data: Array, info: TensorInfo) -> str:
+    return pieces_digest([raw_bytes(data)], info)
+
+
+def pieces_digest(data: Iterable[Bytes], info: TensorInfo) -> str:
     """Part of the store's format: it must never change."""
     scale = np.array([] if info.scale is None else info.scale, "<f4")
     zero_point = np.array(info.zero_point, "<i4")
     layout = [info.dtype.name, info.shape, info.axis, scale.size, zero_point.size]
     digest = hashlib.sha256(orjson.dumps(layout))
-    for array in (scale, zero_point, data):
-        digest.update(raw_bytes(array))
+    for piece in chain([raw_bytes(scale), raw_bytes(zero_point)], data):
+        digest.update(piece)
     return f"sha256:{digest.hexdigest()}"
 
 

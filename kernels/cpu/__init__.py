@@ -5,6 +5,7 @@ from gemmserve.kernels.cpu._native import (
     available_isas,
     default_float_mode,
     floats_as_json,
+    free_recycled,
 )
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.host import default_threads, processor_name
@@ -17,5 +18,6 @@ __all__ = [
     "default_float_mode",
     "default_threads",
     "floats_as_json",
+    "free_recycled",
     "processor_name",
 ]

@@ -79,7 +79,7 @@ class Calls:
         return self._ids.begin(_metadata(context, "x-request-id"))
 
     def begin(self, context: Context, label: str | None) -> Call:
-        call = self._pipeline.begin(_never)
+        call = self._pipeline.begin()  # grpcio cancels its task if the client goes
         call.label = label
         seconds = context.time_remaining()
         call.deadline = math.inf if seconds is None else call.arrived + seconds
@@ -122,8 +122,3 @@ class Calls:
 
 def _metadata(context: Context, name: str) -> bytes:
     return b", ".join(value.encode() for key, value in context.invocation_metadata() if key == name)
-
-
-async def _never() -> None:
-    """grpcio cancels the task of a request whose client has gone, so nothing need watch for it."""
-    await asyncio.Event().wait()

@@ -22,6 +22,7 @@ from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.http.arrivals import Arrivals
 from gemmserve.service.http.errors import error_reply, has_left, stalled
 from gemmserve.service.http.framing import Framing
+from gemmserve.service.pipeline.call import Call
 from gemmserve.service.settings import ServerSettings
 
 CONNECTION = "gemmserve.connection"  # its key in a scope's state
@@ -34,6 +35,25 @@ _LINGER = 2.0  # seconds for a client to read the connection's last words
 def connections(settings: ServerSettings) -> Callable[..., Connection]:
     """Makes those of one server."""
     return partial(Connection, settings, Arrivals(), memoryview(bytearray(_READ_AHEAD)))
+
+
+class _Outlet:
+    """The transport as uvicorn sees it, which can send a head and a small body as one packet."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.holds_next = False
+        self._held = b""
+        self._transport = transport
+
+    def write(self, data: bytes) -> None:
+        if self.holds_next:
+            self._held, self.holds_next = data, False
+        else:
+            self._transport.writelines((self._held, data))
+            self._held = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -55,6 +75,7 @@ class Connection(asyncio.BufferedProtocol):
         self._is_new = True  # until its first bytes
         self._tick = min(settings.stall_timeout / 2, settings.idle_timeout / 2, 1.0)
         self._has_request = False  # from its head until `end_request`
+        self._call: Call | None = None  # that request's
         self._room: memoryview | None = None  # for the next bytes of its body
         self._arrival: asyncio.Future[int] | None = None  # how many went there
         self._waited = 0.0  # seconds that the client has kept us waiting
@@ -63,7 +84,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._arrivals.accepted += 1
-        cast(asyncio.Protocol, self._uvicorn).connection_made(transport)
+        self.outlet = _Outlet(self._transport)
+        cast(Any, self._uvicorn).connection_made(self.outlet)
         loop = asyncio.get_running_loop()  # all connections tick together, and so wake it once
         self._timer = loop.call_later(self._tick - loop.time() % self._tick, self._check)
 
@@ -102,6 +124,12 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 self._begin_request()
 
+    def attend(self, call: Call) -> None:
+        """The application calls this as it begins a request."""
+        self._call = call
+        if not self._uvicorn:
+            call.abandon()
+
     async def read(self, seconds: float, room: memoryview | None = None) -> Bytes:
         """More of the body, or perhaps nothing. It is a memoryview only if it went into `room`."""
         if (chunk := self._take()) or not self.framing.has_body:
@@ -118,7 +146,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def end_request(self) -> None:
         """The application calls this once it has answered."""
-        self._has_request, self._waited = False, 0.0
+        self._has_request, self._call, self._waited = False, None, 0.0
         if self._uvicorn and self.framing.has_body:  # the application has given up on the rest
             self._transport.close()
         self._go_on()
@@ -156,6 +184,8 @@ class Connection(asyncio.BufferedProtocol):
             self._uvicorn.connection_lost(error)
         self._uvicorn, self._has_request, self._waited = None, False, 0.0
         self.framing.held = bytearray()
+        if self._call:
+            self._call.abandon()
         self._wake(0)
 
     def _refuse(self, error: GemmserveError) -> None:

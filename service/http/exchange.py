@@ -30,12 +30,13 @@ class Exchange(Request):
 
     def __init__(self, scope: Scope, receive: Receive, pipeline: Pipeline) -> None:
         super().__init__(scope, receive)
-        self.call = pipeline.begin(self._departure)
-        # None under another server, such as Ray's.
+        self.call = pipeline.begin()
+        # None under another server, such as Ray's, which cancels the task if the client goes.
         self.connection: Connection | None = scope.get("state", {}).get(CONNECTION)
         self.rights: frozenset[str] = frozenset()
         self.fields = _join_repeats(scope["headers"])  # quicker to look up than `headers`
         if self.connection:
+            self.connection.attend(self.call)
             length, has_body = self.connection.framing.length, self.connection.framing.has_body
         else:
             length = int(self.fields.get(b"content-length", 0))
@@ -154,12 +155,6 @@ class Exchange(Request):
             raise has_left()
         self.has_unread_body = message.get("more_body", False)
         return bytes(message.get("body", b""))
-
-    async def _departure(self) -> None:
-        if self.has_unread_body:  # listening would take it from its reader
-            await asyncio.Event().wait()
-        while (await self.receive())["type"] != "http.disconnect":
-            pass
 
 
 def _join_repeats(headers: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:

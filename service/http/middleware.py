@@ -78,9 +78,12 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
     if is_last or (exchange.has_unread_body and b"expect" in exchange.fields):
         reply.raw_headers.append((b"connection", b"close"))
     status, headers = reply.status_code, reply.raw_headers
-    await send({"type": "http.response.start", "status": status, "headers": headers})
     discards = exchange.has_unread_body and not is_last
-    if reply.size <= _JOINED_AT_MOST and not discards:
+    is_small = reply.size <= _JOINED_AT_MOST and not discards
+    if exchange.connection:
+        exchange.connection.outlet.holds_next = is_small and exchange.method != "HEAD"
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    if is_small:
         await send({"type": "http.response.body", "body": b"".join(reply.pieces)})
         return
     for piece in (memoryview(one) for one in reply.pieces):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,12 +14,10 @@ from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.threads import Threads, Work
 
 Result = TypeVar("Result")
-Departure = Callable[[], Awaitable[None]]  # returns when the client has gone
 
 STAGES = ("decode", "queue", "prepare", "transfer", "run", "encode")
 
 _TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()
-_WATCH_AFTER = 0.1  # seconds of waiting before it pays to watch for a client that has gone
 _TEXT_IN_PLACE = 1 << 18  # bytes of JSON that cost less than a hand-over to a thread
 _TEXT_IN_BULK = 1 << 22
 _BYTES_PER_LETTER = 16  # of binary data that cost as much as one of text
@@ -31,9 +28,7 @@ log = logging.getLogger("gemmserve")
 class Call:
     """Made by `Pipeline.begin`. Whoever began it must `release` it."""
 
-    def __init__(
-        self, budget: Budget, threads: Mapping[Work, Threads], departure: Departure
-    ) -> None:
+    def __init__(self, budget: Budget, threads: Mapping[Work, Threads]) -> None:
         self.arrived = time.perf_counter()
         self.deadline = math.inf  # by the same clock
         self.label: str | None = None  # its `operator` in the metrics; None is not counted
@@ -43,9 +38,9 @@ class Call:
         self.kernel = ""  # the one that did most of the work, once a job has run
         self.digest = ""  # of the model and the stored weights that ran, in that order
         self.seconds = [0.0] * len(STAGES)
+        self.on_abandoned: Callable[[], None] | None = None  # set while it has a job
         self._budget = budget
         self._threads = threads
-        self._departure = departure
         self._reserved = 0
 
     def reserve(self, nbytes: int) -> None:
@@ -99,7 +94,7 @@ class Call:
                 raise too_late()
             return work()
 
-        return await self.wait(threads.submit(if_wanted), self._expire)
+        return await threads.submit(if_wanted)
 
     async def convert(
         self, work: Callable[[], Result], text: int = 0, binary: int = 0, accepted: bool = False
@@ -109,25 +104,6 @@ class Call:
         if size <= _TEXT_IN_PLACE:
             return work()
         return await self.offload(Work.BULK if size > _TEXT_IN_BULK else Work.CODEC, work, accepted)
-
-    async def wait(self, done: asyncio.Future[Result], drop: Callable[[], None]) -> Result:
-        """Awaits `done`, and calls `drop` if the client goes meanwhile."""
-        loop = asyncio.get_running_loop()
-        watcher: asyncio.Handle | asyncio.Task[None]
-
-        async def watch() -> None:
-            await self._departure()
-            drop()
-
-        def start_watching() -> None:
-            nonlocal watcher
-            watcher = loop.create_task(watch())
-
-        watcher = loop.call_later(_WATCH_AFTER, start_watching)
-        try:
-            return await done
-        finally:
-            watcher.cancel()
 
     def report(self, in_detail: bool = True) -> list[tuple[bytes, bytes]]:
         """The headers that tell what ran and where, and in detail how and for how long."""
@@ -157,8 +133,11 @@ class Call:
         }
         log.info("request", extra=fields)
 
-    def _expire(self) -> None:
+    def abandon(self) -> None:
+        """Its client has gone. A transport calls this, unless it cancels the request's task."""
         self.deadline = -math.inf
+        if self.on_abandoned:
+            self.on_abandoned()
 
 
 def overloaded() -> GemmserveError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -69,8 +68,10 @@ class ImageDecoder:
         span: range,
     ) -> list[Array]:
         """Of the files in `span`. `needs` is what `measure` gave."""
-
-        async def one_by_one() -> list[Array]:
+        if not span.start and self._room <= 0:
+            raise overloaded()
+        self._room -= 1
+        try:
             found = []
             for index in span:
                 work = partial(read_pixels, files[index], steps, f"images.{index}")
@@ -80,14 +81,5 @@ class ImageDecoder:
                     with call.holding(needs[index]):
                         found.append(await call.offload(Work.IMAGES, work, accepted=True))
             return found
-
-        def give_up() -> None:
-            call.deadline = -math.inf
-
-        if not span.start and self._room <= 0:
-            raise overloaded()
-        self._room -= 1
-        try:
-            return await call.wait(asyncio.ensure_future(one_by_one()), give_up)
         finally:
             self._room += 1

@@ -38,10 +38,13 @@ class Jobs:
         loop = asyncio.get_running_loop()
         done: asyncio.Future[None] = loop.create_future()
         job.on_done = lambda: loop.call_soon_threadsafe(_settle, done)
+        job.deadline = call.deadline  # its client may have gone meanwhile
         self._manager.submit(job)
+        call.on_abandoned = lambda: self._manager.abandon(job)
         try:
-            await call.wait(done, lambda: self._manager.abandon(job))
+            await done
         finally:
+            call.on_abandoned = None
             if not job.done:  # its task was cancelled
                 self._manager.abandon(job)
 

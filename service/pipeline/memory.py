@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 
+from gemmserve.engine.store.mapping import FileMap
+
 _M_ARENA_MAX = -8
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
@@ -25,5 +27,6 @@ def share_one_arena() -> None:
 
 def give_back() -> None:
     """Returns free pages to the system. Using them again is slow, so this is for a lull."""
+    FileMap.release_all()
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
-import numpy as np
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -19,11 +20,11 @@ from prometheus_client.utils import floatToGoString
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.runtime.queue import DeviceQueue
-from gemmserve.service.pipeline.call import STAGES
+from gemmserve.service.pipeline.call import STAGES, Call
 from gemmserve.service.pipeline.memory import Budget
 
 _BOUNDS = [*(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5)), math.inf]
-_PENDING = 256
+_STAGES = (*STAGES, "total")
 
 
 def _labels(*values: object) -> list[str]:
@@ -32,25 +33,21 @@ def _labels(*values: object) -> list[str]:
 
 
 class _StageHistograms:
-    """Sorts observations in bulk. One by one, they cost a tenth of a small request."""
+    """The library's own take locks, and seven of them would cost a tenth of a small request."""
 
     def __init__(self) -> None:
-        self.pending: list[list[float]] = []
-        self._counts = np.zeros((len(STAGES) + 1, len(_BOUNDS)), np.int64)
-        self._sums = np.zeros(len(STAGES) + 1)
+        self._counts = [[0] * len(_BOUNDS) for _ in _STAGES]
+        self._sums = [0.0] * len(_STAGES)
 
-    def settle(self) -> None:
-        stages = np.reshape(self.pending, (-1, len(STAGES)))
-        seconds = np.column_stack([stages, stages.sum(axis=1)])
-        self._counts += (seconds[:, :, None] <= _BOUNDS).sum(axis=0)
-        self._sums += seconds.sum(axis=0)
-        self.pending.clear()
+    def observe(self, seconds: list[float]) -> None:
+        for stage, value in enumerate((*seconds, sum(seconds))):
+            self._counts[stage][bisect_left(_BOUNDS, value)] += 1
+            self._sums[stage] += value
 
     def add_to(self, family: HistogramMetricFamily, operator: str, model: str) -> None:
-        self.settle()
         bounds = [floatToGoString(bound) for bound in _BOUNDS]  # type: ignore[no-untyped-call]
-        for stage, counts, total in zip((*STAGES, "total"), self._counts, self._sums, strict=True):
-            buckets = list(zip(bounds, counts, strict=True))
+        for stage, counts, total in zip(_STAGES, self._counts, self._sums, strict=True):
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
             family.add_metric(_labels(operator, stage, model), buckets, total)
 
 
@@ -69,18 +66,13 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def count(self, operator: str, model: str, device: str, status: int) -> None:
-        self._requests[operator, device, status, model] += 1
-
-    def count_tokens(self, model: str, tokens: int) -> None:
-        self._tokens[model] += tokens
-
-    def observe(self, operator: str, model: str, seconds: list[float]) -> None:
-        """`seconds` has an entry for each of STAGES."""
-        histograms = self._seconds[operator, model]
-        histograms.pending.append(seconds)
-        if len(histograms.pending) == _PENDING:
-            histograms.settle()
+    def count(self, call: Call, status: int) -> None:
+        if call.label:
+            self._requests[call.label, call.device, status, call.model] += 1
+            if call.kernel:
+                self._seconds[call.label, call.model].observe(call.seconds)
+                if call.tokens:
+                    self._tokens[call.model] += call.tokens
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

@@ -14,19 +14,19 @@ import numpy as np
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.api.image_models import has_images
+from gemmserve.engine.api.preload import Preload, read_names
 from gemmserve.engine.compile.form import Form, Purpose, split
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
-from gemmserve.service.pipeline.call import Call, Departure, overloaded
+from gemmserve.service.pipeline.call import Call, overloaded
 from gemmserve.service.pipeline.first_import import import_once, read_sources
 from gemmserve.service.pipeline.image_decoder import ImageDecoder
 from gemmserve.service.pipeline.jobs import Jobs
 from gemmserve.service.pipeline.memory import Budget
 from gemmserve.service.pipeline.metrics import Metrics
-from gemmserve.service.pipeline.preload import Preload, read_names
 from gemmserve.service.pipeline.statistics import Statistics
 from gemmserve.service.pipeline.threads import Threads, Work
 from gemmserve.service.settings import ServerSettings
@@ -59,8 +59,8 @@ class Pipeline:
         self._jobs = Jobs(self.core.manager)
         self._preload = Preload(self.core, [*names, *sources])
 
-    def begin(self, departure: Departure) -> Call:
-        return Call(self.budget, self.threads, departure)
+    def begin(self) -> Call:
+        return Call(self.budget, self.threads)
 
     def admit(self) -> None:
         """Before a body that leads to a job is read: refuses it if no device's queue has room."""
@@ -130,12 +130,7 @@ class Pipeline:
 
     def count(self, call: Call, status: int) -> None:
         """`status` is the `code` in the metrics. Once the answer is sent, `release` the call."""
-        if call.label:
-            self.metrics.count(call.label, call.model, call.device, status)
-            if call.kernel:
-                self.metrics.observe(call.label, call.model, call.seconds)
-                if call.tokens:
-                    self.metrics.count_tokens(call.model, call.tokens)
+        self.metrics.count(call, status)
 
     def retry_after(self) -> int:
         """Seconds for a refused client to stay away: as long as the work that is here will take."""

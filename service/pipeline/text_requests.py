@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gemmserve.engine.api.text_model import TextModel, TextWork
 from gemmserve.engine.text.card import Task
+from gemmserve.service.pipeline import memory
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.threads import Work
@@ -35,7 +36,7 @@ class TextRequests:
         """The model, ready for `tokenize` and `run`."""
         model = await self.look_up(call, reference, task)
         if not model.is_loaded:
-            await call.offload(Work.TEXTS, model.load)
+            await call.offload(Work.TEXTS, lambda: _load(model))
         return model
 
     async def look_up(self, call: Call, reference: str | None, task: Task | None) -> TextModel:
@@ -77,3 +78,9 @@ class TextRequests:
         await self._pipeline.run(call, job)
         call.tokens = job.tokens
         return await self._pipeline.encode(call, lambda: answer(work.finish()), text)
+
+
+def _load(model: TextModel) -> None:
+    if not model.is_loaded:
+        model.load()
+        memory.give_back()  # what parsing its vocabulary took

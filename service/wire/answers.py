@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json as python_json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from gemmserve.engine.ops.parts.rescale import RescaledInfo
-from gemmserve.engine.tensors.safetensors import raw_bytes
+from gemmserve.engine.tensors.safetensors import Bytes, raw_bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, description_of, quantization_of
+from gemmserve.kernels.buffers import FLOAT32, Array
+from gemmserve.kernels.cpu import floats_as_json
 from gemmserve.service.wire import json, media, npy, safetensors
 from gemmserve.service.wire.reply import Reply
 
 JSON_BYTES_PER_ELEMENT = 12  # about the most that a number and its comma take
+_WRITTEN_AT_ONCE = 1 << 16  # elements, so that other threads get their turn
 _MAX_HEADER_SIZE = 7000  # what common proxies pass on
 
 
@@ -33,7 +38,7 @@ def answer(
         header, order = memo[format, group]
         return Reply([header, *[raw_bytes(results[name].data) for name in order]], format)
     if format == media.JSON:
-        pieces = json.encode_results(results)
+        pieces = _json_results(results)
         return Reply([b'{"%s":' % group.encode(), *pieces, b"}"] if group else pieces, format)
     if len(results) == 1:
         [tensor] = results.values()
@@ -41,6 +46,36 @@ def answer(
     reply = Reply(npy.encode_archive({name: one.data for name, one in results.items()}), media.NPZ)
     stated = {name: fields for name, one in results.items() if (fields := _stated(one.info))}
     return _with_quantization(reply, stated)
+
+
+def _json_results(results: Mapping[str, Tensor]) -> list[Bytes]:
+    """An object of tensor objects, in pieces."""
+    pieces: list[Bytes] = []
+    for name, tensor in results.items():
+        described = json.dumps(description_of(tensor.info))[:-1]
+        pieces.append(b'%s%s:%s,"data":' % (b"," if pieces else b"{", json.dumps(name), described))
+        pieces += [*encode_array(tensor.data), b"}"]
+    return [*pieces, b"}"]
+
+
+def encode_array(array: Array) -> Iterator[Bytes]:
+    """Nested lists, in pieces."""
+    if array.size <= _WRITTEN_AT_ONCE:
+        yield _write(array)
+        return
+    step = _WRITTEN_AT_ONCE // array[0].size
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        if step:
+            yield memoryview(_write(array[start : start + step]))[1:-1]
+        else:
+            yield from encode_array(array[start])
+    yield b"]"
+
+
+def _write(array: Array) -> bytes:
+    dense = np.require(array, requirements=("C", "A", "E"))
+    return floats_as_json(dense) if array.dtype == FLOAT32 else json.dumps(dense[()])
 
 
 def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:

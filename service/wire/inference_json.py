@@ -18,7 +18,7 @@ from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import is_whole
 from gemmserve.kernels.buffers import FLOAT32, Array, Shape
-from gemmserve.service.wire import json, media
+from gemmserve.service.wire import answers, json, media
 from gemmserve.service.wire.inference_protocol import (
     BFLOAT16,
     BYTES,
@@ -97,7 +97,8 @@ def answer(request: Request, model: str, outputs: Mapping[str, Array]) -> Reply:
             text.append(b',"parameters":{"binary_data_size":%d}}' % len(raw[-1]))
         else:
             flat = data.reshape(-1)
-            listed = [json.dumps(flat.tolist())] if data.dtype == BYTES else json.encode_array(flat)
+            is_text = data.dtype == BYTES
+            listed = [json.dumps(flat.tolist())] if is_text else answers.encode_array(flat)
             text += [b',"data":', *listed, b"}"]
     text.append(b"]}")
     reply = Reply([*text, *raw], media.BINARY if raw else media.JSON)

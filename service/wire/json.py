@@ -21,9 +21,8 @@ from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.tensors.arrays import Literal
 from gemmserve.engine.tensors.safetensors import Bytes
-from gemmserve.engine.tensors.tensor import MAX_RANK, Tensor, description_of
-from gemmserve.kernels.buffers import FLOAT32, Array
-from gemmserve.kernels.cpu import floats_as_json
+from gemmserve.engine.tensors.tensor import MAX_RANK
+from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import long_lists, media
 from gemmserve.service.wire.long_lists import LongList
 
@@ -42,41 +41,10 @@ _SHORT_LIST = 8
 _LOCATED_AT_MOST = 1 << 20  # bytes that are parsed again, to tell where their mistake is
 _PARSED_AT_MOST = long_lists.LARGE  # bytes at once
 _MAX_PLAIN_ITEMS = 100_000  # in all of a document's lists that are not tensors
-_WRITTEN_AT_ONCE = 1 << 16  # elements, so that other threads get their turn
 
 
 def dumps(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def encode_results(results: Mapping[str, Tensor]) -> list[Bytes]:
-    """An object of tensor objects, in pieces."""
-    pieces: list[Bytes] = []
-    for name, tensor in results.items():
-        described = dumps(description_of(tensor.info))[:-1]
-        pieces.append(b'%s%s:%s,"data":' % (b"," if pieces else b"{", dumps(name), described))
-        pieces += [*encode_array(tensor.data), b"}"]
-    return [*pieces, b"}"]
-
-
-def encode_array(array: Array) -> Iterator[Bytes]:
-    """Nested lists, in pieces."""
-    if array.size <= _WRITTEN_AT_ONCE:
-        yield _write(array)
-        return
-    step = _WRITTEN_AT_ONCE // array[0].size
-    for start in range(0, len(array), step or 1):
-        yield b"," if start else b"["
-        if step:
-            yield memoryview(_write(array[start : start + step]))[1:-1]
-        else:
-            yield from encode_array(array[start])
-    yield b"]"
-
-
-def _write(array: Array) -> bytes:
-    dense = np.require(array, FLOAT32 if array.dtype == np.float16 else None, ("C", "A", "E"))
-    return floats_as_json(dense) if array.dtype == FLOAT32 else dumps(dense[()])
 
 
 def decode(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json as python_json
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors import safetensors
 from gemmserve.engine.tensors.dtypes import DTYPES, is_ready, type_name
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand, read_tensor
-from gemmserve.engine.tensors.safetensors import Bytes, Entry, Header
+from gemmserve.engine.tensors.safetensors import Bytes, Header
 from gemmserve.engine.tensors.tensor import (
     Tensor,
     TensorInfo,
@@ -30,7 +29,6 @@ from gemmserve.engine.tensors.tensor import (
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.wire import dotted, json
 
-_REMEMBERED_SIZE = 4096  # of an answer's header, which mostly repeats
 _LONG_LIST = 4096  # scales that are better off as a tensor than in the header
 
 
@@ -89,29 +87,19 @@ def results_header(results: Mapping[str, Tensor], group: str | None) -> tuple[By
 
 
 def decode_results(body: Bytes, group: str | None = None) -> dict[str, Tensor]:
-    header = bytes(body[: safetensors.header_end(body)])
-    read = _results_in if len(header) > _REMEMBERED_SIZE else _remembered_results_in
-    described = read(header, len(body), group)
-    return {name: tensor_of(entry.view(body), info) for name, entry, info in described}
+    header = read_header(body)
+    response, results = orjson.loads(header.metadata["response"]), {}
+    for name, quantization in (response[group] if group else response).items():
+        entry = header.entries[f"{group}.{name}" if group else name]
+        info = result_info(entry.shape, entry.dtype, **quantization)
+        results[name] = tensor_of(entry.view(body), info)
+    return results
 
 
 def result_info(shape: Sequence[int], dtype: DTypeLike, **quantization: Any) -> TensorInfo:
     """A result as an answer describes it. Unlike an operand, a model's may be int64, say."""
     info = TensorInfo(shape, dtype, **quantization)
     return info if np.dtype(dtype) in DTYPES else widened(info, np.dtype(dtype))
-
-
-def _results_in(start: bytes, size: int, group: str | None) -> list[tuple[str, Entry, TensorInfo]]:
-    header = safetensors.read_header(start, size)
-    response = orjson.loads(header.metadata["response"])
-    results = []
-    for name, quantization in (response[group] if group else response).items():
-        entry = header.entries[f"{group}.{name}" if group else name]
-        results.append((name, entry, result_info(entry.shape, entry.dtype, **quantization)))
-    return results
-
-
-_remembered_results_in = lru_cache(maxsize=256)(_results_in)
 
 
 def encode_weights(tensors: Mapping[str, Tensor]) -> list[Bytes]:

@@ -14,6 +14,9 @@
 namespace nb = nanobind;
 
 namespace gemmserve {
+
+void free_recycled();  // of core/memory.cpp
+
 namespace {
 
 // From this size on malloc maps and unmaps, and every page of a new output would fault.
@@ -289,6 +292,7 @@ NB_MODULE(_native, module) {
   });
   module.def("floats_as_json", floats_as_json, nb::arg("array"),
              nb::arg("isa") = available_isas().front().name);
+  module.def("free_recycled", free_recycled);
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<FloatModeScope>(module, "default_float_mode")

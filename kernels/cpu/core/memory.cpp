@@ -155,6 +155,12 @@ Memory take_recycled(size_t size) {
   return Memory(size);
 }
 
+void free_recycled() {
+  const std::lock_guard lock(recycled.mutex);
+  recycled.blocks.clear();
+  recycled.size = 0;
+}
+
 void recycle(Memory memory) {
   if (memory.size() > kRecycledKept) return;
   const std::lock_guard lock(recycled.mutex);

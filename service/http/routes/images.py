@@ -70,7 +70,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
 
         def answer(rows: list[Array]) -> Reply:
             return Reply(
-                [b'{"embeddings":', *json.encode_array(np.stack(rows)), b"}\n"], media.JSON
+                [b'{"embeddings":', *answers.encode_array(np.stack(rows)), b"}\n"], media.JSON
             )
 
         def size(dimensions: int) -> int:

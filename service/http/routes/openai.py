@@ -20,7 +20,7 @@ from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.pipeline.text_fields import AnyCase, EmbedFields, Texts, length
 from gemmserve.service.pipeline.text_requests import TextRequests
-from gemmserve.service.wire import json, media
+from gemmserve.service.wire import answers, json, media
 from gemmserve.service.wire.reply import Reply, json_reply
 
 
@@ -117,7 +117,7 @@ def _embeddings(call: Call, encoding: str, vectors: Array) -> Reply:
 def _written(vector: Array, encoding: str) -> bytes:
     if encoding == "base64":
         return b'"%b"' % b64encode(vector.tobytes())
-    return b"".join(json.encode_array(vector))
+    return b"".join(answers.encode_array(vector))
 
 
 def _listed(model: TextModel) -> dict[str, object]:

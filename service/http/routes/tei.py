@@ -29,7 +29,7 @@ from gemmserve.service.pipeline.text_fields import (
 )
 from gemmserve.service.pipeline.text_requests import TextRequests
 from gemmserve.service.pipeline.threads import THREADS, Work
-from gemmserve.service.wire import json, media
+from gemmserve.service.wire import answers, media
 from gemmserve.service.wire.reply import Reply, json_reply
 
 if TYPE_CHECKING:
@@ -182,7 +182,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
 
 
 def _vectors(vectors: Array) -> Reply:
-    return Reply([*json.encode_array(vectors), b"\n"], media.JSON)
+    return Reply([*answers.encode_array(vectors), b"\n"], media.JSON)
 
 
 def _items(inputs: object) -> tuple[list[Any], bool]:

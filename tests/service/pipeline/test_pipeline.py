@@ -31,10 +31,6 @@ def pipeline(monkeypatch):
     pipeline.close()
 
 
-def begin(pipeline):
-    return pipeline.begin(asyncio.Event().wait)
-
-
 def test_a_request_goes_through_the_stages_without_http(pipeline):
     async def request(call):
         pipeline.admit()
@@ -42,7 +38,7 @@ def test_a_request_goes_through_the_stages_without_http(pipeline):
         results = await pipeline.run(call, job)
         return await pipeline.encode(call, results["output"].data.tolist)
 
-    (call := begin(pipeline)).label = "gemm"
+    (call := pipeline.begin()).label = "gemm"
     assert asyncio.run(request(call)) == (ROW @ W).tolist()
     assert (call.device, call.digest) == ("cpu", pipeline.core.weights.describe("w").digest)
     assert pipeline.budget.reserved > 0
@@ -54,7 +50,7 @@ def test_a_request_goes_through_the_stages_without_http(pipeline):
 
 def test_jobs_that_arrive_together_run_as_one_and_each_gets_its_own_rows(pipeline):
     async def request(number):
-        call = begin(pipeline)
+        call = pipeline.begin()
         job = await pipeline.decode(call, Gemm, lambda: {"a": ROW * number, "b": "w"})
         assert_array_equal((await pipeline.run(call, job))["output"].data, ROW * number @ W)
         return job.executions
@@ -73,7 +69,7 @@ def test_a_known_form_is_not_decoded_again_but_sees_every_change(pipeline, monke
     def product(a, b, cut=None):
         body = b"".join(safetensors.encode_request({"a": a, "b": b}, tensor_fields(Gemm)))[:cut]
         kind = media.SAFETENSORS
-        reply = asyncio.run(requests.run(begin(pipeline), Runnable(Gemm), body, kind, kind))
+        reply = asyncio.run(requests.run(pipeline.begin(), Runnable(Gemm), body, kind, kind))
         return safetensors.decode_results(b"".join(reply.pieces))["output"].data
 
     for number in range(3):

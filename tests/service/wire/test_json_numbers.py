@@ -11,11 +11,12 @@ from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError
 from gemmserve.kernels.cpu import available_isas, floats_as_json
+from gemmserve.service.wire import answers
 from gemmserve.service.wire import json as wire_json
 
 
 def written(array):
-    return b"".join(wire_json.encode_array(array))
+    return b"".join(answers.encode_array(array))
 
 
 @pytest.mark.parametrize("isa", available_isas())
@@ -42,8 +43,8 @@ def test_floats_are_short_and_non_finite_ones_are_strings():
 @given(hnp.arrays(np.float32, hnp.array_shapes(min_dims=1, max_dims=4)), st.integers(1, 40))
 def test_any_shape_is_written_in_bounded_pieces(array, most):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wire_json, "_WRITTEN_AT_ONCE", most)
-        pieces = [bytes(piece) for piece in wire_json.encode_array(array)]
+        patch.setattr(answers, "_WRITTEN_AT_ONCE", most)
+        pieces = [bytes(piece) for piece in answers.encode_array(array)]
     assert max(piece.count(b",") for piece in pieces) <= most
     read = wire_json.decode_tensor(b"".join(pieces), "a")
     assert_array_equal(np.asarray(read, np.float32), array, strict=True)
