@@ -41,7 +41,7 @@ def test_a_large_table_among_many_members_is_not_resident(tmp_path, local, monke
         assert resident_mib() - memory < table.nbytes / 4 / 2**20
         assert len(os.listdir("/proc/self/fd")) <= descriptors + 1
         assert (views["tokenizer.json"].tobytes(), views["layer7"].min()) == (b"{}", 7)
-        monkeypatch.setattr(mapping, "tensor_digest", Mock(side_effect=AssertionError))
+        monkeypatch.setattr(mapping, "pieces_digest", Mock(side_effect=AssertionError))
         assert np.shares_memory(stored["table"].map()[0], views["table"][0])
 
 
@@ -70,3 +70,14 @@ def test_damage_is_never_mapped(tmp_path, damage):
         [path] = tmp_path.glob("weights/*")
         path.write_bytes(damage(path.read_bytes()))
         assert code_of(member.map) == "corrupt"
+
+
+def test_pages_that_were_read_are_let_go_with_their_view_or_when_asked(tmp_path):
+    with open_store(tmp_path) as engine:
+        engine.weights.put("model", {"table": Tensor(np.ones(32 << 20, np.int8))})
+        table = members(engine, "model")["table"]
+        kept, before = table.map(), resident_mib()
+        assert table.map().min() == 1 and resident_mib() - before < 8
+        assert kept.min() == 1 and resident_mib() - before > 24
+        mapping.FileMap.release_all()
+        assert resident_mib() - before < 8 and kept.max() == 1
