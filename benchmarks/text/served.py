@@ -8,7 +8,8 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,6 @@ from benchmarks.harness.server import (
 )
 from benchmarks.serving.raw_http import Connection, http_request
 from benchmarks.text import corpus, ours
-from benchmarks.text.cases import take_turn
 from benchmarks.text.references import MINILM
 from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
@@ -60,6 +60,13 @@ async def _load(served: Server, requests: list[bytes], seconds: float) -> tuple[
     return rate, np.stack([_vector(answers[number]) for number in range(_CLIENTS)])
 
 
+def _rate(embed: Callable[[], Array], seconds: float) -> float:
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        count += len(embed())
+    return count / elapsed
+
+
 @contextmanager
 def _infinity(program: Path, name: str, like: Server, core: int | None) -> Iterator[Server]:
     port = free_port()
@@ -73,8 +80,8 @@ def _infinity(program: Path, name: str, like: Server, core: int | None) -> Itera
 def http(
     threads: int = 1,
     one_core: Annotated[bool, Option(help="For all of the server, its Python included.")] = True,
-    rounds: int = 3,
-    seconds: float = 2,
+    rounds: int = 9,
+    seconds: float = 1,
     infinity: Annotated[Path | None, Option(help="An infinity_emb to time as well.")] = None,
 ) -> None:
     """32 clients with one short text each, beside our own Engine on the same texts in one call."""
@@ -92,17 +99,23 @@ def http(
         if infinity:
             servers["Infinity"] = stack.enter_context(_infinity(infinity, name, ours_served, core))
         if core is not None:
-            os.sched_setaffinity(0, {CLIENT_CORE})
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        expected, rates = engine.embed(name, texts)[:_CLIENTS], dict[str, float]()
+        expected, rates = engine.embed(name, texts)[:_CLIENTS], defaultdict[str, list[float]](list)
         for _ in range(rounds):
-            rate = len(texts) / take_turn(lambda: engine.embed(name, texts), threads)
-            rates["Engine"] = max(rates.get("Engine", 0), rate)
+            if core is not None:  # cores differ, so the Engine gets the server's
+                os.sched_setaffinity(0, {core})
+            rates["Engine"].append(_rate(lambda: engine.embed(name, texts), seconds))
+            if core is not None:
+                os.sched_setaffinity(0, {CLIENT_CORE})
             for title, served in servers.items():
                 rate, vectors = uvloop.run(_load(served, requests, seconds))
                 np.testing.assert_allclose(
                     vectors, expected, 0, 0 if served is ours_served else 0.02
                 )
-                rates[title] = max(rates.get(title, 0), rate)
-    for title, rate in rates.items():
-        print(f"{title:<10} {rate:8.0f} texts a second {rate / rates['Engine']:6.2f}× the Engine")
+                rates[title].append(rate)
+    for (
+        title,
+        each,
+    ) in rates.items():  # speed drifts, so ratios are taken within a round
+        ratio = np.median(np.divide(each, rates["Engine"]))
+        print(f"{title:<10} {np.median(each):8.0f} texts a second {ratio:6.2f}× the Engine")

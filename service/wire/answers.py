@@ -74,8 +74,8 @@ def encode_array(array: Array) -> Iterator[Bytes]:
 
 
 def _write(array: Array) -> bytes:
-    dense = np.require(array, requirements=("C", "A", "E"))
-    return floats_as_json(dense) if array.dtype == FLOAT32 else json.dumps(dense[()])
+    dense = np.require(array, FLOAT32 if array.dtype == np.float16 else None, ("C", "A", "E"))
+    return floats_as_json(dense) if dense.dtype == FLOAT32 else json.dumps(dense[()])
 
 
 def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:

@@ -77,7 +77,8 @@ def test_pages_that_were_read_are_let_go_with_their_view_or_when_asked(tmp_path)
         engine.weights.put("model", {"table": Tensor(np.ones(32 << 20, np.int8))})
         table = members(engine, "model")["table"]
         kept, before = table.map(), resident_mib()
-        assert table.map().min() == 1 and resident_mib() - before < 8
+        least = table.map().min()
+        assert least == 1 and resident_mib() - before < 8
         assert kept.min() == 1 and resident_mib() - before > 24
         mapping.FileMap.release_all()
         assert resident_mib() - before < 8 and kept.max() == 1
