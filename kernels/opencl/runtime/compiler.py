@@ -2,35 +2,61 @@
 
 from __future__ import annotations
 
-import os
+import pickle
 import re
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyopencl as cl
 
 from gemmserve.kernels.backend import DeviceFaultError
+from gemmserve.kernels.host import default_threads, memory_limit
 from gemmserve.kernels.opencl.source.modules import Module
 from gemmserve.kernels.opencl.source.paths import compute_capability
 
 _HIDDEN = "//sm_90a "
+_SLOW_SECONDS = 0.5  # a module comes from the cache in a fraction of this
+_MOST_HELPERS, _HELPER_BYTES, _HELPER_SECONDS = 12, 1 << 30, 300
 
 
 class GroupTooLargeError(DeviceFaultError):
     pass
 
 
-def build_each(context: cl.Context, modules: Iterable[Module]) -> Iterator[Future[cl.Program]]:
-    """Each module's program or error, in order, as soon as it is there."""
-    # Other compilers take turns anyway, or crash when they do not.
-    is_nvidia = compute_capability(context.devices[0]) > (0, 0)
-    threads = min(os.cpu_count() or 1, 16) if is_nvidia else 1
-    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always leave a log
-        for future in [pool.submit(_build, context, module) for module in modules]:
-            wait([future])
-            yield future
+def build_each(context: cl.Context, modules: Sequence[Module]) -> Iterator[Future[cl.Program]]:
+    """Each module's program or error, in order, as soon as it is there.
+
+    A process compiles one module at a time. NVIDIA's driver has a cache on disk, though. So once a
+    build is slow, which shows that this cache is cold, other processes fill it with the rest.
+    """
+    device = context.devices[0]
+    count = min(default_threads() - 1, memory_limit() // _HELPER_BYTES - 1, _MOST_HELPERS)
+    slow = _SLOW_SECONDS if count > 0 and compute_capability(device) > (0, 0) else None
+    helped: dict[Module, Future[object]] = {}
+    with (
+        warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),  # it is only a log
+        ThreadPoolExecutor(1) as builder,
+        ThreadPoolExecutor(max(count, 1)) as helpers,
+    ):
+        for place, module in enumerate(modules):
+            if module in helped and not helped[module].cancel():
+                wait([helped[module]])
+            build = builder.submit(_build, context, module)
+            if not wait([build], slow).done and not helped:
+                rest = modules[place + 1 :]
+                helped = {one: helpers.submit(_build_elsewhere, device, one) for one in rest}
+            wait([build])
+            yield build
+
+
+def _build_elsewhere(device: cl.Device, module: Module) -> object:
+    """Whatever goes wrong there, our own build will meet and report."""
+    place = cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
+    command, task = [sys.executable, "-P", "-m", __name__], pickle.dumps((place, module))
+    return subprocess.run(command, input=task, capture_output=True, timeout=_HELPER_SECONDS)
 
 
 def edit_ptx(ptx: str, module: Module) -> str:
@@ -66,3 +92,8 @@ def _check_group_size(program: cl.Program, device: cl.Device, module: Module) ->
             raise GroupTooLargeError(
                 f"{kernel.function_name} takes work-groups of at most {most}, not {module.threads}"
             )
+
+
+if __name__ == "__main__":
+    (_platform, _index), _module = pickle.load(sys.stdin.buffer)
+    _build(cl.Context([cl.get_platforms()[_platform].get_devices()[_index]]), _module)
