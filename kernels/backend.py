@@ -86,7 +86,7 @@ class KeepingCache:
 
 
 class Timing(NamedTuple):
-    """Seconds, by the device's own clock."""
+    """Seconds, by the device's own clock where reading that costs little."""
 
     transfer: float
     run: float

@@ -15,7 +15,7 @@ PRODUCT = ("kernels", "engine", "service")
 LAYERS = {
     "": "kernels engine service",
     "kernels": "host|buffers stage steps tensor_steps|transformer_steps "
-    "program backend reference cpu|opencl",
+    "program backend reference cpu opencl",
     "kernels/opencl": "source runtime planning tuning backend",
     "engine": "errors|settings tensors store compile ops graph text|images fidelity quantizer "
     "importers runtime api",

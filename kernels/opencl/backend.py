@@ -7,7 +7,7 @@ import sys
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import DeviceFaultError, WeightCache
-from gemmserve.kernels.buffers import FLOAT16, FLOAT32
+from gemmserve.kernels.buffers import FLOAT16, FLOAT32, Array
 from gemmserve.kernels.opencl.planning.executable import OpenClExecutable
 from gemmserve.kernels.opencl.planning.limits import excess
 from gemmserve.kernels.opencl.runtime.compiler import GroupTooLargeError
@@ -75,6 +75,10 @@ class OpenClBackend:
 
     def compile(self, program: Program, cache: WeightCache) -> OpenClExecutable:
         return OpenClExecutable(self.context, program, cache)
+
+    def pinned(self, nbytes: int) -> Array | None:
+        """Bytes from which an input reaches the device with no copy, if there is room."""
+        return self.context.streams.heap.take(nbytes)
 
     def close(self) -> None:
         """Later runs raise `DeviceFaultError`. The context goes with the last of its weights."""

@@ -9,6 +9,7 @@
 
 #include "core/float_mode.h"
 #include "core/numpy.h"
+#include "core/opencl.h"
 #include "core/program.h"
 
 namespace nb = nanobind;
@@ -260,6 +261,24 @@ struct FloatModeScope {
   std::optional<DefaultFloatMode> mode;
 };
 
+nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes commands, bool watched) {
+  const char* data = commands.c_str();
+  const size_t size = commands.size();
+  void* event = nullptr;
+  int status;
+  {
+    const nb::gil_scoped_release released;
+    status = driver.enqueue(reinterpret_cast<void*>(queue), data, size, watched ? &event : nullptr);
+  }
+  return nb::make_tuple(status, reinterpret_cast<uintptr_t>(event));
+}
+
+int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_limit,
+             double limit) {
+  const nb::gil_scoped_release released;
+  return driver.wait(reinterpret_cast<void*>(event), waited, spin_limit, limit);
+}
+
 void translate(const std::exception_ptr& exception, void*) {
   const auto raise = [](const char* type, const auto&... texts) {
     PyErr_SetObject(nb::module_::import_("gemmserve.kernels.backend").attr(type).ptr(),
@@ -306,6 +325,11 @@ NB_MODULE(_native, module) {
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<size_t>())
       .def("close", &ThreadPool::close, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<OpenClDriver>(module, "OpenClDriver")
+      .def(nb::init<const std::vector<uintptr_t>&>())
+      .def("enqueue", &enqueue)
+      .def("wait", &wait_for);
 
   nb::class_<Signature>(module, "Signature")
       .def(nb::init<nb::iterable, nb::iterable>())

@@ -203,24 +203,15 @@ INLINE void attend(Head h, int first, global const uint4* input, global const fl
   }
 }
 
-// -------------------------------------------------------------------------------------- kernels
-
-// Where a task is a sequence, with a work-group for each head.
-INLINE Head own_head(global const int* ends, Attention p) {
-  uint turn = get_group_id(0), head = split_off(&turn, p.heads);
-  uint sequence = last_first(p.span, turn);
+INLINE Head head_of(uint sequence, uint head, global const int* ends) {
   Head h = {(int2)(sequence ? ends[sequence - 1] : 0, ends[sequence]), sequence, head};
   return h;
 }
 
-// Short sequences take this one launch.
-KERNEL(THREADS)
-quantize_and_attend(global const uint4* input, global const int* ends, global const float* bias,
-                    global uint4* output, global uint* tiles, global Ranges* ranges,
-                    global uint* failure, Attention p) {
-  local Vector shares[2 * THREADS];
-  if (p.span.end == 0) return;
-  Head h = own_head(ends, p);
+// All of one head, for a work-group. `shares` has room for two for each work-item.
+INLINE void attend_alone(Head h, global const uint4* input, global const float* bias,
+                         global uint4* output, global uint* tiles, global Ranges* ranges,
+                         global uint* failure, local Vector* shares, Attention p) {
   uint row = min(h.rows.x + (int)get_local_id(0), h.rows.y - 1);
   fetch_early((global const uchar*)(input + (row * 3 * p.heads.value + h.head) * (DEPTH / 8)));
   quantize_head(h, (global const Vector*)input, tiles, ranges, failure, shares, p);
@@ -230,38 +221,4 @@ quantize_and_attend(global const uint4* input, global const int* ends, global co
        first += THREADS / 32 * WARP_QUERIES) {
     attend(h, first, input, bias, output, tiles, ranges, failure, p);
   }
-}
-
-// Others take the next two. Their queries are cut into pieces, one for a warp. This is the number
-// of a sequence's first. It leaves some numbers unused, but needs no sum over the sequences before.
-INLINE uint first_piece(uint start, uint sequence) { return start / WARP_QUERIES + sequence; }
-
-// `pieces` gets each one's rows and sequence, as in `Head`.
-KERNEL(THREADS)
-quantize_tiles(global const Vector* input, global const int* ends, global uint* tiles,
-               global Ranges* ranges, global uint* failure, global int4* pieces, Attention p) {
-  local Vector shares[2 * THREADS];
-  if (p.span.end == 0) return;
-  Head h = own_head(ends, p);
-  uint end = h.head ? 0 : first_piece(h.rows.y, h.sequence + 1);
-#pragma nounroll
-  for (uint i = first_piece(h.rows.x, h.sequence) + get_local_id(0); i < end; i += THREADS) {
-    pieces[i] = (int4)(h.rows, h.sequence, 0);
-  }
-  quantize_head(h, input, tiles, ranges, failure, shares, p);
-}
-
-// A task is a piece for each warp of a work-group, with all their heads.
-KERNEL(THREADS)
-attend_to_tiles(global const uint4* input, global const float* bias, global uint4* output,
-                global const uint* tiles, global const Ranges* ranges, global uint* failure,
-                global const int4* pieces, Attention p) {
-  if (p.span.end == 0) return;
-  uint task = get_group_id(0), head = split_off(&task, p.heads);
-  uint piece = (p.span.first + task) * (THREADS / 32) + (uint)get_local_id(0) / 32;
-  if (piece >= first_piece(p.rows, p.sequences)) return;
-  int4 found = pieces[piece];
-  Head h = {found.xy, found.z, head};
-  int first = h.rows.x + (piece - first_piece(h.rows.x, h.sequence)) * WARP_QUERIES;
-  if (first < h.rows.y) attend(h, first, input, bias, output, tiles, ranges, failure, p);
 }

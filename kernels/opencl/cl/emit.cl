@@ -169,6 +169,13 @@ INLINE void store_halves(Block x, StageBuffers b, Stage s, Rows rows, Columns co
   }
 }
 
+// Rows past the last repeat it.
+INLINE int4 load_row_scales(StageBuffers b, Rows rows) {
+  float at[4];
+  UNROLL for (int r = 0; r < 4; r++) at[r] = b.row_scales[rows.index + min(r, rows.count - 1)];
+  return as_int4((float4)(at[0], at[1], at[2], at[3]));
+}
+
 // A float stage has three parts, so that its callers choose when to load the operands of each.
 INLINE void scale_floats(float y[4][4], const Block* x, int4 row_scales, Columns columns) {
   EACH_OF_BLOCK(r, c) {

@@ -163,13 +163,6 @@ INLINE void load_slab_operands(int slab, Operands* o, StageBuffers b, Tile tile,
   }
 }
 
-// Rows past the last repeat it.
-INLINE int4 load_row_scales(StageBuffers b, Rows rows) {
-  float at[4];
-  UNROLL for (int r = 0; r < 4; r++) at[r] = b.row_scales[rows.index + min(r, rows.count - 1)];
-  return as_int4((float4)(at[0], at[1], at[2], at[3]));
-}
-
 INLINE void load_first_operands(Operands* o, StageBuffers b, Tile tile, Product p) {
   bool is_float = p.stage.form >= FORM_FLOAT16;
   if (is_float) o->row_scales = load_row_scales(b, rows_at(tile, lane() / 8 * 4, p));

@@ -23,16 +23,21 @@ typedef struct {
   bool exists;
 } Share;
 
-INLINE Share own_share(Rotation p) {
+INLINE Share own_share(uint task, Rotation p) {
   Share s = {0, (uint)get_local_id(0) / 8};
   s.column = split_off(&s.row_in_task, p.blocks) * (BLOCK / 4) + (uint)get_local_id(0) % 8;
-  uint first = last_first(p.span, get_group_id(0)) * p.rows_per_task;
+  uint first = task * p.rows_per_task;
   uint count = min(p.rows - first, p.rows_per_task);
   s.exists = s.row_in_task < count;
   s.row_in_task = min(s.row_in_task, count - 1);
   s.row = first + s.row_in_task;
   s.index = s.row * p.blocks.value * (BLOCK / 4) + s.column;
   return s;
+}
+
+// A warp without a row may leave its kernel. NVIDIA's barriers do not wait for those.
+INLINE bool is_spare_warp(Rotation p) {
+  return (uint)get_local_id(0) / 32 * 4 >= p.rows_per_task * p.blocks.value;
 }
 
 INLINE void load_runs(float4* x, global const void* data, uint index, int type) {
@@ -94,13 +99,10 @@ INLINE void quantize_share(float4* x, const float4* balance, global uint* output
   }
 }
 
-KERNEL(THREADS)
-rotate_in_warps(global const void* input, global const void* gate, global const float* balance,
-                global uint* output, global float* scales, global uint* failure, Rotation p) {
-  local float sizes[OCTETS];
-  // A warp that has no row leaves. NVIDIA's barriers do not wait for those.
-  if ((uint)get_local_id(0) / 32 * 4 >= p.rows_per_task * p.blocks.value) return;
-  Share s = own_share(p);
+INLINE void rotate_task(uint task, global const void* input, global const void* gate,
+                        global const float* balance, global uint* output, global float* scales,
+                        global uint* failure, local float* sizes, Rotation p) {
+  Share s = own_share(task, p);
   float4 x[4], factors[4];
   load_runs(factors, balance, s.column, FLOAT32);
   load_runs(x, input, s.index, p.type);
@@ -144,33 +146,35 @@ INLINE float2 measure_row(local const float4* row, Rotation p) {
   return (float2)(mean, 1.0f / sqrt(fold_sums(squares) / count + p.epsilon));
 }
 
+typedef struct {
+  float4 copy[OCTETS * BLOCK / 4];
+  float2 measures[OCTETS];
+  float sizes[OCTETS];
+} NormMemory;
+
 // The sums of a row have a fixed order, so one octet takes them from a copy in local memory.
 // Without `balance` it only normalizes.
-KERNEL(THREADS)
-normalize_in_warps(global const float* input, global const float* gain, global const float* bias,
-                   global float4* normalized, global const float* balance, global uint* output,
-                   global float* scales, global uint* failure, Rotation p) {
-  local float4 copy[OCTETS * BLOCK / 4];
-  local float2 measures[OCTETS];
-  local float sizes[OCTETS];
-  if (p.span.end == 0) return;
-  Share s = own_share(p);
+INLINE void normalize_task(uint task, global const float* input, global const float* gain,
+                           global const float* bias, global float4* normalized,
+                           global const float* balance, global uint* output, global float* scales,
+                           global uint* failure, local NormMemory* memory, Rotation p) {
+  Share s = own_share(task, p);
   uint octet = (uint)get_local_id(0) / 8, member = (uint)get_local_id(0) % 8;
   float4 x[4], gains[4], biases[4], factors[4];
   load_runs(x, input, s.index, FLOAT32);
   EACH_RUN(run) gains[run] = 1.0f, biases[run] = -0.0f;
   if (gain) load_runs(gains, gain, s.column, FLOAT32);
   if (bias) load_runs(biases, bias, s.column, FLOAT32);
-  local float4* own = copy + octet * (BLOCK / 4) + member;
+  local float4* own = memory->copy + octet * (BLOCK / 4) + member;
   EACH_RUN(run) own[8 * run] = x[run];
   barrier(CLK_LOCAL_MEM_FENCE);
   if (octet / 4 * 4 < p.rows_per_task) {
     uint row = min(octet, p.rows_per_task - 1);
-    float2 measure = measure_row(copy + row * p.blocks.value * (BLOCK / 4), p);
-    if (member == 0) measures[octet] = measure;
+    float2 measure = measure_row(memory->copy + row * p.blocks.value * (BLOCK / 4), p);
+    if (member == 0) memory->measures[octet] = measure;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  float2 measure = measures[s.row_in_task];
+  float2 measure = memory->measures[s.row_in_task];
   EACH_RUN(run) {
     float4 v = x[run] = (own[8 * run] - measure.x) * measure.y * gains[run] + biases[run];
     v = (float4)(canonical(v.x), canonical(v.y), canonical(v.z), canonical(v.w));
@@ -178,5 +182,5 @@ normalize_in_warps(global const float* input, global const float* gain, global c
   }
   if (!balance) return;
   load_runs(factors, balance, s.column, FLOAT32);
-  quantize_share(x, factors, output, scales, failure, sizes, s, p);
+  quantize_share(x, factors, output, scales, failure, memory->sizes, s, p);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gemmserve.kernels.opencl.planning import fields
+from gemmserve.kernels.opencl.planning import chains, fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
 from gemmserve.kernels.opencl.source.modules import TUNED_HEADS, attention_module, steps_module
@@ -72,7 +72,8 @@ def _on_tensor_cores(builder: ScheduleBuilder, step: IntegerAttention) -> None:
 
     def are_short(rows: int, sequences: int) -> bool:
         """On average, and none can be so long that its work-groups would end far behind."""
-        return rows <= _SHORT * sequences and min(rows, step.longest) <= _LONGEST_FOR_ONE_GROUP
+        is_even = min(rows, step.longest) <= _LONGEST_FOR_ONE_GROUP
+        return chains.takes(capacity) or (rows <= _SHORT * sequences and is_even)
 
     def first(live: Live) -> Launch:
         rows, sequences, sized = _sized(constants, step, live)
@@ -90,8 +91,14 @@ def _on_tensor_cores(builder: ScheduleBuilder, step: IntegerAttention) -> None:
         buffers, work = [x, bias, output, *shared, pieces], warps * _WARP_QUERIES * row_work
         return Launch(module, "attend_to_tiles", tasks, buffers, sized, work, items)
 
-    builder.add(first)
-    builder.add(second)
+    like = constants, step.output.shape, step.ends.size, step.longest, step.reach
+    if not chains.takes(capacity):
+        builder.add(first, ("first", like))
+        builder.add(second, ("second", like))
+        return
+    attention, buffers = record_from("Attention", constants), [x, ends, bias, output, tiles, ranges]
+    link = chains.Link(chains.Kind.ATTEND, attention, buffers, step.output, heads, 1, step.ends)
+    builder.add(first, link=link)
 
 
 def _constants(step: Attention, number: int) -> bytes:

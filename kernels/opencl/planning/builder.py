@@ -9,8 +9,10 @@ from typing import overload
 
 from gemmserve.kernels.backend import BadValueError, DeviceMemoryError, NotFiniteError, WeightCache
 from gemmserve.kernels.buffers import Array, Buffer, Constant
+from gemmserve.kernels.opencl.planning.chains import Entry, Link, chained
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import (
+    FRESH_STATUS,
     Launch,
     LiveLaunch,
     Memory,
@@ -54,9 +56,10 @@ class ScheduleBuilder:
         self.own_bytes = 0
         self.cached: list[object] = []  # a cache counts an entry as in use while it is referred to
         self._context, self._program, self._cache = context, program, cache
-        self._launches: list[LiveLaunch] = []
+        self._entries: list[Entry] = []
 
         self._step = 0
+        self._last_failure: tuple[str, str] | None = None
         self._last_uses = {
             buffer.memory: index
             for index, step in enumerate(program.steps)
@@ -66,7 +69,7 @@ class ScheduleBuilder:
         self._sizes: list[int] = []  # of each block
         self._taken_until: list[int] = []  # the last step that uses it
         self._regions: dict[object, Region] = {}
-        self._failure = self._take(4, len(program.steps))
+        self._status = self._take(FRESH_STATUS.nbytes, len(program.steps))
         self._inputs = tuple(
             self._region(buffer) if buffer.memory in self._last_uses else None
             for buffer in program.inputs
@@ -126,28 +129,41 @@ class ScheduleBuilder:
 
         Without a complaint, that is a float which it cannot quantize.
         """
-        self.failures.append(
-            partial(BadValueError, label, complaint)
-            if complaint
-            else partial(NotFiniteError, label)
-        )
-        return self._failure, len(self.failures) - 1
+        if (label, complaint) != self._last_failure:  # so that layers have equal records
+            self._last_failure = label, complaint
+            self.failures.append(
+                partial(BadValueError, label, complaint)
+                if complaint
+                else partial(NotFiniteError, label)
+            )
+        return self._status, len(self.failures) - 1
 
-    def add(self, launch: LiveLaunch) -> None:
-        self._launches.append(launch)
+    def add(self, launch: LiveLaunch, like: Hashable = None, link: Link | None = None) -> None:
+        """Both options only save time.
+
+        `like` is all that the launch follows from, but for its buffers and live counts. Layers that
+        repeat are then sized once. `link` does the same work as a part of a chain.
+        """
+        if like is not None:
+            step, extents = self._program.steps[self._step], self._program.extents
+            like = like, tuple(extents.get(buffer.memory) for buffer in step.reads + step.writes)
+        self._entries.append(Entry(launch, like, link))
 
     def finish(self) -> Schedule:
         if (largest := max(self._sizes)) > self._context.max_bytes:
             raise DeviceMemoryError(f"{largest} bytes are more than the device's largest block")
         seconds = self._program.operations / _LEAST_OPERATIONS + sum(self._sizes) / _LEAST_BYTES
+        entries = chained(self._entries, self._program, self.tuning, self._status, self.parameter)
+        firsts: dict[Hashable, int] = {}
         return Schedule(
             tuning=self.tuning,
             blocks=dict(sorted(enumerate(self._sizes), key=lambda item: -item[1])),
             inputs=self._inputs,
-            launches=tuple(self._launches),
+            launches=tuple(entry.launch for entry in entries),
             outputs=tuple(self._region(buffer) for buffer in self._program.outputs),
             most_seconds=seconds,
-            failure=self._failure if self.failures else None,
+            status=self._status if self.failures else None,
+            twins=tuple(firsts.setdefault(e.like or i, i) for i, e in enumerate(entries)),
         )
 
     def _region(self, buffer: Buffer) -> Region:

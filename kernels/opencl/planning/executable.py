@@ -12,9 +12,7 @@ from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.steps import plan_step
 from gemmserve.kernels.opencl.runtime.context import Context
-from gemmserve.kernels.opencl.runtime.errors import translated_errors
-from gemmserve.kernels.opencl.runtime.launch import Live
-from gemmserve.kernels.opencl.runtime.streams import NO_FAILURE, Events, seconds_between
+from gemmserve.kernels.opencl.runtime.launch import FRESH_STATUS, NO_FAILURE, Live
 from gemmserve.kernels.program import Program
 
 _BYTES_PER_LAUNCH = 12 << 10  # its kernel and arguments on the host, as measured with PoCL
@@ -32,29 +30,23 @@ class OpenClExecutable:
         self._program = replace(program, steps=())  # the steps may hold weights
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(inputs, None)[0]
+        return self.run_timed(inputs)[0]
 
     def run_timed(
         self, inputs: Sequence[Array], stop: StopFlag | None = None
     ) -> tuple[list[Array], Timing]:
-        outputs, events = self._run(inputs, stop)
-        with translated_errors():
-            transfer = sum(seconds_between(event, event) for event in events.transfers)
-        return outputs, Timing(transfer, events.kernel_seconds)
-
-    def _run(self, inputs: Sequence[Array], stop: StopFlag | None) -> tuple[list[Array], Events]:
         if stop is not None and stop.is_set():
             raise StoppedError
         if not self.schedule.launches:
-            return [], Events([], 0.0)
+            return [], Timing(0.0, 0.0)
         program = self._program
         live = Live(program.extents, program.live_counts(inputs))
         outputs = [np.empty(program.live_shape(b, live.counts), b.dtype) for b in program.outputs]
-        failure = [np.empty_like(NO_FAILURE)] if self._failures else []
+        status = [np.empty_like(FRESH_STATUS)] if self.schedule.status else []
         with self._streams.borrow() as stream:
-            events = stream.run(self.schedule, live, inputs, outputs + failure, stop)
-        if events is None:
+            timing = stream.run(self.schedule, live, inputs, outputs + status, stop)
+        if timing is None:
             raise StoppedError
-        if failure and (number := failure[0][0]) != NO_FAILURE[0]:
+        if status and (number := status[0][0]) != NO_FAILURE:
             raise self._failures[number]()
-        return outputs, events
+        return outputs, timing

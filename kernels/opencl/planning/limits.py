@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gemmserve.kernels.backend import KeepingCache
 from gemmserve.kernels.buffers import Array, Constant
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
+from gemmserve.kernels.opencl.planning.chains import Link
 from gemmserve.kernels.opencl.planning.steps import plan_step
 from gemmserve.kernels.opencl.runtime.context import Context
 from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, LiveLaunch, Region, Resident
@@ -34,7 +35,7 @@ class _DryRun(ScheduleBuilder):
         self.demand = Demand(self.demand.scratch_bytes + nbytes, self.demand.items)
         return super().scratch(nbytes)
 
-    def add(self, launch: LiveLaunch) -> None:
+    def add(self, launch: LiveLaunch, like: Hashable = None, link: Link | None = None) -> None:
         whole = launch(ALL_LIVE)
         items = max(self.demand.items, whole.items(whole.tasks))
         self.demand = Demand(self.demand.scratch_bytes, items)

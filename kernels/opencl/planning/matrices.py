@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmserve.kernels.buffers import FLOAT32, UINT8, Buffer, DType
-from gemmserve.kernels.opencl.planning import fields
+from gemmserve.kernels.opencl.planning import chains, fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.planning.fields import window_record
 from gemmserve.kernels.opencl.planning.stage import (
@@ -19,13 +19,14 @@ from gemmserve.kernels.opencl.planning.stage import (
     StageForm,
     quickest_form,
 )
-from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory
+from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, Region
 from gemmserve.kernels.opencl.source.modules import tiled_module, untiled_module
 from gemmserve.kernels.opencl.source.records import (
     CHUNK,
     argument_record,
     ceil_div,
     divisor,
+    record,
     record_from,
 )
 from gemmserve.kernels.opencl.source.tiles import ProductShape, Tile, Tuning
@@ -35,6 +36,8 @@ ONE_TAP = Window((1, 1))
 
 _BAND = 16  # as in operands.cl
 _SKINNY_ROWS, _SKINNY_COLUMNS = 16, 4
+_WARP_CHUNKS, _GROUP_COLUMNS = 32, 128  # as in few_rows.cl
+_LINK_TASKS, _LINK_ROWS = 64, 32  # with more tasks, fewer would hold their weights in advance
 _BRIEF = 7  # microseconds
 _FLOAT_SUMS = 16  # of a team in skinny_float.cl
 # A GPU's tiled kernels do an operation in this share of a plain kernel's time, or less.
@@ -132,7 +135,34 @@ def add_product(
         kernel = f"tiled_{form.name.lower()}" if tile.multiply == "wgmma" else "tiled"
         return bare._replace(kernel=kernel, buffers=for_tiles, record=bytes(product))
 
-    builder.add(launch)
+    like = whole, weight_matrices, side_by_side, source.zero_point, form, bytes(stage)
+    link = None
+    if tuning.has_tensor_cores and form >= StageForm.FLOAT16 and chains.takes(whole.rows):
+        link = _as_link(source, weights, buffers, stage, form)
+    builder.add(launch, like, link)
+
+
+def _as_link(
+    source: LeftOperand,
+    weights: Memory,
+    b: StageBuffers,
+    stage: ctypes.Structure,
+    form: StageForm,
+) -> chains.Link | None:
+    """See cl/few_rows.cl."""
+    m, early = source.matrices, (weights, b.multipliers, b.column_sums, b.bias)
+    splits = [split for split in (1, 2, 4, 8) if split * _WARP_CHUNKS >= m.depth]
+    is_plain = m.number == 1 and m.dtype == UINT8 and not m.gathers
+    if not (is_plain and splits) or any(isinstance(memory, Region) for memory in early):
+        return None
+    tasks = {split: ceil_div(m.columns * split, _GROUP_COLUMNS) for split in splits}
+    split = max((one for one in splits if tasks[one] <= _LINK_TASKS), default=splits[0])
+    product = record("Product", columns=m.columns, depth=m.depth, stage=stage)
+    product.pixel_pitch, product.team_bits = m.depth, split.bit_length() - 1
+    product.stage.zero_point_in, product.stage.form = source.zero_point, form
+    buffers = source.memory, *early, b.output, b.row_scales, b.addend
+    rows = source.output.reshape(m.rows, -1)
+    return chains.Link(chains.Kind.PRODUCT, product, buffers, rows, tasks[split], _LINK_ROWS)
 
 
 @lru_cache(maxsize=2048)  # a model repeats its shapes, from layer to layer and run to run

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.buffers import Buffer
-from gemmserve.kernels.opencl.planning import fields
+from gemmserve.kernels.opencl.planning import chains, fields
 from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, Memory, scaled
 from gemmserve.kernels.opencl.source.modules import rotation_module
@@ -19,6 +19,7 @@ from gemmserve.kernels.opencl.source.records import (
 )
 
 _PARTIAL_SUMS, _STRETCH = 32, 512  # as in axes.cl and transformers.cl
+_LINK_VALUES = 2048  # of a task in a chain
 _BLOCK, _VALUES_EACH = 128, 16  # as in rotation_warps.cl
 
 
@@ -111,4 +112,10 @@ def _in_warps(
         tasks, sized = ceil_div(rows, held // length), argument_record(kernel, rows=rows, **values)
         return Launch(module, kernel, tasks, buffers, sized, held, module.threads)
 
-    builder.add(launch)
+    rotation, link = record("Rotation", **values), None
+    like = kernel, x.shape, bytes(rotation)
+    if chains.takes(capacity):  # the fewer warps share a unit, the sooner they are done
+        rotation.rows_per_task = max(_LINK_VALUES // length, 1)
+        kind = chains.Kind.ROTATE if kernel == "rotate_in_warps" else chains.Kind.NORMALIZE
+        link = chains.Link(kind, rotation, buffers, x, 1, rotation.rows_per_task)
+    builder.add(launch, like, link)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from gemmserve.kernels.buffers import Buffer
@@ -32,6 +33,11 @@ class Resident:
 
 
 Memory = Region | Resident
+
+# What a run's status starts as: the number of the step that met a float it cannot quantize, and the
+# two counters of cl/chain.cl.
+NO_FAILURE = 2**32 - 1
+FRESH_STATUS = np.array([NO_FAILURE, 0, 0], np.uint32)
 
 _BRIEF_WORK = 32  # of a task that reads and writes a few elements
 
@@ -101,4 +107,6 @@ class Schedule:
     launches: tuple[LiveLaunch, ...]
     outputs: tuple[Region, ...]
     most_seconds: float  # that it could take if nothing is wrong
-    failure: Region | None = None  # where steps report floats that they cannot quantize
+    status: Region | None = None  # see `FRESH_STATUS`
+    # For each launch, the first one that at every size differs from it only in its buffers.
+    twins: tuple[int, ...] = ()

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
-from gemmserve.kernels.buffers import UINT8, Array
+from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.opencl.runtime.pinned import PinnedHeap, pin
 
 _HALF_BYTES = 2 << 20
 # One core copies at a fraction of the bus's speed, so several share a large array.
@@ -45,10 +45,7 @@ class _Channel:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
-        buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, 2 * _HALF_BYTES)
-        access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-        memory, _ = cl.enqueue_map_buffer(queue, buffer, access, 0, (2, _HALF_BYTES), UINT8)
-        self._halves = [_Half(half) for half in memory]
+        self._halves = [_Half(half) for half in pin(queue, 2 * _HALF_BYTES).reshape(2, -1)]
         self._transfers: list[cl.Event] = []
 
     def upload(self, buffer: cl.Buffer, data: Array, start: int) -> None:
@@ -57,6 +54,9 @@ class _Channel:
             self._note(
                 cl.enqueue_copy(self._queue, buffer, pinned, dst_offset=offset, is_blocking=False)
             )
+
+    def upload_pinned(self, buffer: cl.Buffer, array: Array) -> None:
+        self._note(cl.enqueue_copy(self._queue, buffer, array, is_blocking=False))
 
     def download(self, buffer: cl.Buffer, data: Array, start: int) -> None:
         for offset, piece, pinned in self._pieces(data, start):
@@ -100,13 +100,16 @@ _Move = Callable[[_Channel, cl.Buffer, Array, int], None]
 class Staging:
     """The transfers of one queue. Channels and their threads are made when first needed."""
 
-    def __init__(self, queue: cl.CommandQueue) -> None:
-        self._queue = queue
+    def __init__(self, queue: cl.CommandQueue, heap: PinnedHeap) -> None:
+        self._queue, self._heap = queue, heap
         self._channels = [_Channel(queue)]
         self._helpers = ThreadPoolExecutor(_MOST_CHANNELS, "transfer")
 
     def upload(self, buffer: cl.Buffer, array: Array) -> None:
-        self._move(_Channel.upload, _Channel.upload, buffer, array)
+        if self._heap.holds(array):
+            self._channels[0].upload_pinned(buffer, array)
+        else:
+            self._move(_Channel.upload, _Channel.upload, buffer, array)
 
     def download(self, array: Array, buffer: cl.Buffer) -> None:
         """The array is filled by the time `finish` returns."""

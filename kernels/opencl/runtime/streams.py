@@ -1,4 +1,4 @@
-"""A stream is a queue, staging memory and an arena, used by one run at a time.
+"""A stream is queues, staging memory and an arena, used by one run at a time.
 
 Runs on different streams overlap, so one's transfers hide behind another's kernels.
 """
@@ -10,23 +10,25 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, cast
+from typing import cast
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import pyopencl as cl
 
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, StopFlag
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, StopFlag, Timing
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu._native import address_of
+from gemmserve.kernels.opencl.runtime import commands
 from gemmserve.kernels.opencl.runtime.arena import Arena
-from gemmserve.kernels.opencl.runtime.binding import Binding
+from gemmserve.kernels.opencl.runtime.binding import Binding, Sizing
 from gemmserve.kernels.opencl.runtime.errors import OutOfResourcesError, translated_errors
-from gemmserve.kernels.opencl.runtime.launch import Live, Schedule
+from gemmserve.kernels.opencl.runtime.launch import FRESH_STATUS, Live, Schedule
+from gemmserve.kernels.opencl.runtime.pinned import PinnedHeap, pin
 from gemmserve.kernels.opencl.runtime.staging import Staging, downloads_without_waiting
 from gemmserve.kernels.opencl.runtime.watchdog import HangError, Watchdog
 from gemmserve.kernels.opencl.source.modules import Module
 
-NO_FAILURE = np.array([2**32 - 1], np.uint32)
+_MAILBOX_BYTES, _ALIGNMENT = 1 << 20, 64
 
 # An arena up to this size is kept for good; a larger one, until no run has needed it for a while.
 KEPT_ARENA_BYTES = 16 << 20
@@ -38,20 +40,25 @@ _hung: list[tuple[Stream, Schedule]] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_hung))
 
 
-class Events(NamedTuple):
-    transfers: list[cl.Event]
-    kernel_seconds: float
+_Transfers = list[tuple[cl.Buffer, Array]]
 
 
 class Stream:
     def __init__(
-        self, context: cl.Context, programs: Mapping[Module, cl.Program], watchdog: Watchdog
+        self,
+        context: cl.Context,
+        programs: Mapping[Module, cl.Program],
+        watchdog: Watchdog,
+        heap: PinnedHeap,
     ) -> None:
         self.arena = Arena(context)
-        self._programs, self._watchdog = programs, watchdog
+        self._programs, self._watchdog, self._heap = programs, watchdog, heap
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(context, properties=profiling)
-        self._staging = Staging(self._queue)
+        self._staging = Staging(self._queue, heap)
+        # On NVIDIA, a small transfer takes four times as long on a queue that times it.
+        self._untimed_queue = cl.CommandQueue(context)
+        self._mailbox = pin(self._untimed_queue, _MAILBOX_BYTES)
         self._bindings: WeakKeyDictionary[Schedule, Binding] = WeakKeyDictionary()
 
     def run(
@@ -61,39 +68,82 @@ class Stream:
         inputs: Sequence[Array],
         outputs: Sequence[Array],
         stop: StopFlag | None = None,
-    ) -> Events | None:
-        """Fills `outputs`, the last of which receives the schedule's failure if it has one.
+    ) -> Timing | None:
+        """Fills `outputs`, the last of which receives the schedule's status if it has one.
 
         Returns None if it was stopped.
         """
-        binding, staging = self.bind(schedule, live), self._staging
-        blocks, results = binding.blocks, schedule.outputs
-        for region, array in zip(schedule.inputs, inputs, strict=True):
-            if region is not None:
-                staging.upload(blocks[region.block], array)
-        if schedule.failure is not None:
-            staging.upload(blocks[schedule.failure.block], NO_FAILURE)
-            results += (schedule.failure,)
+        binding = self.bind(schedule, live)
+        sources, results = schedule.inputs, schedule.outputs
+        if status := schedule.status:
+            sources, results = (*sources, status), (*results, status)
+            inputs = [*inputs, FRESH_STATUS]
+        uploads, downloads = (
+            [(binding.blocks[r.block], array) for r, array in zip(*pair, strict=True) if r]
+            for pair in ((sources, inputs), (results, outputs))
+        )
+        self.arena.note_use(binding.nbytes)
+        copied = [array for _, array in uploads + downloads if not self._heap.holds(array)]
+        if binding.sizing.is_long or sum(a.nbytes + _ALIGNMENT for a in copied) > _MAILBOX_BYTES:
+            return self._run_in_stages(schedule, binding, uploads, downloads, stop)
+        return self._run_at_once(schedule, binding.sizing, uploads, downloads)
+
+    def _run_at_once(
+        self, schedule: Schedule, sizing: Sizing, uploads: _Transfers, downloads: _Transfers
+    ) -> Timing:
+        """As one list of commands, timed by the host. Only its copies count as transfer."""
+        began, mailbox, base = time.perf_counter(), self._mailbox.data, address_of(self._mailbox)
+        place, parts, arrivals = 0, [], []
+        for buffer, array in uploads:
+            if self._heap.holds(array):
+                parts.append(commands.write(buffer, address_of(array), array.nbytes))
+            else:
+                mailbox[place : place + array.nbytes] = array.data.cast("B")
+                parts.append(commands.write(buffer, base + place, array.nbytes))
+                place += array.nbytes + -array.nbytes % _ALIGNMENT
+        parts.append(sizing.commands())
+        for buffer, array in downloads:
+            parts.append(commands.read(buffer, base + place, array.nbytes))
+            arrivals.append((array, mailbox[place : place + array.nbytes]))
+            place += array.nbytes + -array.nbytes % _ALIGNMENT
+        started = time.perf_counter()
+        self._await(commands.start(self._untimed_queue, b"".join(parts)), schedule, sizing.seconds)
+        sizing.seconds = time.perf_counter() - started
+        for array, arrived in arrivals:
+            array.data.cast("B")[:] = arrived
+        return Timing(time.perf_counter() - began - sizing.seconds, sizing.seconds)
+
+    def _run_in_stages(
+        self,
+        schedule: Schedule,
+        binding: Binding,
+        uploads: _Transfers,
+        downloads: _Transfers,
+        stop: StopFlag | None,
+    ) -> Timing | None:
+        sizing, staging = binding.sizing, self._staging
+        for buffer, array in uploads:
+            staging.upload(buffer, array)
         events = binding.enqueue()
         first = last = next(events)
         for event in events:
             previous, last = last, event
-            if binding.is_long:  # the host stays one piece ahead of the device
-                self._await(previous, schedule, binding.seconds)
+            if sizing.is_long:  # the host stays one piece ahead of the device
+                self._await(previous, schedule, sizing.seconds)
                 if stop is not None and stop.is_set():
-                    self._await(last, schedule, binding.seconds)
+                    self._await(last, schedule, sizing.seconds)
                     staging.finish()
                     return None
-        if not (is_early := downloads_without_waiting(outputs)):
-            self._await(last, schedule, binding.seconds)
-        for region, array in zip(results, outputs, strict=True):
-            staging.download(array, blocks[region.block])
+        if not (is_early := downloads_without_waiting([array for _, array in downloads])):
+            self._await(last, schedule, sizing.seconds)
+        for buffer, array in downloads:
+            staging.download(array, buffer)
         if is_early:
-            self._await(last, schedule, binding.seconds)
-        transfers = staging.finish()
-        binding.seconds = seconds_between(first, last)
-        self.arena.note_use(binding.nbytes)
-        return Events(transfers, binding.seconds)
+            self._queue.flush()
+            self._await(last, schedule, sizing.seconds)
+        transfer = sum(seconds_between(event, event) for event in staging.finish())
+        sizing.seconds = seconds_between(first, last)
+        return Timing(transfer, sizing.seconds)
 
     def drop_arena(self) -> None:
         self.arena.clear()
@@ -116,7 +166,6 @@ class Stream:
             binding.detach()
 
     def _await(self, event: cl.Event, schedule: Schedule, usual: float | None) -> None:
-        self._queue.flush()
         try:
             self._watchdog.wait(event, usual, schedule.most_seconds)
         except HangError:
@@ -137,6 +186,7 @@ class StreamPool:
         self._context, self._programs = context, programs
         # On the CPU, spinning would take a core from the kernels.
         self._watchdog = Watchdog(spins=not context.devices[0].type & cl.device_type.CPU)
+        self.heap = PinnedHeap(context)
         self._lock = threading.Lock()
         self._idle: list[Stream] = []
         self._trimmer: threading.Timer | None = None
@@ -150,7 +200,7 @@ class StreamPool:
                 raise DeviceFaultError("the device has been closed")
             stream = self._idle.pop() if self._idle else None
         with self.making_room():
-            stream = stream or Stream(self._context, self._programs, self._watchdog)
+            stream = stream or Stream(self._context, self._programs, self._watchdog, self.heap)
             yield stream
         with self._lock:
             if not self._closed:
@@ -188,8 +238,8 @@ class StreamPool:
         """After a kernel has crashed, its context fails even to fill four bytes."""
         try:
             queue = cl.CommandQueue(self._context)
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, NO_FAILURE.nbytes)
-            filled = cl.enqueue_fill_buffer(queue, buffer, NO_FAILURE, 0, NO_FAILURE.nbytes)
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 4)
+            filled = cl.enqueue_fill_buffer(queue, buffer, FRESH_STATUS[:1], 0, 4)
             queue.flush()
             self._watchdog.wait(filled, None, 0.0)
         except (cl.Error, DeviceFaultError, DeviceMemoryError):

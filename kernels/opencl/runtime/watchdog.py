@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 
 import pyopencl as cl
-from pyopencl import _cl
 
 from gemmserve.kernels.backend import DeviceFaultError
-from gemmserve.kernels.opencl.runtime.errors import error_for
+from gemmserve.kernels.opencl.runtime import commands
 
 GRACE_SECONDS = 30.0  # for other processes that share the device
 # Spinning answers soonest, so only longer waits are slept through.
 _SPIN_SECONDS = 1e-3
 _TIMES_AS_LONG = 20
-
-# Unlike pyopencl's, this call lets other threads run.
-_get_event_info = ctypes.CDLL(_cl.__file__).clGetEventInfo
+_SECONDS_AT_ONCE = 0.05  # between them, Python can act on Ctrl-C
 
 
 class HangError(DeviceFaultError):
@@ -40,20 +36,9 @@ class Watchdog:
             self._allowances.remove(seconds)
 
     def _poll(self, event: cl.Event, spins: bool) -> None:
-        """Sleeping makes it about 3% late."""
-        status, start, limit = ctypes.c_int(), time.perf_counter(), 0.0
-        query = (
-            *(ctypes.c_void_p(event.int_ptr), cl.event_info.COMMAND_EXECUTION_STATUS),
-            *(ctypes.c_size_t(ctypes.sizeof(status)), ctypes.byref(status), None),
-        )
-        while True:
+        start, waited, limit = time.perf_counter(), 0.0, 0.0
+        spin_limit = 2 * _SPIN_SECONDS * spins
+        while not commands.has_ended(event, waited, spin_limit, waited + _SECONDS_AT_ONCE):
             waited = time.perf_counter() - start
-            if error := _get_event_info(*query) or min(status.value, 0):
-                raise error_for(error, f"a kernel failed with status {error}")
-            if status.value == cl.command_execution_status.COMPLETE:
-                return
-            if spins and waited < 2 * _SPIN_SECONDS:
-                continue
             if waited > (limit := max(limit, GRACE_SECONDS + sum(self._allowances))):
                 raise HangError(f"a kernel has not ended after {waited:.0f} s")
-            time.sleep(min(waited / 32, 0.01))

@@ -16,6 +16,7 @@ _TILED_FILES = {
     "wgmma": "tensor_cores ring wgmma slab pipeline",
 }
 TUNED_HEADS = (32, 64)  # the sizes that attention has kernels of their own for
+CHAIN_SLOTS = 64  # the most buffers of a chain
 _FLOAT_THREADS = 128
 _REGISTERS, _STAGE_REGISTERS = 65536, 72  # of a Hopper's unit; that a work-item needs beside sums
 
@@ -65,14 +66,26 @@ def steps_module(tuning: Tuning) -> Module:
 @cache
 def rotation_module(tuning: Tuning) -> Module:
     """Only for a path of tensor cores, like the next."""
-    return replace(_module(tuning, False, 256, "curves warps rotation_warps"), residents=4)
+    return replace(
+        _module(tuning, False, 256, "curves warps rotation_warps rotation_kernels"), residents=4
+    )
 
 
 @cache
 def attention_module(tuning: Tuning, depth: int) -> Module:
-    files = "warps attention attention_tiles attention_mma"
+    files = "warps attention attention_tiles attention_mma attention_kernels"
     module = _module(tuning, False, 128, files, f"DEPTH={depth}")
     return replace(module, residents=4 if depth == 32 else 3)  # with more, registers would spill
+
+
+@cache
+def chain_module(tuning: Tuning, depth: int) -> Module:
+    files = "curves warps rotation_warps attention attention_tiles attention_mma"
+    names = [f"slot{index}" for index in range(CHAIN_SLOTS)]
+    arguments = ", ".join(f"global void *{name}" for name in names)
+    macros = f"SLOTS={CHAIN_SLOTS}", f"SLOT_NAMES={', '.join(names)}", f"SLOT_ARGUMENTS={arguments}"
+    files += " stage emit operands few_rows chain"
+    return _module(tuning, False, 256, files, f"DEPTH={depth}", *macros)
 
 
 @cache
@@ -130,4 +143,5 @@ def all_modules(tuning: Tuning) -> list[Module]:
     modules = [steps_module(tuning), *untiled, *dict.fromkeys(tiled)]
     if tuning.has_tensor_cores:
         modules += [rotation_module(tuning), *(attention_module(tuning, d) for d in TUNED_HEADS)]
+        modules += [chain_module(tuning, depth) for depth in TUNED_HEADS]
     return modules
