@@ -194,19 +194,22 @@ def main() -> None:
     parser.add_argument("only", nargs="?", default="", help="a regular expression that picks cases")
     parser.add_argument("--seconds", type=float, default=3.0, help="for each case")
     parser.add_argument("--store", default="build/gpu-store", help="has or gets the models")
+    parser.add_argument("--devices", choices=("auto", "cpu,opencl"), default="auto")
     options = parser.parse_args()
     cases = [case for case in CASES if re.search(options.only, str(case))]
     with ExitStack() as stack:
         spawning = multiprocessing.get_context("spawn")  # neither gRPC nor a driver survives a fork
         pool = stack.enter_context(ProcessPoolExecutor(_PROCESSES, spawning))
         pool.map(time.sleep, [1] * _PROCESSES)  # which starts them all
-        engine = stack.enter_context(Engine(devices="cpu,opencl", store=options.store))
+        engine = stack.enter_context(Engine(devices=options.devices, store=options.store))
         store_models(engine)
 
         def start(_: int) -> tuple[Server, int]:
-            flags = ["--devices=cpu,opencl", f"--preload={_BERT}"]
+            flags = [f"--devices={options.devices}", f"--preload={_BERT}"]
             flags += [f"--grpc-port={(port := free_port())}"]
-            return stack.enter_context(server(*flags, store=options.store)), port
+            started = stack.enter_context(server(*flags, store=options.store))
+            started.client.embed(_BERT, "this waits for the GPU to start", device="opencl:0")
+            return started, port
 
         with ThreadPoolExecutor() as threads:
             servers = list(threads.map(start, range(max(case.servers for case in cases))))

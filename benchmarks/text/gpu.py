@@ -6,9 +6,7 @@ The models have the real ones' shapes and seeded weights, so nothing is download
 from __future__ import annotations
 
 import argparse
-import itertools
 import statistics
-import string
 import sys
 import tempfile
 import time
@@ -22,21 +20,17 @@ from unittest import mock
 import numpy as np
 import pyopencl as cl
 import torch
-from tokenizers import BertWordPieceTokenizer
 
+from benchmarks.harness import seeded
 from gemmserve import Engine
 from gemmserve.engine.api.text_model import TextOptions
 from gemmserve.engine.runtime.text_job import TextJob
 from gemmserve.engine.text.tokens import Tokens
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.opencl.runtime import commands, streams
 from gemmserve.kernels.opencl.runtime.binding import Binding
-from gemmserve.kernels.opencl.runtime.streams import seconds_between
 from gemmserve.kernels.opencl.source.records import CHUNK, record_from
 
-MODELS = {
-    "MiniLM-L6": {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6},
-    "BERT-base": {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12},
-}
 # Texts and the tokens of each. The calls of a case take turns.
 CASES = {
     "256 × 64": [(256, 64)],
@@ -44,24 +38,19 @@ CASES = {
     "1 × 16": [(1, 16)],
     "1 × 8 to 32": [(1, tokens) for tokens in range(8, 33, 4)],
 }
-_SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-_WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:13], repeat=4)]
 _COLUMNS = "Ours, ms | With tokenizing | Eager | CUDA graph | Over eager | Over the graph"
 _GPU, _SECONDS = "opencl:0", 0.3
 
 Call = Callable[[], Any]
 
 
-def write_model(folder: Path, sizes: dict[str, Any]) -> Any:
+def load_peer(folder: str) -> Any:
     sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers mistakes ours for its own
-    from transformers import BertConfig, BertModel
+    from transformers import BertModel
 
-    torch.manual_seed(0)
-    model = BertModel(BertConfig(**sizes), add_pooling_layer=False)
-    model.save_pretrained(folder)
-    vocabulary = {word: index for index, word in enumerate(_SPECIAL + _WORDS)}
-    BertWordPieceTokenizer(vocabulary).save(str(folder / "tokenizer.json"))
-    return model
+    model: Any = BertModel.from_pretrained(folder, add_pooling_layer=False)
+    model.set_attn_implementation("sdpa")
+    return model.cuda().half().eval()
 
 
 def median_seconds(calls: Sequence[Call]) -> float:
@@ -109,19 +98,20 @@ def kernel_seconds(call: Call) -> dict[str, float]:
     events: list[tuple[str, cl.Event]] = []
 
     def enqueue(binding: Binding) -> Iterator[cl.Event]:
-        for one in binding._calls:
-            if (kernel := one.launch.kernel).startswith(("tiled", "skinny")):
-                product = record_from("Product", one.launch.record)
+        for place, (_, (launch, _, _)) in enumerate(binding.sizing.parts):
+            if (kernel := launch.kernel).startswith(("tiled", "skinny")):
+                product = record_from("Product", launch.record)
                 kernel = f"product {product.depth * CHUNK} to {product.columns}"
-            one.cover(0, one.launch.tasks)
-            events.append((kernel, one.enqueue_with_event()))
+            alone = binding.sizing.commands(place, place + 1)
+            events.append((kernel, commands.start(binding._queue, alone)))
         yield from (events[0][1], events[-1][1])
 
-    with mock.patch.object(Binding, "enqueue", enqueue):
+    in_stages = mock.patch.object(streams, "_MAILBOX_BYTES", 0)
+    with in_stages, mock.patch.object(Binding, "enqueue", enqueue):
         call()
     seconds: dict[str, float] = {}
     for kernel, event in events:
-        seconds[kernel] = seconds.get(kernel, 0) + seconds_between(event, event)
+        seconds[kernel] = seconds.get(kernel, 0) + streams.seconds_between(event, event)
     return dict(Counter(seconds).most_common())
 
 
@@ -129,7 +119,7 @@ def compare(engine: Engine, name: str, peer: Any, case: str) -> list[float]:
     """Prints a row of the table, and returns our speed over each of PyTorch's two."""
     rng, model = np.random.default_rng(0), engine._core.texts.find(name, "embed")
     batches = [
-        [" ".join(words) for words in rng.choice(_WORDS, (texts, tokens - 2))]
+        [" ".join(words) for words in rng.choice(seeded.WORDS, (texts, tokens - 2))]
         for texts, tokens in CASES[case]
     ]
     inputs = [model._encode(texts, TextOptions(), "texts") for texts in batches]
@@ -160,11 +150,11 @@ def main() -> None:
     print(torch.cuda.get_device_name(), "and PyTorch", torch.__version__)
     print(f"| Model | Texts × tokens | {_COLUMNS} |")
     with torch.inference_mode(), Engine(opencl_path=path) as engine:
-        for name, sizes in MODELS.items():
+        for name in seeded.BERTS:
             with tempfile.TemporaryDirectory() as folder:
-                peer = write_model(Path(folder), sizes).cuda().half().eval()
+                seeded.write_bert(Path(folder), name)
                 engine.models.put(name, folder, precision="int8")
-            peer.set_attn_implementation("sdpa")
+                peer = load_peer(folder)
             ratios |= {(name, case): compare(engine, name, peer, case) for case in CASES}
     for title, is_query in ("Batches", False), ("One query", True):
         chosen = [r for (_, case), r in ratios.items() if (CASES[case][0][0] == 1) == is_query]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
@@ -84,6 +86,7 @@ class Engine(OperatorMethods):
         Fields given as a `TensorInfo` are the function's inputs; all others are fixed.
         """
         form, _ = split(find_operator(operator), fields, Purpose.CONFIGURE)
+        self._core.manager.await_starts()  # a function stays on the device that it first gets
         return Function(self._core.plans.uncached(form), self._core.manager)
 
     def embed(
@@ -112,11 +115,9 @@ class Engine(OperatorMethods):
         found, items = self._core.texts.find(model, "embed"), as_list(texts)
         options = TextOptions(prompt_name, truncate, truncation_direction, device)
         vectors = np.empty((len(items), found.width(dimensions)), np.float32)
-        for first, part in in_requests(items):
-            work = found.embed(
-                part, options, dimensions=dimensions, normalize=normalize, first_index=first
-            )
-            vectors[first : first + len(part)] = self._finish(work)
+        embed = partial(found.embed, options=options, dimensions=dimensions, normalize=normalize)
+        for first, rows in self._each_part(embed, in_requests(items)):
+            vectors[first : first + len(rows)] = rows
         return vectors[0] if isinstance(texts, str) else vectors
 
     def rerank(
@@ -136,11 +137,9 @@ class Engine(OperatorMethods):
         found = self._core.texts.find(model, "rerank")
         options = TextOptions(prompt_name, truncate, truncation_direction, device)
         check_top_k(top_k)
-        ranked: list[Ranked] = []
-        for first, part in in_requests(as_list(texts), query):
-            work = found.rerank(query, part, options, raw_scores=raw_scores, first_index=first)
-            ranked += self._finish(work)
-        return best_first(ranked, top_k)
+        rerank = partial(found.rerank, query, options=options, raw_scores=raw_scores)
+        parts = self._each_part(rerank, in_requests(as_list(texts), query))
+        return best_first((one for _, ranked in parts for one in ranked), top_k)
 
     def classify(
         self,
@@ -166,14 +165,13 @@ class Engine(OperatorMethods):
             return self._each_image(self._core.images.classify(model, task), images)
         found = self._core.texts.find(model, "classify")
         options = TextOptions(prompt_name, truncate, truncation_direction, device)
-        predictions: list[list[Prediction]] = []
-        for first, part in in_requests(as_list(texts)):
-            work = found.classify(part, options, raw_scores=raw_scores, first_index=first)
-            predictions += self._finish(work)
-        return [row[:top_k] for row in predictions]
+        classify = partial(found.classify, options=options, raw_scores=raw_scores)
+        parts = self._each_part(classify, in_requests(as_list(texts)))
+        return [row[:top_k] for _, predictions in parts for row in predictions]
 
     def devices(self) -> dict[str, Any]:
-        """What `GET /devices` answers."""
+        """What `GET /devices` answers, once every device has started or failed to."""
+        self._core.manager.await_starts()
         return self._core.describe_devices()
 
     def close(self) -> None:
@@ -184,6 +182,23 @@ class Engine(OperatorMethods):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _each_part(
+        self, prepare: Callable[..., TextWork[Result]], parts: Iterable[tuple[int, Sequence[Any]]]
+    ) -> Iterator[tuple[int, Result]]:
+        """While one part runs, another thread tokenizes the next."""
+        remaining = list(parts)
+        if not remaining:
+            return
+        first, texts = remaining.pop(0)
+        work = prepare(texts, first_index=first)
+        for following, texts in remaining:
+            with ThreadPoolExecutor(1) as thread:
+                prepared = thread.submit(prepare, texts, first_index=following)
+                result = self._finish(work)
+            yield first, result
+            first, work = following, prepared.result()
+        yield first, self._finish(work)
 
     def _finish(self, work: TextWork[Result]) -> Result:
         self._core.manager.run(work.job)

@@ -27,6 +27,7 @@ class Preload:
         self._loaded: dict[str, list[Record]] = {name: [] for name in names}
         # Only until all have been loaded once: deleting a name must not take a fleet out of use.
         self.problem = "--preload is being loaded" if names else None
+        self._up: set[str] = set()  # a device that starts later needs them too
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="preload", daemon=True)
         if names:
@@ -55,8 +56,9 @@ class Preload:
 
     def _load_all(self) -> dict[str, Exception]:
         failures = {}
+        before, self._up = self._up, {one.id for one in self._core.manager.devices if one.up}
         for name, records in self._loaded.items():
-            if not records or not all(record.current for record in records):
+            if self._up - before or not records or not all(record.current for record in records):
                 records.clear()
                 try:
                     records += self._core.preload(name)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
+
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.runtime.calibrate import calibrate, self_test
 from gemmserve.engine.runtime.forecast import Forecast, Rates
 from gemmserve.engine.runtime.pool import Pool
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
+from gemmserve.kernels.buffers import UINT8, Array
 from gemmserve.kernels.cpu import default_float_mode
 from gemmserve.kernels.program import Program
 
@@ -40,6 +43,8 @@ class Device(ABC):
     kind: str
     rates: Rates
     token_budget = 16_384  # the most tokens that it wants in one run of a text model
+    starts_later = False  # whether the engine takes work before this device has started
+    is_starting = False  # it does so now
 
     def __init__(self, id: str, name: str, slots: int, memory_budget: int) -> None:
         self.id = id
@@ -64,6 +69,10 @@ class Device(ABC):
     @property
     def up(self) -> bool:
         return self.problem is None
+
+    @property
+    def state(self) -> str:
+        return "up" if self.up else "starting" if self.is_starting else "down"
 
     def start(self) -> None:
         """Opens, tests and measures the device. If any of that fails, it is down."""
@@ -104,6 +113,10 @@ class Device(ABC):
     def batch_share(self, plan: Plan) -> float:
         """The share of a batch that one job takes. Over a half, no job of its size can join it."""
         return plan.io_bytes / _BATCH_BYTES
+
+    def allocate(self, nbytes: int) -> Array:
+        """Bytes of the host to put inputs in. Any device can read them."""
+        return np.empty(nbytes, UINT8)
 
     def has_weights(self, plan: Plan) -> bool:
         """Whether the stored weights that a plan names are likely to be prepared here."""

@@ -90,10 +90,10 @@ class Job:
         """The share of a batch that it takes."""
         return device.batch_share(self.plan)
 
-    def joined(self, jobs: Sequence[Job], plans: PlanCache) -> Run:
+    def joined(self, jobs: Sequence[Job], device: Device, plans: PlanCache) -> Run:
         """A batch, of which this job is the first."""
         inputs = [
-            np.concatenate([job.inputs[i] for job in jobs]) if i in self.plan.row_inputs else data
+            _stacked([job.inputs[i] for job in jobs], device) if i in self.plan.row_inputs else data
             for i, data in enumerate(self.inputs)
         ]
         return Run(plans.resized(self.plan, sum(job.plan.rows for job in jobs)), inputs)
@@ -117,6 +117,11 @@ class Job:
         for whole, part in zip(self.outputs, outputs, strict=True):
             whole[self.rows_done : self.rows_done + len(part)] = part
         self.rows_done += len(outputs[0])
+
+
+def _stacked(parts: list[Array], device: Device) -> Array:
+    whole = device.allocate(sum(part.nbytes for part in parts)).view(parts[0].dtype)
+    return np.concatenate(parts, out=whole.reshape(-1, *parts[0].shape[1:]))
 
 
 def _rows_per_turn(device: Device, plan: Plan) -> int:

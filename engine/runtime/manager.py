@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
 from gemmserve.engine.compile.plan import Plan
@@ -20,6 +20,7 @@ from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.runtime.pool import OverBudgetError
 from gemmserve.engine.runtime.queue import DeviceQueue, closed
 from gemmserve.engine.runtime.recovery import Recovery
+from gemmserve.engine.runtime.starts import Starts, must_wait
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.backend import (
     NOT_FINITE,
@@ -50,14 +51,21 @@ class DeviceManager:
         self._deadlines = Deadlines(self._accepted, self.abandon)
         self._closing = False
         self._uses: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
-        for device in devices:
-            device.start()
-            if not device.up:
-                self._recovery.mark_down(device, DeviceFaultError(device.problem))
+        self._starts = Starts(settings.max_queue, self._started)
+        for device in sorted(devices, key=lambda device: device.starts_later):
+            if device.starts_later:  # after the others, whose timing it would disturb
+                self._starts.begin(device)
+            else:
+                device.start()
+                self._started(device, [])
 
     @property
     def devices(self) -> list[Device]:
         return [queue.device for queue in self.queues]
+
+    def await_starts(self) -> None:
+        """Blocks until every device has had its first start."""
+        self._starts.wait()
 
     def check(self, plan: Plan) -> None:
         """Raises what running the plan would, if no device that it allows could ever run it."""
@@ -67,6 +75,8 @@ class DeviceManager:
 
     def prepare(self, plan: Plan) -> tuple[Device, CompiledPlan]:
         """Compiles a plan, and prepares its weights, on the device that would run it."""
+        if must_wait(self._allowed(plan)):
+            self.await_starts()
         device = choose(self._eligible(plan.device), plan).device
         try:
             return device, device.configure(plan)
@@ -86,15 +96,12 @@ class DeviceManager:
         finished = threading.Lock()
         finished.acquire()
         job.on_done = finished.release
-        queue = self._assign(job, 0.0)
+        queue = None if self._hold(job) else self._assign(job, 0.0)
         try:
-            ran = (
-                interruptibly(lambda: queue.run_here(job))
-                if job.cost > LONG
-                else queue.run_here(job)
-            )
-            if not ran:
-                self._push(queue, job)
+            if queue is not None:
+                here = partial(queue.run_here, job)
+                if not (interruptibly(here) if job.cost > LONG else here()):
+                    self._push(queue, job)
             wait_for(finished)
         except BaseException:  # such as Ctrl-C
             self.abandon(job)
@@ -102,10 +109,13 @@ class DeviceManager:
 
     def submit(self, job: Job) -> None:
         """Queues a job, and returns at once. Its `on_done` tells when it is done."""
-        self._push(self._assign(job, HANDOVER), job)
+        if not self._hold(job):
+            self._push(self._assign(job, HANDOVER), job)
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
+        if self._waits_for_start(job):
+            return False
         queue = self._assign(job, HANDOVER)
         device = queue.device
         # With few cores, there is little that a thread could do meanwhile.
@@ -139,6 +149,7 @@ class DeviceManager:
         if timeout is not None:
             timer.start()
         try:
+            self.await_starts()
             self._recovery.close()
             for queue in reversed(self.queues):  # the CPU last, since work falls back to it
                 queue.close()
@@ -150,12 +161,38 @@ class DeviceManager:
         for device in self.devices:
             device.close()
 
+    def allocate(self, nbytes: int) -> Array:
+        """Bytes for a job's inputs, in the memory that the first GPU reads soonest."""
+        return next((one for one in self.devices[1:] if one.up), self.devices[0]).allocate(nbytes)
+
+    def _allowed(self, plan: Plan) -> list[Device]:
+        return [queue.device for queue in self._eligible(plan.device)]
+
+    def _waits_for_start(self, job: Job) -> bool:
+        return job.plan.device != "auto" and must_wait(self._allowed(job.plan))
+
+    def _hold(self, job: Job) -> bool:
+        if not (self._waits_for_start(job) and self._starts.hold(job, self._allowed(job.plan))):
+            return False
+        self._deadlines.watch(job)
+        return True
+
+    def _started(self, device: Device, jobs: list[Job]) -> None:
+        if not device.up and threading.main_thread().is_alive():  # an exit makes a start fail
+            self._recovery.mark_down(device, DeviceFaultError(device.problem))
+        for job in jobs:
+            try:
+                self.submit(job)
+            except Exception as error:
+                job.finish(error)
+
     def _accepted(self) -> list[Job]:
-        return [job for queue in reversed(self.queues) for job in queue.accepted()]
+        held = list(self._starts.held)
+        return held + [job for queue in reversed(self.queues) for job in queue.accepted()]
 
     def _drop(self, job: Job, reason: GemmserveError) -> None:
         job.dropped = job.dropped or reason
-        if any(queue.remove(job) for queue in self.queues):
+        if self._starts.remove(job) or any(queue.remove(job) for queue in self.queues):
             job.finish(job.dropped)
         elif on_dropped := job.on_dropped:
             on_dropped()
@@ -222,7 +259,8 @@ class DeviceManager:
         if len(jobs) == 1:
             first.outputs = self._execute(queue, first.plan, first.inputs, jobs)
         else:
-            share_outputs(jobs, self._execute(queue, *first.joined(jobs, self._plans), jobs))
+            run = first.joined(jobs, queue.device, self._plans)
+            share_outputs(jobs, self._execute(queue, *run, jobs))
 
     def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
         """Whether the job is complete, or has more slices to go."""
@@ -252,8 +290,7 @@ class DeviceManager:
         explained = self.explain(device, job.plan, error)
         if not job.dropped and isinstance(error, DeviceFaultError | MemoryError):
             job.passed_over += (device.id,)
-            allowed = (queue.device.id for queue in self._eligible(job.plan.device))
-            if set(allowed) - set(job.passed_over):
+            if {one.id for one in self._allowed(job.plan)} - set(job.passed_over):
                 with suppress(GemmserveError):
                     self._push(self._assign(job, 0.0), job, accepted=True)
                     return

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
+from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import invalid, shorten
 from gemmserve.engine.runtime.device import Device, OpenBackend
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels import opencl
+from gemmserve.kernels.buffers import Array
 
 _SLOTS = 2  # one job's transfers overlap with another's kernels
+_LEAST_PINNED = 1 << 19  # bytes. Fewer are quickly copied
+_LARGEST_TO_BATCH = 4 << 20  # bytes. Copying more takes longer than the launches that it saves
 
 
 class OpenClDevice(Device):
@@ -24,11 +28,20 @@ class OpenClDevice(Device):
         # For padded copies of operands. A short job may run beside those that hold the slots.
         self._scratch_limit = settings.max_scratch_size // (_SLOTS + 1)
         self._path: str | None = None
+        self.starts_later = settings.devices == "auto"
 
     def open(self) -> OpenBackend:
         backend = opencl.OpenClBackend(self._info, self._wanted_path, self._scratch_limit)
         self._path = backend.path
         return backend
+
+    def batch_share(self, plan: Plan) -> float:
+        return 1.0 if plan.io_bytes > _LARGEST_TO_BATCH else super().batch_share(plan)
+
+    def allocate(self, nbytes: int) -> Array:
+        backend = cast("opencl.OpenClBackend | None", self.backend)
+        pinned = backend.pinned(nbytes) if backend and nbytes >= _LEAST_PINNED else None
+        return super().allocate(nbytes) if pinned is None else pinned
 
     def details(self) -> dict[str, Any]:
         info = self._info

@@ -51,6 +51,7 @@ class DeviceQueue:
     ) -> None:
         self.device = device
         self.backlog = 0.0  # forecast seconds of all that waits or runs
+        self._pace = 1.0  # the share of their forecast that jobs have taken lately, in batches
         self._settings = settings
         self._run = run
         self._waiting: deque[Job] = deque()
@@ -79,7 +80,8 @@ class DeviceQueue:
     @property
     def wait(self) -> float:
         """Seconds by which the work already here should delay a new job."""
-        return self.backlog * min(1.0, len(self._running) / self.device.slots + len(self._waiting))
+        load = min(1.0, len(self._running) / self.device.slots + len(self._waiting))
+        return self.backlog * self._pace * load
 
     def accepted(self) -> list[Job]:
         """Every job that waits or runs."""
@@ -200,6 +202,8 @@ class DeviceQueue:
         try:
             self._run(self, jobs)
         finally:
+            share = (time.perf_counter() - now) / turn.cost if len(jobs) > 1 else 1.0
+            self._pace += (min(share, 1.0) - self._pace) / 8
             self._end_turn(turn, wake=False)
         return True
 

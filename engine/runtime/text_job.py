@@ -9,7 +9,7 @@ import numpy as np
 from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.runtime.job import TURN, Job, Run
 from gemmserve.engine.runtime.plans import PlanCache
-from gemmserve.engine.runtime.text_plans import TextPlans
+from gemmserve.engine.runtime.text_plans import MOST_TEXTS_IN_A_RUN, TextPlans
 from gemmserve.engine.text.tokens import Tokens
 
 _LEAST_SLICE = 256  # tokens. With fewer, reading the weights again would cost too much
@@ -30,9 +30,9 @@ class TextJob(Job):
         return same_model and not (self.rows_done or other.rows_done)
 
     def batch_share(self, device: Device) -> float:
-        return self.tokens / self._budget(device)
+        return max(self.tokens / self._budget(device), self.plan.rows / MOST_TEXTS_IN_A_RUN)
 
-    def joined(self, jobs: Sequence[Job], plans: PlanCache) -> Run:
+    def joined(self, jobs: Sequence[Job], device: Device, plans: PlanCache) -> Run:
         return self._run(Tokens.joined([Tokens(*job.inputs) for job in jobs]))
 
     def next_slice(self, device: Device, plans: PlanCache) -> Run:
@@ -40,6 +40,8 @@ class TextJob(Job):
         if self.tokens > _LEAST_SLICE:
             seconds = device.forecast(self.plan).seconds(self.plan.fill)
             most = min(most, max(int(self.tokens * TURN / seconds), _LEAST_SLICE))
+        if self.plan.rows > MOST_TEXTS_IN_A_RUN:  # no text has fewer tokens than one
+            most = min(most, MOST_TEXTS_IN_A_RUN)
         if self.tokens <= most and not self.rows_done:
             return Run(self.plan, self.inputs)
         whole, first = Tokens(*self.inputs), self.rows_done

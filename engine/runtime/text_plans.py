@@ -20,6 +20,7 @@ from gemmserve.engine.text.lowering import BY_TEXT, BY_TOKEN, input_infos, lower
 
 # Devices pick kernels for the capacity, so one must be near every count.
 _CAPACITIES = (64, 256, 1024, 4096)
+MOST_TEXTS_IN_A_RUN = 2048  # a GPU keeps attention's ranges for each: 12 KiB in BERT-base
 _SHARE_OF_SCRATCH = 1 / 3  # a GPU runs three jobs at once
 _SIZES_KEPT = 512
 # A request runs in slices, and has limits of its own.
@@ -87,7 +88,8 @@ class TextPlans:
         if capacity not in self._full:
             with self._lowering:
                 if capacity not in self._full:  # a text may be a single token
-                    self._full[capacity] = CapacityPlan(self._sample, (capacity,) * 2, self._limits)
+                    counts = capacity, min(capacity, MOST_TEXTS_IN_A_RUN)
+                    self._full[capacity] = CapacityPlan(self._sample, counts, self._limits)
         plan = self._full[capacity].shrink(self._form(tokens, texts), (tokens, texts))
         if plan is None:
             raise mixes_texts()

@@ -73,7 +73,7 @@ class Pipeline:
 
     def allocate(self, size: int) -> memoryview:
         """Room for a body. Zeroing it would block, and growing it would leave holes behind."""
-        return np.empty(size, np.uint8).data
+        return self.core.manager.allocate(size).data
 
     async def decode(
         self,

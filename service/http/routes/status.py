@@ -50,7 +50,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         summary = {
             "status": status,
             "version": schemas.VERSION,
-            "devices": {device.id: "up" if device.up else "down" for device in devices},
+            "devices": {device.id: device.state for device in devices},
             "store": core.store.state,
         }
         return json_reply(summary | ({"problem": problem} if problem else {}))

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
@@ -20,7 +21,7 @@ from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
 from gemmserve.kernels.opencl import Discovery, OpenClBackend, backend
 from gemmserve.kernels.opencl.planning import builder, limits
-from gemmserve.kernels.opencl.runtime import binding, compiler, streams, watchdog
+from gemmserve.kernels.opencl.runtime import commands, compiler, pinned, streams, watchdog
 from gemmserve.kernels.opencl.source import modules, records
 from gemmserve.kernels.opencl.tuning import float_test, selftest
 from gemmserve.kernels.program import Program
@@ -78,6 +79,28 @@ def test_a_misspelt_field_is_an_error():
 def test_tensors_larger_than_the_staging_memory_arrive_whole(opencl, length):
     program, x = copies(length)
     assert np.array_equal(opencl.compile(program, Cache()).run([x])[0], x)
+
+
+@pytest.mark.parametrize("length", [1000, 400_000], ids=["at once", "in stages"])
+def test_an_input_in_pinned_memory_arrives_whole(opencl, length):
+    program, x = copies(length)
+    inside = opencl.pinned(x.nbytes + 8)[8:].view(INT32)
+    inside[:] = x
+    assert opencl.context.streams.heap.holds(inside) and not opencl.context.streams.heap.holds(x)
+    assert np.array_equal(opencl.compile(program, Cache()).run([inside])[0], x)
+
+
+def test_pinned_memory_comes_back_with_its_last_view(opencl, monkeypatch):
+    monkeypatch.setattr(pinned, "_HEAP_BYTES", 3 * 4096)
+    first, second, third = (opencl.pinned(4000) for _ in range(3))
+    first[:], second[:], third[:] = 1, 2, 3
+    view = np.frombuffer(second.data[5:], np.uint8)[5:]
+    del second
+    assert opencl.pinned(1) is None
+    del view
+    assert opencl.pinned(4097) is None
+    opencl.pinned(4096)[:] = 4
+    assert (set(first), set(third)) == ({1}, {3})
 
 
 def test_a_program_still_runs_after_another_has_grown_the_arena(opencl):
@@ -150,7 +173,7 @@ def test_a_new_shape_builds_nothing(opencl, monkeypatch):
         (cl.status_code.INVALID_COMMAND_QUEUE, True, DeviceFaultError),
     ],
 )
-@pytest.mark.parametrize("call", ["Buffer", "enqueue_copy", "enqueue_nd_range_kernel", "direct"])
+@pytest.mark.parametrize("call", ["Buffer", "enqueue_copy", "enqueue", "wait"])
 def test_a_driver_error_is_translated_and_the_next_run_works(
     opencl, call, status, context_works, expected, monkeypatch
 ):
@@ -161,8 +184,13 @@ def test_a_driver_error_is_translated_and_the_next_run_works(
         return allocate(context, flags, size) if size < 100 else cl_error(status)()
 
     with monkeypatch.context() as patch:
-        if call == "direct":
-            patch.setattr(binding, "_enqueue", lambda *arguments: status)
+        if call == "enqueue_copy":
+            patch.setattr(streams, "_MAILBOX_BYTES", 0)
+            patch.setattr(streams, "pin", lambda queue, nbytes: pinned.pin(queue, 64))
+        if call in ("enqueue", "wait"):
+            faulty = mock.Mock(wraps=commands._driver)
+            getattr(faulty, call).return_value = (status, 0) if call == "enqueue" else status
+            patch.setattr(commands, "_driver", faulty)
         else:
             patch.setattr(cl, call, allocate_little if call == "Buffer" else cl_error(status))
         if not context_works:
@@ -315,13 +343,13 @@ def test_weights_over_the_budget_take_no_memory(opencl, monkeypatch):
 @contextmanager
 def held_up(opencl, patch):
     """Meanwhile, no kernel that is enqueued can start."""
-    gate, enqueue = cl.UserEvent(opencl.context.handle), binding.Binding.enqueue
+    gate, start = cl.UserEvent(opencl.context.handle), commands.start
 
-    def behind_gate(self):
-        cl.enqueue_barrier(self._queue, [gate])
-        return enqueue(self)
+    def behind_gate(queue, launches):
+        cl.enqueue_barrier(queue, [gate])
+        return start(queue, launches)
 
-    patch.setattr(binding.Binding, "enqueue", behind_gate)
+    patch.setattr(commands, "start", behind_gate)
     try:
         yield
     finally:

@@ -62,6 +62,7 @@ def test_kernels_of_warps(tmp_path):
     for depth in modules.TUNED_HEADS:
         instruction = "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32"
         assemble(modules.attention_module(tuning, depth), instruction, "sm_80", tmp_path)
+    assemble(modules.chain_module(tuning, 32), "ld.acquire.gpu.global.u32", "sm_80", tmp_path)
 
 
 def assemble(module, instruction, target, tmp_path):

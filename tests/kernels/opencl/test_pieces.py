@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemmserve.kernels.backend import StopFlag, StoppedError
-from gemmserve.kernels.opencl.runtime import binding
+from gemmserve.kernels.opencl.runtime import binding, commands
 from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, Launch, Live
 from gemmserve.kernels.opencl.source.tiles import Tuning
 from tests.kernels.cases import FAMILIES
@@ -36,15 +36,15 @@ def test_pieces_give_the_same_bytes(family, opencl, in_thirds):
 def test_a_run_that_stops_half_way_keeps_its_stream(opencl, in_thirds, monkeypatch):
     case, stop = FAMILIES["network_classifier"].case(0), StopFlag()
     executable = opencl.compile(case.program, Cache())
-    enqueue, launches = binding._Call.enqueue_with_event, []
+    enqueue, launches = commands.start, []
 
-    def stop_at_the_third(call):
-        launches.append(call)
+    def stop_at_the_third(queue, launch):
+        launches.append(launch)
         if len(launches) == 3:
             stop.set()
-        return enqueue(call)
+        return enqueue(queue, launch)
 
-    monkeypatch.setattr(binding._Call, "enqueue_with_event", stop_at_the_third)
+    monkeypatch.setattr(commands, "start", stop_at_the_third)
     idle = list(opencl.context.streams._idle)
     with pytest.raises(StoppedError):
         executable.run_timed([np.flip(array).copy() for array in case.inputs], stop)
@@ -55,7 +55,7 @@ def test_a_run_that_stops_half_way_keeps_its_stream(opencl, in_thirds, monkeypat
 def test_a_short_run_is_enqueued_without_waiting(opencl):
     executable = opencl.compile(FAMILIES["network_classifier"].case(0).program, Cache())
     with opencl.context.streams.borrow() as stream:
-        assert not stream.bind(executable.schedule, ALL_LIVE).is_long
+        assert not stream.bind(executable.schedule, ALL_LIVE).sizing.is_long
 
 
 def test_launches_shrink_with_the_live_count(opencl):

@@ -1,0 +1,71 @@
+"""The CPU serves while a GPU starts."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from gemmserve import GemmserveError
+from gemmserve.kernels.cpu import CpuBackend
+from tests.engine.faults import ScriptedDevice
+from tests.engine.jobs import job_for, output, submit
+from tests.serving import engine_with, wait_until
+
+CPU = CpuBackend(threads=1)
+LARGE = dict.fromkeys("ab", np.ones((400, 400), np.int8))
+
+
+class LateDevice(ScriptedDevice):
+    starts_later = True
+
+    def __init__(self):
+        super().__init__(CPU, "opencl:0")
+        self.may_open = threading.Event()
+
+    def open(self):
+        assert self.may_open.wait(30)
+        return super().open()
+
+
+@pytest.fixture
+def gpu():
+    return LateDevice()
+
+
+@pytest.fixture
+def engine(gpu):
+    with engine_with(ScriptedDevice(CPU), gpu, max_queue=2) as engine:
+        yield engine
+        gpu.may_open.set()
+
+
+def test_auto_takes_the_cpu_meanwhile_and_a_job_that_names_the_gpu_waits(engine, gpu):
+    named, free = submit(engine, **LARGE, device="opencl"), submit(engine, **LARGE)
+    assert (output(free)[0, 0], free.device) == (400, "cpu")
+    assert (named.done, gpu.state, engine._core.why_unready()) == (False, "starting", None)
+    gpu.may_open.set()
+    assert engine.gemm(**LARGE, device="opencl").data[0, 0] == 400
+    assert (output(named)[0, 0], named.device) == (400, "opencl:0")
+    assert engine.devices()["devices"][1]["up"]
+
+
+def test_waiting_jobs_are_limited_and_keep_their_deadlines(engine):
+    manager, late = engine._core.manager, job_for(engine, **LARGE, device="opencl")
+    left = submit(engine, **LARGE, device="opencl")
+    late.deadline = time.perf_counter() + 0.2
+    assert not manager.is_brief(late)
+    manager.submit(late)
+    with pytest.raises(GemmserveError, match="auto") as caught:
+        submit(engine, **LARGE, device="opencl")
+    assert caught.value.code == "overloaded"
+    manager.abandon(left)
+    wait_until(lambda: late.done)
+    assert left.error.code == late.error.code == "deadline"
+
+
+def test_a_start_that_fails_answers_those_that_waited(engine, gpu):
+    job, gpu.script.wrong = submit(engine, **LARGE, device="opencl"), True
+    gpu.may_open.set()
+    wait_until(lambda: job.done)
+    assert (job.error.code, gpu.state) == ("device_down", "down")
