@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from contextlib import contextmanager
+from itertools import chain, repeat
 from unittest import mock
 
 import numpy as np
@@ -189,7 +190,8 @@ def test_a_driver_error_is_translated_and_the_next_run_works(
             patch.setattr(streams, "pin", lambda queue, nbytes: pinned.pin(queue, 64))
         if call in ("enqueue", "wait"):
             faulty = mock.Mock(wraps=commands._driver)
-            getattr(faulty, call).return_value = (status, 0) if call == "enqueue" else status
+            once = [(status, 0) if call == "enqueue" else status]
+            getattr(faulty, call).side_effect = chain(once, repeat(mock.DEFAULT))
             patch.setattr(commands, "_driver", faulty)
         else:
             patch.setattr(cl, call, allocate_little if call == "Buffer" else cl_error(status))
