@@ -12,6 +12,7 @@ from gemmserve.engine.runtime.forecast import Forecast
 from gemmserve.engine.runtime.queue import DeviceQueue
 
 _CLOSE_CALL = 2.0  # a forecast within this factor of the best may well be the better one
+_CORES_PRICE = 32  # seconds in a GPU's queue that are no worse than one more on the CPU
 _SECOND_LOOK = 128  # runs after which the runner-up of a close call is tried again
 
 
@@ -45,6 +46,8 @@ def choose(
         seconds = forecast.seconds(plan.fill)
         if seconds < contested and queue.has_room(seconds):
             finish = _finish(queue, forecast, plan, uses, handover)
+            if queue.device.kind == "cpu":
+                finish += _price_of_cores(seconds, able, plan)
             options.append((finish, queue, forecast))
             contested = min(contested, _CLOSE_CALL * finish)
     if len(options) == 1:
@@ -65,6 +68,19 @@ def _finish(
         # A form that has come n times is expected n more, and shares the cost among them.
         seconds += forecast.prepare / max(uses, 1)
     return seconds
+
+
+def _price_of_cores(seconds: float, able: list[tuple[DeviceQueue, Forecast]], plan: Plan) -> float:
+    """Keeps a job that takes the CPU these seconds from fleeing a quicker GPU's short queue.
+
+    It would take the cores that read and decode requests, and so starve that GPU.
+    """
+    prices = (
+        min(queue.wait, _CORES_PRICE * max(seconds - forecast.seconds(plan.fill), 0))
+        for queue, forecast in able
+        if queue.device.kind != "cpu"
+    )
+    return min(prices, default=0.0)
 
 
 def _why_none(candidates: Sequence[DeviceQueue], plan: Plan) -> GemmserveError:

@@ -13,8 +13,7 @@ enum { LINK_ROTATE, LINK_NORMALIZE, LINK_ATTEND, LINK_PRODUCT };
 typedef struct {
   int kind;
   int slots[8];        // of its buffers. 0 stands for none
-  Divisor tasks_each;  // for each sequence, or each so many rows:
-  int rows_per_task;
+  Divisor tasks_each;  // for each share of the rows, or for each sequence
   Rotation rotation;
   Attention attention;
   Product product;
@@ -22,8 +21,8 @@ typedef struct {
 
 typedef struct {
   Span span;
-  int rows;
-  uint ends[24];  // of each link's tasks. The last is repeated
+  int rows, product_rows;  // the latter of each task
+  uint ends[24];           // of each link's tasks. The last is repeated
 } Chain;
 
 // A run's status, as in runtime/launch.py.
@@ -103,8 +102,8 @@ KERNEL(THREADS) chain(global const Link* links, global uint* status, SLOT_ARGUME
   if (link->kind == LINK_PRODUCT) {
     Product product = link->product;
     product.rows = p.rows;
-    int first = task * link->rows_per_task;
-    int2 rows = (int2)(first, min(first + link->rows_per_task, p.rows));
+    int first = task * p.product_rows;
+    int2 rows = (int2)(first, min(first + p.product_rows, p.rows));
     if (product.stage.form == FORM_FLOAT16) {
       product_task(FORM_FLOAT16, part, rows, at, status, earlier, &partial, product);
     } else {

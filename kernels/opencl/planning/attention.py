@@ -97,7 +97,7 @@ def _on_tensor_cores(builder: ScheduleBuilder, step: IntegerAttention) -> None:
         builder.add(second, ("second", like))
         return
     attention, buffers = record_from("Attention", constants), [x, ends, bias, output, tiles, ranges]
-    link = chains.Link(chains.Kind.ATTEND, attention, buffers, step.output, heads, 1, step.ends)
+    link = chains.Link(chains.Kind.ATTEND, attention, buffers, step.output, heads, step.ends)
     builder.add(first, link=link)
 
 

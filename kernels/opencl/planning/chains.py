@@ -17,9 +17,8 @@ from gemmserve.kernels.opencl.source.records import argument_record, ceil_div, d
 from gemmserve.kernels.opencl.source.tiles import Tuning
 from gemmserve.kernels.program import Program
 
-_MOST_ROWS = 64
-_MOST_LINKS = 24  # as in chain.cl
-_MOST_BUFFERS = CHAIN_SLOTS
+_MOST_ROWS = 64  # with twice as many, tiled products make up for their launches
+_MOST_LINKS, _PRODUCT_ROWS = 24, 16  # as in chain.cl and few_rows.cl
 
 
 class Kind(IntEnum):
@@ -34,8 +33,7 @@ class Link(NamedTuple):
     record: ctypes.Structure
     buffers: Sequence[Memory | None]  # in the order in which chain.cl uses them
     rows: Buffer  # whose first axis has them
-    tasks_each: int  # for each so many rows, or for each sequence
-    rows_per_task: int
+    tasks_each: int  # for each share of the rows, or in attention for each sequence
     ends: Buffer | None = None  # of attention's sequences
 
 
@@ -63,7 +61,8 @@ def chained(
     model = next((e.link for e in entries if e.link and e.link.ends), None)
     if model is None or model.ends is None:
         return entries
-    module, ends = chain_module(tuning, model.record.depth), model.ends
+    depth, ends = model.record.depth, model.ends
+    module = chain_module(tuning, depth)
 
     def count(buffer: Buffer) -> Hashable:
         return buffer.shape[0], program.extents.get(buffer.memory)
@@ -71,10 +70,7 @@ def chained(
     def fits(entry: Entry) -> bool:
         if (link := entry.link) is None or count(link.rows) != count(model.rows):
             return False
-        return not link.ends or (count(link.ends), link.record.depth) == (
-            count(ends),
-            model.record.depth,
-        )
+        return not link.ends or (count(link.ends) == count(ends) and link.record.depth == depth)
 
     joined: list[Entry] = []
     for can_join, group in groupby(entries, fits):
@@ -89,7 +85,7 @@ def chained(
 def _cut(links: list[Link]) -> Iterator[list[Link]]:
     chain: list[Link] = []
     for link in links:
-        if len(chain) == _MOST_LINKS or len(_slots([*chain, link])) > _MOST_BUFFERS:
+        if len(chain) == _MOST_LINKS or len(_slots([*chain, link])) > CHAIN_SLOTS:
             yield chain
             chain = []
         chain.append(link)
@@ -120,21 +116,24 @@ def _chain(
             kind=link.kind,
             slots=tuple(numbers[_place(memory)] for memory in link.buffers),
             tasks_each=divisor(link.tasks_each),
-            rows_per_task=link.rows_per_task,
             **{type(link.record).__name__.lower(): link.record},
         )
         for link in links
     )
     buffers = [upload(np.frombuffer(table, UINT8)), status, *slots.values()]
     buffers += [None] * (CHAIN_SLOTS - len(slots))
-    sizes = [(link.tasks_each, link.rows_per_task, link.ends is not None) for link in links]
     spare = [0] * (_MOST_LINKS - len(links))
 
     def launch(live: Live) -> Launch:
-        counts = live.part(rows, rows.shape[0]), live.part(ends, ends.size)
-        tasks = [each * ceil_div(counts[which], share) for each, share, which in sizes]
+        count, sequences = live.part(rows, rows.shape[0]), live.part(ends, ends.size)
+        product_rows = _PRODUCT_ROWS * ceil_div(count, 2 * _PRODUCT_ROWS)  # at most two shares
+        shares = {Kind.ATTEND: sequences, Kind.PRODUCT: ceil_div(count, product_rows)}
+        tasks = [
+            link.tasks_each * (shares.get(link.kind) or ceil_div(count, link.record.rows_per_task))
+            for link in links
+        ]
         totals = tuple(accumulate(tasks + spare))
-        sized = argument_record("chain", rows=counts[0], ends=totals)
+        sized = argument_record("chain", rows=count, product_rows=product_rows, ends=totals)
         return Launch(module, "chain", totals[-1], buffers, sized, items_each=module.threads)
 
     return launch

@@ -37,7 +37,7 @@ ONE_TAP = Window((1, 1))
 _BAND = 16  # as in operands.cl
 _SKINNY_ROWS, _SKINNY_COLUMNS = 16, 4
 _WARP_CHUNKS, _GROUP_COLUMNS = 32, 128  # as in few_rows.cl
-_LINK_TASKS, _LINK_ROWS = 64, 32  # with more tasks, fewer would hold their weights in advance
+_LINK_TASKS = 64  # with more tasks, fewer would hold their weights in advance
 _BRIEF = 7  # microseconds
 _FLOAT_SUMS = 16  # of a team in skinny_float.cl
 # A GPU's tiled kernels do an operation in this share of a plain kernel's time, or less.
@@ -162,7 +162,7 @@ def _as_link(
     product.stage.zero_point_in, product.stage.form = source.zero_point, form
     buffers = source.memory, *early, b.output, b.row_scales, b.addend
     rows = source.output.reshape(m.rows, -1)
-    return chains.Link(chains.Kind.PRODUCT, product, buffers, rows, tasks[split], _LINK_ROWS)
+    return chains.Link(chains.Kind.PRODUCT, product, buffers, rows, tasks[split])
 
 
 @lru_cache(maxsize=2048)  # a model repeats its shapes, from layer to layer and run to run

@@ -117,5 +117,5 @@ def _in_warps(
     if chains.takes(capacity):  # the fewer warps share a unit, the sooner they are done
         rotation.rows_per_task = max(_LINK_VALUES // length, 1)
         kind = chains.Kind.ROTATE if kernel == "rotate_in_warps" else chains.Kind.NORMALIZE
-        link = chains.Link(kind, rotation, buffers, x, 1, rotation.rows_per_task)
+        link = chains.Link(kind, rotation, buffers, x, 1)
     builder.add(launch, like, link)

@@ -18,7 +18,7 @@ from gemmserve.kernels.opencl.source.modules import Module
 from gemmserve.kernels.opencl.source.paths import compute_capability
 
 _HIDDEN = "//sm_90a "
-_SLOW_SECONDS = 0.5  # a module comes from the cache in a fraction of this
+_SLOW_SECONDS = 1.5  # even a busy machine reads a module from the cache sooner
 _MOST_HELPERS, _HELPER_BYTES, _HELPER_SECONDS = 12, 1 << 30, 300
 
 

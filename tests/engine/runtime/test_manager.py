@@ -69,6 +69,16 @@ def test_several_gpus_share_the_load():
         assert [[job.device for job in jobs].count(gpu.id) for gpu in gpus] == [3, 3, 3]
 
 
+def test_a_job_leaves_a_quicker_gpu_only_for_a_long_wait():
+    cpu = ScriptedDevice(CPU, rates=replace(RATES, integer=4e9))  # 4 ms, against 1
+    with engine_with(cpu, gpu := ScriptedDevice(CPU, "opencl:0"), max_queue=999) as engine:
+        gpu.script.gate.clear()
+        square = np.ones((200, 200), np.int8)
+        devices = [submit(engine, a=square, b=square).device for _ in range(120)]
+        gpu.script.gate.set()
+        assert set(devices[:30]) == {"opencl:0"} and "cpu" in devices
+
+
 def test_experience_overrules_the_rates():
     forecast = Forecast(full=1.0, prepare=0, fixed=0)
     for seconds in (9.0, 5.0):  # cold runs
