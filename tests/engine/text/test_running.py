@@ -147,7 +147,7 @@ def test_memory_grows_only_by_the_results(own):
             tracemalloc.stop()
 
     own._core.preload("m")
-    assert peak(MANY * 3) < 1.5 * peak(MANY)
+    assert peak(MANY * 5) < 1.5 * peak(MANY * 2)  # one part runs while the next is tokenized
 
 
 def test_a_replaced_model_finishes_what_it_began_and_is_let_go(own, device, expected):
