@@ -190,7 +190,7 @@ class Catalog:
 
     def _open_earlier(self, current: Record, digest: str) -> Record | None:
         with self._lock_of(f"{current.name}@{digest}"):
-            for known in [*self._earlier.get(current, ())]:
+            for known in self._earlier.get(current, []).copy():
                 if known.digest == digest:
                     return known
             if found := self.earlier(current.name, digest):
