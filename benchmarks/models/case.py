@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmserve.kernels.buffers import Array
@@ -16,3 +16,4 @@ class Case:
     feed: dict[str, Array]
     peer: str
     run_peer: Callable[[], object]  # on the same file and feed, with one thread
+    others: Mapping[str, Callable[[], object]] = field(default_factory=dict)  # timed, not compared

@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import numpy as np
 
 from benchmarks.harness import saved
 from benchmarks.harness.timing import time_interleaved
-from benchmarks.models import zoo
+from benchmarks.models import tflite, zoo
 from benchmarks.models.case import Case
 from benchmarks.peers.libraries import set_up
 from benchmarks.peers.whole_models import onnx_session
 from gemmserve import Engine, TensorInfo
+from gemmserve.engine.compile.plan import Plan
 from gemmserve.kernels.cpu.backend import CpuExecutable
 from gemmserve.kernels.steps import Conv, Step
 
@@ -30,6 +32,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models.everyday")
     parser.description = __doc__
     zoo.add_arguments(parser)
+    tflite.add_arguments(parser)
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="turns for each contender")
     add("--profile", choices=("kernels", "shapes"), help="show shares of the time, summed by these")
@@ -48,18 +51,23 @@ def onnx_cases(options: argparse.Namespace) -> Iterator[Case]:
 def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     with Engine(threads=1, devices="cpu") as engine:
         engine.models.put("model", case.path)
-        calls = {"ours": partial(engine.infer, "model", case.feed), case.peer: case.run_peer}
-        seconds = time_interleaved(calls, options.rounds, threads=1)
-        ours, theirs = (1000 * each for each in seconds.values())
-        print(f"{case.name:<40} {ours:8.2f} ms  {case.peer} {theirs:8.2f} ms  {theirs / ours:.2f}×")
+        inputs = {name: TensorInfo(array.shape, array.dtype) for name, array in case.feed.items()}
+        # Prepared for its inputs, as the peers are. The smallest models take only microseconds.
+        function = engine.configure("infer", model="model", inputs=inputs)
+        calls = {"ours": partial(function.run, inputs=case.feed), case.peer: case.run_peer}
+        seconds = time_interleaved({**calls, **case.others}, options.rounds, threads=1)
+        ours, theirs, *rest = (1000 * each for each in seconds.values())
+        others = dict(zip(case.others, rest, strict=True))
+        print(
+            f"{case.name:<42} {ours:8.3f} ms  {case.peer} {theirs:8.3f} ms  {theirs / ours:.2f}×",
+            *(f" {name} {ms:.3f} ms" for name, ms in others.items()),
+        )
         if options.profile:
-            show_shares(engine, case, by_shape=options.profile == "shapes")
-    return {"model": case.name, "ms": ours, "peer": case.peer, "peer_ms": theirs}
+            show_shares(engine, function._plan, case, by_shape=options.profile == "shapes")
+    return {"model": case.name, "ms": ours, "peer": case.peer, "peer_ms": theirs, "others": others}
 
 
-def show_shares(engine: Engine, case: Case, by_shape: bool) -> None:
-    inputs = {name: TensorInfo(array.shape, array.dtype) for name, array in case.feed.items()}
-    plan = engine.configure("infer", model="model", inputs=inputs)._plan
+def show_shares(engine: Engine, plan: Plan, case: Case, by_shape: bool) -> None:
     executable = engine._core.manager.devices[0].configure(plan).executable
     assert isinstance(executable, CpuExecutable)
     arrays = plan.feed([case.feed[name] for name in sorted(case.feed)])
@@ -87,7 +95,8 @@ def _shapes(step: Step) -> str:
 def main() -> None:
     options = parse()
     setup = set_up(options, "threads")
-    records = [measure(case, options) for case in onnx_cases(options)]
+    cases = chain(onnx_cases(options), tflite.cases(options))
+    records = [measure(case, options) for case in cases]
     ratios = [record["peer_ms"] / record["ms"] for record in records]
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×")
     if options.json:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,9 +35,8 @@ class Function:
         executable = compiled.executable
         is_long = self._device.forecast(plan).full > LONG
         self._run = partial(_run_interruptibly, executable) if is_long else executable.run
-        names = [sys.intern(str(place)) for place in plan.places]
         # The values of a mask must be looked at in every call.
-        self._match = self._conform if plan.masks else Signature(names, plan.program.inputs).match
+        self._match = self._conform if plan.masks else _matcher(plan)
         info, *others = plan.results.values()
         is_plain = not others and info.dtype == plan.program.outputs[0].dtype
         self._only = info if is_plain else None
@@ -82,6 +81,19 @@ class Function:
         if given:
             raise invalid(str(next(iter(given))), "was not configured as an input")
         return self._plan.feed(arrays)
+
+
+def _matcher(plan: Plan) -> Callable[[dict[str, Any]], Sequence[Array] | None]:
+    """It gives a call's arrays in order if they can be used as they are, and otherwise None."""
+    named = all(isinstance(place.within, str) for place in plan.places)  # as a model's inputs
+    names = [sys.intern(str(place.within if named else place)) for place in plan.places]
+    match = Signature(names, plan.program.inputs).match
+    if not (named and names):
+        return match
+    field = plan.places[0].field
+    return lambda given: (
+        match(given[field]) if len(given) == 1 and type(given.get(field)) is dict else None
+    )
 
 
 def _run_interruptibly(executable: Executable, inputs: Sequence[Array]) -> list[Array]:

@@ -100,29 +100,52 @@ def _picked(builder: Builder, image: Buffer, axis: int, pixels: Array) -> Buffer
 
 
 def _blended(builder: Builder, image: Buffer, y: _Taps, x: _Taps) -> Buffer:
-    """Columns are picked first, while there are few rows. Picking rows then copies long runs."""
-    left = _picked(builder, image, 2, x.before)
-    if image.dtype != FLOAT32 and not (y.share.any() or x.share.any()):
-        return _picked(builder, left, 1, y.before)
-    right = _picked(builder, image, 2, x.after)
-    upper_left, lower_left, upper_right, lower_right = (
-        Term.of(_picked(builder, side, 1, rows))
-        for side in (left, right)
-        for rows in (y.before, y.after)
+    """Results between the same two rows are a band. Those rows broadcast over it, uncopied."""
+    dtype, (batch, height, _, channels) = image.dtype, image.shape
+    if dtype != FLOAT32 and not (y.share.any() or x.share.any()):
+        return _picked(builder, _picked(builder, image, 2, x.before), 1, y.before)
+    below = np.minimum(y.before + 1, height - 1)  # with no share, any row of integers will do
+    pairs = np.stack([y.before, np.where((y.share == 0) & (dtype != FLOAT32), below, y.after)])
+    rows, starts, bands = np.unique(pairs, return_index=True, return_inverse=True, axis=1)
+    places = np.arange(len(y.share)) - starts[bands]
+    down = np.zeros((len(starts), places.max() + 1, 1, 1), y.share.dtype)
+    down[bands, places, 0, 0] = y.share
+    width = len(x.share)
+    across = x.share[:, None].repeat(channels if width * channels <= _LONGEST_SPREAD else 1, 1)
+    upper, lower = (_picked(builder, image, 1, row) for row in rows)
+    corners = [
+        _picked(builder, row, 2, columns).reshape(batch, -1, 1, width, channels)
+        for columns in (x.before, x.after)
+        for row in (upper, lower)
+    ]
+    if dtype == INT8:
+        result = away(_in_1024ths(builder, corners, down, across, 0), 20)
+    elif dtype == UINT8 and not any((one * 256 % 1).any() for one in (down, across)):
+        # No float32 would be rounded, so integers give the same.
+        down, across = (np.asarray(one * 1024, INT32) for one in (down, across))
+        result = _in_1024ths(builder, corners, down, across, 1 << 19) >> 20
+    else:
+        total = _in_floats(corners, down, across)
+        result = to_int(total + 0.5) if dtype == UINT8 else total
+    banded = builder.compute(result, dtype, (batch, *down.shape[:2], width, channels))
+    rows_kept = bands * down.shape[1] + places
+    return _picked(builder, banded.reshape(batch, -1, width, channels), 1, rows_kept)
+
+
+def _in_1024ths(
+    builder: Builder, corners: list[Buffer], down: Array, across: Array, offset: int
+) -> Term:
+    """Exact sums can be made across first, once for a whole band."""
+    upper, lower = (
+        (Term.of(left) << 10) + (Term.of(right) - Term.of(left)) * Term.of(across)
+        for left, right in zip(corners[:2], corners[2:], strict=True)
     )
-    shape = (image.shape[0], len(y.share), len(x.share), image.shape[3])
-    repeats = shape[3] if shape[2] * shape[3] <= _LONGEST_SPREAD else 1
-    down, across = Term.of(y.share[:, None, None]), Term.of(x.share[:, None].repeat(repeats, 1))
-    if image.dtype == INT8:
-        upper = (upper_left << 10) + (upper_right - upper_left) * across
-        lower = (lower_left << 10) + (lower_right - lower_left) * across
-        return builder.compute(away((upper << 10) + (lower - upper) * down, 20), INT8, shape)
-    total = (
-        to_float(upper_left) * (1 - down) * (1 - across)
-        + to_float(lower_left) * down * (1 - across)
-        + to_float(upper_right) * (1 - down) * across
-        + to_float(lower_right) * down * across
-    )
-    return builder.compute(
-        to_int(total + 0.5) if image.dtype == UINT8 else total, image.dtype, shape
-    )
+    start, rise = (builder.compute(one, INT32) for one in ((upper << 10) + offset, lower - upper))
+    return Term.of(start) + Term.of(rise) * Term.of(down)
+
+
+def _in_floats(corners: list[Buffer], down: Array, across: Array) -> Term:
+    upper_left, lower_left, upper_right, lower_right = (to_float(Term.of(one)) for one in corners)
+    upper, lower, left, right = map(Term.of, (1 - down, down, 1 - across, across))
+    total = upper_left * upper * left + lower_left * lower * left
+    return total + upper_right * upper * right + lower_right * lower * right

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gemmserve import Tensor
+from gemmserve import Tensor, TensorInfo
 from gemmserve.engine.graph.graph import TensorSpec, held
 from gemmserve.engine.importers import bundles, manual
 from gemmserve.engine.importers.formats import read_graph
@@ -79,6 +79,18 @@ def test_a_batch_changes_no_byte(engine):
         assert np.array_equal(
             engine.infer("lite", {"image": images[:count]})["scores"].data, alone[:count]
         )
+
+
+def test_a_configured_function_takes_what_infer_does(engine):
+    engine.models.put("lite", (f := classifier()).save())
+    [x], expected = f.feed.values(), engine.infer("lite", f.inputs())["scores"]
+    function = engine.configure("infer", model="lite", inputs={"image": TensorInfo(x.shape, INT8)})
+    for given in (x, np.asfortranarray(x), x.tolist()):
+        assert np.array_equal(function.run(inputs={"image": given}).data, expected.data)
+    with refused("inputs.other"):
+        function.run(inputs={"image": x, "other": x})
+    with refused("image"):
+        function.run(image=x)
 
 
 def test_weights_after_the_flatbuffer_and_a_stored_graph_give_the_same(engine):

@@ -5,9 +5,13 @@ import pytest
 
 from tests.conftest import BACKENDS
 from tests.engine.importers.tflite.files import reference, shared_model
+from tests.kernels.cases.draw import SCALE
 from tests.serving import BorrowedDevice, engine_with
 
 SMALL = ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "split_concat", "vww_96_int8"]
+SMALL += ["mobilenet_v1_0.25_128_quant"]
+LARGE = ["tf2_mobilenet_v2_1.0_224_ptq", "movenet_single_pose_lightning_ptq"]
+LARGE += ["deeplabv3_mnv2_dm05_pascal_quant"]
 STREAMS = ["trained_lstm_int8", "dtln_noise_suppression"]
 
 
@@ -54,15 +58,18 @@ def check(engine, name, runs, every_tensor=True):
         states = after
 
 
-@pytest.mark.parametrize("name", [*SMALL, *STREAMS, "mobilenet_v1_0.25_128_quant"])
+@pytest.mark.parametrize("name", SMALL + STREAMS + LARGE)
 def test_every_tensor_has_litert_s_bytes(engine, name):
-    check(engine, name, runs=4)
+    runs = round(SCALE * (1 if name in LARGE else 3))
+    check(engine, name, runs, every_tensor=name not in LARGE or SCALE > 1)
 
 
 @pytest.mark.parametrize("device", [name for name in BACKENDS if "opencl" in name][:1])
-def test_a_stream_has_them_on_opencl(device):
+@pytest.mark.parametrize("name", SMALL + STREAMS + LARGE if SCALE > 1 else STREAMS[:1])
+def test_they_have_them_on_opencl(device, name):
+    """Building the kernels takes a while, so the others wait for GEMMSERVE_TEST_SCALE."""
     with engine_with(BorrowedDevice(BACKENDS[device]())) as engine:
-        check(engine, "trained_lstm_int8", runs=3, every_tensor=False)
+        check(engine, name, runs=3, every_tensor=False)
 
 
 def test_floats_agree_in_a_batch(engine):
