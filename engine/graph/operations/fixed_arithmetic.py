@@ -27,6 +27,7 @@ from gemmserve.kernels.steps import Add
 f32 = np.float32
 _LONGEST_PARAMETER = 4096  # a constant this short is read now, in case it is all one value
 _SHORTEST_TUNED = 1024  # elements of a sum, to repay the search for its tuned step
+_LAST_TUNED = 1024  # step of a model, so that no file can ask for a minute of searching
 _NUDGES = (0, 1, -1, 2, -2, 3, -3)
 
 
@@ -74,8 +75,8 @@ class FixedAdd(_OfTwo):
         return rescaled(a + b, *split(unit / self.result.scale))
 
     def _emit(self, node: NodeContext, a: Value, b: Value) -> Value:
-        dense = a.shape == b.shape and a.info.size >= _SHORTEST_TUNED
-        if not (dense and (tuned := _same_in_floats(self))):
+        pays = a.info.size >= _SHORTEST_TUNED and len(node.builder.steps) < _LAST_TUNED
+        if not (pays and a.shape == b.shape and (tuned := _same_in_floats(self))):
             return super()._emit(node, a, b)
         output = node.builder.allocate(self.result.dtype, a.shape)
         node.builder.emit(Add(a=a.buffer, b=b.buffer, sum=tuned, output=output))
@@ -101,7 +102,7 @@ def _same_in_floats(add: FixedAdd) -> QuantizedSum | None:
         return add.result.zero_point - a_zero * a_ratio - b_zero * b_ratio
 
     reals = np.clip(a * a_ratio + b * b_ratio + offset(a_ratio, b_ratio), low, high)
-    hard = np.argsort(-abs(reals - wanted), kind="stable")[:64]
+    hard = np.argpartition(-abs(reals - wanted), 64)[:64]
     nudges = np.array(list(product(_NUDGES, repeat=3)), FLOAT32).T[:, :, None]
     ratios = f32([a_ratio, b_ratio])[:, None, None]
     ra, rb = ratios + nudges[:2] * np.spacing(ratios)

@@ -25,7 +25,8 @@ from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.tensor_steps import Gather
 
 _LARGEST = 2**31 - 1
-_BYTES_PER_SCALE = 16 << 10  # to work out its thresholds
+_BYTES_PER_SCALE = 4 << 10  # of its thresholds, and for the work
+_SCALES_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,7 @@ class FixedDense(Operation):
         x, weights = self.source.operand(node, 0), node.operand(1)
         assert scales is not None
         if x.rank < 2 or weights.rank != 2 or scales.shape not in ((1,), weights.shape[:1]):
-            raise malformed(
-                "it needs rows, a matrix of weights, and a scale for all or each of its"
-            )
+            raise malformed("it needs rows, a matrix of weights, and one scale or one for each row")
         node.mixes_rows |= node.varies(1) or node.varies(3)
         reals = self.source.scale * scales.astype(np.float64) / self.result.scale
         if not np.all((reals >= 0) & (reals < 2**30)):
@@ -59,8 +58,10 @@ class FixedDense(Operation):
             "bias": node.operand(3).value if node.has(3) else None,
             "transpose_b": True,
         }
-        shape, edges = (*x.shape[:-1], weights.shape[0]), _edges(reals)
-        if tuned := self._same_in_fixed_point(reals, edges):
+        shape, starts = (*x.shape[:-1], weights.shape[0]), range(0, len(reals), _SCALES_AT_ONCE)
+        edges = np.concatenate([_edges(reals[start : start + _SCALES_AT_ONCE]) for start in starts])
+        # Among very many channels, some would fail.
+        if tuned := self._same_in_fixed_point(reals, edges) if len(starts) == 1 else None:
             fields |= {"multiplier": tuned[0], "shift": -tuned[1], "rounding": "single"}
             fields["output"] = self.result.of(shape)
         output = gemm.Gemm.parse(fields).lower(builder).results["output"]
@@ -69,7 +70,7 @@ class FixedDense(Operation):
     def _same_in_fixed_point(self, reals: Array, edges: Array) -> tuple[Array, Array] | None:
         """Multipliers and exponents for the product's own kernel, if they step at the same sums."""
         low, high = (end - self.result.zero_point for end in type_range(self.result.dtype))
-        below = np.concatenate([edges[:, :high], -1 - edges[:, : -low or 0]], axis=1)
+        below = np.concatenate([edges[:, :high], -1 - edges[:, :-low]], axis=1, dtype=np.int64)
         sums = np.concatenate([below, np.minimum(below + 1, _LARGEST)], axis=1)
         wanted = np.clip(round_away(sums * reals[:, None]), low, high)
         nearest, exponent = split_multiplier(reals)
@@ -87,7 +88,7 @@ class FixedDense(Operation):
         size = abs(maximum(x, -_LARGEST))
         guess = minimum(to_int(to_float(size) * Term.of(reals.astype(FLOAT32))), 255)
         places = builder.compute(guess + Term.of(np.arange(len(reals)) * 256), INT32, sums.shape)
-        edge, table = builder.allocate(INT32, sums.shape), Constant.of(edges.astype(INT32))
+        edge, table = builder.allocate(INT32, sums.shape), Constant.of(edges)
         builder.emit(
             Gather(
                 table=table.reshape(1, -1, 1),
@@ -106,4 +107,4 @@ def _edges(reals: Array) -> Array:
         edges = np.floor(np.minimum(ties / factor, _LARGEST))
     edges += (edges + 1) * factor < ties
     edges -= edges * factor >= ties
-    return np.minimum(edges, _LARGEST).astype(np.int64)
+    return np.minimum(edges, _LARGEST).astype(INT32)

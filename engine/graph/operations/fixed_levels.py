@@ -19,8 +19,9 @@ from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.ops.parts.rescale import split_multiplier
 from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.engine.tensors.tensor import TensorInfo
-from gemmserve.kernels.buffers import FLOAT32, Array, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, INT8, INT16, UINT8, Array, DType, Shape
 from gemmserve.kernels.stage import type_range
 
 
@@ -29,6 +30,12 @@ class Quantization:
     dtype: DType
     scale: float  # a float32
     zero_point: int
+
+    def __post_init__(self) -> None:
+        low, high = type_range(self.dtype)
+        fits = self.dtype in (UINT8, INT8, INT16) and low <= self.zero_point <= high
+        if not (fits and is_normal(np.array(self.scale))):
+            raise malformed("a tensor's scale or zero point is out of range")
 
     def of(self, shape: Shape) -> TensorInfo:
         return TensorInfo(shape, self.dtype, self.scale, self.zero_point)
@@ -87,8 +94,7 @@ class QuantizeAway(Operation):
     result: Quantization
 
     def lower(self, node: NodeContext) -> View:
-        source, name = node.operand(0).floats(node.builder), node.name(0)
-        label = f"inputs.{name}" if name in node.tensors.stated else f"the input of {node.label}"
+        source = node.operand(0).floats(node.builder)
         floats, info = source.value.buffer, self.result.of(source.value.shape)
-        levels = convert.quantize(node.builder, floats, info, label, ties_away=True)
+        levels = convert.quantize(node.builder, floats, info, node.blamed(0), ties_away=True)
         return View.of(levels, source.order)

@@ -120,7 +120,7 @@ def _blended(builder: Builder, image: Buffer, y: _Taps, x: _Taps) -> Buffer:
     ]
     if dtype == INT8:
         result = away(_in_1024ths(builder, corners, down, across, 0), 20)
-    elif dtype == UINT8 and not any((one * 256 % 1).any() for one in (down, across)):
+    elif dtype == UINT8 and not any((one * 128 % 1).any() for one in (down, across)):
         # No float32 would be rounded, so integers give the same.
         down, across = (np.asarray(one * 1024, INT32) for one in (down, across))
         result = _in_1024ths(builder, corners, down, across, 1 << 19) >> 20

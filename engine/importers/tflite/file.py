@@ -20,12 +20,10 @@ import tflite
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC
 from gemmserve.engine.graph.operations.fixed_levels import Quantization
-from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
+from gemmserve.engine.graph.refusals import quoted, unsupported
 from gemmserve.engine.settings import MIB
-from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array, DType, Shape
-from gemmserve.kernels.stage import type_range
 
 MAX_NODES, MAX_OPERANDS = 10_000, 100_000
 _SPARE_BYTES, _GROWTH = 16 * MIB, 8
@@ -67,11 +65,8 @@ class Tensor:
 
     @property
     def quantization(self) -> Quantization:
-        (low, high), name = type_range(self.dtype), quoted(self.name)
         if not self.is_quantized or self.scales.size > 1:
-            raise unsupported(f"the tensor {name} must be integers with one scale")
-        if not is_normal(self.scales) or not low <= self.zero_points[0] <= high:
-            raise malformed(f"the scale or the zero point of {name} is out of range")
+            raise unsupported(f"the tensor {quoted(self.name)} must be integers with one scale")
         return Quantization(self.dtype, self.scales.item(), int(self.zero_points[0]))
 
 

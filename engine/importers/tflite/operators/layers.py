@@ -10,6 +10,7 @@ from gemmserve.engine.graph.graph import Source
 from gemmserve.engine.graph.operation import Operation
 from gemmserve.engine.graph.operations.arithmetic import Divide, Multiply
 from gemmserve.engine.graph.operations.conversions import Convert, Dequantize, Quantize
+from gemmserve.engine.graph.operations.deconvolution import ConvTranspose
 from gemmserve.engine.graph.operations.elementwise import Clamp, Softmax
 from gemmserve.engine.graph.operations.fixed_dense import FixedDense
 from gemmserve.engine.graph.operations.fixed_reductions import (
@@ -118,6 +119,19 @@ def _depthwise(node: FileNode) -> None:
     groups = _channels(node, _weights(node, 4)[3] // max(node["DepthMultiplier"], 1))
     weights = node.add(Transpose((3, 1, 2, 0)), node.input(1))
     _convolve(node, Conv(_dilated(node), groups), weights, axis=3)
+
+
+@declare("TRANSPOSE_CONV", types=REALS, options="TransposeConv", inputs=(3, 4), data=(1, 2))
+def _transposed_conv(node: FileNode) -> None:
+    """Its first input is the result's shape, which is computed if any length is dynamic."""
+    _weights(node, 4)
+    known = node.tensor(0).data is not None
+    plane = tuple(node.numbers(0, "shape")[1:3]) if known else node.output.signature[1:3]
+    if len(plane) != 2 or min(plane) < 1:
+        raise unsupported("its result's height and width must be constants")
+    # A VALID result is at least as long as all that the kernel touches, so nothing is cut then.
+    window = replace(_window(node), pads=Same.AFTER)
+    _convolve(node, ConvTranspose(window, plane=plane), node.input(1), image=2)
 
 
 @declare("FULLY_CONNECTED", types=REALS, options="FullyConnected", inputs=(2, 3), data=(0, 1))

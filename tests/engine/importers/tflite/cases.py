@@ -219,7 +219,11 @@ def dequantize(f, kind, dtype):
 
 @case("CAST")
 def cast(f, kind, dtype):
-    f.add(kind, [f.input((40,), dtype)], {"dtype": f.pick("float32", "int32", "int64", "bool")})
+    """A float that does not fit is undefined in LiteRT."""
+    x = f.input((40,), dtype)
+    for other in ("float32", "int8", "int16", "int32", "int64", "bool", "uint8"):
+        if other != dtype and (dtype, other) != ("float32", "uint8"):
+            f.add(kind, [x], {"dtype": other})
 
 
 @case("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "TILE", "BROADCAST_TO", "REVERSE_V2")

@@ -81,6 +81,22 @@ def test_a_batch_changes_no_byte(engine):
         )
 
 
+@pytest.mark.parametrize(
+    "kind", ["RESIZE_BILINEAR", "TRANSPOSE_CONV", "SOFTMAX", "AVERAGE_POOL_2D"]
+)
+def test_sizes_that_share_a_program_keep_their_rows_apart(engine, kind):
+    cases.CASES[kind](f := File(1), kind, "int8")
+    shape = f.tensors[index := f.operators[0][1][2 * (kind == "TRANSPOSE_CONV")]]["shape"]
+    f.feed = {index: None}
+    f.tensors[index] |= {"signature": (-1, *shape[1:]), "name": "x"}
+    engine.models.put("lite", f.save())
+    assert engine.models.describe("lite").batched
+    x, name = f.values((6, *shape[1:]), "int8"), f"t{f.outputs[0]}"
+    alone = [engine.infer("lite", {"x": one[None]})[name].data[0] for one in x]
+    for count in (2, 3, 6):
+        assert np.array_equal(engine.infer("lite", {"x": x[:count]})[name].data, alone[:count])
+
+
 def test_a_configured_function_takes_what_infer_does(engine):
     engine.models.put("lite", (f := classifier()).save())
     [x], expected = f.feed.values(), engine.infer("lite", f.inputs())["scores"]
