@@ -90,7 +90,7 @@ OPERATORS.same_as("MatMul", products.MatMul(), inputs=2)
 OPERATORS.same_as("MatMulInteger", products.IntegerMatMul(), inputs=(2, 4))
 
 
-OPERATORS.section("Pools", "With `ceil_mode` and dilations, but no indices")
+OPERATORS.section("Pools", "Of one or two dimensions, with `ceil_mode` and dilations")
 
 
 # The second output, and `storage_order`, are about indices.
@@ -109,7 +109,9 @@ OPERATORS.same_as("GlobalAveragePool", pools.GlobalAveragePool())
 
 
 OPERATORS.section(
-    "Reductions", "Sums and products also take int32 and int64, and extremes any type"
+    "Reductions",
+    "Sums and products also take int32 and int64, and extremes any type. "
+    "`ReduceMean` takes only real numbers",
 )
 _REDUCE: dict[str, Any] = {"axes": (), "keepdims": [1, 0], "noop_with_empty_axes": FLAG}
 

@@ -44,10 +44,10 @@ def test_answers_agree_and_a_batch_changes_no_byte(engine, layer):
     assert batched > 1
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_every_device_gives_the_same_bytes(engine, each_engine, layer):
-    draw = started(9)
-    model, x = draw.net.bytes(layer(draw)), draw.net.normal(2, *SHAPE[1:])
+def test_every_device_gives_the_same_bytes(engine, each_engine):
+    net = (draw := started(9)).net
+    net.Concat(*(net.Reshape(layer(draw), [-1]) for layer in LAYERS), axis=0)
+    model, x = net.bytes(), net.normal(2, *SHAPE[1:])
     assert run(each_engine, model, x).tobytes() == run(engine, model, x).tobytes()
 
 
