@@ -150,7 +150,7 @@ class NodeContext:
         return f"inputs.{name}" if name in self.tensors.stated else f"the input of {self.label}"
 
     def operand(self, index: int) -> View:
-        view = as_view(self.tensors.found[self.inputs[index]])
+        view = self.view(self.inputs[index])
         if view.dtype in HELD_AS and not self.operation.any_type:
             raise unsupported(f"its operands can be {view.dtype} only as constants and shapes")
         return view
@@ -216,7 +216,13 @@ class NodeContext:
         return made
 
     def view(self, name: str) -> View:
-        return as_view(self.tensors.found[name])
+        """A constant's is kept, since making it may read all of its values."""
+        if isinstance(found := self.tensors.found[name], View):
+            return found
+        if found not in self.tensors.shared:
+            self.tensors.shared[found] = as_view(found)
+        view: View = self.tensors.shared[found]
+        return view
 
     def follows_batch(self) -> bool:
         """Whether an input that the operation did not judge changes with the batch's size."""

@@ -12,7 +12,7 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS
 from gemmserve.engine.tensors.tensor import TensorInfo
-from gemmserve.kernels.buffers import Buffer, Constant, DType, Shape
+from gemmserve.kernels.buffers import Array, Buffer, Constant, DType, Shape
 
 # A larger constant is left to the device, since the host would derive it anew for each use.
 LARGEST_DERIVED = 1 << 16
@@ -26,6 +26,14 @@ def term_of(operand: View | Value) -> Term:
     if buffer.dtype not in DTYPES:
         raise unsupported(f"its operands cannot be {buffer.dtype}")
     return Term.of(buffer.load() if isinstance(buffer, Constant) and buffer.size == 1 else buffer)
+
+
+def few_constants(operand: View) -> Array | None:
+    """Its values as they are held, if the host has them and they are cheap to read."""
+    buffer = operand.value.buffer
+    if isinstance(buffer, Constant) and buffer.size <= LARGEST_DERIVED:
+        return buffer.load()
+    return None
 
 
 def compute(node: NodeContext, term: Term, dtype: DType, shape: Shape) -> Value:

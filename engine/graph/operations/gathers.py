@@ -11,12 +11,12 @@ from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.compile.terms import Operand, Term, require, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of, check_rank, places, with_one_scale
-from gemmserve.engine.graph.operations.computing import computed_like, term_of
+from gemmserve.engine.graph.operations.computing import computed_like, few_constants, term_of
 from gemmserve.engine.graph.operations.lines import gathered, reduced
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.tensor import Tensor
-from gemmserve.kernels.buffers import INT32, Constant
+from gemmserve.kernels.buffers import INT32
 from gemmserve.kernels.tensor_steps import Reducer
 
 
@@ -29,8 +29,8 @@ def checked_indices(node: NodeContext, indices: View, lengths: Value | int) -> T
     counted = where(index < 0, index + limit, index)
     if isinstance(lengths, int):
         within = f"an axis of {lengths}"
-        if isinstance(known := indices.value.buffer, Constant):
-            if not -lengths <= known.load().min() <= known.load().max() < lengths:
+        if (known := few_constants(indices)) is not None:
+            if not -lengths <= known.min().item() <= known.max().item() < lengths:
                 raise malformed(f"its indices must be whole numbers within {within}")
             return counted
     else:

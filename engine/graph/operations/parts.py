@@ -15,13 +15,13 @@ from gemmserve.engine.graph.operations.axes import (
     whole_numbers,
     with_one_scale,
 )
-from gemmserve.engine.graph.operations.computing import computed_like
+from gemmserve.engine.graph.operations.computing import computed_like, few_constants
 from gemmserve.engine.graph.operations.gathers import checked_indices
 from gemmserve.engine.graph.operations.lines import Lines, gathered, take
 from gemmserve.engine.graph.operations.movement import Movement
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
-from gemmserve.kernels.buffers import INT32, Array, Constant, Shape
+from gemmserve.kernels.buffers import INT32, Array, Shape
 
 _LONGEST = range(2**31 - 1)
 
@@ -97,13 +97,13 @@ class Pick(Movement):
         [axis] = axes_of([self.axis], source.rank)
         length, added = source.shape[axis], indices.rank - 1
         check_rank(source.rank + added)
-        counted, known = checked_indices(node, indices, length), indices.value.buffer
-        if isinstance(known, Constant) and not node.varies(1):
-            taken = take(node, source, axis, known.load().reshape(-1).astype(INT32) % length).value
+        counted = checked_indices(node, indices, length)
+        if (known := few_constants(indices)) is not None and not node.varies(1):
+            taken = take(node, source, axis, known.reshape(-1).astype(INT32) % length).value
         else:
             listed = computed_like(node, counted, indices, INT32).value.buffer.reshape(1, -1)
             taken = gathered(node, Lines.along(node, source, [axis]).value, listed)
-            node.mixes_rows = node.varies(0) or axis > 0
+            node.mixes_rows = (node.varies(0) or axis > 0) if node.varies(1) else axis == 0
         place, shape = source.order.index(axis), source.value.shape
         value = taken.reshape((*shape[:place], *indices.value.shape, *shape[place + 1 :]))
         order = [other + added * (other > axis) for other in source.order]

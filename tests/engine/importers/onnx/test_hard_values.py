@@ -113,6 +113,19 @@ def test_floats_beyond_an_integer_type_are_cast_alike_as_data_and_as_constants(e
         assert run(engine, net.bytes(dtype=dtype), x).tolist() == expected * 2
 
 
+def test_many_constant_indices_are_checked_on_the_device(engine):
+    def picking(last):
+        net = Net(("batch", 3))
+        net.Gather("x", np.int64([*[1] * 70_000, last]), axis=1)
+        return net.bytes()
+
+    x = np.float32([[4, 5, 6]])
+    assert run(engine, picking(-1), x)[0, -2:].tolist() == [5, 6]
+    assert engine.models.describe("model").batched
+    with pytest.raises(GemmserveError, match="index"):
+        run(engine, picking(3), x)
+
+
 def test_large_constants_that_depend_on_a_length_are_left_to_the_device(engine):
     net = Net((1, "length"))
     length, zero, one = net.Gather(net.Shape("x"), np.int64(1)), np.int64(0), np.int64(1)
