@@ -30,31 +30,33 @@ class Op(IntEnum):
     LESS = 9
     EQUAL = 10
     TO_INT = 11  # toward zero. It saturates, and NaN gives 0
-    SIGMOID = 12  # this and the next four are those of `Curve`
-    TANH = 13
-    HARD_SWISH = 14
-    GELU = 15
-    GELU_TANH = 16
+    TO_LEVEL = 12  # even(a) within ±2^24, or for NaN -2^24, plus the integer b
+    SIGMOID = 13  # this and the next four are those of `Curve`
+    TANH = 14
+    HARD_SWISH = 15
+    GELU = 16
+    GELU_TANH = 17
     # Of int32. They wrap.
-    INT_ADD = 17
-    INT_SUBTRACT = 18
-    INT_MULTIPLY = 19
-    INT_DIVIDE = 20  # toward zero, and 0 if b is 0
-    INT_MIN = 21
-    INT_MAX = 22
-    INT_LESS = 23
-    INT_EQUAL = 24
-    TO_FLOAT = 25
-    MUL32 = 26  # mul32(a, b): the product of two 31-bit fractions
-    ROUND_SHIFT = 27  # away(a, b). This and the next two shift by the low five bits of b
-    SHIFT_LEFT = 28
-    SHIFT_RIGHT = 29  # it keeps the sign
+    INT_ADD = 18
+    INT_SUBTRACT = 19
+    INT_MULTIPLY = 20
+    INT_DIVIDE = 21  # toward zero, and 0 if b is 0
+    INT_MIN = 22
+    INT_MAX = 23
+    INT_CLAMP = 24  # min(max(a, b), c)
+    INT_LESS = 25
+    INT_EQUAL = 26
+    TO_FLOAT = 27
+    MUL32 = 28  # mul32(a, b): the product of two 31-bit fractions
+    ROUND_SHIFT = 29  # away(a, b). This and the next two shift by the low five bits of b
+    SHIFT_LEFT = 30
+    SHIFT_RIGHT = 31  # it keeps the sign
     # Of any bits.
-    AND = 30
-    OR = 31
-    XOR = 32
-    SELECT = 33  # b where a is not 0, and elsewhere c
-    REQUIRE = 34  # a. Where b is 0, the run raises `BadValueError(label, complaint)`
+    AND = 32
+    OR = 33
+    XOR = 34
+    SELECT = 35  # b where a is not 0, and elsewhere c
+    REQUIRE = 36  # a. Where b is 0, the run raises `BadValueError(label, complaint)`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

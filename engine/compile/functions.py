@@ -17,7 +17,6 @@ from gemmserve.engine.compile.terms import (
     equal,
     fma,
     from_bits,
-    maximum,
     minimum,
     to_bits,
     to_float,
@@ -140,6 +139,4 @@ def dequantize(levels: Term, scale: Operand, zero_point: Operand) -> Term:
 
 def quantize(x: Term, scale: Operand, zero_point: Term, low: Operand, high: Operand) -> Term:
     """As the `Quantize` step does, for levels of 16 bits or fewer. NaN gives `low`."""
-    steps = rint(x / scale)
-    steps = where(steps > -(2.0**24), minimum(steps, 2.0**24), -(2.0**24))
-    return minimum(maximum(to_int(steps) + zero_point, low), high)
+    return clamp(Term(False, Op.TO_LEVEL, (x / scale, zero_point)), low, high)

@@ -121,7 +121,7 @@ def maximum(a: Operand, b: Operand) -> Term:
 
 def clamp(x: Term, low: Operand, high: Operand) -> Term:
     """NaN and the sign of zero pass through. If the bounds cross, it gives `high`."""
-    return minimum(high, maximum(low, x))
+    return minimum(high, maximum(low, x)) if x.is_float else apply(Op.INT_CLAMP, x, low, high)
 
 
 def equal(a: Operand, b: Operand) -> Term:

@@ -19,6 +19,11 @@ install(TARGETS _native LIBRARY DESTINATION gemmserve/kernels/cpu)
 # These are written once and compiled for each SIMD layer, in that layer's namespace.
 file(GLOB layered_sources CONFIGURE_DEPENDS json/*.cpp products/*.cpp steps/*.cpp)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Interleaves the long chains of neighbouring vectors, which a processor cannot look across.
+  set_property(SOURCE steps/elementwise.cpp PROPERTY COMPILE_OPTIONS -fschedule-insns -fsched-pressure)
+endif()
+
 # Builds NAME/*.cpp with the flags that follow, if the compiler knows them. An instruction set
 # that is its own LAYER has a NAME/simd.h, and gets a copy of the layered sources.
 function(add_isa name layer)

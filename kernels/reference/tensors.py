@@ -9,12 +9,13 @@ from gemmserve.kernels import tensor_steps as steps
 from gemmserve.kernels.backend import BadValueError
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 from gemmserve.kernels.reference import floats
-from gemmserve.kernels.reference.fixed_point import away, mul32, sat, wide
+from gemmserve.kernels.reference.fixed_point import away, mul32, nearest, sat, wide
 from gemmserve.kernels.reference.floats import canonical, f32, fma
 from gemmserve.kernels.reference.operands import Load
 from gemmserve.kernels.tensor_steps import Op, Reducer
 
 PARTIAL_SUMS = 32
+_FAR = 2**24
 
 _OF_FLOATS: dict[Op, Callable[[Array, Array, Array], Array]] = {
     Op.ADD: lambda a, b, c: a + b,
@@ -29,6 +30,7 @@ _OF_FLOATS: dict[Op, Callable[[Array, Array, Array], Array]] = {
     Op.LESS: lambda a, b, c: a < b,
     Op.EQUAL: lambda a, b, c: a == b,
     Op.TO_INT: lambda a, b, c: sat(np.nan_to_num(a).clip(-(2.0**31), 2.0**31), 32),
+    Op.TO_LEVEL: lambda a, b, c: nearest(np.where(a > -_FAR, a, -_FAR).clip(max=_FAR)) + _bits(b),
     Op.SIGMOID: lambda a, b, c: floats.sigmoid(a),
     Op.TANH: lambda a, b, c: floats.tanh(a),
     Op.HARD_SWISH: lambda a, b, c: floats.hard_swish(a),
@@ -42,6 +44,7 @@ _OF_INTEGERS: dict[Op, Callable[[Array, Array, Array], Array]] = {
     Op.INT_DIVIDE: lambda a, b, c: np.sign(a * b) * (abs(wide(a)) // np.maximum(abs(b), 1)),
     Op.INT_MIN: lambda a, b, c: np.minimum(a, b),
     Op.INT_MAX: lambda a, b, c: np.maximum(a, b),
+    Op.INT_CLAMP: lambda a, b, c: np.minimum(np.maximum(a, b), c),
     Op.INT_LESS: lambda a, b, c: a < b,
     Op.INT_EQUAL: lambda a, b, c: a == b,
     Op.TO_FLOAT: lambda a, b, c: a.astype(f32),

@@ -3,7 +3,8 @@
 //
 // The output falls into zones, such as the top border or the interior, whose pixels have the same
 // taps inside the image. Along a row or a column of a zone the patches are evenly spaced, so they
-// are the rows of a matrix, with one run of depth for each row of the window.
+// are the rows of a matrix, with one run of depth for each row of the window, or if that is dilated
+// for each tap.
 //
 // The kernel must take the operands as they are: uint8 input, and stored int8 weights without a
 // zero point; or float32 with finite stored weights, for which the padding changes no sum.
@@ -35,8 +36,11 @@ std::vector<Stretch> stretches_along(const Geometry& g, int axis) {
   std::vector<Stretch> stretches;
   for (ptrdiff_t i = 0; i < g.output[axis]; ++i) {
     const ptrdiff_t start = i * g.strides[axis] - g.padding[axis];
-    const ptrdiff_t begin = max<ptrdiff_t>(-start, 0);
-    const ptrdiff_t end = min(g.window[axis], g.input[axis] - start);
+    const auto taps_before = [&](ptrdiff_t place) {
+      return min<ptrdiff_t>(divide_up(max<ptrdiff_t>(place - start, 0), g.dilations[axis]),
+                            g.window[axis]);
+    };
+    const ptrdiff_t begin = taps_before(0), end = taps_before(g.input[axis]);
     if (stretches.empty() || stretches.back().begin != begin || stretches.back().end != end) {
       stretches.push_back({i, 0, begin, end});
     }
@@ -162,12 +166,16 @@ class Bordered final : public Step {
   }
 
   void add_zone(const Stretch& down, const Stretch& across, const int32_t* tap_sums) {
+    const ptrdiff_t width = across.end - across.begin, run = g_.dilations[1] == 1 ? width : 1;
     Zone zone{{},
-              size_t((across.end - across.begin) * g_.channels),
+              size_t(run * g_.channels),
               std::vector<int32_t>(tap_sums ? weights_.packing().shape.columns : 0)};
     for (ptrdiff_t i = down.begin; i < down.end; ++i) {
-      zone.runs.push_back({size_t((i - down.begin) * g_.input[1] * pixel_size_),
-                           (i * g_.window[1] + across.begin) * pixel_size_ * kLanes});
+      for (ptrdiff_t j = 0; j < width; j += run) {
+        const size_t pixel = (i - down.begin) * g_.dilations[0] * g_.input[1] + j * g_.dilations[1];
+        const size_t tap = i * g_.window[1] + across.begin + j;
+        zone.runs.push_back({pixel * pixel_size_, tap * pixel_size_ * kLanes});
+      }
       const int32_t* taps = tap_sums ? tap_sums + i * g_.window[1] : nullptr;
       for (int32_t& sum : zone.column_sums) {
         sum = std::accumulate(taps + across.begin, taps + across.end, sum);
@@ -181,10 +189,9 @@ class Bordered final : public Step {
       const ptrdiff_t begin = length * (i % parts) / parts, end = length * (i % parts + 1) / parts;
       const size_t y = down.first + (upright ? begin : i / parts);
       const size_t x = across.first + (upright ? 0 : begin);
-      const size_t top = y * g_.strides[0] - g_.padding[0] + down.begin;
-      const size_t left = x * g_.strides[1] - g_.padding[1] + across.begin;
-      const size_t work =
-          max(end - begin, kFewestPixels) * zone.runs.size() * (across.end - across.begin);
+      const size_t top = y * g_.strides[0] - g_.padding[0] + down.begin * g_.dilations[0];
+      const size_t left = x * g_.strides[1] - g_.padding[1] + across.begin * g_.dilations[1];
+      const size_t work = max(end - begin, kFewestPixels) * zone.runs.size() * run;
       lines_.push_back({zones_.size(),
                         size_t(end - begin),
                         top * g_.input[1] + left,
@@ -236,9 +243,11 @@ Step* make_bordered(const Fields& fields, const Isa& isa) {
   const Geometry g(fields);
   // Every output has taps inside the image, and most lie in lines that fill a tile.
   const auto fits = [&](int axis) {
-    const ptrdiff_t last = (g.output[axis] - 1) * g.strides[axis] - g.padding[axis];
-    return g.dilations[axis] == 1 && g.window[axis] <= 7 && g.padding[axis] < g.window[axis] &&
-           last < g.input[axis] && g.output[axis] >= g.window[axis] + 4 && g.output[axis] <= 256;
+    if (g.window[axis] > 7 || g.output[axis] < g.window[axis] + 4 || g.output[axis] > 256) {
+      return false;
+    }
+    const std::vector<Stretch> all = stretches_along(g, axis);
+    return std::all_of(all.begin(), all.end(), [](Stretch one) { return one.begin < one.end; });
   };
   if (!fields.is_constant("weights") || g.taps() == 1 || !fits(0) || !fits(1) ||
       !suits_kernel(fields, isa, g)) {

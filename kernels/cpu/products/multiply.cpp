@@ -193,20 +193,24 @@ class Multiplier {
 
   // Any other terms need a pass of their own.
   void correct(Sums& sums, size_t row) const {
-    const int32_t shift = shift_, depth = packing_.shape.depth;
-    const int32_t* const column_sums = std::exchange(sums.column_sums, nullptr);
+    const int32_t shift = shift_, depth = packing_.shape.depth, usual = rows_.zero_point + shift;
+    const int32_t* const own = rows_.zero_points ? rows_.zero_points + sums.row : nullptr;
+    const int32_t* const row_sums = blocking_.asymmetric ? loader_.sums_from(row) : nullptr;
+    const int32_t* const column_sums = own ? std::exchange(sums.column_sums, nullptr) : nullptr;
+    const size_t rows = sums.rows, stride = sums.stride;
     for (size_t c = 0; c < sums.columns; c += kLanes) {
-      const I32 column_sum = load<I32>(column_sums + c);
+      const I32 column_sum = own ? load<I32>(column_sums + c) : I32{};
       I32 zb = splat<I32>(packing_.shape.type == Type::kUint8 ? -128 : 0);
       if (weight_zero_points_) {
         zb += load_first<I32>(weight_zero_points_ + sums.column + c, (sums.columns - c) * 4);
       }
       uint8_t* at = sums.data + c * 4;
-      for (size_t r = 0; r < sums.rows; ++r, at += sums.stride) {
-        const int32_t za =
-            (rows_.zero_points ? rows_.zero_points[sums.row + r] : rows_.zero_point) + shift;
-        const int32_t centred = blocking_.asymmetric ? loader_.sum_of_row(row + r) - depth * za : 0;
-        store(at, load<I32>(at) - za * column_sum - zb * centred);
+      for (size_t r = 0; r < rows; ++r, at += stride) {
+        const int32_t za = own ? own[r] + shift : usual;
+        I32 sum = load<I32>(at);
+        if (own) sum -= za * column_sum;
+        if (row_sums) sum -= zb * (row_sums[r] - depth * za);
+        store(at, sum);
       }
     }
   }

@@ -1,16 +1,22 @@
 #include "products/row_loader.h"
 
-#include <numeric>
-
-#include "simd.h"
+#include "steps/lanes.h"
 
 namespace gemmserve::GEMMSERVE_LAYER {
 namespace {
 
 template <class T>
-int32_t sum_of(const uint8_t* row, size_t depth) {
-  const T* values = reinterpret_cast<const T*>(row);
-  return std::accumulate(values, values + depth, 0);
+void sum_rows(const uint8_t* rows, size_t stride, size_t count, size_t depth, int32_t* sums) {
+  const size_t whole = depth / kLanes * kLanes;
+  const I32 in_tail = lane_numbers() < int32_t(depth - whole);
+  for (size_t r = 0; r < count; ++r) {
+    const T* row = reinterpret_cast<const T*>(rows + r * stride);
+    I32 sum{};
+    for (size_t i = 0; i < whole; i += kLanes) sum += widen(row + i);
+    const size_t readable = (count - 1 - r) * stride / sizeof(T) + depth - whole;
+    if (whole < depth) sum += widen_first(row + whole, readable) & in_tail;
+    sums[r] = fold_lanes(sum, [](I32 a, I32 b) { return a + b; });
+  }
 }
 
 }  // namespace
@@ -62,11 +68,10 @@ void RowLoader::load(size_t matrix, Span rows) {
     blocking_.split->transpose(block, transposed());
   }
   if (!blocking_.asymmetric) return;
-  const auto sum = kernel.a == Operands::kInt16  ? sum_of<int16_t>
-                   : kernel.a == Operands::kInt8 ? sum_of<int8_t>
-                                                 : sum_of<uint8_t>;
-  for (size_t r = 0; r < count; ++r)
-    row_sums_.data<int32_t>()[r] = sum(loaded_ + r * stride_, depth);
+  const auto sum = kernel.a == Operands::kInt16  ? sum_rows<int16_t>
+                   : kernel.a == Operands::kInt8 ? sum_rows<int8_t>
+                                                 : sum_rows<uint8_t>;
+  sum(loaded_, stride_, count, depth, row_sums_.data<int32_t>());
 }
 
 }  // namespace gemmserve::GEMMSERVE_LAYER

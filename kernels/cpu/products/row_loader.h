@@ -22,7 +22,7 @@ class RowLoader {
     block.a = loaded_ + (row - first_) * stride_;
     block.a_stride = stride_;
   }
-  int32_t sum_of_row(size_t row) const { return row_sums_.data<int32_t>()[row - first_]; }
+  const int32_t* sums_from(size_t row) const { return row_sums_.data<int32_t>() + (row - first_); }
 
   // For a split.
   uint8_t* transposed() const { return transposed_.data(); }

@@ -10,14 +10,15 @@ namespace {
 
 // A multiple of the usual numbers of channels, so that their parameters are spread out only once.
 constexpr size_t kStretch = 384;
+constexpr size_t kTurn = 4 * kLanes;  // of a loop. Arrays have room for whole turns
 constexpr size_t kMostInputs = 8;
 
 // clang-format off
 enum class Op : int32_t {
   kAdd, kSubtract, kMultiply, kDivide, kFma, kSqrt, kMin, kMax, kRound, kLess, kEqual, kToInt,
-  kSigmoid, kTanh, kHardSwish, kGelu, kGeluTanh,
-  kIntAdd, kIntSubtract, kIntMultiply, kIntDivide, kIntMin, kIntMax, kIntLess, kIntEqual, kToFloat,
-  kMul32, kRoundShift, kShiftLeft, kShiftRight,
+  kToLevel, kSigmoid, kTanh, kHardSwish, kGelu, kGeluTanh,
+  kIntAdd, kIntSubtract, kIntMultiply, kIntDivide, kIntMin, kIntMax, kIntClamp, kIntLess, kIntEqual,
+  kToFloat, kMul32, kRoundShift, kShiftLeft, kShiftRight,
   kAnd, kOr, kXor, kSelect, kRequire
 };
 // clang-format on
@@ -43,6 +44,10 @@ GEMMSERVE_INLINE I32 truncated(F32 x) {
   return fits ? __builtin_convertvector(fits ? x : F32{}, I32) : end;
 }
 
+GEMMSERVE_INLINE I32 level(F32 x) {
+  return round_to_int(min(max(x, splat<F32>(-0x1p24f)), splat<F32>(0x1p24f)));
+}
+
 GEMMSERVE_INLINE I32 quotient(I32 a, I32 b) {
   const I32 special = (b == 0) | (b == -1);
   return special ? a * b : a / (special ? splat<I32>(1) : b);
@@ -58,19 +63,27 @@ GEMMSERVE_INLINE I32 round_shift(I32 x, I32 bits) {
   return (x >> bits) - ((x & mask) > (mask >> 1) - (x >> 31));
 }
 
+template <class V>
+GEMMSERVE_INLINE V tidy(V x) {
+  if constexpr (std::is_same_v<V, F32>) return canonical(x);
+  return x;
+}
+
 // The arrays of one instruction.
 struct Registers {
   // Sets each vector of the target to `function(a, b, c)`, which takes vectors of type V.
   template <class V, class Function>
   void each(Function function) const {
     const Registers at = *this;
-    for (size_t i = 0; i < at.count; i += kLanes) {
-      const auto result = function(load<V>(at.a + i), load<V>(at.b + i), load<V>(at.c + i));
-      if constexpr (std::is_same_v<decltype(result), const F32>) {
-        store(at.target + i, canonical(result));
-      } else {
-        store(at.target + i, result);
+#pragma GCC unroll 1
+    for (size_t first = 0; first < at.count; first += kTurn) {
+      decltype(function(V{}, V{}, V{})) results[4];
+      GEMMSERVE_UNROLL
+      for (size_t v = 0, i = first; v < 4; ++v, i += kLanes) {
+        results[v] = tidy(function(load<V>(at.a + i), load<V>(at.b + i), load<V>(at.c + i)));
       }
+      GEMMSERVE_UNROLL
+      for (size_t v = 0; v < 4; ++v) store(at.target + first + v * kLanes, results[v]);
     }
   }
 
@@ -97,6 +110,7 @@ void execute(Op op, const Registers& registers) {
     case Op::kLess:        return OF(F32, (a < b) & 1);
     case Op::kEqual:       return OF(F32, (a == b) & 1);
     case Op::kToInt:       return OF(F32, truncated(a));
+    case Op::kToLevel:     return OF(F32, level(a) + I32(b));
     case Op::kSigmoid:     return OF(F32, sigmoid(a));
     case Op::kTanh:        return OF(F32, tanh(a));
     case Op::kHardSwish:   return OF(F32, hard_swish(a));
@@ -108,6 +122,7 @@ void execute(Op op, const Registers& registers) {
     case Op::kIntDivide:   return OF(I32, quotient(a, b));
     case Op::kIntMin:      return OF(I32, min(a, b));
     case Op::kIntMax:      return OF(I32, max(a, b));
+    case Op::kIntClamp:    return OF(I32, min(max(a, b), c));
     case Op::kIntLess:     return OF(I32, (a < b) & 1);
     case Op::kIntEqual:    return OF(I32, (a == b) & 1);
     case Op::kToFloat:     return OF(I32, I32(to_float(a)));
@@ -127,9 +142,21 @@ void execute(Op op, const Registers& registers) {
 #undef OF
 
 bool has_zero(const int32_t* values, size_t count) {
-  int32_t zeros = 0;
-  for (size_t i = 0; i < count; ++i) zeros |= values[i] == 0;
-  return zeros;
+  U32 least = splat<U32>(1);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) least = min(least, load<U32>(values + i));
+  return any(least == 0) || std::find(values + i, values + count, 0) < values + count;
+}
+
+// The values fit the type.
+template <class T>
+void narrow(const int32_t* values, size_t count, T* to) {
+  size_t i = 0;
+  for (; sizeof(T) == 1 && i + kTurn <= count; i += kTurn) {
+    const auto low = [&](size_t v) { return load<I32>(values + i + v * kLanes) & 0xff; };
+    store(to + i, to_bytes(low(0), low(1), low(2), low(3), I16{}));
+  }
+  std::copy(values + i, values + count, to + i);
 }
 
 // An input, as the output's flat elements see it.
@@ -154,7 +181,7 @@ class Source {
   const int32_t* read(const Run& run, size_t first, size_t count, int32_t* buffer,
                       size_t& held) const {
     const bool dense = axes_.size() == 1 && axes_[0].stride == 1;
-    if (dense && size_of(type_) == 4 && count % kLanes == 0 && first + count <= period_) {
+    if (dense && size_of(type_) == 4 && count % kTurn == 0 && first + count <= period_) {
       return run.at<int32_t>(operand_) + first;
     }
     const size_t phase = first % period_;
@@ -181,9 +208,14 @@ class Source {
     const Axis inner = axes_[0];
     while (count) {
       const size_t piece = min(count, inner.length - place[0]);
-      for (size_t i = 0; i < piece; i += kLanes) {
-        store(to + i, inner.stride ? widen_first(data + offset + i, piece - i)
-                                   : splat<I32>(load<T>(data + offset)));
+      if (inner.stride) {
+        size_t i = 0;
+        for (; i + kLanes <= piece; i += kLanes)
+          store(to + i, widen_first(data + offset + i, kLanes));
+        if (i < piece) store(to + i, widen_first(data + offset + i, piece - i));
+      } else {
+        const I32 value = splat<I32>(load<T>(data + offset));
+        for (size_t i = 0; i < piece; i += kLanes) store(to + i, value);
       }
       to += piece, count -= piece;
       offset -= std::exchange(place[0], 0) * inner.stride;
@@ -236,7 +268,7 @@ class Elementwise final : public Step {
     const Scratch scratch(4 * kPitch * (constant_count_ + registers_));
     int32_t* const file = scratch.data<int32_t>() + kPitch * constant_count_;
     for (ptrdiff_t i = 0; i < ptrdiff_t(constant_count_); ++i) {
-      std::fill_n(file + kPitch * ~i, round_up(min(kStretch, end - begin), kLanes), constants_[i]);
+      std::fill_n(file + kPitch * ~i, round_up(min(kStretch, end - begin), kTurn), constants_[i]);
     }
     std::array<const int32_t*, kMostInputs> inputs;
     std::array<size_t, kMostInputs> held;
@@ -249,18 +281,19 @@ class Elementwise final : public Step {
       for (size_t i = 0; i < sources_.size(); ++i) {
         inputs[i] = sources_[i].read(run, first, count, file + kPitch * i, held[i]);
       }
-      const bool direct = size_of(type_) == 4 && count % kLanes == 0;
+      const bool direct = size_of(type_) == 4 && count % kTurn == 0;
       int32_t* result = nullptr;
       for (size_t i = 0; i < instructions_; ++i) {
         const auto [op, target, a, b, c] = code_[i];
         if (op == Op::kRequire && has_zero(operand(b), count)) throw failure_;
         const bool last = i + 1 == instructions_;
         result = direct && last ? run.at<int32_t>(output_) + first : file + kPitch * target;
+        if (op == Op::kRequire && result == operand(a)) continue;
         execute(op, {result, operand(a), operand(b), operand(c), count});
       }
       if (direct) continue;
       with_integer_type(type_, [&](auto zero) {
-        std::copy_n(result, count, run.at<decltype(zero)>(output_) + first);
+        narrow(result, count, run.at<decltype(zero)>(output_) + first);
       });
     }
   }

@@ -25,7 +25,7 @@ struct Along {
         const size_t i = start + v * kLanes;
         if (i >= length) break;
         const I32 indices = lane_numbers() + int32_t(i);
-        const V x = term(widen_first(data + i, length - i), indices);
+        const V x = term(widen_first(data + i, readable - i), indices);
         partials[v] = join(partials[v], indices < int32_t(length) ? x : identity);
       }
     }
@@ -39,6 +39,7 @@ struct Along {
 
   const T* data;
   size_t length;
+  size_t readable;  // with the lines that follow. Whole vectors are quicker to read
 };
 
 // Up to a vector of neighbouring columns, each with its own result.
@@ -97,7 +98,7 @@ class ReduceAxis final : public Step {
     for (size_t line = begin; line < end; ++line) {
       const T* data = input + row * length_ * inner_ + column;
       const size_t columns = min(kLanes, inner_ - column), at = row * inner_ + column;
-      const I32 result = inner_ == 1 ? result_of(Along<T>{data, length_})
+      const I32 result = inner_ == 1 ? result_of(Along<T>{data, length_, (end - line) * length_})
                                      : result_of(Across<T>{data, length_, inner_, columns});
       if (output_size_ == 4) {
         store_first(output + 4 * at, result, 4 * columns);
@@ -109,7 +110,7 @@ class ReduceAxis final : public Step {
   }
 
   template <class Line>
-  I32 result_of(const Line line) const {
+  GEMMSERVE_INLINE I32 result_of(const Line line) const {
     const bool floats = sizeof *line.data == 4 && type_ == Type::kFloat32;
     if (reducer_ <= Reducer::kProduct) {
       return floats ? I32(canonical(accumulate<F32>(line))) : accumulate<I32>(line);
@@ -122,7 +123,14 @@ class ReduceAxis final : public Step {
       if (!floats) return x ^ flip;
       return F32(x) == F32(x) ? ordered(I32(F32(x) + 0.0f)) ^ flip : highest;
     };
-    const I32 best = line.fold(~highest, key, [](I32 a, I32 b) { return max(a, b); });
+    const auto greater = [](I32 a, I32 b) { return max(a, b); };
+    if (sizeof *line.data < 4 && reducer_ > Reducer::kMin && length_ <= 0x10000) {
+      const auto with_place = [=](I32 x, I32 index) {
+        return (x ^ flip) * 0x10000 + 0xffff - index;
+      };
+      return ~line.fold(~highest, with_place, greater) & 0xffff;
+    }
+    const I32 best = line.fold(~highest, key, greater);
     if (reducer_ <= Reducer::kMin) {
       return floats ? I32(canonical(F32(ordered(best ^ flip)))) : best ^ flip;
     }

@@ -6,9 +6,9 @@
 // clang-format off
 enum {
   OP_ADD, OP_SUBTRACT, OP_MULTIPLY, OP_DIVIDE, OP_FMA, OP_SQRT, OP_MIN, OP_MAX, OP_ROUND, OP_LESS,
-  OP_EQUAL, OP_TO_INT, OP_SIGMOID, OP_TANH, OP_HARD_SWISH, OP_GELU, OP_GELU_TANH,
-  OP_INT_ADD, OP_INT_SUBTRACT, OP_INT_MULTIPLY, OP_INT_DIVIDE, OP_INT_MIN, OP_INT_MAX, OP_INT_LESS,
-  OP_INT_EQUAL, OP_TO_FLOAT, OP_MUL32, OP_ROUND_SHIFT, OP_SHIFT_LEFT, OP_SHIFT_RIGHT,
+  OP_EQUAL, OP_TO_INT, OP_TO_LEVEL, OP_SIGMOID, OP_TANH, OP_HARD_SWISH, OP_GELU, OP_GELU_TANH,
+  OP_INT_ADD, OP_INT_SUBTRACT, OP_INT_MULTIPLY, OP_INT_DIVIDE, OP_INT_MIN, OP_INT_MAX, OP_INT_CLAMP,
+  OP_INT_LESS, OP_INT_EQUAL, OP_TO_FLOAT, OP_MUL32, OP_ROUND_SHIFT, OP_SHIFT_LEFT, OP_SHIFT_RIGHT,
   OP_AND, OP_OR, OP_XOR, OP_SELECT, OP_REQUIRE
 };
 
@@ -31,17 +31,21 @@ INLINE float float_result(int op, float a, float b, float c) {
   }
 }
 
+INLINE int to_level(float x) { return (int)rint(x > -0x1p24f ? fmin(x, 0x1p24f) : -0x1p24f); }
+
 INLINE int execute(int op, int a, int b, int c) {
   switch (op) {
     case OP_LESS:         return as_float(a) < as_float(b);
     case OP_EQUAL:        return as_float(a) == as_float(b);
     case OP_TO_INT:       return isnan(as_float(a)) ? 0 : sat32(rounded_to_long(as_float(a)));
+    case OP_TO_LEVEL:     return (uint)to_level(as_float(a)) + b;
     case OP_INT_ADD:      return (uint)a + b;
     case OP_INT_SUBTRACT: return (uint)a - b;
     case OP_INT_MULTIPLY: return (uint)a * b;
     case OP_INT_DIVIDE:   return b == 0 || b == -1 ? (int)((uint)a * b) : a / b;
     case OP_INT_MIN:      return min(a, b);
     case OP_INT_MAX:      return max(a, b);
+    case OP_INT_CLAMP:    return min(max(a, b), c);
     case OP_INT_LESS:     return a < b;
     case OP_INT_EQUAL:    return a == b;
     case OP_TO_FLOAT:     return as_int((float)a);

@@ -325,6 +325,16 @@ def conv_float(draw):
     return ragged_conv(draw, float_fields)
 
 
+@family(12)
+def conv_dilated(draw):
+    """As in DeepLab, where most taps lie in the padding."""
+    dilations = draw.pick(1, 2, 6, 12), draw.pick(1, 3, 6, 18)
+    image = draw.pick(1, 2), draw.between(7, 15), draw.between(7, 15), 32
+    make_fields = (float_fields, integer_fields)[draw.index % 2]
+    geometry = (3, 3), (draw.pick(1, 1, 2), 1), dilations
+    return conv(draw, make_fields, image, draw.length(40), 1, geometry, constant=1)
+
+
 @family(40)
 def conv_depthwise_integer(draw):
     return depthwise_conv(draw, integer_fields)

@@ -1,5 +1,7 @@
 """The quick methods: when each is chosen, and that it holds at the very edge of its conditions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,22 @@ def test_borders_of_every_window(isa, size, stride, dtype, channels, rng):
     else:
         case = conv(x, weights[:20] / dtype(7), stride)
         assert "bordered" in checked_kernel(CpuBackend(3, isa), case)
+
+
+@each_isa
+@pytest.mark.parametrize("dilations", [(2, 2), (6, 1), (5, 12)])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_dilated_windows_skip_their_padding(isa, dilations, dtype, rng):
+    x = rng.integers(0, 256, (1, 11, 14, 32)).astype(dtype)
+    weights = gaussian_bytes(rng, (20, 3, 3, 32))
+    case = (
+        conv(x, weights, input_zero_point=7) if dtype == np.uint8 else conv(x, weights / dtype(7))
+    )
+    [step] = case.program.steps
+    step = replace(step, window=replace(step.window, dilations=dilations, padding=dilations))
+    case = replace(case, program=replace(case.program, steps=(step,)))
+    kernel = checked_kernel(CpuBackend(2, isa), case)
+    assert "bordered" in kernel or (dtype == np.uint8 and "vnni" not in isa)
 
 
 @each_isa
