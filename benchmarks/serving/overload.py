@@ -35,7 +35,7 @@ def overload(
     queue: Annotated[int, typer.Option(help="The server's --max-queue.")] = 256,
     factor: Annotated[int, typer.Option(help="Clients for each place in the queue.")] = 10,
     job: Annotated[float, typer.Option(help="Milliseconds that one request computes.")] = 10,
-    seconds: Annotated[float, typer.Option(help="Of the overload; each peak takes a third.")] = 9,
+    seconds: Annotated[float, typer.Option(help="Of the overload; each peak takes a sixth.")] = 30,
     arrival: Annotated[float, typer.Option(help="Seconds over which the crowd connects.")] = 0,
 ) -> None:
     """Throughput and health on one core, under a crowd of clients that honour Retry-After."""
@@ -44,9 +44,9 @@ def overload(
         os.sched_setaffinity(0, [CLIENT_CORE])
         request = _request_of(served, job)
         # The overload lies between two peaks, because a machine's speed drifts.
-        before = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 3)
+        before = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 6)
         over = _phase(served, request, factor * queue, arrival, seconds)
-        after = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 3)
+        after = _phase(served, request, _PEAK_CLIENTS, 0, seconds / 6)
         memory = served.memory("VmHWM")
     peak = (before.answered + after.answered) / 2
     print(

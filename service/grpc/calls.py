@@ -116,7 +116,8 @@ class Calls:
         code = _CODES.get(STATUS.get(error.code, INVALID), StatusCode.INVALID_ARGUMENT)
         trailers = [*more, ("gemmserve-code", error.code)]
         if code == StatusCode.UNAVAILABLE:
-            trailers.append(("grpc-retry-pushback-ms", str(self._pipeline.retry_after() * 1000)))
+            seconds = self._pipeline.retry_after(error)
+            trailers.append(("grpc-retry-pushback-ms", str(seconds * 1000)))
         await context.abort(code, shorten(str(error), _LONGEST_DETAILS), tuple(trailers))
 
 

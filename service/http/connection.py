@@ -48,9 +48,11 @@ class _Outlet:
     def write(self, data: bytes) -> None:
         if self.holds_next:
             self._held, self.holds_next = data, False
-        else:
-            self._transport.writelines((self._held, data))
+        elif self._held:
+            self._transport.write(self._held + data)
             self._held = b""
+        else:
+            self._transport.write(data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

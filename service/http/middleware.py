@@ -69,7 +69,7 @@ class Middleware:
 
 def _refuse(error: BaseException, pipeline: Pipeline, path: str) -> tuple[Reply, str]:
     explained = explain(error)
-    return error_reply(explained, pipeline.retry_after(), path), explained.code
+    return error_reply(explained, pipeline.retry_after(explained), path), explained.code
 
 
 async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> None:

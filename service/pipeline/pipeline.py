@@ -17,6 +17,7 @@ from gemmserve.engine.api.image_models import has_images
 from gemmserve.engine.api.preload import Preload, read_names
 from gemmserve.engine.compile.form import Form, Purpose, split
 from gemmserve.engine.compile.operator import Operator
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import Tensor
@@ -56,6 +57,7 @@ class Pipeline:
         self.metrics = Metrics(self.core, self.budget)
         self.statistics = Statistics()
         self.is_draining: Callable[[], bool] = lambda: False  # a server puts its own here
+        self._booked_until = 0.0  # when all that have been refused could have been served
         self._jobs = Jobs(self.core.manager)
         self._preload = Preload(self.core, [*names, *sources])
 
@@ -132,10 +134,18 @@ class Pipeline:
         """`status` is the `code` in the metrics. Once the answer is sent, `release` the call."""
         self.metrics.count(call, status)
 
-    def retry_after(self) -> int:
-        """Seconds for a refused client to stay away: as long as the work that is here will take."""
-        waits = [queue.wait for queue in self.core.manager.queues if queue.device.up]
-        return min(max(math.ceil(min(waits, default=0)), 1), _LONGEST_RETRY_AFTER)
+    def retry_after(self, error: GemmserveError) -> int:
+        """Seconds for a refused client to stay away.
+
+        It comes after the work that is here, and after that of those who were turned away before.
+        """
+        queues = [queue for queue in self.core.manager.queues if queue.device.up]
+        wait, count = min(((queue.wait, len(queue)) for queue in queues), default=(0.0, 0))
+        if error.code == "overloaded" and count:
+            now, each = time.monotonic(), wait / count
+            wait = min(max(wait, self._booked_until - now), _LONGEST_RETRY_AFTER)
+            self._booked_until = now + wait + each
+        return min(max(math.ceil(wait), 1), _LONGEST_RETRY_AFTER)
 
     def why_unready(self) -> str | None:
         if self.is_draining():

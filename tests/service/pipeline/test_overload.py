@@ -48,11 +48,13 @@ def test_the_excess_is_refused_without_reading_it(served, device):
     assert served.http.post("/gemm", content=body).is_success
 
 
-@pytest.mark.parametrize(("backlog", "asked"), [(2.5, "3"), (25, "10")])
-def test_a_refused_client_is_asked_to_outwait_the_backlog(served, device, backlog, asked):
+@pytest.mark.parametrize(("backlog", "asked"), [(3.9, ["4", "6"]), (25, ["10", "10"])])
+def test_a_refused_client_is_asked_to_outwait_the_backlog_and_those_before_it(
+    served, device, backlog, asked
+):
     accepted = fill_the_queue(served, device)
     served.core.manager.queues[0].backlog = backlog
-    assert served.http.post("/gemm", json=REQUEST).headers["retry-after"] == asked
+    assert [served.http.post("/gemm", json=REQUEST).headers["retry-after"] for _ in asked] == asked
     device.script.gate.set()
     assert [status(connection) for connection in accepted] == [200] * 3
 
