@@ -105,6 +105,7 @@ def outcome(engine, case, constant=False):
     try:
         engine.models.put("case", prepared(case, feed))
         results = engine.infer("case", feed)
+        engine.models.delete("case")  # or the next would be warmed with its inputs
     except GemmserveError as error:
         if error.code not in ("unsupported", "invalid"):
             raise

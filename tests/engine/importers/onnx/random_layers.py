@@ -146,7 +146,7 @@ def resize(d):
     return d.net.Resize(d.x, "", "", sizes, **attributes)
 
 
-def conv_transpose(d, weights=lambda array: array):
+def conv_transpose(d, stored=lambda weights, bias: (weights, bias)):
     groups, strides = d.pick(1, 1, 2, d.shape[1]), d.numbers(1, 3, len(d.shape) - 2)
     outputs, size = d.number(1, 3), d.numbers(1, 5, len(strides))
     window = {
@@ -155,9 +155,9 @@ def conv_transpose(d, weights=lambda array: array):
         "pads": [d.number(0, min(n, 2) - 1) for n in size * 2],
         "output_padding": [d.number(0, stride - 1) for stride in strides],
     }
-    kernel = weights(d.net.normal(d.shape[1], outputs, *size, deviation=0.3))
-    bias = [d.net.normal(groups * outputs)] * d.number(0, 1)
-    return d.net.ConvTranspose(d.x, kernel, *bias, group=groups, **window)
+    weights = d.net.normal(d.shape[1], outputs, *size, deviation=0.3)
+    constants = stored(weights, d.net.normal(groups * outputs))[: d.pick(1, 2, 2)]
+    return d.net.ConvTranspose(d.x, *constants, group=groups, **window)
 
 
 def einsum(d):

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from gemmserve.engine.importers import onnx as onnx_importer
+from gemmserve.engine.importers import saved
+from gemmserve.engine.store.record import ALONE
+from gemmserve.kernels.buffers import Constant
 from tests.engine.importers.networks import Net, onnx_runtime, run
 from tests.engine.importers.onnx import random_layers
 from tests.engine.importers.onnx.random_layers import LAYERS, Draw
@@ -51,22 +55,33 @@ def test_every_device_gives_the_same_bytes(engine, each_engine):
     assert run(each_engine, model, x).tobytes() == run(engine, model, x).tobytes()
 
 
+def test_their_operations_can_be_stored():
+    net = (draw := started(9)).net
+    net.Concat(*(layer(draw) for layer in LAYERS * 12), axis=0)
+    graph = onnx_importer.read({ALONE: Constant.of(np.frombuffer(net.bytes(), np.uint8))})
+    members = {name: Constant.of(array) for name, array in saved.graph_members(graph).items()}
+    operations = [node.operation for node in graph.needed_for(graph.outputs)]
+    assert [node.operation for node in saved.read(members).nodes] == operations
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_quantized_transposed_convolution_is_computed_in_integers(engine, seed):
     """Scales are powers of two, so that float32 computes all of it exactly."""
     net = (draw := started(seed, quantized=True)).net
 
-    def weights(reals):
-        scales = np.float32(2.0 ** -net.random.integers(6, 8, reals.shape[1]))
-        return net.DequantizeLinear((reals * 64).astype(np.int8), scales, axis=1)
+    def in_integers(weights, bias):
+        scales = np.float32(2.0 ** -net.random.integers(6, 8, weights.shape[1]))
+        units = np.resize(scales / 32, bias.shape)
+        return (
+            net.DequantizeLinear((weights * 64).astype(np.int8), scales, axis=1),
+            net.DequantizeLinear((bias / units).astype(np.int32), units, axis=0),
+        )
 
-    y = random_layers.conv_transpose(draw, weights)
-    del net.nodes[-1].input[2:]
-    rounded(net, y, 1 / 16, np.uint8(128))
+    rounded(net, random_layers.conv_transpose(draw, in_integers), 1 / 16, np.uint8(128))
     x = net.normal(2, *SHAPE[1:])
     [expected] = onnx_runtime(net.bytes(), {"x": x}, optimize=False)
     assert_array_equal(run(engine, net.bytes(), x), expected)
-    assert step_names(engine).count("Dequantize") == 1
+    assert [step_names(engine).count(name) for name in ("Quantize", "Dequantize")] == [1, 1]
 
 
 def test_a_transposed_convolution_multiplies_by_no_zeros(engine):
