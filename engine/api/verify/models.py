@@ -14,23 +14,32 @@ from gemmserve.engine.graph.operations import transformers
 from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
 from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
 from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, Softmax
+from gemmserve.engine.graph.operations.formulas import Formula
+from gemmserve.engine.graph.operations.gathers import PickElements
+from gemmserve.engine.graph.operations.norms import GroupNorm
 from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
 from gemmserve.engine.graph.operations.products import Conv
+from gemmserve.engine.graph.operations.reductions import ArgExtreme, Reduce, RunningSum
+from gemmserve.engine.graph.operations.resizing import Resize
 from gemmserve.engine.graph.operations.windows import WindowSpec
+from gemmserve.engine.tensors.dtypes import INT64
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array
 from gemmserve.kernels.steps import Curve
 
 
 def models() -> Iterator[tuple[str, Graph, Array]]:
     """Each one's name, graph and input."""
-    for make in (_cnn, _transformer):
-        for precision in ("float32", "int8"):
-            network = _Network(precision)
-            make(network)
-            graph = network.graph
-            graph.outputs[graph.nodes[-1].output] = None
-            shape = graph.inputs["x"].shape
-            yield f"{precision} {make.__name__[1:]}", graph, network.draw.floats(3, *shape[1:])
+    for name, make, precision in (
+        ("float32 cnn", _cnn, "float32"),
+        ("int8 cnn", _cnn, "int8"),
+        ("float32 transformer", _transformer, "float32"),
+        ("int8 transformer", _transformer, "int8"),
+        ("general steps", _general, "float32"),
+    ):
+        make(network := _Network(precision))
+        graph = network.graph
+        graph.outputs[graph.nodes[-1].output] = None
+        yield name, graph, network.draw.floats(3, *graph.inputs["x"].shape[1:])
 
 
 class _Network:
@@ -103,3 +112,13 @@ def _transformer(network: _Network) -> None:
     x = norm("second norm", linear("attended", mixed, width, width, residual=x))
     wide = linear("widened", x, 3 * width, width)
     norm("last norm", linear("narrowed", wide, width, 3 * width, residual=x, gelu=True))
+
+
+def _general(network: _Network) -> None:
+    add, x = network.add, network.input(5, 9, 11)
+    x = add("resize", Resize("cubic"), x, None, np.array([1, 1, 2, 1.5], FLOAT32))
+    x = add("group norm", GroupNorm(), x, *network.draw.floats(2, 5, around=1))
+    y = add("power", Formula("power"), add("exp", Formula("exp"), x), add("erf", Formula("erf"), x))
+    y = add("divide", Formula("divide"), y, add("sum", Reduce("sum"), y, np.array([2, 3], INT64)))
+    y = add("cumulative sum", RunningSum(), y, np.array(3, INT64))
+    add("gather", PickElements(axis=1), y, add("arg max", ArgExtreme(axis=1), x))

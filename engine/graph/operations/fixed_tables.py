@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +13,7 @@ from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.fixed_levels import Quantization, split
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.graph.view import View
-from gemmserve.engine.ops.parts import pointwise
+from gemmserve.engine.ops.parts import exponentials, pointwise
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.tensors.dtypes import is_8_bit
@@ -43,7 +42,6 @@ Function = Literal[
 ]
 
 f32 = np.float32
-_LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first has only 32 bits
 
 
 @dataclass(frozen=True)
@@ -119,34 +117,17 @@ def _inverse_roots() -> Array:
     return double_rounding(1, multipliers, exponents + 20)
 
 
-def _exp_parts(x: Array) -> tuple[Array, Array]:
-    """p and q in float64, with `e^x = p·(1 + q)`. That has 28 bits more than a float32 needs."""
-    x = np.clip(x.astype(np.float64), -200, 200)
-    n = np.rint(x / _LN2_HIGH)
-    r, q = x - n * _LN2_HIGH - n * _LN2_LOW, np.zeros_like(x)
-    for power in range(14, 0, -1):
-        q = (q + 1 / math.factorial(power)) * r
-    return np.ldexp(1.0, n.astype(np.int32)), q
-
-
-def _expm1(x: Array) -> Array:
-    p, q = _exp_parts(x)
-    return np.asarray(p * q + (p - 1))
-
-
 def exp(x: Array) -> Array:
-    p, q = _exp_parts(x)
-    return np.asarray(p * q + p, FLOAT32)
+    return exponentials.exp(x).astype(FLOAT32)
 
 
 def tanh(x: Array) -> Array:
-    m = _expm1(-2 * abs(x))
-    return np.asarray(np.copysign(m / (m + 2), x), FLOAT32)
+    return exponentials.tanh(x).astype(FLOAT32)
 
 
 _CURVES: dict[str, Callable[[Array], Array]] = {
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "tanh": tanh,
     "exp": exp,
-    "elu": lambda x: np.where(x < 0, _expm1(x).astype(FLOAT32), x),
+    "elu": lambda x: np.where(x < 0, exponentials.expm1(x).astype(FLOAT32), x),
 }

@@ -11,6 +11,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from gemmserve.engine.compile.operator import Accepts
 from gemmserve.engine.errors import invalid, shorten, suggest, unknown_field
+from gemmserve.engine.ops.parts import exponentials
 from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import TensorInfo
@@ -59,9 +60,9 @@ class Activation:
     def _evaluate(self, x: Array) -> Array:
         match self.curve:
             case Curve.SIGMOID:
-                x = 1 / (1 + np.exp(-x))
+                x = 1 / (1 + exponentials.exp(-x))
             case Curve.TANH:
-                x = np.tanh(x)
+                x = exponentials.tanh(x)
             case Curve.HARD_SWISH:
                 x = x * np.clip(x + 3, 0, 6) / 6
             case Curve.LEAKY_RELU:
