@@ -33,6 +33,7 @@ from gemmserve.engine.quantizer.ranges import Histogram
 from gemmserve.engine.quantizer.report import CalibrationReport
 from gemmserve.engine.quantizer.rewriting import Quantization, quantized_graph
 from gemmserve.engine.quantizer.runner import LIMITS, Runner, copy_of
+from gemmserve.engine.quantizer.saturation import useful_bounds
 from gemmserve.engine.quantizer.split import split
 from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
 from gemmserve.kernels.buffers import FLOAT32, Array
@@ -157,14 +158,14 @@ def _balance(
 def _observe(
     graph: Graph, placement: Placement, samples: Sequence[Sample], backend: Backend
 ) -> Quantization:
-    layers = placement.layers
+    layers, bounds = placement.layers, useful_bounds(graph)
     histograms = {name: Histogram() for name in sorted(set(placement.ranges.values()))}
     inputs = {name: (one.node.input(0), one.channels_axis) for name, one in layers.items()}
     means = dict.fromkeys(inputs.values(), np.zeros(()))  # by tensor and the axis of its channels
     runner = Runner(graph, [*histograms, *(name for name, _ in means)], backend)
     for tensors in _finite_runs(runner, samples):
         for name, histogram in histograms.items():
-            histogram.add(tensors[name])
+            histogram.add(tensors[name].clip(*bounds[name]) if name in bounds else tensors[name])
         for name, axis in means:
             rows = _by_channel(tensors[name], axis)
             share = pairwise_sum(rows) / (rows.shape[1] * len(samples))

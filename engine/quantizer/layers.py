@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from gemmserve.engine.fidelity.difference import pairwise_sum
 from gemmserve.engine.graph.graph import Graph, Node, held, lazy
 from gemmserve.engine.graph.operations.arithmetic import Add
+from gemmserve.engine.graph.operations.deconvolution import ConvTranspose
 from gemmserve.engine.graph.operations.products import Conv, Dense, MatMul
 from gemmserve.engine.graph.refusals import malformed, quoted
 from gemmserve.engine.quantizer.ranges import STEPS
@@ -35,6 +37,7 @@ class Layer:
     outputs_axis: int  # of the weights
     channels_axis: int  # of the input, and of the result
     groups: int = 1
+    phases: int = 1  # of a transposed convolution: each result meets one in so many weights
 
     @property
     def channels(self) -> int:
@@ -42,7 +45,7 @@ class Layer:
 
     @property
     def input_channels(self) -> int:
-        axis = self.channels_axis if len(self.weights.shape) > 2 else 1 - self.outputs_axis
+        axis = 0 if self.outputs_axis else self.channels_axis
         return self.weights.shape[axis] * self.groups
 
     def along_channels(self, count: int) -> Shape:
@@ -75,7 +78,7 @@ class Layer:
         scales = np.maximum(largest / _LARGEST_WEIGHT, least).astype(FLOAT32)
         levels = self._rounded(rows / scales[:, None])
         errors = (levels * scales[:, None] - rows).reshape(self.groups, -1, rows.shape[1])
-        drift = pairwise_sum(errors * self._under_weights(input_means)).ravel()
+        drift = pairwise_sum(errors * self._under_weights(input_means)).ravel() / self.phases
         units = scales.astype(np.float64) * float(input_scale)
         whole_bias = np.rint((bias - drift) / units).astype(INT32)
         return IntegerWeights(held(self._shaped(levels.astype(INT8))), scales, whole_bias)
@@ -83,7 +86,7 @@ class Layer:
     def _rounded(self, steps: Array) -> Array:
         """Neighbouring pixels are alike, so the errors in each window should cancel."""
         inputs = self.input_channels // self.groups
-        if steps.shape[1] == inputs:
+        if steps.shape[1] == inputs or self.phases > 1:
             return np.rint(steps)
         if self.channels_axis == 1:
             return _with_exact_sums(steps.reshape(self.channels, inputs, -1)).reshape(steps.shape)
@@ -96,8 +99,10 @@ class Layer:
         return weights.reshape(self.groups, self.channels // self.groups, -1)
 
     def _shaped(self, rows: Array) -> Array:
-        rows = rows.reshape(self.channels, -1)
-        return rows.T if self.outputs_axis else rows.reshape(self.weights.shape)
+        first, second, *window = self.weights.shape
+        if not self.outputs_axis:
+            return rows.reshape(self.weights.shape)
+        return rows.reshape(second, first, *window).swapaxes(0, 1)
 
     def _under_weights(self, numbers: Array) -> Array:
         """[groups, 1, depth], from a number for each channel of the input."""
@@ -136,6 +141,9 @@ def _layer(node: Node, graph: Graph) -> Layer | None:
     match node.operation:
         case Conv(window=window, groups=groups) if rank > 2:
             layer = Layer(node, weights, bias, 0, -1 if window.channels_last else 1, groups)
+        case ConvTranspose(window=window, groups=1) if rank > 2:
+            axes = (0, -1) if window.channels_last else (1, 1)
+            layer = Layer(node, weights, bias, *axes, phases=math.prod(window.strides))
         case Dense(alpha=1, beta=1, transpose_a=False, transpose_b=transposed) if rank == 2:
             layer = Layer(node, weights, bias, 0 if transposed else 1, -1)
         case MatMul() if rank == 2:

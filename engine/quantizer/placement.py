@@ -11,10 +11,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import Graph, Node
-from gemmserve.engine.graph.operations.arithmetic import Add
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp
+from gemmserve.engine.graph.operation import Operation
+from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, HardSigmoid
+from gemmserve.engine.graph.operations.formulas import Formula
 from gemmserve.engine.graph.operations.movement import Concat, Pad
 from gemmserve.engine.graph.operations.pools import AveragePool, GlobalAveragePool, Mean
+from gemmserve.engine.graph.operations.resizing import Resize
 from gemmserve.engine.quantizer.layers import Layer
 
 
@@ -52,22 +55,30 @@ def place(graph: Graph, layers: Mapping[str, Layer]) -> Placement:
             wanted.remove(source)  # its writer will absorb this node's Quantize
         elif isinstance(operation, Concat):
             ranges |= dict.fromkeys(free, node.output)
-        elif operation.keeps_values and not isinstance(operation, Clamp | Pad):
+        elif _only_moves(operation):
             ranges |= dict.fromkeys(wanted.intersection(node.outputs), source)
         written.update(node.outputs)
     return Placement(layers, frozenset(nodes), {name: _owner(name, ranges) for name in wanted})
 
 
 def _takes_bytes(node: Node, operands: list[str]) -> bool:
-    """Whether it lowers to integer steps, when it stands between Dequantize and Quantize."""
+    """Whether it is a table or an integer step, when it stands between Dequantize and Quantize."""
     match node.operation:
-        case Add():
+        case Add() | Multiply():
             return len(operands) == len(node.inputs) == 2
         case Concat():
             return len(operands) == len(node.inputs)
-        case Activate() | AveragePool() | GlobalAveragePool() | Mean():
+        case AveragePool() | GlobalAveragePool() | Mean() | Resize():
+            return operands == [node.input(0)]
+        case Activate() | HardSigmoid() | Formula(name="swish" | "mish" | "prelu"):
             return operands == [node.input(0)]
     return node.operation.keeps_values and operands == [node.input(0)]
+
+
+def _only_moves(operation: Operation) -> bool:
+    if isinstance(operation, Resize):
+        return operation.mode == "nearest" and not operation.outside
+    return operation.keeps_values and not isinstance(operation, Clamp | Pad)
 
 
 def _owner(name: str, ranges: Mapping[str, str]) -> str:

@@ -55,6 +55,29 @@ def test_it_takes_the_steps_of_onnx_runtimes_file_but_leaves_the_results_whole(e
     assert steps(engine) + Counter(["Dequantize"]) == steps(engine, "theirs")
 
 
+def test_gates_and_upsampling_stay_in_8_bits(engine):
+    net = Net(("n", 3, 8, 8))
+    x = net.conv("x", 3, 8, (3, 3), 2)
+    x = net.conv(net.Mul(x, net.Sigmoid(x)), 8, 8)
+    x = net.Mul(net.HardSigmoid(x), x)
+    wide = net.Relu(net.ConvTranspose(x, net.normal(8, 6, 2, 2), net.normal(6), strides=[2, 2]))
+    wide = net.Relu(net.ConvTranspose(wide, net.normal(6, 4, 3, 3) / 8, pads=[1] * 4))
+    net.conv(net.Concat(wide, net.Resize(x, "", np.float32([1, 1, 2, 2])), axis=1), 12, 4)
+    rows = net.normal(60, 3, 8, 8)
+    assert errors(engine, net.bytes(), rows[:4], rows)["y"] < 0.06
+    assert steps(engine).keys() <= {"Quantize", "Copy", "Conv", "Concat", "Gather", "Elementwise"}
+    assert (steps(engine)["Quantize"], steps(engine)["Conv"]) == (1, 5)
+
+
+@pytest.mark.parametrize("gate", ["Sigmoid", "HardSigmoid"])
+def test_no_levels_are_spent_on_what_an_activation_flattens(engine, gate):
+    net = Net(("n", 2))
+    x = net.Gemm("x", np.float32([[1, 0], [0, 200]]), np.float32([0, -300]))
+    net.MatMul(net.Mul(x, getattr(net, gate)(x)), np.eye(2, dtype=np.float32))
+    rows = net.random.uniform(-1, 1, (60, 2)).astype(np.float32)
+    assert errors(engine, net.bytes(), rows, rows)["y"] < 0.05  # it would be 1
+
+
 def test_the_model_gives_the_same_bytes_everywhere(engine, each_engine):
     engine.models.put("int8", float_model("resnet"), calibrate=SHOWN[:5], min_fidelity=0)
     each_engine.models.put("int8", engine.models.get("int8"))
