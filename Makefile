@@ -64,12 +64,12 @@ format: $(VENV)/.with-lint
 bench: build $(VENV)/.with-peers
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
-bench-gpu: build $(VENV)/.with-test $(VENV)/.with-examples
+bench-gpu: build $(VENV)/.with-test $(VENV)/.with-export
 	$(BIN)/python -m benchmarks.kernels.gpu $(ARGS)
 
-# One of examples/, against a running server: make example ARGS=resnet_onnx
-example: build $(VENV)/.with-examples
-	$(BIN)/python -m examples.$(or $(ARGS),resnet_onnx)
+# One of examples/, against a running server: make example ARGS=classify_photo
+example: build $(VENV)/.with-$(if $(filter stream_lstm,$(ARGS)),export,examples)
+	$(BIN)/python -m examples.$(or $(ARGS),classify_photo)
 
 clean:
 	rm -rf $(VENV) build

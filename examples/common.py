@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from gemmserve import Client, GemmserveError
-
-_CATS = {
-    281: "tabby",
-    282: "tiger cat",
-    283: "Persian cat",
-    284: "Siamese cat",
-    285: "Egyptian cat",
-}
 
 
 def command_line(description: str) -> argparse.ArgumentParser:
@@ -43,10 +32,3 @@ def connected(url: str) -> Iterator[Client]:
 
 def announce(step: str) -> None:
     print(f"{step}…", file=sys.stderr)
-
-
-def print_class(logits: np.ndarray) -> None:
-    """Of ImageNet's, for a photo of a cat."""
-    best = int(logits.argmax())
-    print(f"class {best} ({_CATS.get(best, 'not a cat')})")
-    print(f"logits sha256:{hashlib.sha256(logits.tobytes()).hexdigest()}")

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from examples import resnet
+from benchmarks.peers import resnet
 from gemmserve import Engine
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.opencl import OpenClBackend

@@ -23,10 +23,9 @@ from benchmarks.harness import report, saved
 from benchmarks.harness.results import Result, Score
 from benchmarks.harness.timing import time_interleaved
 from benchmarks.kernels.suites import model_target
-from benchmarks.peers import caps
+from benchmarks.peers import caps, resnet
 from benchmarks.peers.libraries import set_up
 from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
-from examples import resnet
 from gemmserve import Engine, TensorInfo
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.importers.sources import model_pieces

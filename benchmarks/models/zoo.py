@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from examples import resnet
+from benchmarks.peers import resnet
 from gemmserve.kernels.buffers import Array
 
 FOLDER = Path("build/zoo")

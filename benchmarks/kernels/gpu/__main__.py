@@ -16,7 +16,7 @@ from benchmarks.harness import saved
 from benchmarks.harness.server import server
 from benchmarks.kernels.gpu import cases, clblast, served
 from benchmarks.kernels.gpu.ours import Ours
-from examples import resnet
+from benchmarks.peers import resnet
 from gemmserve import Client
 from gemmserve.kernels import opencl
 from gemmserve.kernels.buffers import FLOAT32

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.optimization import fuse
 
 from benchmarks.kernels.gpu import cases
-from examples import resnet_torch
+from benchmarks.peers import resnet_torch
 from gemmserve.kernels.buffers import FLOAT32, Buffer
 
 torch.backends.cuda.matmul.allow_tf32 = False

@@ -1,13 +1,13 @@
-"""`python -m tests.engine.importers.resnet_forms FOLDER` writes models for test_real_models.py."""
+"""`python -m benchmarks.models.resnet_forms FOLDER` writes models for test_real_models.py."""
 
 import itertools
 import sys
 from pathlib import Path
 
-from examples.resnet import NAMES, export, prepare, quantize
+from benchmarks.peers.resnet import NAMES, export, prepare, quantize
 
 
-def prepare_every_form(name, folder):
+def prepare_every_form(name: str, folder: Path) -> None:
     """Files whose names agree up to the first dot hold the same network."""
     from onnxruntime.quantization.shape_inference import quant_pre_process
 

@@ -1,9 +1,10 @@
-"""Published ResNets as quantized ONNX files, and photographs to show them."""
+"""Published ResNets as ONNX files that the peers can run too, and photographs to show them."""
 
 from __future__ import annotations
 
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from examples.common import announce
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -31,9 +30,8 @@ def prepare(name: str, folder: Path) -> Path:
             np.save(path, photo(title))
     if not (path := folder / f"{name}.onnx").exists():
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            announce(f"Downloading {name} and exporting it to ONNX")
+            print(f"Downloading, exporting and quantizing {name}…", file=sys.stderr)
             floats = export(name, Path(temporary, "float32.onnx"))
-            announce("Quantizing it")
             for form, file in (("QDQ", f"{name}-qdq.onnx"), ("QOperator", path.name)):
                 quantize(floats, Path(temporary, file), form).rename(folder / file)
     return path
@@ -59,7 +57,7 @@ def export(name: str, path: Path, dynamo: bool = True) -> Path:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    from examples.resnet_torch import network
+    from benchmarks.peers.resnet_torch import network
 
     model = network(name)
     model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
