@@ -1,8 +1,9 @@
 """Checks the answers of everyday models against ONNX Runtime's.
 
 A gap is the largest difference in a result, as a share of the results' range. In float32 it may be
-1e-4. Quantized networks amplify every rounding, so there it may be as large as that between ONNX
-Runtime with its optimizations and without.
+1e-4. A quantized network amplifies every rounding, so there the gap is only shown, beside that
+between ONNX Runtime's optimizations on and off. What must hold is that from our quantized tensors,
+one of those makes each next tensor within a level of ours, with nearly all of its values equal.
 """
 
 from __future__ import annotations
@@ -12,40 +13,77 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks.models import zoo
-from benchmarks.peers.whole_models import onnx_session
+from benchmarks.peers.whole_models import exact_session
 from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
 
-_FLOAT_GAP = 1e-4
+_FLOAT_GAP, _MOST_UNEQUAL = 1e-4, 1e-3
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
+
+
+def samples(name: str, folder: Path) -> list[zoo.Feed]:
+    if name.startswith("minilm"):
+        return [zoo.sample(name, folder, tokens=count) for count in (16, 32, 64, 128)]
+    return [zoo.sample(name, folder, photo) for photo in ("chelsea", "camera")]
+
+
+def ours(path: Path, feeds: list[zoo.Feed], device: str) -> Array:
+    with Engine(devices="cpu" if device == "cpu" else "cpu,opencl") as engine:
+        engine.models.put("model", path)
+        answers = (engine.infer("model", feed, device=device) for feed in feeds)
+        return np.concatenate([next(iter(each.values())).data.ravel() for each in answers])
+
+
+def theirs(path: Path, feeds: list[zoo.Feed], optimize: bool = True) -> Array:
+    session = exact_session(path, optimize)
+    return np.concatenate([session.run(None, feed)[0].ravel() for feed in feeds])
 
 
 def gap(first: Array, second: Array) -> float:
     return float(np.abs(first - second).max() / np.ptp(second))
 
 
-def agrees(name: str, folder: Path, device: str) -> bool:
-    path, feed = zoo.prepare(name, folder), zoo.sample(name, folder)
-    with Engine(devices="cpu" if device == "cpu" else "auto") as engine:
+def layer_by_layer(path: Path, feed: zoo.Feed) -> tuple[int, float]:
+    """The most levels by which a quantized value differs, and the share of them that differ."""
+    model = onnx.load(path)
+    nodes = [node for node in model.graph.node if node.op_type.startswith(_QUANTIZERS)]
+    with Engine(devices="cpu") as engine:
         engine.models.put("model", path)
-        batched = engine.models.describe("model").batched
-        on_cpu, ours = (
-            next(iter(engine.infer("model", feed, device=one).values())).data
-            for one in ("cpu", device)
-        )
-    [optimized, *_] = onnx_session(path, 1, precise=True).run(None, feed)
-    gaps, allowed = [gap(ours, optimized)], _FLOAT_GAP
-    if not name.endswith("float32"):
-        [plain, *_] = onnx_session(path, 1, precise=True, optimize=False).run(None, feed)
-        gaps, allowed = [*gaps, gap(ours, plain)], max(gap(plain, optimized), _FLOAT_GAP)
-    same = ours.tobytes() == on_cpu.tobytes()
-    verdict = "differs from the CPU" if not same else "ok" if min(gaps) <= allowed else "too far"
-    shown = " or ".join(f"{each:.1e}" for each in gaps)
-    print(
-        f"{name:<24} gap {shown:<18} allowed {allowed:.1e}  {batched=!s:<5}  {verdict}", flush=True
+        results = engine.infer("model", feed, outputs=[node.output[0] for node in nodes])
+    tensors = {name: tensor.data for name, tensor in results.items()}
+    del model.graph.output[:], model.graph.value_info[:]
+    for node in nodes:  # its readers get our tensor, and its own becomes an output
+        name, node.output[0] = node.output[0], f"their {node.output[0]}"
+        kind = onnx.helper.np_dtype_to_tensor_dtype(tensors[name].dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, None))
+        model.graph.output.add(name=node.output[0])
+    cut = model.SerializeToString()
+    answers = (exact_session(cut, optimize).run(None, feed | tensors) for optimize in (True, False))
+    nearer = (
+        min((np.abs(mine.astype(np.int16) - other).ravel() for other in others), key=np.sum)
+        for mine, *others in zip(tensors.values(), *answers, strict=True)
     )
-    return verdict == "ok"
+    errors = np.concatenate(list(nearer))
+    return int(errors.max()), float(np.mean(errors > 0))
+
+
+def judge(name: str, folder: Path, device: str) -> tuple[bool, str]:
+    path, feeds = zoo.prepare(name, folder), samples(name, folder)
+    answer, optimized = ours(path, feeds, device), theirs(path, feeds)
+    if device != "cpu" and answer.tobytes() != ours(path, feeds, "cpu").tobytes():
+        return False, "differs from the CPU"
+    if name.endswith("float32"):
+        return gap(answer, optimized) <= _FLOAT_GAP, f"gap {gap(answer, optimized):.1e}"
+    plain = theirs(path, feeds, optimize=False)
+    nearer, own = min(gap(answer, optimized), gap(answer, plain)), gap(plain, optimized)
+    levels, share = layer_by_layer(path, feeds[-1])
+    remark = (
+        f"gap {nearer:.1e}, its own {own:.1e}; {share:.1e} of the levels are up to {levels} off"
+    )
+    return levels <= 1 and share <= _MOST_UNEQUAL, remark
 
 
 def main() -> None:
@@ -53,9 +91,12 @@ def main() -> None:
     parser.description = __doc__
     zoo.add_arguments(parser)
     parser.add_argument("--device", default="cpu", help="its bytes must also equal the CPU's")
-    options = parser.parse_args()
-    verdicts = [agrees(name, options.folder, options.device) for name in zoo.chosen(options)]
-    sys.exit(not all(verdicts))
+    options, failures = parser.parse_args(), 0
+    for name in zoo.chosen(options):
+        passed, remark = judge(name, options.folder, options.device)
+        print(f"{name:<24} {'passes' if passed else 'FAILS':<7} {remark}", flush=True)
+        failures += not passed
+    sys.exit(failures > 0)
 
 
 if __name__ == "__main__":

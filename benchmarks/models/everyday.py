@@ -18,7 +18,7 @@ from benchmarks.harness.timing import time_interleaved
 from benchmarks.models import tflite, zoo
 from benchmarks.models.case import Case
 from benchmarks.peers.libraries import set_up
-from benchmarks.peers.whole_models import onnx_session
+from benchmarks.peers.whole_models import exact_session
 from gemmserve import Engine, TensorInfo
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.kernels.cpu.backend import CpuExecutable
@@ -44,8 +44,7 @@ def parse() -> argparse.Namespace:
 def onnx_cases(options: argparse.Namespace) -> Iterator[Case]:
     for name in zoo.chosen(options):
         path, feed = zoo.prepare(name, options.folder), zoo.sample(name, options.folder)
-        session = onnx_session(path, threads=1, precise=True)
-        yield Case(name, path, feed, "ort", partial(session.run, None, feed))
+        yield Case(name, path, feed, "ort", partial(exact_session(path).run, None, feed))
 
 
 def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import available_isas
 
 Run = Callable[[], Array]  # gives the model's first output
 Build = Callable[[bytes, Array, int], Run]  # from a model, its only input and a number of threads
@@ -30,6 +31,11 @@ def onnx_session(model: bytes | Path, threads: int, precise: bool, optimize: boo
     options.log_severity_level = 4
     options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def exact_session(model: bytes | Path, optimize: bool = True) -> Any:
+    """On one thread. Its precise mode is slower, and needed only where its sums would saturate."""
+    return onnx_session(model, 1, available_isas()[0] in ("avx2", "avx512"), optimize)
 
 
 def onnx_runtime(model: bytes, x: Array, threads: int, precise: bool = False) -> Run:

@@ -20,6 +20,7 @@ from gemmserve.kernels.steps import Curve, Dequantize, Lookup, Pointwise, Quanti
 from gemmserve.kernels.tensor_steps import Elementwise, Op
 
 _HIGHEST_RANK = 8
+_MOST_TABLES = 4  # in a row, that a tensor is traced through
 
 
 def merge_chains(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:
@@ -53,9 +54,15 @@ def _with_a_writer(
     for buffer in step.reads:
         writer = writers.get(buffer.memory)
         wanted = readers[buffer.memory] == 1 or isinstance(writer, Dequantize)
+        # Bytes cost little to store, and what follows them may become a table.
+        wanted &= buffer.dtype.itemsize > 1 or not (writer and _quantizes(writer))
         if writer and wanted and _is_expression(writer) and (merged := _merge(writer, step)):
             return merged
     return None
+
+
+def _quantizes(step: Step) -> bool:
+    return isinstance(step, Quantize) or getattr(step, "complaint", "") == NOT_FINITE
 
 
 def _merge(writer: Step, reader: Step) -> Elementwise | None:
@@ -149,6 +156,8 @@ def _as_table(step: Step, writers: dict[object, Step]) -> Lookup | None:
 
 def _origin(buffer: Buffer, writers: dict[object, Step]) -> tuple[Buffer, Array]:
     """What the buffer is a table of, or else itself, and its value for each bit pattern of that."""
-    if isinstance(writer := writers.get(buffer.memory), Lookup):
-        return writer.input, writer.table
-    return buffer, np.arange(256).astype(buffer.dtype)
+    values = np.arange(256).astype(buffer.dtype)
+    for _ in range(_MOST_TABLES):
+        if isinstance(writer := writers.get(buffer.memory), Lookup):
+            buffer, values = writer.input, values[writer.table.view(np.uint8)]
+    return buffer, values

@@ -9,20 +9,21 @@ from enum import IntEnum
 import numpy as np
 
 from gemmserve.engine.compile.repeats import repeats_along
-from gemmserve.engine.compile.terms import Term, equal, maximum, to_bits, where
+from gemmserve.engine.compile.terms import Term, equal, maximum, require, to_bits, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.arithmetic import Add, Divide, Multiply
 from gemmserve.engine.graph.operations.elementwise import Activate, Softmax
 from gemmserve.engine.graph.operations.products import MatMul
 from gemmserve.engine.graph.operations.transformers import LOG2_E
 from gemmserve.engine.graph.view import View, bare
+from gemmserve.kernels.backend import NOT_FINITE
 from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Constant
 from gemmserve.kernels.steps import Curve
 from gemmserve.kernels.tensor_steps import CumulativeSum, ReduceAxis, Reducer
 from gemmserve.kernels.transformer_steps import LARGEST_HEAD, LONGEST_SEQUENCE, FloatAttention
 
 _QUERIES, _KEYS, _VALUES, _MASK, _QUERY_FACTOR, _KEY_FACTOR, _FACTOR, _DIVISOR = range(8)
-_LEAST_MASK = -(2.0**100)  # the step's must be finite
+_LARGEST_MASK = 2.0**100  # the step's must be finite
 _SCALES = 2.0**-40, 2.0**10  # that the step takes
 
 
@@ -140,13 +141,20 @@ def _key_mask(node: NodeContext) -> Buffer | None:
     if any(n not in (1, wanted) for n, wanted in zip(shape, scores, strict=False)):
         return None
     buffer = mask.floats(builder).arranged(builder).value.buffer.reshape(shape[0], -1, shape[-1])
+    if isinstance(buffer, Constant):
+        node.budget.spend(buffer.nbytes)
+        if not (buffer.load() < _LARGEST_MASK).all():
+            return None
     if not repeats_along(builder.steps, buffer, 1):
         return None
     return builder.cut(buffer, 1, range(1)).reshape(shape[0], -1)
 
 
 def _in_powers_of_two(node: NodeContext, mask: Buffer, batch: int) -> Buffer:
-    term, shape = maximum(Term.of(mask) * LOG2_E, _LEAST_MASK), (batch, mask.shape[1])
+    given, shape = Term.of(mask), (batch, mask.shape[1])
+    if not isinstance(mask, Constant):
+        given = require(given, given < _LARGEST_MASK, node.blamed(_MASK), NOT_FINITE)
+    term = maximum(given * LOG2_E, -_LARGEST_MASK)
     terms = node.shared((mask, batch), lambda: node.builder.compute(term, FLOAT32, shape))
     return terms.reshape(-1)
 

@@ -9,10 +9,12 @@ from operator import and_
 
 import numpy as np
 
+from gemmserve.engine.compile.assembly import Listing
 from gemmserve.engine.compile.terms import Term, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.attention import Attend, Until
 from gemmserve.engine.graph.operations.axes import broadcast
+from gemmserve.engine.graph.operations.computing import compute
 from gemmserve.engine.graph.operations.movement import Concat, Transpose
 from gemmserve.engine.graph.operations.shapes import Reshape
 from gemmserve.engine.graph.refusals import malformed
@@ -86,9 +88,8 @@ class HeadAttention(Operation):
             limits = self._limits(node, scores, past)
             term = where(reduce(and_, limits), given, -math.inf) if limits else given
             assert isinstance(term, Term)
-            mask = node.builder.compute(term, FLOAT32)
-            shape = (1,) * (4 - len(mask.shape)) + mask.shape
-            return node.named(View.of(bare(mask.reshape(*shape))), *sources)
+            mask = compute(node, term, FLOAT32, broadcast((1, 1, 1, 1), Listing(term).shape))
+            return node.named(View.of(mask), *sources)
 
         return node.shared((*sources, scores, past, self.behind, self.ahead), make)
 

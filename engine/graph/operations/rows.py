@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from gemmserve.engine.graph.operation import NodeContext, Operation
-from gemmserve.engine.graph.operations.axes import one_whole_number, whole_numbers
+from gemmserve.engine.graph.operations.axes import one_whole_number, whole_numbers, with_one_scale
 from gemmserve.engine.graph.operations.lines import take
 from gemmserve.engine.graph.operations.movement import Transpose
 from gemmserve.engine.graph.operations.shapes import Reshape
@@ -28,7 +28,7 @@ class TransposeAsMatrices(Operation):
     second: Reshape
 
     def lower(self, node: NodeContext) -> View:
-        source = node.operand(0)
+        source = with_one_scale(node, node.operand(0))
         shapes = [node.constant(index, "shape") for index in (1, 2)]
         if not self._only_transposes(source.shape, shapes):
             stack = node.part(self.first, *node.inputs[:2])

@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
 from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
 from gemmserve.engine.graph.operations.formulas import Formula
 from gemmserve.engine.graph.operations.gathers import PickSlices
 from gemmserve.engine.graph.operations.movement import Concat, Transpose
@@ -28,6 +29,7 @@ from gemmserve.engine.graph.operations.shapes import (
 from gemmserve.engine.graph.passes.patterns import Finder, Found, Of, Pattern, Rewritten
 
 _SHAPE = ShapeOf(0, 2**31)
+_LARGEST_SCALE = 2.0**100  # so that no level's value overflows
 
 
 def keep_apart(graph: Graph) -> None:
@@ -38,13 +40,21 @@ def keep_apart(graph: Graph) -> None:
 
 
 def _transposed_keys(finder: Finder) -> None:
-    def rule(found: Found) -> Rewritten:
+    def rule(found: Found) -> Rewritten | None:
+        if "scale" in found and not 0 < finder.number(found["scale"]) < _LARGEST_SCALE:
+            return None
         first, second = (finder.writers[found[name]].operation for name in ("stack", "result"))
         assert isinstance(first, Reshape) and isinstance(second, Reshape)
         return TransposeAsMatrices(first, second), [found[name] for name in ("x", "from", "to")]
 
-    swapped = Of(Transpose((0, 2, 1)), Of(Reshape, "x", "from", name="stack"))
-    finder.rewrite(Of(Reshape, swapped, "to", name="result"), rule)
+    def requantized(pattern: Pattern) -> Pattern:
+        """To the very levels that x has, which changes nothing."""
+        return Of(Dequantize(), Of(Quantize(), pattern, "scale", "zero"), "scale", "zero")
+
+    levels = Of(Dequantize(), "levels", "scale", "zero", name="x")
+    plain = Of(Transpose((0, 2, 1)), Of(Reshape, "x", "from", name="stack"))
+    quantized = Of(Transpose((0, 2, 1)), requantized(Of(Reshape, levels, "from", name="stack")))
+    finder.rewrite(Of(Reshape, [plain, requantized(quantized)], "to", name="result"), rule)
 
 
 def _gathered_masks(finder: Finder) -> None:

@@ -9,12 +9,16 @@ from fractions import Fraction
 import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.functions import rint
+from gemmserve.engine.compile.terms import Term, clamp, fma, to_float, to_int
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import QuantizedSum, type_range
 from gemmserve.kernels.steps import Add, Levels, Lookup, Pointwise, Requantize, Softmax
+
+_LARGEST_REPEATED = 2 << 20  # the elements that a bias is repeated to, for a product to add it
 
 
 def scalar(number: float) -> Value:
@@ -96,10 +100,30 @@ def _one_row(builder: Builder, operand: Value, row: Shape) -> Buffer:
 def add(builder: Builder, a: Value, b: Value, target: TensorInfo) -> Value:
     """8-bit values, each with one scale."""
     shape = np.broadcast_shapes(a.shape, b.shape)
-    output = builder.allocate(target.dtype, shape)
-    first, second = (builder.broadcast(term.buffer, shape) for term in (a, b))
-    builder.emit(Add(a=first, b=second, sum=_sum(a.info, b.info, target), output=output))
+    by, constants = (
+        _sum(a.info, b.info, target),
+        [one for one in (a, b) if _is_repeated(one, shape)],
+    )
+    if len(constants) == 1:
+        x, y = (to_float(_levels(one.buffer.reshape(*one.shape))) for one in (a, b))
+        total = fma(x, by.a_ratio, fma(y, by.b_ratio, by.offset))
+        output = builder.compute(to_int(clamp(rint(total), by.low, by.high)), target.dtype, shape)
+    else:
+        output = builder.allocate(target.dtype, shape)
+        first, second = (builder.broadcast(term.buffer, shape) for term in (a, b))
+        builder.emit(Add(a=first, b=second, sum=by, output=output))
     return Value(output, reshaped(target, shape))
+
+
+def _is_repeated(term: Value, shape: Shape) -> bool:
+    """Whether it is a constant that is better not spelt out: one number makes a table."""
+    size = math.prod(shape)
+    is_large = size > max(term.info.size, _LARGEST_REPEATED)
+    return isinstance(term.buffer, Constant) and (term.info.size == 1 or is_large)
+
+
+def _levels(buffer: Buffer) -> Term:
+    return Term.of(buffer.load() if isinstance(buffer, Constant) and buffer.size == 1 else buffer)
 
 
 def _sum(a: TensorInfo, b: TensorInfo, target: TensorInfo) -> QuantizedSum:

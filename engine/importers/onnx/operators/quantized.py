@@ -155,6 +155,11 @@ def concat(node: OnnxNode) -> None:
     _apply(node, "Concat", parts, result=0)
 
 
+@OPERATORS.declare("com.microsoft.QLinearWhere", inputs=9)
+def where(node: OnnxNode) -> None:
+    _apply(node, "Where", (node.inputs[0], _real(node, 1), _real(node, 4)), result=7)
+
+
 @OPERATORS.declare("com.microsoft.QLinearSoftmax", inputs=(2, 5), axis=-1, opset=0)
 def softmax(node: OnnxNode) -> None:
     node = replace(node, opset=node["opset"] or node.opset)

@@ -103,4 +103,12 @@ def test_channels_stay_last_and_curves_are_one_pass(engine, form):
     engine.models.put("model", twin("convnext", form))
     steps = Counter(step.step for step in engine.models.describe("model").steps)
     assert steps["Copy"] == 2  # of the input and the result
-    assert steps["Elementwise"] <= 2
+    assert steps["Elementwise"] <= 1 and not steps["Lookup"]
+
+
+def test_a_large_quantized_bias_gives_the_bytes_of_a_small_one(monkeypatch):
+    expected = on_the_cpu(model := twin("convnext", "QOperator"))
+    monkeypatch.setattr("gemmserve.engine.ops.parts.pointwise._LARGEST_REPEATED", 0)
+    with engine_with(BorrowedDevice(CpuBackend(threads=1))) as engine:
+        assert_array_equal(run(engine, model, X), expected)
+        assert sum(step.step == "Elementwise" for step in engine.models.describe("model").steps) > 1

@@ -191,6 +191,15 @@ def test_weights_of_4_bits_by_blocks(engine, kind):
     assert "int4" in refusal(engine, net, "unsupported")
 
 
+def test_qlinear_where(engine):
+    net = Net(("batch", 24), np.uint8)
+    first, second, result = ((np.float32(scale), np.uint8(100)) for scale in (0.1, 0.23, 0.17))
+    mask, other = net.Less("x", np.uint8(99)), np.arange(24, dtype=np.uint8) * 9
+    net.QLinearWhere(mask, "x", *first, other, *second, *result, **CONTRIB)
+    model, x = net.bytes(dtype=np.uint8), np.arange(240, dtype=np.uint8).reshape(10, 24)
+    assert_array_equal(run(engine, model, x), onnx_runtime(model, {"x": x})[0], strict=True)
+
+
 def n_bits(bits, zero_points=None, **changed):
     net, sizes = Net(("batch", 2, 40)), {"K": 40, "N": 6, "bits": bits, "block_size": 16}
     packed, zero = (

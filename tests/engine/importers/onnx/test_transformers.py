@@ -9,6 +9,7 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from gemmserve import GemmserveError
 from gemmserve.kernels.reference import ReferenceBackend
 from tests.engine.importers.networks import Net, onnx_runtime
 from tests.engine.jobs import job_for
@@ -84,6 +85,16 @@ def test_a_sequence_may_be_all_padding(engine, name):
     feed = feed_for(name, 2, 5)
     feed["mask"][1] = 0
     check(engine, EXPORTS[name].read_bytes(), feed)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_mask_may_only_be_infinite_downward(engine, value):
+    model = attention(lambda net: net.input("mask", ("batch", 1, 1, 4)))
+    feed = {"x": Net().normal(1, 2, 4, 4), "mask": np.float32([[[[0, -np.inf, 1, 0]]]])}
+    check(engine, model, feed)
+    with pytest.raises(GemmserveError, match="NaN") as caught:
+        infer(engine, feed | {"mask": np.float32([[[[0, value, 1, 0]]]])})
+    assert caught.value.field == "inputs.mask"
 
 
 def test_tensors_within_a_pattern_can_be_asked_for_and_change_nothing(engine):
