@@ -21,7 +21,7 @@ def build(
     path = kept(converted / "plain.onnx", lambda to: onnx.save(graphs.Plain(encoder).model(), to))
     network = core.read_model(path)
     if block:
-        _compress_weights(network)
+        compress_weights(network)
     settings = {
         "INFERENCE_NUM_THREADS": threads,
         "NUM_STREAMS": 1,
@@ -33,7 +33,7 @@ def build(
     return encoder.padded(lambda *inputs: request.infer(inputs, True, share_outputs=True)[0])
 
 
-def _compress_weights(network: Any) -> None:
+def compress_weights(network: Any) -> None:
     """As NNCF does by default: uint8, with a scale and a zero point for each output channel."""
     for node in network.get_ops():
         weights = node.input_value(1).get_node() if node.get_type_name() == "MatMul" else None
