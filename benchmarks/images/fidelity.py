@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ def results(engine: Engine, name: str) -> Results:
 
 def fidelity(
     models: Annotated[str, Option(help="Only those that match.")] = "",
+    backend: Annotated[str, Option(help="Of transformers' resizing, or torchvision.")] = "pil",
     figures: Annotated[Path | None, Option("--json", help="Save every figure.")] = None,
 ) -> None:
     """Compares float32 and `auto` with transformers and timm, on scikit-image's photos."""
@@ -40,7 +42,8 @@ def fidelity(
                 name = references.stored(engine, source, precision)
                 card = engine.models.describe(name).image
                 assert card
-                close = references.closeness(results(engine, name), references.reference(source))
+                found = references.remembered(source, name, partial(results, engine, name))
+                close = references.closeness(found, references.reference(source, backend))
                 records.append({"case": f"{source}, {card.precision}", **close._asdict()})
                 print(records[-1], "faithful" if close.faithful else "NOT FAITHFUL", flush=True)
     if figures:

@@ -74,17 +74,19 @@ def remembered(source: str, maker: str, make: Callable[[], Results]) -> Results:
         return Results(*file.values())
 
 
-def reference(source: str) -> Results:
+def reference(source: str, backend: str = "pil") -> Results:
+    """`backend` is what transformers resizes with. timm always takes Pillow."""
+
     def make() -> Results:
         import torch
         from PIL import Image
 
-        run = _timm(source) if source.startswith("timm/") else _transformers(source)
+        run = _timm(source) if source.startswith("timm/") else _transformers(source, backend)
         with torch.no_grad():
             rows = [run(Image.open(path).convert("RGB")) for path in photos()]
         return Results(*(torch.cat(part).numpy() for part in zip(*rows, strict=True)))
 
-    return remembered(source, "reference", make)
+    return remembered(source, f"reference-{backend}", make)
 
 
 def closeness(found: Results, exact: Results) -> Closeness:
@@ -118,12 +120,12 @@ def _timm(source: str) -> Callable[[Any], tuple[Any, Any]]:
     return run
 
 
-def _transformers(source: str) -> Callable[[Any], tuple[Any, Any]]:
+def _transformers(source: str, backend: str) -> Callable[[Any], tuple[Any, Any]]:
     import transformers
 
-    processor = transformers.AutoImageProcessor.from_pretrained(source)
+    processor = transformers.AutoImageProcessor.from_pretrained(source, backend=backend)
     [kind] = transformers.AutoConfig.from_pretrained(source).architectures
-    model = getattr(transformers, kind).from_pretrained(source).eval()
+    model = getattr(transformers, kind).from_pretrained(source, use_kernels=False).eval()
 
     def run(photo: Any) -> tuple[Any, Any]:
         state = model.base_model(**processor(photo, return_tensors="pt"))

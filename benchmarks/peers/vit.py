@@ -155,7 +155,9 @@ def _torch(setting: Setting, dtype: str) -> Classify:
 
     torch.set_num_threads(setting.threads)
     floats = "float32" if dtype == "int8" else dtype
-    model = transformers.ViTForImageClassification.from_pretrained(setting.folder, dtype=floats)
+    model = transformers.ViTForImageClassification.from_pretrained(
+        setting.folder, dtype=floats, use_kernels=False
+    )
     if dtype == "int8":
         which = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
         torch.ao.quantization.quantize_dynamic(model.vit, which, inplace=True)

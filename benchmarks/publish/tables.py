@@ -75,6 +75,33 @@ def text_peers() -> Rows:
             yield model * (row == 0), name, *times, cosines, "yes" if one["changes"] else "no"
 
 
+def images() -> Rows:
+    runs = {name: load(f"images-{isa}-1") for isa, name in ISAS.items() if isa != "amx"}
+    yield "Library", *(f"{name}: ms · worst cosine" for name in runs)
+    for library in runs[ISAS["avx512_vnni"]]:
+        cases = (run[library] for run in runs.values())
+        mark = {True: "", False: ", not faithful"}
+        yield library, *(f"{c['ms']:.0f} · {1 - c['worst_loss']:.4f}{mark[c['faithful']]}" for c in cases)
+
+    def ratio(run: dict[str, Case], faithful: bool) -> str:
+        peers = (case for name, case in run.items() if name != "gemmserve")
+        fastest = min(case["ms"] for case in peers if case["faithful"] or not faithful)
+        return _times(fastest / run["gemmserve"]["ms"])
+
+    yield "Ours, over the fastest faithful peer", *(ratio(run, True) for run in runs.values())
+    yield "Over the fastest of any fidelity", *(ratio(run, False) for run in runs.values())
+
+
+def image_fidelity() -> Rows:
+    scores = "Largest error of a probability", "Same five best", "Same best, where it leads by 0.2"
+    yield "Model", "Precision", "Worst cosine", *scores
+    for title, case in load("images-fidelity").items():
+        cells = ["", "", ""]
+        if (error := case["score_error"]) is not None:
+            cells = [f"{error:.6f}", str(case["same_five"]), "{same_best} of {clear}".format_map(case)]
+        yield *title.split(", "), f"{1 - case['worst_loss']:.6f}", *cells
+
+
 def int8() -> Rows:
     columns = {f"Xeon, {name}": f"{isa}-int8" for isa, name in ISAS.items()}
     columns |= {f"Zen 4, {ISAS[isa]}": f"{isa}-zen4" for isa in ("avx2", "avx512_vnni")}
@@ -168,6 +195,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
     for table in (
         text,
         text_peers,
+        images,
+        image_fidelity,
         int8,
         other_weights,
         rules,

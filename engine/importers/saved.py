@@ -1,8 +1,8 @@
 """A graph of our own as it is stored: its nodes in JSON, and its constants as members.
 
 So a stored model keeps its results when a later release would import its source in another way.
-An operation is stored by the names of its class and its fields, which are therefore part of the
-store's format. A new field needs a default that does as before.
+An operation is stored as its class's name and the fields that differ from their defaults, so those
+names and defaults are part of the store's format. A new field needs a default that does as before.
 """
 
 from __future__ import annotations
@@ -211,7 +211,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Enum | np.dtype):
         return value.name
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        plain = {field: _plain(getattr(value, field.name)) for field in fields(value)}
+        # As text, since 0.0 equals -0.0.
+        return {f.name: one for f, one in plain.items() if str(one) != str(_plain(f.default))}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
     value = value.item() if isinstance(value, np.generic) else value

@@ -21,6 +21,7 @@ DIGESTS = {
 }
 MODEL_DIGEST = "sha256:5f756f019034565d719c2fd5dc5495553be82ae20a96cfabfed7390d22b2e668"
 TEXT_DIGEST = "sha256:30dc65e5ebbee4ae6b6cecc719aa43c8cdd6a61ca8033d391e5e8b5535d3d5b2"
+IMAGE_MODELS = {}
 TENSORS = {
     "floats": Tensor([[1.5, -2], [3, 4]]),
     "Channels.v1": Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1),
@@ -89,3 +90,16 @@ def test_its_model_can_be_replaced_and_returned_to(tmp_path, old, digest):
         assert engine.models.rollback("tiny") == digest
     for file in (source / "format.json", *source.glob("models/*")):
         assert (tmp_path / old / file.relative_to(source)).read_bytes() == file.read_bytes()
+
+
+def test_stored_image_models_open_and_keep_their_scores(tmp_path):
+    """Two graphs of our own, a ResNet and a ViT in int8, and an ONNX file with preprocessing."""
+    store = shutil.copytree(Path(__file__).parent / "stores" / "images1", tmp_path / "store")
+    image = np.random.RandomState(0).randint(0, 256, (32, 32, 3)).astype(np.uint8)
+    found = {}
+    with Engine(store=store, devices="cpu", threads=1) as engine:
+        for name in engine.models.list():
+            [row] = engine.classify(name, images=image, top_k=7)
+            answer = hashlib.sha256(repr([tuple(one) for one in row]).encode()).hexdigest()
+            found[name] = engine.models.describe(name).digest[7:23], answer[:16]
+    assert found == IMAGE_MODELS
