@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gemmserve.engine.api.image_models import ImageModels, Inference
+from gemmserve.engine.api.image_models import ImageModels
 from gemmserve.engine.errors import invalid, too_late
 from gemmserve.engine.images.card import Preprocessing
 from gemmserve.engine.images.decoding import memory_for, open_image, read_pixels
@@ -49,12 +49,8 @@ class ImageDecoder:
     async def inference(self, call: Call, fields: Mapping[str, Any]) -> Job:
         """For the fields of `Infer`, whose `images` are files."""
         files: list[Bytes] = fields["images"]
-
-        def prepare() -> tuple[Inference, list[int]]:
-            inference = self._models.infer(fields, len(files))
-            return inference, measure(files, inference.preprocessing)
-
-        inference, needs = await call.offload(Work.PLAN, prepare)
+        inference = await call.offload(Work.PLAN, partial(self._models.infer, fields, len(files)))
+        needs = await call.offload(Work.IMAGES, partial(measure, files, inference.preprocessing))
         call.reserve(size := COPIES * sum(info.nbytes for info in inference.plan.inputs))
         pixels = await self.pixels(call, files, needs, inference.preprocessing, range(len(files)))
         return await call.convert(lambda: inference.job(pixels), binary=size, accepted=True)

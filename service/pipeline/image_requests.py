@@ -28,16 +28,12 @@ async def run_images(
     answer: Callable[[list[Row]], Answer],
 ) -> Answer:
     """`row_size` gives the bytes of an image's answer, from how many numbers the model gives it."""
-
-    def begin() -> tuple[ImageWork[Row], list[int]]:
-        work = prepare()
-        return work, measure(files, work.least.preprocessing)
-
     check_count(len(files))
     start = time.perf_counter()
-    work, needs = await call.offload(Work.PLAN, begin)
+    work = await call.offload(Work.PLAN, prepare)
     record, steps, plan = work.least.record, work.least.preprocessing, work.least.plan
     call.model, call.digest = record.name, record.digest
+    needs = await call.offload(Work.IMAGES, partial(measure, files, steps))
     text = len(files) * row_size(work.width)
     call.reserve(text + COPIES * min(len(files), work.at_once) * math.prod(steps.shape))
     jobs = []
