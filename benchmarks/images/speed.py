@@ -47,11 +47,11 @@ def _race(
     best, racing = dict.fromkeys(runs, math.inf), list(runs)
     for turn in range(rounds):
         for name in racing:
-            count = len(images) if turn == 2 and name != US else 1
+            count = len(images) if turn == 3 and name != US else 1
             start = time.perf_counter()
             runs[name](images[:count])
             best[name] = min(best[name], (time.perf_counter() - start) / count)
-        if turn:  # the first was to warm up
+        if turn >= 2:  # the first was to warm up, and one more could be unlucky
             limits = {
                 name: _HOPELESS * _fastest(best, close, close[name].faithful) for name in best
             }
@@ -64,7 +64,7 @@ def speed(
     threads: int = 1,
     peers: Annotated[str, Option(help="Only those that match.")] = "",
     batch: Annotated[int, Option(help="The size that peers try besides 1.")] = 4,
-    rounds: Annotated[int, Option(help="Turns for each. With 0, it only prepares.")] = 8,
+    rounds: Annotated[int, Option(help="Turns for each. With 0, it only prepares.")] = 20,
     figures: Annotated[Path | None, Option("--json", help="Save every figure.")] = None,
 ) -> None:
     """Times ViT-base beside the peers, and tells which of them are faithful."""

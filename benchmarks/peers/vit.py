@@ -174,12 +174,12 @@ def _torch(setting: Setting, dtype: str) -> Classify:
 PEERS: dict[str, tuple[str, Callable[[Setting], Classify]]] = {
     **{
         f"ort-{form}": ("onnxruntime", partial(_ort, form=form))
-        for form in ("float32", "int8", "mixed", "int8-32", "int8-128")
+        for form in ("float32", "int8", "mixed", "int8-128")
     },
     "openvino-float32": ("openvino", _openvino),
     "openvino-bfloat16": ("openvino", partial(_openvino, floats="bf16")),
-    "openvino-int8-32": ("openvino", partial(_openvino, block=32)),
     "openvino-int8-128": ("openvino", partial(_openvino, block=128)),
+    "openvino-int8-256": ("openvino", partial(_openvino, block=256)),
     "openvino-int8-calibrated": ("nncf", partial(_openvino, static=True)),
     **{
         f"torch-{dtype}": ("transformers", partial(_torch, dtype=dtype))
