@@ -78,10 +78,13 @@ def text_peers() -> Rows:
 def images() -> Rows:
     runs = {name: load(f"images-{isa}-1") for isa, name in ISAS.items() if isa != "amx"}
     yield "Library", *(f"{name}: ms · worst cosine" for name in runs)
+
+    def cell(case: Case) -> str:
+        verdict = "" if case["faithful"] else ", not faithful"
+        return f"{case['ms']:.0f} · {1 - case['worst_loss']:.4f}{verdict}"
+
     for library in runs[ISAS["avx512_vnni"]]:
-        cases = (run[library] for run in runs.values())
-        mark = {True: "", False: ", not faithful"}
-        yield library, *(f"{c['ms']:.0f} · {1 - c['worst_loss']:.4f}{mark[c['faithful']]}" for c in cases)
+        yield library, *(cell(run[library]) if library in run else "" for run in runs.values())
 
     def ratio(run: dict[str, Case], faithful: bool) -> str:
         peers = (case for name, case in run.items() if name != "gemmserve")

@@ -111,6 +111,8 @@ class Core:
                     self.manager.prepare_everywhere(plan)
             elif kind == "models":
                 self.models.describe(name)
+                for plan in self.images.usual_plans(record):
+                    self.manager.prepare(plan)
             else:
                 self._preload_weights(record)
             records.append(record)

@@ -7,6 +7,7 @@ work's `preprocessing`, and runs the jobs. So a request keeps to one version of 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -122,6 +123,14 @@ class ImageModels:
         check_count(count := len(as_images(fields["images"])))
         _, model = self._find(fields.get("model", ""))
         return _with_pixels(fields, model, TensorInfo((count, *_shape(model)), UINT8))
+
+    def usual_plans(self, record: Record) -> list[Plan]:
+        """Those to prepare ahead: of one image, for each task that the model has."""
+        plans = []
+        for output in (SCORES, EMBEDDING) if image_card_of(record) else ():
+            with suppress(GemmserveError):
+                plans.append(self._least(record.name, output, "auto")[1].plan)
+        return plans
 
     def _least(
         self, reference: object, output: str, device: str

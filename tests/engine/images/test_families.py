@@ -19,7 +19,7 @@ from tests.image_models import CASES, LABELS, PHOTOS
 
 EXPECTED = dict(np.load(Path(__file__).with_name("expected.npz")))
 PIXELS = np.random.RandomState(0).randint(0, 256, (3, 32, 32, 3)).astype(np.uint8)
-DIGESTS = {}
+DIGESTS = {'resnet-float32': ('a1cfb7db1919e329', 'c1d8c276db6154f8'), 'vit-float32': ('5c55e36a9185d7dd', '2239135f853ad266'), 'vit-int8': ('a0ed4a9ba55835ca', '5c982b22545b0b4b')}
 
 
 @pytest.fixture(scope="module")
