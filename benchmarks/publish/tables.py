@@ -101,7 +101,11 @@ def image_fidelity() -> Rows:
     for title, case in load("images-fidelity").items():
         cells = ["", "", ""]
         if (error := case["score_error"]) is not None:
-            cells = [f"{error:.6f}", str(case["same_five"]), "{same_best} of {clear}".format_map(case)]
+            cells = [
+                f"{error:.6f}",
+                str(case["same_five"]),
+                "{same_best} of {clear}".format_map(case),
+            ]
         yield *title.split(", "), f"{1 - case['worst_loss']:.6f}", *cells
 
 

@@ -11,6 +11,7 @@ import onnx
 import pytest
 import typer
 from pydantic import TypeAdapter
+from typer.testing import CliRunner
 
 from gemmserve.engine.importers.onnx.operators import OPERATORS as ONNX_OPERATORS
 from gemmserve.service.cli import app as command_line
@@ -18,6 +19,7 @@ from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
 from tests.engine.api.test_lstm_converter import FEATURES, float_lstm, state_dict
 from tests.engine.importers.networks import Net
+from tests.image_models import LABELS, PHOTOS, onnx_classifier, resnet
 from tests.service.text_serving import copy_models
 from tests.serving import serving
 
@@ -49,8 +51,34 @@ def curl_commands(page, server):
         assert stated in subprocess.check_output(command, shell=True, text=True)
 
 
-def test_curl_snippets(local, tmp_path):
-    with serving(tmp_path) as served:
+def with_photos(client, folder):
+    """A tiny model stands in for the hub's."""
+    PHOTOS[0].save(folder / "cat.jpg")
+    PHOTOS[1].save(folder / "dog.png")
+    client.models.put("resnet", resnet(folder / "resnet"))
+
+
+def test_the_page_on_images(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code, names = "".join(snippets("docs/images.md", "python")), {}
+    with serving(tmp_path / "store") as served:
+        with_photos(served.client, tmp_path)
+        curl_commands("docs/images.md", served)
+        exec(code.replace("localhost:8000", served.url.removeprefix("http://")), names)
+        names["client"].close()
+        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+        Path("model.onnx").write_bytes(onnx_classifier(("n", 3, 224, 224)))
+        Path("classes.txt").write_text("\n".join(LABELS))
+        [push] = re.findall("gemmserve (push mine .*)", "".join(snippets("docs/images.md", "sh")))
+        assert CliRunner().invoke(command_line, f"{push} --url {served.url}").exit_code == 0
+        assert served.client.classify("mine", images="cat.jpg")[0][0].label in LABELS
+
+
+def test_curl_snippets(local, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "store") as served:
+        with_photos(served.client, tmp_path)
         copy_models(local, served.client, "embedder")
         for page in "README.md", "docs/deployment.md":
             curl_commands(page, served)
@@ -109,6 +137,7 @@ def test_no_page_has_snippets_that_nothing_runs():
         "\ncurl ": {"README.md", "api.md", "models.md", "deployment.md", "text.md"},
     }
     for mark, pages in runs.items():
+        pages.add("images.md")
         pages.add("tflite.md")  # which is run beside its importer's tests
         assert {page.name for page in PAGES if mark in page.read_text()} == pages
 

@@ -19,7 +19,11 @@ from tests.image_models import CASES, LABELS, PHOTOS
 
 EXPECTED = dict(np.load(Path(__file__).with_name("expected.npz")))
 PIXELS = np.random.RandomState(0).randint(0, 256, (3, 32, 32, 3)).astype(np.uint8)
-DIGESTS = {'resnet-float32': ('a1cfb7db1919e329', 'c1d8c276db6154f8'), 'vit-float32': ('5c55e36a9185d7dd', '2239135f853ad266'), 'vit-int8': ('a0ed4a9ba55835ca', '5c982b22545b0b4b')}
+DIGESTS = {
+    "resnet-float32": ("a1cfb7db1919e329", "c1d8c276db6154f8"),
+    "vit-float32": ("5c55e36a9185d7dd", "2239135f853ad266"),
+    "vit-int8": ("a0ed4a9ba55835ca", "5c982b22545b0b4b"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -96,12 +100,12 @@ def test_the_same_bytes_on_every_backend_and_in_any_batch(engine, each_engine, b
 
 
 @pytest.mark.parametrize("name", ["resnet-float32", "vit-int8"])
-def test_sizes_share_a_program_and_pixels_are_not_transposed(engine, bundles, name):
+def test_sizes_share_a_program_and_pixels_take_one_pass(engine, bundles, name):
     work = engine._core.images.infer({"model": name}, 1)
     plans = [engine._core.plans.resized(work.plan, count) for count in (5, 7)]
     assert plans[0].program is plans[1].program
-    first = [type(step).__name__ for step in plans[0].program.steps[:3]]
-    assert first == ["Dequantize", "Pointwise", "Conv"]
+    first = [type(step).__name__ for step in plans[0].program.steps[:2]]
+    assert first == ["Elementwise", "Conv"]
 
 
 def test_timm_models_of_a_thousand_classes_get_the_labels_of_imagenet(engine, tmp_path):

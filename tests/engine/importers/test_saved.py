@@ -58,7 +58,11 @@ def test_every_kind_of_field_and_constant_comes_back():
     back.sort()
     assert (back.inputs, back.outputs) == (graph.inputs, graph.outputs)
     for got, node in zip(back.nodes, graph.needed_for(["y"]), strict=True):
-        assert (got.operation, got.label, got.rounding) == (node.operation, node.label, node.rounding)
+        assert (got.operation, got.label, got.rounding) == (
+            node.operation,
+            node.label,
+            node.rounding,
+        )
     assert back.nodes[0].operation.low == -math.inf and back.nodes[0].inputs[1] == ""
     for name, expected in zip(back.nodes[-1].inputs[2:], CONSTANTS, strict=True):
         assert_array_equal(back.constants[name].load(), expected, strict=True)

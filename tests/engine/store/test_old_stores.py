@@ -21,7 +21,11 @@ DIGESTS = {
 }
 MODEL_DIGEST = "sha256:5f756f019034565d719c2fd5dc5495553be82ae20a96cfabfed7390d22b2e668"
 TEXT_DIGEST = "sha256:30dc65e5ebbee4ae6b6cecc719aa43c8cdd6a61ca8033d391e5e8b5535d3d5b2"
-IMAGE_MODELS = {'onnx': ('cf6fc2d7d4635626', '61985b9ebad08b85'), 'resnet': ('a16b68c38cc4fb02', '2cdc781321c41b21'), 'vit': ('a0ed4a9ba55835ca', '4995ffd5feea8f71')}
+IMAGE_MODELS = {
+    "onnx": ("cf6fc2d7d4635626", "61985b9ebad08b85"),
+    "resnet": ("a16b68c38cc4fb02", "2cdc781321c41b21"),
+    "vit": ("a0ed4a9ba55835ca", "4995ffd5feea8f71"),
+}
 TENSORS = {
     "floats": Tensor([[1.5, -2], [3, 4]]),
     "Channels.v1": Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1),

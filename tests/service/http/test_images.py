@@ -176,3 +176,14 @@ def test_the_pixels_of_a_request_are_limited(server, monkeypatch):
     assert server.client.embed("eye", images=FILES[:1]).shape == (1, 32)
     with pytest.raises(GemmserveError, match="pixels, over the limit"):
         server.client.embed("eye", images=FILES[:2])
+
+
+def test_a_preloaded_model_is_ready_for_its_first_photo(engine):
+    engine.models.put("early", engine.models.get("eye"))
+    engine._core.preload("early")
+    [device] = engine._core.manager.devices
+    before = len(device.pool)
+    assert (
+        engine.classify("early", images=FILES[0]) and engine.embed("early", images=FILES[0]).any()
+    )
+    assert len(device.pool) == before
