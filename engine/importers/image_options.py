@@ -36,7 +36,7 @@ def with_image_card(members: dict[str, Array], options: ImportOptions) -> dict[s
     graph = read_graph({key: held(array) for key, array in members.items()})
     card = image_card(members)
     name, layout = (card.input, card.layout) if card else _image_input(graph, options)
-    fields = card.model_dump() if card else {"input": name, "layout": layout}
+    fields: dict[str, Any] = card.model_dump() if card else {"input": name, "layout": layout}
     fields["preprocessing"] = _preprocessing(graph, name, layout, card, options)
     output = next(iter(graph.outputs))
     if options.labels is not None:
