@@ -170,7 +170,7 @@ def _open_file(data: bytes, field: str) -> Image:
 
 @contextmanager
 def _decoding(field: str) -> Iterator[None]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         yield
@@ -179,7 +179,7 @@ def _decoding(field: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow raises many kinds for a bad file
-        known = not isinstance(error, Image.UnidentifiedImageError)
+        known = not isinstance(error, UnidentifiedImageError)
         cause = f" ({shorten(str(error))})" * known
         complaint = f"is truncated or damaged{cause}; send the whole file"
         raise invalid(field, complaint, "unreadable") from None

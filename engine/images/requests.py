@@ -55,8 +55,9 @@ def is_one_image(images: object) -> bool:
     """An array of four axes is several."""
     if isinstance(images, np.ndarray):
         return images.ndim < 4
-    one = str | os.PathLike | bytes | bytearray | memoryview | io.IOBase | Mapping | set | frozenset
-    return isinstance(images, one) or not isinstance(images, Iterable)
+    unordered = Mapping, set, frozenset  # which are then refused
+    files = str, os.PathLike, bytes, bytearray, memoryview, io.IOBase
+    return isinstance(images, files + unordered) or not isinstance(images, Iterable)
 
 
 def as_images(images: Any) -> list[Any]:

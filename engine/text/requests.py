@@ -31,7 +31,7 @@ def as_list(texts: object, field: str = "texts") -> list[Any]:
     if isinstance(texts, str):
         return [texts]
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping | set | frozenset):
-        raise invalid(field, "must be a string or a list of strings")
+        raise invalid(field, "must be a string or a list of strings; a photo goes in images=")
     return list(texts)
 
 

@@ -187,3 +187,11 @@ def test_a_preloaded_model_is_ready_for_its_first_photo(engine):
         engine.classify("early", images=FILES[0]) and engine.embed("early", images=FILES[0]).any()
     )
     assert len(device.pool) == before
+
+
+def test_a_late_request_is_not_decoded_and_all_memory_comes_back(server, monkeypatch):
+    server.client.embed("eye", images=FILES)
+    monkeypatch.setattr(image_decoder, "read_pixels", lambda *_: 1 / 0)
+    late = {"Gemmserve-Deadline": "0"}
+    assert server.http.post("/models/eye/embed", content=FILES[0], headers=late).status_code == 504
+    assert "\ngemmserve_in_flight_bytes 0.0" in server.http.get("/metrics").text
