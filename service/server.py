@@ -76,6 +76,8 @@ def serve(settings: ServerSettings) -> None:
         if settings.grpc_port:  # to fail now, and with the reason, which grpcio does not give
             listen(settings, "grpc_port").close()
         server = new_server(app := create_app(settings), settings)
+        if len(app.pipeline.core.manager.devices) > 1:
+            memory.keep_freed()
         gc.freeze()  # what exists now stays, so collections need not walk it
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
         for stop in (signal.SIGINT, signal.SIGTERM):
@@ -134,7 +136,7 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 
 
 def _tune_process() -> None:
-    memory.share_one_arena()
+    memory.share_arenas()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     if sys.platform == "linux":

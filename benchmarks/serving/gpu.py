@@ -1,7 +1,7 @@
 """What a server sustains on a GPU, beside `Engine`: python -m benchmarks.serving.gpu
 
 The models have seeded weights. Clients run in other processes, send requests that were encoded
-beforehand, and wait for each answer. Every answer must have the CPU's bytes.
+beforehand, and wait for each answer. Each must hold the CPU's logits, or one of its vectors.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from gemmserve.service.client import calls
 from gemmserve.service.wire import media
 
 _RESNET, _BERT = "resnet50", "BERT-base"
-_PROCESSES, _WARMING = 8, 1.5  # of clients; seconds
+_PROCESSES, _WARMING = 8, 2.0  # of clients; seconds
 _PASSAGE_WORDS = 10, 110
 _COLUMNS = "Case | Clients | Servers | Items/s | Engine | Over it | Engine, 3 threads | Event loop"
 
@@ -83,7 +83,7 @@ def compute(engine: Engine, data: Array | list[str], device: str) -> Array:
 
 
 def encode(engine: Engine, data: Array | list[str], transport: str) -> Request:
-    if isinstance(data, list):  # only one is checked, to spare the CPU
+    if isinstance(data, list):  # only the shortest is checked, to spare the CPU
         body = orjson.dumps({"model": _BERT, "input": data, "encoding_format": "base64"})
         vector = compute(engine, [min(data, key=len)], "cpu").tobytes()
         return Request("/v1/embeddings", media.JSON, body, b64encode(vector))
@@ -156,7 +156,7 @@ def in_process(engine: Engine, case: Case, threads: int, seconds: float) -> floa
     case = case._replace(items=64) if case.items == 1 else case
     turns = cycle([partial(compute, engine, data, "opencl:0") for data in inputs_for(case)])
     next(turns)()
-    start = time.monotonic() + _WARMING / 3
+    start = time.monotonic() + _WARMING / 4
     return case.items * sustain([lambda: next(turns)()] * threads, start, seconds / 2)
 
 
@@ -219,6 +219,8 @@ def main() -> None:
             if case.model not in own:
                 own[case.model] = [in_process(engine, case, n, options.seconds) for n in (1, 3)]
             requests = [encode(engine, data, case.transport) for data in inputs_for(case)]
+            if case.items == 1:  # a first pass, in which servers compile for each size of batch
+                served(pool, servers, case, requests, 0.1)
             rate, busy = served(pool, servers, case, requests, options.seconds)
             alone, together = own[case.model]
             cells = f"{rate:,.0f} | {alone:,.0f} | {rate / alone:.2f}× | {together:,.0f}"

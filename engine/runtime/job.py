@@ -120,8 +120,16 @@ class Job:
 
 
 def _stacked(parts: list[Array], device: Device) -> Array:
-    whole = device.allocate(sum(part.nbytes for part in parts)).view(parts[0].dtype)
-    return np.concatenate(parts, out=whole.reshape(-1, *parts[0].shape[1:]))
+    whole, start = device.allocate(sum(part.nbytes for part in parts)), 0
+    for part in parts:
+        _copy(whole[start : (start := start + part.nbytes)], part)
+    return whole.view(parts[0].dtype).reshape(-1, *parts[0].shape[1:])
+
+
+def _copy(target: Array, source: Array) -> Array:
+    """NumPy would let go of the interpreter lock, and on a busy server wait long to get it back."""
+    target.data.cast("B")[:] = source.data.cast("B")
+    return target
 
 
 def _rows_per_turn(device: Device, plan: Plan) -> int:
@@ -137,5 +145,6 @@ def share_outputs(jobs: list[Job], outputs: list[Array]) -> None:
     start = 0
     for job in jobs:
         # Copies, so that nobody's result holds on to the rows of others.
-        job.outputs = [whole[start : start + job.plan.rows].copy() for whole in outputs]
+        parts = (whole[start : start + job.plan.rows] for whole in outputs)
+        job.outputs = [_copy(np.empty_like(part), part) for part in parts]
         start += job.plan.rows
