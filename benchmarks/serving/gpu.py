@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import socket
 import tempfile
 import time
 from base64 import b64encode
@@ -17,10 +18,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from http.client import HTTPConnection
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import grpc
 import numpy as np
@@ -28,6 +28,7 @@ import orjson
 
 from benchmarks.harness import seeded
 from benchmarks.harness.server import HOST, Server, free_port, server
+from benchmarks.serving.raw_http import http_request
 from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
 from gemmserve.service.client import calls
@@ -61,9 +62,7 @@ CASES = [
 
 
 class Request(NamedTuple):
-    path: str
-    content_type: str
-    body: bytes
+    data: bytes
     expected: bytes  # somewhere in the answer
 
 
@@ -86,19 +85,19 @@ def encode(engine: Engine, data: Array | list[str], transport: str) -> Request:
     if isinstance(data, list):  # only the shortest is checked, to spare the CPU
         body = orjson.dumps({"model": _BERT, "input": data, "encoding_format": "base64"})
         vector = compute(engine, [min(data, key=len)], "cpu").tobytes()
-        return Request("/v1/embeddings", media.JSON, body, b64encode(vector))
+        return Request(http_request("POST /v1/embeddings", body), b64encode(vector))
     logits = compute(engine, data, "cpu").tobytes()
     if transport == "HTTP":
         call = calls.run("infer", {"model": _RESNET, "inputs": {seeded.PIXELS: data}})
-        return Request(call.path, media.SAFETENSORS, b"".join(call.body), logits)
+        body = b"".join(call.body)
+        return Request(http_request(f"POST {call.path}", body, media.SAFETENSORS), logits)
     from tritonclient.grpc.service_pb2 import ModelInferRequest
 
     tensor = {"name": seeded.PIXELS, "datatype": "UINT8", "shape": data.shape}
     message = ModelInferRequest(
         model_name=_RESNET, inputs=[tensor], raw_input_contents=[data.tobytes()]
     )
-    method = "/inference.GRPCInferenceService/ModelInfer"
-    return Request(method, "", message.SerializeToString(), logits)
+    return Request(message.SerializeToString(), logits)
 
 
 def sustain(callers: Sequence[Call], start: float, seconds: float) -> float:
@@ -115,23 +114,28 @@ def sustain(callers: Sequence[Call], start: float, seconds: float) -> float:
         return sum(threads.map(count, callers)) / seconds
 
 
+def exchange(connection: socket.socket, reader: BinaryIO, request: bytes) -> bytes:
+    """The body of the answer. http.client would take as long as the server."""
+    connection.sendall(request)
+    head = dict(line.partition(b":")[::2] for line in iter(lambda: reader.readline().strip(), b""))
+    return reader.read(int(head[b"content-length"]))
+
+
 def connect(stack: ExitStack, transport: str, port: int, requests: Sequence[Request]) -> Call:
     """A client with a connection of its own."""
     if transport == "gRPC":
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         channel = stack.enter_context(grpc.insecure_channel(f"{HOST}:{port}", options))
-        method = channel.unary_unary(requests[0].path)
+        send = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
     else:
-        stack.callback((connection := HTTPConnection(HOST, port)).close)
+        connection = stack.enter_context(socket.create_connection((HOST, port)))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        send = partial(exchange, connection, stack.enter_context(connection.makefile("rb")))
     turns = cycle(requests)
 
     def ask() -> None:
-        path, content_type, body, expected = next(turns)
-        if transport == "gRPC":
-            answer = method(body)
-        else:
-            connection.request("POST", path, body, {"Content-Type": content_type})
-            answer = connection.getresponse().read()
+        data, expected = next(turns)
+        answer = send(data)
         if not (answer.endswith(expected) or expected in answer):
             raise RuntimeError(f"a wrong answer: {answer[:300]!r}")
 

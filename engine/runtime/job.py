@@ -16,6 +16,7 @@ from gemmserve.engine.runtime.device import Device
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import concatenate
 
 TURN = 0.1  # seconds: the most that a batch, or one slice of a long job, should take
 _SLICE_OVERHEAD = 0.05  # the share of a long job that slicing it may add
@@ -120,16 +121,15 @@ class Job:
 
 
 def _stacked(parts: list[Array], device: Device) -> Array:
-    whole, start = device.allocate(sum(part.nbytes for part in parts)), 0
-    for part in parts:
-        _copy(whole[start : (start := start + part.nbytes)], part)
+    concatenate(parts, whole := device.allocate(sum(part.nbytes for part in parts)))
     return whole.view(parts[0].dtype).reshape(-1, *parts[0].shape[1:])
 
 
-def _copy(target: Array, source: Array) -> Array:
+def _copy(array: Array) -> Array:
     """NumPy would let go of the interpreter lock, and on a busy server wait long to get it back."""
-    target.data.cast("B")[:] = source.data.cast("B")
-    return target
+    copy = np.empty_like(array)
+    copy.data.cast("B")[:] = array.data.cast("B")
+    return copy
 
 
 def _rows_per_turn(device: Device, plan: Plan) -> int:
@@ -145,6 +145,5 @@ def share_outputs(jobs: list[Job], outputs: list[Array]) -> None:
     start = 0
     for job in jobs:
         # Copies, so that nobody's result holds on to the rows of others.
-        parts = (whole[start : start + job.plan.rows] for whole in outputs)
-        job.outputs = [_copy(np.empty_like(part), part) for part in parts]
+        job.outputs = [_copy(whole[start : start + job.plan.rows]) for whole in outputs]
         start += job.plan.rows

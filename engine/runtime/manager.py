@@ -114,7 +114,9 @@ class DeviceManager:
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
-        if self._waits_for_start(job):
+        plan, cpu = job.plan, self.queues[0].device
+        is_long = cpu.up and cpu.forecast(plan).seconds(plan.fill) >= _LONGEST_IN_PLACE
+        if is_long or self._waits_for_start(job):
             return False
         queue = self._assign(job, HANDOVER)
         device = queue.device

@@ -3,6 +3,7 @@
 from gemmserve.kernels.cpu._native import (
     Signature,
     available_isas,
+    concatenate,
     default_float_mode,
     floats_as_json,
     free_recycled,
@@ -15,6 +16,7 @@ __all__ = [
     "CpuExecutable",
     "Signature",
     "available_isas",
+    "concatenate",
     "default_float_mode",
     "default_threads",
     "floats_as_json",

@@ -26,7 +26,7 @@ class Jobs:
             await asyncio.sleep(0)
             if job in self._brief:
                 self._run_brief()
-        elif job.device != "cpu":  # or its thread would start on the first of this turn alone
+        elif len(self._manager.queues) > 1:  # or a GPU would start on the first of this turn alone
             await asyncio.sleep(0)
         if not job.done:
             await self._queue(call, job)

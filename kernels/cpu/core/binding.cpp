@@ -261,6 +261,19 @@ struct FloatModeScope {
   std::optional<DefaultFloatMode> mode;
 };
 
+void concatenate(nb::list parts, nb::handle target) {
+  const nb::tuple kept(parts);
+  std::vector<std::pair<uintptr_t, size_t>> sources(kept.size());
+  size_t room, total = 0;
+  auto* to = reinterpret_cast<char*>(address_of(target, &room));
+  for (size_t i = 0; i < kept.size(); total += sources[i++].second) {
+    sources[i].first = address_of(kept[i], &sources[i].second);
+  }
+  if (total != room) throw std::invalid_argument("the parts do not fill the target");
+  const nb::gil_scoped_release released;
+  for (auto [from, size] : sources) to = std::copy_n(reinterpret_cast<const char*>(from), size, to);
+}
+
 nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes commands, bool watched) {
   const char* data = commands.c_str();
   const size_t size = commands.size();
@@ -273,10 +286,10 @@ nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes command
   return nb::make_tuple(status, reinterpret_cast<uintptr_t>(event));
 }
 
-int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_limit,
-             double limit) {
+int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_from,
+             double spin_until, double limit) {
   const nb::gil_scoped_release released;
-  return driver.wait(reinterpret_cast<void*>(event), waited, spin_limit, limit);
+  return driver.wait(reinterpret_cast<void*>(event), waited, spin_from, spin_until, limit);
 }
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -312,6 +325,7 @@ NB_MODULE(_native, module) {
   module.def("floats_as_json", floats_as_json, nb::arg("array"),
              nb::arg("isa") = available_isas().front().name);
   module.def("free_recycled", free_recycled);
+  module.def("concatenate", &concatenate);
   module.def("address_of", [](nb::handle array) { return address_of(array); });
 
   nb::class_<FloatModeScope>(module, "default_float_mode")
