@@ -53,8 +53,9 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         inputs = {name: TensorInfo(array.shape, array.dtype) for name, array in case.feed.items()}
         # Prepared for its inputs, as the peers are. The smallest models take only microseconds.
         function = engine.configure("infer", model="model", inputs=inputs)
-        calls = {"ours": partial(function.run, inputs=case.feed), case.peer: case.run_peer}
-        seconds = time_interleaved({**calls, **case.others}, options.rounds, threads=1)
+        run = partial(function.run, inputs=case.feed)
+        calls = {"ours": run, case.peer: case.run_peer, **case.others}
+        seconds = time_interleaved(calls, options.rounds, threads=1)
         ours, theirs, *rest = (1000 * each for each in seconds.values())
         others = dict(zip(case.others, rest, strict=True))
         print(

@@ -104,7 +104,7 @@ def _same_in_floats(add: FixedAdd) -> QuantizedSum | None:
     reals = np.clip(a * a_ratio + b * b_ratio + offset(a_ratio, b_ratio), low, high)
     hard = np.argpartition(-abs(reals - wanted), 64)[:64]
     nudges = np.array(list(product(_NUDGES, repeat=3)), FLOAT32).T[:, :, None]
-    ratios = f32([a_ratio, b_ratio])[:, None, None]
+    ratios = np.array([a_ratio, b_ratio], FLOAT32)[:, None, None]
     ra, rb = ratios + nudges[:2] * np.spacing(ratios)
     centre = offset(ra, rb).astype(FLOAT32)
     k = centre + nudges[2] * np.spacing(np.maximum(abs(centre), 32))

@@ -7,6 +7,7 @@ say all there is to say, and the host works those out.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class FixedDense(Operation):
             raise malformed("its scales are out of proportion: a multiplier must be under 2^30")
         node.budget.spend(reals.size * _BYTES_PER_SCALE)
         raw = TensorInfo(weights.shape, weights.dtype, zero_point=self.weight_zero_point)
-        fields = {
+        fields: dict[str, Any] = {
             "a": x.arranged(builder).value,
             "b": weights.described(raw).arranged(builder).value,
             "bias": node.operand(3).value if node.has(3) else None,
@@ -107,4 +108,4 @@ def _edges(reals: Array) -> Array:
         edges = np.floor(np.minimum(ties / factor, _LARGEST))
     edges += (edges + 1) * factor < ties
     edges -= edges * factor >= ties
-    return np.minimum(edges, _LARGEST).astype(INT32)
+    return np.asarray(np.minimum(edges, _LARGEST), INT32)

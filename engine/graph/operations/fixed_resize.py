@@ -54,7 +54,7 @@ class FixedResize(Operation):
         return (length - 1, count - 1) if self.align_corners and count > 1 else (length, count)
 
     def _places(self, length: int, count: int) -> Array:
-        old, new = np.float32(self._spans(length, count))
+        old, new = np.array(self._spans(length, count), FLOAT32)
         return np.asarray((np.arange(count, dtype=FLOAT32) + 0.5 * self.half_pixel) * (old / new))
 
     def _nearest(self, length: int, count: int) -> Array:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gemmserve.engine.compile.terms import Op, Operand, Term, apply, equal, where
+from gemmserve.engine.compile.terms import Operand, Term, apply, equal, where
+from gemmserve.kernels.tensor_steps import Op
 
 
 def mul32(a: Operand, b: Operand) -> Term:

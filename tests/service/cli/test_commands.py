@@ -15,6 +15,7 @@ from gemmserve.service.cli import bench
 from gemmserve.service.cli.push import push
 from gemmserve.service.settings import read_settings
 from tests.engine.importers.networks import float_model
+from tests.engine.importers.tflite.test_files import classifier
 from tests.serving import server_process
 
 
@@ -55,6 +56,13 @@ def test_push_a_model(run, server):
     assert "--precision" in run(
         "push", "pushed", "net.ONNX", "--url", server.url, "--quantize", "int8"
     )
+
+
+def test_push_a_tflite_file(run, server, tmp_path):
+    (tmp_path / "net.TFLITE").write_bytes(data := classifier().save())
+    run("push", "pushed-lite", tmp_path / "net.TFLITE", "--url", server.url)
+    assert server.client.models.get("pushed-lite") == data
+    assert "scale 0.5, zero point -128" in run("models", "pushed-lite", "--url", server.url)
 
 
 def test_devices(run, server):

@@ -67,9 +67,9 @@ def test_every_tensor_has_litert_s_bytes(engine, name):
 @pytest.mark.parametrize("device", [name for name in BACKENDS if "opencl" in name][:1])
 @pytest.mark.parametrize("name", SMALL + STREAMS + LARGE if SCALE > 1 else STREAMS[:1])
 def test_they_have_them_on_opencl(device, name):
-    """Building the kernels takes a while, so the others wait for GEMMSERVE_TEST_SCALE."""
+    """The other models wait for GEMMSERVE_TEST_SCALE, since their kernels must be built."""
     with engine_with(BorrowedDevice(BACKENDS[device]())) as engine:
-        check(engine, name, runs=3, every_tensor=False)
+        check(engine, name, runs=3)
 
 
 def test_floats_agree_in_a_batch(engine):
