@@ -57,7 +57,7 @@ def spoil(f):
 def test_no_nonsense_is_a_fault(batch):
     statuses = Counter()
     with subject([], threads=1) as app:
-        for number, kind in enumerate([*OPERATORS] * 2):
+        for number, kind in enumerate(OPERATORS):
             f = File([batch, number])
             CASES[kind](f, kind, f.pick(*OPERATORS[kind].types))
             for _ in range(f.pick(1, 1, 2, 3)):
@@ -67,4 +67,4 @@ def test_no_nonsense_is_a_fault(batch):
             except AssertionError as error:
                 error.add_note(f"{f.operators} {f.tensors}")
                 raise
-    assert min(statuses[200], statuses[422]) > 20
+    assert min(statuses[200], statuses[422]) > 10

@@ -62,7 +62,7 @@ def test_push_a_tflite_file(run, server, tmp_path):
     (tmp_path / "net.TFLITE").write_bytes(data := classifier().save())
     run("push", "pushed-lite", tmp_path / "net.TFLITE", "--url", server.url)
     assert server.client.models.get("pushed-lite") == data
-    assert "scale 0.5, zero point -128" in run("models", "pushed-lite", "--url", server.url)
+    assert "scale 0.5, zero point -128" in run("describe", "pushed-lite", "--url", server.url)
 
 
 def test_devices(run, server):
