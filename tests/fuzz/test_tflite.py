@@ -18,7 +18,7 @@ _TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int64", "boo
 
 def spoil(f):
     place = f.rng.integers(len(f.operators))
-    (kind, inputs, outputs, intermediates, options), tensor = f.operators[place], f.pick(*f.tensors)
+    (_, inputs, outputs, intermediates, options), tensor = f.operators[place], f.pick(*f.tensors)
     match f.rng.integers(9):
         case 0 if inputs:
             inputs[f.rng.integers(len(inputs))] = f.rng.integers(-1, len(f.tensors))

@@ -43,6 +43,9 @@ log = logging.getLogger("gemmserve")
 class ModelTensor(BaseModel):
     dtype: str
     shape: list[int] = Field(description="An axis of any length is -1.")
+    scale: float | None = Field(None, description="If a .tflite file states one.")
+    zero_point: int = 0
+    optional: bool = Field(False, description="A state, which starts at zero if it is left out.")
 
 
 class StoredModel(BaseModel):

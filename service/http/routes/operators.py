@@ -9,6 +9,7 @@ from fastapi import APIRouter
 
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops import OPERATORS
+from gemmserve.engine.ops.parts.output import StagedOperator
 from gemmserve.service.http.exchange import Exchange
 from gemmserve.service.http.routes import schemas
 from gemmserve.service.pipeline.pipeline import Pipeline
@@ -53,7 +54,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
 
 
 def _add_operator(router: APIRouter, routes: TensorRoutes, runnable: Runnable) -> None:
-    name = runnable.operator.name
+    name, rescales = runnable.operator.name, issubclass(runnable.operator, StagedOperator)
     post = partial(
         router.post,
         tags=["operators"],
@@ -71,7 +72,12 @@ def _add_operator(router: APIRouter, routes: TensorRoutes, runnable: Runnable) -
     async def run(exchange: Exchange) -> Reply:
         return await routes.run(exchange, runnable)
 
-    @post(f"/{name}/validate", operation_id=f"validate_{name}", summary=f"Validate {name}")
+    @post(
+        f"/{name}/validate",
+        operation_id=f"validate_{name}",
+        summary=f"Validate {name}",
+        response_model=schemas.Validated if rescales else schemas.Results,
+    )
     async def validate(exchange: Exchange) -> Reply:
         """Runs nothing. Answers with the results minus their `data`, which the request may omit."""
         return await routes.validate(exchange, runnable)

@@ -46,6 +46,15 @@ class TensorObject(BaseModel, extra="forbid"):
     axis: int | None = Field(None, description="What a list of scales or zero points lies along.")
 
 
+class Validated(BaseModel):
+    """The results without their data, and the multipliers of any fixed-point rescaling."""
+
+    output: TensorObject
+    indices: TensorObject | None = None
+    multiplier: int | list[int] | None = None
+    shift: int | list[int] | None = Field(None, description="To the right.")
+
+
 class StoredName(BaseModel):
     name: str
 
