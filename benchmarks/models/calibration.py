@@ -1,7 +1,7 @@
 """How near to float32 our quantizer leaves ResNet-50, beside ONNX Runtime's on the same images.
 
-It fails unless ours is at least as near as each of their calibrations, and keeps the top class of
-every whole photo for which float32 leads by 0.2. Float32 is transformers' export, in ONNX Runtime.
+It fails unless ours is at least as near as each of their calibrations, by every figure. Float32 is
+transformers' own export, in ONNX Runtime.
 """
 
 from __future__ import annotations
@@ -83,13 +83,13 @@ def measure(logits: Array, exact: Array) -> dict[str, Any]:
 
 
 def shortfalls(ours: dict[str, Any], theirs: dict[str, dict[str, Any]]) -> list[str]:
-    found = [
-        f"{name} has a lower {figure}"
+    signs = {"error": 1, "divergence": 1, "same_top": -1, "same_clear_top": -1}
+    return [
+        f"{name} is better in {figure}"
         for name, figures in theirs.items()
-        for figure in ("error", "divergence")
-        if figures[figure] < ours[figure]
+        for figure, sign in signs.items()
+        if sign * np.ravel(figures[figure])[0] < sign * np.ravel(ours[figure])[0]
     ]
-    return found + ["a photo's clear top class has changed"] * bool(ours["whole_photos_changed"])
 
 
 def _softmax(logits: Array) -> Array:
@@ -97,12 +97,24 @@ def _softmax(logits: Array) -> Array:
     return np.asarray(powers / powers.sum(axis=1, keepdims=True))
 
 
-def _their_logits(path: Path, images: Array) -> Array:
-    image, rows = images[:1].copy(), []
-    run = onnx_runtime(path.read_bytes(), image, threads=1, precise=True)
-    for image[0] in images:
-        rows.append(run())
-    return np.concatenate(rows)
+def _their_logits(model: Path, images: Array) -> Array:
+    def save(path: Path) -> None:
+        image, rows = images[:1].copy(), []
+        run = onnx_runtime(model.read_bytes(), image, threads=1, precise=True)
+        for image[0] in images:
+            rows.append(run())
+        np.save(path, np.concatenate(rows))
+
+    return np.asarray(np.load(kept(model.with_suffix(".npy"), save)))
+
+
+def _measure_ours(
+    engine: Engine, name: str, images: list[Image.Image], exact: Array
+) -> dict[str, Any]:
+    logits = [engine.infer(name, images=[image])["logits"].data for image in images]
+    alike = cosines(*(engine.embed(one, images=images[:_WHOLE]) for one in (name, "float32")))
+    embeddings = {"mean_cosine": float(alike.mean()), "worst_cosine": float(alike.min())}
+    return measure(np.concatenate(logits), exact) | embeddings
 
 
 def main() -> None:
@@ -113,32 +125,31 @@ def main() -> None:
     shown = list(crops(_SHOWN + _SHOWN_GREY, 5, seed=0))
     every = _SHOWN + _SHOWN_GREY + _UNSEEN
     judged = [*photos(every), *crops(_UNSEEN, 4, seed=3), *crops(every, 2, seed=4)]
+    floats = kept(_FOLDER / "float32.onnx", export)
     with Engine(devices="cpu") as engine:
-        engine.models.put("ours", MODEL, calibrate=shown)
-        info = engine.models.describe("ours")
-        card = info.image
+        engine.models.put("float32", MODEL)
+        card = engine.models.describe("float32").image
         assert card
         shown_inputs, inputs = (
             as_input(np.stack([read_pixels(image, card.preprocessing) for image in images]), card)
             for images in (shown, judged)
         )
-        rows = [engine.infer("ours", {INPUT: one[None]})["logits"].data for one in inputs]
-        engine.models.put("float32", MODEL)
-        vectors = (engine.embed(name, images=judged[:_WHOLE]) for name in ("ours", "float32"))
-        alike = cosines(*vectors)
-    embeddings = {"mean_cosine": float(alike.mean()), "worst_cosine": float(alike.min())}
-    print(info.calibration, info.digest, sep="\n")
+        exact = _their_logits(floats, inputs)
+        engine.models.put("int8", MODEL, calibrate=shown)
+        info = engine.models.describe("int8")
+        assert info.calibration
+        print(info.digest, info.calibration, sep="\n")
+        worst = [name for name, _ in info.calibration.worst_layers]
+        engine.models.put("mixed", MODEL, calibrate=shown, keep_float=worst)
+        ours, mixed = (_measure_ours(engine, name, judged, exact) for name in ("int8", "mixed"))
 
-    floats = kept(_FOLDER / "float32.onnx", export)
-    exact = np.load(
-        kept(_FOLDER / "float32.npy", lambda path: np.save(path, _their_logits(floats, inputs)))
-    )
-    ours, theirs = measure(np.concatenate(rows), exact) | embeddings, {}
+    theirs = {}
     for name, how in ort_quantizer.CALIBRATIONS.items():
         write = partial(ort_quantizer.quantize, floats, name=INPUT, images=shown_inputs, how=how)
         logits = _their_logits(kept(_FOLDER / f"{name}.onnx", write), inputs)
         theirs[f"ONNX Runtime, {name}"] = measure(logits, exact)
-    cases = [{"case": name, **figures} for name, figures in ({"gemmserve": ours} | theirs).items()]
+    rows = {"gemmserve": ours, "gemmserve, its five worst layers in float32": mixed} | theirs
+    cases = [{"case": name, **figures} for name, figures in rows.items()]
     print(*cases, sep="\n")
     if options.json:
         setup = {"model": MODEL, "shown": len(shown), "digest": info.digest}

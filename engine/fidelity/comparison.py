@@ -23,6 +23,7 @@ from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array, Shape
 
 _TENSORS_AT_ONCE = 64
+_OF_A_TENSOR = ("too_large", "unsupported")  # codes of errors that fewer tensors may not meet
 
 
 class ModelSide:
@@ -129,7 +130,7 @@ def _add(
         results = ours.tensors(index, [row.name for row in rows])
     except GemmserveError as error:
         blames_request = error.field not in (None, "inputs", "outputs", "model")
-        of_a_tensor = isinstance(error, IncomparableError) or error.code == "too_large"
+        of_a_tensor = isinstance(error, IncomparableError) or error.code in _OF_A_TENSOR
         if blames_request or not of_a_tensor:
             raise
         if len(rows) == 1:

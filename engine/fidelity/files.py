@@ -67,7 +67,7 @@ def _unpacked(path: Path, folder: Path) -> dict[str, Loader]:
 
 def _npy(path: Path, label: object) -> Array:
     with _reading(label):
-        array: Array = open_memmap(path, "r")  # type: ignore[no-untyped-call]
+        array: Array = open_memmap(path, "r")
         if array.dtype.kind not in "biuf":
             raise ValueError(f"it holds {array.dtype}; save numbers")
     return np.asarray(array)

@@ -61,7 +61,7 @@ class SampleReader:
             for index, item in enumerate(source):
                 yield from self.read(item, f"item {index}")  # type: ignore[arg-type]
         elif self._is_picture(source):
-            yield self._image(source, label)
+            yield self._image(source, label)  # type: ignore[arg-type]
         else:
             raise GemmserveError(f"{label} must be a folder, a file, an array or an image")
 

@@ -54,7 +54,7 @@ def quantize(
         layers = _chosen_layers(graph, keep_float)
         shown, held_out = (_preprocessed(part, graph, card, backend) for part in split(samples))
         log.info("Calibrating on %d inputs…", len(shown))
-        judged = [*graph.outputs, *filter(None, [card and card.embedding])]
+        judged = [*graph.outputs, *([card.embedding] if card and card.embedding else [])]
         factors = _balance(graph, place(graph, layers), judged, shown, backend)
         even = balanced(graph, find_layers(graph), factors)
         placement = place(even, _chosen_layers(even, keep_float))

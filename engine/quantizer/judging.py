@@ -65,9 +65,9 @@ def worst_layers(
     A run of layers does at least about the harm of its worst. So only the worst runs are halved,
     which spares a deep network a trial of each layer.
     """
-    runs, found = [(-_LARGEST_ERROR, 0, len(layers))], []
     if len(layers) == 1:
         return [(layers[0], error_of(layers))]
+    runs, found = [(-_LARGEST_ERROR, 0, len(layers))], list[tuple[str, float]]()
     while runs and len(found) < _WORST_LAYERS:
         negated, start, end = heapq.heappop(runs)
         if end - start == 1:

@@ -39,7 +39,7 @@ def place(graph: Graph, layers: Mapping[str, Layer]) -> Placement:
         if _takes_bytes(node, operands[node]) and offered.issuperset(operands[node]):
             able.add(node)
             offered.update(node.outputs)
-    nodes = []
+    nodes: list[Node] = []
     for node in reversed(graph.nodes):
         if node in able and (node.output in layers or not wanted.isdisjoint(node.outputs)):
             nodes.insert(0, node)

@@ -17,6 +17,7 @@ from gemmserve.engine.fidelity.samples import SampleReader
 from gemmserve.engine.graph.graph import DYNAMIC, held
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.formats import import_model
+from gemmserve.engine.quantizer.runner import LIMITS
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.service.cli.progress import announce
 from gemmserve.service.client.blocking import Client
@@ -24,6 +25,8 @@ from gemmserve.service.settings import read_settings
 
 if TYPE_CHECKING:
     from gemmserve.engine.api.engine import Engine
+
+_WIDEST = 72  # of a column; a .tflite file's names can have hundreds of characters
 
 
 def compare(
@@ -55,7 +58,8 @@ def compare(
         raise GemmserveError("--tolerance must be a number such as 1e-4")
     with ExitStack() as stack:
         saved = _saved_tensors(reference, stack)
-        host = stack.enter_context(Client(url, timeout=600) if url else _engine(store))
+        host: Client | Engine = Client(url, timeout=600) if url else _engine(store)
+        stack.callback(host.close)
         announce("Comparing")
         infos = [host.models.describe(name) for name in [model, reference][: 1 if saved else 2]]
         apart = all(info.batched or _has_fixed_batch(info) for info in infos)
@@ -107,7 +111,7 @@ def _side(
         raise GemmserveError(f"{info.name} takes texts; compare is for tensors and images")
     pinned = f"{info.name}@{info.digest}"
     members = bundles.unpack(host.models.get(pinned))  # only the graph knows its tensors' names
-    model = import_model({key: held(array) for key, array in members.items()}, EngineSettings())
+    model = import_model({key: held(array) for key, array in members.items()}, LIMITS)
     samples = list(SampleReader(model.graph, info.image, stack, rows_apart).read(inputs))
     return ModelSide(
         model, samples, lambda feed, names: host.infer(pinned, feed, outputs=names, device=device)
@@ -124,7 +128,7 @@ def _print_table(rows: list[Row]) -> None:
         notes = [*[f"with {shorten(row.partner)}"] * (row.partner != row.name), *row.notes]
         figures = _share(found.unequal / found.count), f"{found.largest:.3g}", _share(found.error)
         lines.append((row.name, shape, *figures, ", ".join(notes)))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*lines, strict=True)]
     for name, *cells, note in lines:
         padded = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=False))
         print("  ".join([name.ljust(widths[0]), *padded, note]).rstrip())

@@ -103,6 +103,7 @@ def push(
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
         if path.is_file() and path.suffix.lower() not in (".onnx", ".tflite", ".lite"):
             for flag in ImportOptions.of(options).given(options):
+                flag = flag.replace("_", "-")
                 raise GemmserveError(f"--{flag} is for a model or a hub id, and not for weights")
             call = calls.put_file("weights", name, [_map(path)], **given)
         elif (path.exists() or hub_id_of(source)) and any(

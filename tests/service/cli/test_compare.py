@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 from gemmserve.service.cli import main
 from tests.engine.importers.networks import Net, float_model, images, quantized_model
+from tests.engine.quantizer.test_inputs import TFLITE
 from tests.image_models import CASES, photo
 from tests.serving import serving
 
@@ -167,3 +168,13 @@ def test_from_photos_to_a_comparison(compare, server, monkeypatch, capsys, tmp_p
     assert status == 1 and "on 10 inputs" in text
     assert rows.keys() == compare("original", "original", inputs="photos/0.jpg")[1].keys()
     assert 0 < float(rows["logits"][3].rstrip("%")) < 5
+
+
+@pytest.mark.skipif(not TFLITE.exists(), reason="the shared models are not here")
+def test_real_numbers_are_quantized_for_a_file_with_an_8_bit_input(compare, client):
+    client.models.put("lite", TFLITE)
+    client.models.put("lite8", TFLITE.with_stem("pretrainedResnet_quant"))
+    np.save("x.npy", np.float32([photo(seed, (32, 32)) for seed in range(2)]))
+    status, rows, _ = compare("lite8", "lite", "--tolerance", 0.5)
+    others = list(rows.values())[1:]
+    assert status == 0 and len(others) > 10 and all("dequantized" in row[-1] for row in others)
