@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -33,6 +33,12 @@ def errors(engine, floats, x=UNSEEN, shown=SHOWN, **options):
     return {name: Difference().add(ours[name].data, exact[name].data).error for name in names}
 
 
+@cache
+def calibrated(engine, name):
+    engine.models.put("int8", float_model(name), calibrate=SHOWN[:5], min_fidelity=0)
+    return engine.models.get("int8")
+
+
 def steps(engine, name="int8"):
     return Counter(step.step for step in engine.models.describe(name).steps)
 
@@ -50,7 +56,7 @@ def test_every_tensor_keeps_its_name_and_nearly_its_values(engine, name):
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "squeezenet"])
 def test_it_takes_the_steps_of_onnx_runtimes_file_but_leaves_the_results_whole(engine, name):
-    engine.models.put("int8", float_model(name), calibrate=SHOWN)
+    engine.models.put("int8", calibrated(engine, name))
     engine.models.put("theirs", quantized_model(name, "QDQ"))
     assert steps(engine) + Counter(["Dequantize"]) == steps(engine, "theirs")
 
@@ -79,8 +85,8 @@ def test_no_levels_are_spent_on_what_an_activation_flattens(engine, gate):
 
 
 def test_the_model_gives_the_same_bytes_everywhere(engine, each_engine):
-    engine.models.put("int8", float_model("resnet"), calibrate=SHOWN[:5], min_fidelity=0)
-    each_engine.models.put("int8", engine.models.get("int8"))
+    for one in engine, each_engine:
+        one.models.put("int8", calibrated(engine, "resnet"))
     ours, theirs = (one.infer("int8", {"x": UNSEEN})["y"].data for one in (engine, each_engine))
     assert_array_equal(ours, theirs)
 
