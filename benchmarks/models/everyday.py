@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -53,7 +53,7 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         inputs = {name: TensorInfo(array.shape, array.dtype) for name, array in case.feed.items()}
         # Prepared for its inputs, as the peers are. The smallest models take only microseconds.
         function = engine.configure("infer", model="model", inputs=inputs)
-        run = partial(function.run, inputs=case.feed)
+        run: Callable[[], object] = partial(function.run, inputs=case.feed)
         calls = {"ours": run, case.peer: case.run_peer, **case.others}
         seconds = time_interleaved(calls, options.rounds, threads=1)
         ours, theirs, *rest = (1000 * each for each in seconds.values())

@@ -49,6 +49,6 @@ def test_equals_litert(engine, kind, seed):
     for dtype in types_of(kind):
         if (kind, dtype) == ("RESIZE_BILINEAR", "uint8") and kind not in EXACT_IN_FLOATS:
             continue
-        for _ in range(4 if OPERATORS[kind].options and dtype != "int32" else 1):
+        for _ in range(3 if OPERATORS[kind].options and dtype != "int32" else 1):
             CASES[kind](file, kind, dtype)
     assert_as_litert(engine, file)

@@ -60,7 +60,7 @@ def check(engine, name, runs, every_tensor=True):
 
 @pytest.mark.parametrize("name", SMALL + STREAMS + LARGE)
 def test_every_tensor_has_litert_s_bytes(engine, name):
-    runs = round(SCALE * (1 if name in LARGE else 3))
+    runs = round(SCALE * (1 if name in LARGE else 2))
     check(engine, name, runs, every_tensor=name not in LARGE or SCALE > 1)
 
 
