@@ -249,14 +249,20 @@ class BucketStorage:
             if existed and condition:
                 existed = self._remove_if(name, condition)
             elif existed:
+                # First, so that a name remains for as long as any of its files. A delete with a
+                # condition cannot do this, since it may yet be refused.
+                self._clear_history(name)
                 with suppress(FileNotFoundError):
                     self._reader.delete(self._key(name))
         if existed:
             with commit:
                 pass
+        self._clear_history(name)  # which an upload may have added to meanwhile
+        return existed
+
+    def _clear_history(self, name: str) -> None:
         if self.history:
             self.history.clear(name)
-        return existed
 
     def _keep_earlier(self, name: str, digest: str) -> list[str]:
         return self.history.before_replacing(name, digest) if self.history else []

@@ -200,16 +200,16 @@ class FolderStorage:
         path = self._root / file_name(name)
         self._folder.check()
         with store_errors(), self._folder.locked():
-            if existed := path.exists():
-                if condition:
-                    condition.check(name, _identify(path)[1])
-                with commit:
-                    path.unlink()
-                sync_folder(self._root)
-            if self.history:
+            if (existed := path.exists()) and condition:
+                condition.check(name, _identify(path)[1])
+            if self.history:  # first, so that a name remains for as long as any of its files
                 self.history.clear(name)
                 with suppress(OSError):
                     (self._folder.root / history_folder(name)).rmdir()
+            if existed:
+                with commit:
+                    path.unlink()
+                sync_folder(self._root)
         return existed
 
 

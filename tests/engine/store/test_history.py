@@ -107,6 +107,14 @@ def test_another_replica_runs_returns_to_and_loses_them(request, start, shared):
     assert code_of(ours.models.delete, "m") == factor(ours, f"m@{two}") == "not_found"
 
 
+def test_a_refused_delete_keeps_the_history(request, start, shared):
+    one, two = put(engine := start(shared.location), 1, 2)
+    assert code_of(engine.models.delete, "m", if_match=one) == "precondition_failed"
+    assert factors(engine) == [2, 1]
+    engine.models.delete("m", if_match=two)
+    assert copies(request, shared.location) == []
+
+
 def test_no_history_is_kept_if_none_is_wanted(request, start, shared):
     put(start(shared.location), 1, 2)
     put(engine := start(shared.location, history=0), 3)
@@ -140,9 +148,9 @@ def test_a_writer_may_die_at_any_step(request, start, shared, monkeypatch, step,
     assert factors(engine) == [5, 4, 3] and len(copies(request, shared.location)) == 2
     if step == "drop":
         engine = dying(lambda: engine.models.delete("m"))
-        assert code_of(engine.models.history, "m") == "not_found"
-        put(engine, 6)
-        assert factors(engine) == [6] and copies(request, shared.location) == []
+        assert engine.models.list() == ["m"]  # so that its owner sees what is left to do
+        engine.models.delete("m")
+        assert copies(request, shared.location) == []
 
 
 def test_guarded_writers_at_once_lose_no_version(start, shared):
