@@ -122,4 +122,6 @@ class Calls:
 
 
 def _metadata(context: Context, name: str) -> bytes:
-    return b", ".join(value.encode() for key, value in context.invocation_metadata() if key == name)
+    return ", ".join(
+        [value for key, value in context.invocation_metadata() if key == name]
+    ).encode()

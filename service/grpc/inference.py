@@ -168,18 +168,18 @@ class InferenceService:
 
     async def _answer_streamed(self, call: Call, context: Context, data: bytes) -> bytes:
         """An error is an answer too, and the stream goes on."""
-        message = None
+        known = {}
         try:
             self._calls.admit(context, RUN)  # its key may have been withdrawn
             call.reserve(len(data))
             message, raw, size = await self._parse(call, data)
+            known = {"id": message.id, "model_name": message.model_name}
             self._pipeline.admit()
             pieces = await self._infer(call, message, raw, size)
         except (Exception, asyncio.CancelledError) as failure:
             error = self._calls.end(call, context, _STREAM, failure)
             if isinstance(failure, asyncio.CancelledError):
                 raise
-            known = {"id": message.id, "model_name": message.model_name} if message else {}
             pieces = [serialize("ModelInferResponse", **known)]
             return tensors.streamed(pieces, str(error), gemmserve_code=error.code)
         self._calls.end(call, context, _STREAM)

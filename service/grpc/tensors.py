@@ -6,9 +6,9 @@ request before it is parsed, and are joined to an answer after it has been seria
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,13 +24,28 @@ REQUEST = "ModelInferRequest"
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE, _ID = 7, 6, 2, 3  # the numbers of these fields
 _MOST_FIELDS = 4 * MAX_TENSORS
-_WORTH_CUTTING = 1 << 16  # bytes
+_WORTH_CUTTING, _LONGEST_KNOWN = 1 << 16, 2048  # bytes
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
     **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
+
+
+class _Input(NamedTuple):
+    field: str
+    dtype: DType
+    shape: Shape
+    typed: Any  # its data, unless that is among the raw contents
+
+
+class _Head(NamedTuple):
+    """All of a request but its id and its raw contents. Requests share it, and never change it."""
+
+    parameters: protocol.Parameters
+    outputs: dict[str, protocol.Parameters]
+    inputs: dict[str, _Input]
 
 
 def cut_raw_contents(data: bytes) -> tuple[list[Bytes], list[Bytes]]:
@@ -64,22 +79,25 @@ def parse_request(pieces: Sequence[Bytes]) -> Any:
 
 
 def read_request(message: Any, raw: Sequence[Bytes]) -> protocol.Request:
-    """`raw` is what was cut out of the message."""
-    request = protocol.Request(message.id, _parameters(message))
-    if outputs := message.outputs:
-        check_count("outputs", len(outputs))
-        for output in outputs:
-            request.add_output(output.name, _parameters(output))
-    check_count("inputs", len(inputs := message.inputs))
-    contents = iter(raw or message.raw_input_contents)
-    for tensor in inputs:
-        request.check_input(name := tensor.name, _parameters(tensor))
-        request.inputs[name] = _read_input(tensor, contents, f"inputs.{name}")
+    """`raw` is what was cut out of the message. It loses its id and its raw contents."""
+    identifier, raw = message.id, raw or message.raw_input_contents[:]
+    message.ClearField("id")
+    message.ClearField("raw_input_contents")
+    rest = message.SerializeToString() if len(raw) == len(message.inputs) else b""  # none is typed
+    head = _known_head(rest) if rest and len(rest) <= _LONGEST_KNOWN else _read_head(message)
+    inputs, contents = {}, iter(raw)
+    for name, (field, dtype, shape, typed) in head.inputs.items():
+        if typed is not None:
+            inputs[name] = typed
+        elif (data := next(contents, None)) is not None:
+            inputs[name] = protocol.from_raw(data, dtype, shape, field)
+        else:
+            complaint = "has no data; give it contents, or an entry in raw_input_contents"
+            raise invalid(field, complaint, "missing_field")
     if next(contents, None) is not None:
-        raise invalid(
-            "raw_input_contents", "has more entries than there are inputs without contents"
-        )
-    return request
+        complaint = "has more entries than there are inputs without contents"
+        raise invalid("raw_input_contents", complaint)
+    return protocol.Request(identifier, head.parameters, inputs, head.outputs)
 
 
 def answer(request: protocol.Request, model: str, outputs: Mapping[str, Array]) -> list[Bytes]:
@@ -103,14 +121,26 @@ def streamed(pieces: Sequence[Bytes], error: str = "", **parameters: str) -> byt
     return b"".join([serialize("ModelStreamInferResponse", error_message=error), *response])
 
 
-def _read_input(tensor: Any, raw: Iterator[Bytes], field: str) -> Any:
-    dtype, shape = protocol.read_type(tensor.datatype, tensor.shape[:], field)
-    if tensor.HasField("contents") and tensor.contents.ListFields():
-        return _read_contents(tensor.contents, dtype, shape, f"{field}.contents")
-    if (data := next(raw, None)) is None:
-        complaint = "has no data; give it contents, or an entry in raw_input_contents"
-        raise invalid(field, complaint, "missing_field")
-    return protocol.from_raw(data, dtype, shape, field)
+@lru_cache(maxsize=256)
+def _known_head(data: bytes) -> _Head:
+    return _read_head(parse(REQUEST, data))
+
+
+def _read_head(message: Any) -> _Head:
+    request = protocol.Request()
+    if message.outputs:
+        check_count("outputs", len(message.outputs))
+    for output in message.outputs:
+        request.add_output(output.name, _parameters(output))
+    check_count("inputs", len(message.inputs))
+    for tensor in message.inputs:
+        request.check_input(tensor.name, _parameters(tensor))
+        field, typed = f"inputs.{tensor.name}", None
+        dtype, shape = protocol.read_type(tensor.datatype, tensor.shape[:], field)
+        if tensor.contents.ListFields():
+            typed = _read_contents(tensor.contents, dtype, shape, f"{field}.contents")
+        request.inputs[tensor.name] = _Input(field, dtype, shape, typed)
+    return _Head(_parameters(message), request.outputs, request.inputs)
 
 
 def _read_contents(contents: Any, dtype: DType, shape: Shape, field: str) -> Any:

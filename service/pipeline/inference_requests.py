@@ -157,7 +157,10 @@ def _labels(model: ModelInfo, output: str) -> Sequence[str]:
 
 def _outline(options: dict[str, Any], names: list[str], arrays: list[Any]) -> Hashable:
     """All that decides a request's plan. None if its data needs converting in any case."""
-    if not all(type(array) is np.ndarray and array.flags.aligned for array in arrays):
-        return None
-    text = repr((options, names))
-    return len(text) <= _LONGEST_KNOWN and (text, *[(one.dtype, one.shape) for one in arrays])
+    types = []
+    for array in arrays:
+        if type(array) is not np.ndarray or not array.flags.aligned:
+            return None
+        types.append((array.dtype, array.shape))
+    text = repr((*options.values(), names))
+    return (text, *types) if len(text) <= _LONGEST_KNOWN else None

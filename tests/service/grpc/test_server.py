@@ -152,30 +152,28 @@ def test_the_requests_of_a_stream_share_a_batch(tmp_path):
         assert first.result().raw_output_contents == ANSWER and len(script.runs) == 2
 
 
-def test_requests_that_are_read_together_go_on_together_but_not_with_a_slow_one(monkeypatch):
-    longest = "gemmserve.service.grpc.receiver._LONGEST_GATHERING"
-
+def test_requests_that_have_arrived_go_on_together_and_wait_for_no_other():
     async def scenario():
-        receiver, order = Receiver(ServerSettings()), []
+        receiver, order, rest_is_sent = Receiver(ServerSettings()), [], asyncio.Event()
 
         async def receive(name, turns):
             async def read():
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 if name == "slow":
-                    await asyncio.wait(others)
+                    await rest_is_sent.wait()
                 order.append(f"{name} read")
                 return b""
 
             await receiver.receive(SimpleNamespace(reserve=int), SimpleNamespace(read=read))
             order.append(name)
 
-        monkeypatch.setattr(longest, 30)
-        await asyncio.gather(receive("a", 1), receive("b", 8))
-        assert order[:2] == ["a read", "b read"]
-        monkeypatch.setattr(longest, 0.001)
-        others = [asyncio.create_task(receive("c", 1))]
-        await asyncio.wait_for(receive("slow", 0), 30)
+        slow, *others = map(asyncio.create_task, map(receive, ("slow", "a", "b"), (0, 1, 4)))
+        for _ in range(20):  # turns, with no time to sleep in
+            await asyncio.sleep(0)
+        assert order == ["a read", "b read", "a", "b"]
+        rest_is_sent.set()
+        await asyncio.gather(slow, *others)
 
     asyncio.run(scenario())
 
