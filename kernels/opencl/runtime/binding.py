@@ -116,18 +116,26 @@ class Binding:
         return Sizing(parts, self._tuning.piece_work)
 
     def _enqueue_in_pieces(self) -> Iterator[cl.Event]:
-        unwatched, limit, waiting = math.inf, self._tuning.piece_work, b""
+        unwatched, limit = math.inf, self._tuning.piece_work
+        waiting: list[bytes] = []
+
+        def start() -> cl.Event:
+            event = commands.start(self._queue, b"".join(waiting))
+            waiting.clear()
+            return event
+
         for call, (launch, _, rest) in self.sizing.parts:
             if (work := launch.tasks * launch.work) > limit:
                 size = launch.tasks_per_piece(self._tuning)
                 for first in range(0, launch.tasks, size):
-                    rest = commands.covering(launch, first, min(first + size, launch.tasks))
-                    yield commands.start(self._queue, waiting + call.handle + rest)
-                    unwatched, waiting = 0.0, b""
+                    end = min(first + size, launch.tasks)
+                    waiting += call.handle, commands.covering(launch, first, end)
+                    yield start()
+                unwatched = 0.0
             else:
-                waiting += call.handle + rest
+                waiting += call.handle, rest
                 if (unwatched := unwatched + work) > limit:
-                    yield commands.start(self._queue, waiting)
-                    unwatched, waiting = 0.0, b""
+                    yield start()
+                    unwatched = 0.0
         if waiting:
-            yield commands.start(self._queue, waiting)
+            yield start()

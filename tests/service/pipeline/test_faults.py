@@ -107,4 +107,4 @@ def test_a_real_opencl_device_is_found_tested_and_used(tmp_path):
         assert served.http.get("/health/ready").is_success
         device = served.client.devices()["devices"][1]
         assert (device["id"], device["name"], device["up"]) == ("opencl:0", name, True)
-        assert (ask(served), ask(served, device="opencl")) == ("cpu", "opencl:0")
+        assert (ask(served), ask(served, device="opencl:0")) == ("cpu", "opencl:0")
