@@ -64,7 +64,7 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         )
         if options.profile:
             show_shares(engine, function._plan, case, by_shape=options.profile == "shapes")
-    return {"model": case.name, "ms": ours, "peer": case.peer, "peer_ms": theirs, "others": others}
+    return {"case": case.name, "ms": ours, "peer": case.peer, "peer_ms": theirs, "others": others}
 
 
 def show_shares(engine: Engine, plan: Plan, case: Case, by_shape: bool) -> None:

@@ -152,6 +152,16 @@ def models() -> Rows:
             yield title, str(threads), *map(_model_speed, cases), _saturating(cases[0])
 
 
+def everyday() -> Rows:
+    cases = load("everyday")
+    for case in cases.values():
+        case["ratio"] = case["peer_ms"] / case["ms"]
+    yield "Model", "ms", "Peer, ms", "Ratio"
+    for title, case in cases.items():
+        yield f"`{title}`", f"{case['ms']:.3g}", f"{case['peer_ms']:.3g}", _ratio(case)
+    yield "Geometric mean", "", "", _mean(cases)
+
+
 def threads() -> Rows:
     yield "Case", "Threads", *ISAS.values()
     for title in load("avx2-large-2"):
@@ -210,6 +220,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         threads,
         float32,
         models,
+        everyday,
         quantizer,
         operators,
         wire,
