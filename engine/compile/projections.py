@@ -64,9 +64,8 @@ def _joined(products: list[Gemm], output: Buffer) -> Gemm:
 
     weights, axis = [_constant(one.weights) for one in products], 1 if first.transposed else 2
     shape = tuple(sum(widths) if at == axis else n for at, n in enumerate(first.weights.shape))
-    bias = by_column(
-        [one.bias and _constant(one.bias).load() for one in stages], FLOAT32.type(-0.0)
-    )
+    biases = [_constant(one.bias).load() if one.bias else None for one in stages]
+    bias = by_column(biases, FLOAT32.type(-0.0))
     return replace(
         first,
         weights=Constant(

@@ -27,6 +27,7 @@ def repeats_along(steps: Sequence[Step], buffer: Buffer, axis: int) -> bool:
         return True
     writers = {step.output.memory: step for step in steps}
     axes = [_Axis(buffer, math.prod(buffer.shape[axis + 1 :]))]
+    sources: list[_Axis] | None
     for buffer, inner in axes:
         if isinstance(buffer, Constant):
             values = buffer.load().reshape(-1, length, inner)

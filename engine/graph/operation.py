@@ -116,7 +116,7 @@ class Tensors:
     varying: set[str]  # they depend on an input's data
     # What each shape that depends on the batch would be, if the batch had one more row.
     grown: dict[str, Array]
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # see NodeContext.shared
+    shared: dict[type, dict[Hashable, Any]] = field(default_factory=dict)  # NodeContext.shared
 
 
 @dataclass
@@ -210,9 +210,10 @@ class NodeContext:
 
     def shared(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What the first node that needs it makes, for all others of its kind with this key."""
-        if (key := (type(self.operation), key)) not in self.tensors.shared:
-            self.tensors.shared[key] = make()
-        made: Made = self.tensors.shared[key]
+        shared = self.tensors.shared.setdefault(type(self.operation), {})
+        if key not in shared:
+            shared[key] = make()
+        made: Made = shared[key]
         return made
 
     def view(self, name: str) -> View:

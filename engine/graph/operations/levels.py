@@ -19,7 +19,7 @@ from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.tensors.dtypes import EDGE_TYPES
 from gemmserve.kernels.backend import NOT_FINITE
-from gemmserve.kernels.buffers import FLOAT32, INT32, UINT8, Buffer, DType
+from gemmserve.kernels.buffers import FLOAT32, UINT8, Buffer, DType
 from gemmserve.kernels.stage import type_range
 
 
@@ -115,7 +115,7 @@ class UnpackWeights(Operation):
         if view.dtype not in types or buffer.size != self.columns * -(-count // packed):
             raise malformed(f"its input {index + 1} has the wrong type or length")
         if packed > 1:
-            shifts = Term.of(np.arange(0, 8, self.bits, INT32))
+            shifts = Term.of(np.arange(0, 8, self.bits))
             fields = Term.of(buffer.reshape(-1, 1)) >> shifts & 2**self.bits - 1
             buffer = builder.compute(fields, UINT8)
         return builder.cut(buffer.reshape(self.columns, -1), 1, range(count))

@@ -89,6 +89,7 @@ class IntegerConv(Conv):
         # With the zero point in the padding too, it adds the same to every pixel's sums.
         pixels = window.as_image(builder, image).buffer
         sliding = window.sliding(image, window.plane(weights))
+        assert sliding.pads != "same"
         for axis in (1, 2):
             pads = (sliding.pads[axis - 1], sliding.pads[axis + 1])
             shapes = ((*pixels.shape[:axis], n, *pixels.shape[axis + 1 :]) for n in pads)

@@ -75,8 +75,9 @@ def _attention(finder: Finder) -> None:
     def or_cast(pattern: Pattern) -> Pattern:
         return [Of(Convert(FLOAT32), pattern), pattern]
 
-    q, k = ([Of(Multiply, name, f"{name}'s factor"), name] for name in "qk")
-    product = Of(MatMul, q, k)
+    product = Of(
+        MatMul, [Of(Multiply, "q", "q's factor"), "q"], [Of(Multiply, "k", "k's factor"), "k"]
+    )
     scores: Pattern = [Of(Multiply, product, "factor"), Of(Divide, product, "divisor"), product]
     softmax = Of(Softmax, or_cast([Of(Add, scores, "mask"), scores]), name="softmax")
     guarded = Of(Select, Of(Formula("is_nan"), "softmax"), 0.0, softmax, name="guarded")
