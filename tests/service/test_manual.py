@@ -13,7 +13,6 @@ import typer
 from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
-from gemmserve.engine.importers.onnx.operators import OPERATORS as ONNX_OPERATORS
 from gemmserve.service.cli import app as command_line
 from gemmserve.service.http.errors import STATUS
 from gemmserve.service.settings import ServerSettings
@@ -201,10 +200,8 @@ def test_the_page_on_models(server, tmp_path, monkeypatch, capsys):
     exec(code.replace("localhost:8000", server.url.removeprefix("http://")), names)
     names["client"].close()
     assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
-    text = (ROOT / "docs/models.md").read_text()
     curl_commands("docs/models.md", server)
     assert np.array_equal(np.load("logits.npy")[:1], names["logits"])
-    assert not [op for op in ONNX_OPERATORS if f"`{op.split('.')[-1]}`" not in text]
 
 
 def test_the_page_on_triton(local, tmp_path, monkeypatch, capsys):

@@ -91,8 +91,9 @@ def test_they_agree_with_onnx_runtime_in_any_batch(engine, name, form):
     assert_array_equal(engine.infer("model", {"x": X[1:]})["y"].data, ours[1:])
 
 
-@pytest.mark.parametrize("name", TWINS)
-@pytest.mark.parametrize("form", FORMS[:2])
+@pytest.mark.parametrize(
+    ("name", "form"), [*zip(TWINS, ["QDQ", "QOperator", "float32", "QDQ"], strict=True)]
+)
 def test_bytes_are_the_same_everywhere(each_engine, name, form):
     model = twin(name, form)
     assert_array_equal(run(each_engine, model, X), on_the_cpu(model), strict=True)
