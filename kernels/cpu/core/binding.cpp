@@ -286,10 +286,10 @@ nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes command
   return nb::make_tuple(status, reinterpret_cast<uintptr_t>(event));
 }
 
-int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_from,
-             double spin_until, double limit) {
+int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_limit,
+             double limit) {
   const nb::gil_scoped_release released;
-  return driver.wait(reinterpret_cast<void*>(event), waited, spin_from, spin_until, limit);
+  return driver.wait(reinterpret_cast<void*>(event), waited, spin_limit, limit);
 }
 
 void translate(const std::exception_ptr& exception, void*) {

@@ -46,9 +46,8 @@ class OpenClDriver {
   }
 
   // Polls until an event has ended, or until it has been `waited` for until `limit`, in seconds.
-  // It sleeps between polls, but for the stretch in which it spins.
   // Returns 0 if it is complete, less for an error, and more if it has not ended.
-  int wait(void* event, double waited, double spin_from, double spin_until, double limit) const {
+  int wait(void* event, double waited, double spin_limit, double limit) const {
     using Seconds = std::chrono::duration<double>;
     const auto start = std::chrono::steady_clock::now() - Seconds(waited);
     while (true) {
@@ -57,7 +56,7 @@ class OpenClDriver {
         return status;
       waited = Seconds(std::chrono::steady_clock::now() - start).count();
       if (state <= 0 || waited > limit) return state;
-      if (spin_from <= waited && waited < spin_until) {
+      if (waited < spin_limit) {
         std::this_thread::yield();
       } else {
         std::this_thread::sleep_for(Seconds(std::min(waited / 32, 0.01)));  // about 3% late

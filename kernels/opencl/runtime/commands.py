@@ -59,9 +59,9 @@ def start(queue: cl.CommandQueue, commands: bytes) -> cl.Event:
     return cl.Event.from_int_ptr(event, retain=False)
 
 
-def has_ended(event: cl.Event, waited: float, spinning: tuple[float, float], limit: float) -> bool:
-    """Goes on waiting until `limit` seconds have been waited, and spins for that stretch."""
-    status = _driver.wait(event.int_ptr, waited, *spinning, limit)
+def has_ended(event: cl.Event, waited: float, spin_limit: float, limit: float) -> bool:
+    """Goes on waiting until `limit` seconds have been waited, and spins until `spin_limit`."""
+    status = _driver.wait(event.int_ptr, waited, spin_limit, limit)
     _check(min(status, 0))
     return status == 0
 

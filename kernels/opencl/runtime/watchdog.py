@@ -10,7 +10,7 @@ from gemmserve.kernels.backend import DeviceFaultError
 from gemmserve.kernels.opencl.runtime import commands
 
 GRACE_SECONDS = 30.0  # for other processes that share the device
-# Spinning answers soonest, so it does that for this long before and after a run is due.
+# Spinning answers soonest, so only longer waits are slept through.
 _SPIN_SECONDS = 1e-3
 _TIMES_AS_LONG = 20
 _SECONDS_AT_ONCE = 0.05  # between them, Python can act on Ctrl-C
@@ -31,14 +31,14 @@ class Watchdog:
         """For the end of a flushed run, which took `usual` seconds last time if there was one."""
         self._allowances.append(seconds := at_most if usual is None else _TIMES_AS_LONG * usual)
         try:
-            self._poll(event, usual or _SPIN_SECONDS)
+            self._poll(event, self._spins and (usual is None or usual < _SPIN_SECONDS))
         finally:
             self._allowances.remove(seconds)
 
-    def _poll(self, event: cl.Event, due: float) -> None:
+    def _poll(self, event: cl.Event, spins: bool) -> None:
         start, waited, limit = time.perf_counter(), 0.0, 0.0
-        spinning = (due - _SPIN_SECONDS, due + _SPIN_SECONDS) if self._spins else (0.0, 0.0)
-        while not commands.has_ended(event, waited, spinning, waited + _SECONDS_AT_ONCE):
+        spin_limit = 2 * _SPIN_SECONDS * spins
+        while not commands.has_ended(event, waited, spin_limit, waited + _SECONDS_AT_ONCE):
             waited = time.perf_counter() - start
             if waited > (limit := max(limit, GRACE_SECONDS + sum(self._allowances))):
                 raise HangError(f"a kernel has not ended after {waited:.0f} s")
