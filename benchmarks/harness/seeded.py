@@ -91,7 +91,7 @@ class _QuantizedNetwork:
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(operator, inputs, [f"x{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
+        return str(self.nodes[-1].output[0])
 
     def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1) -> str:
         weights = self._rng.integers(-127, 128, (filters, channels, size, size), np.int8)

@@ -80,7 +80,8 @@ class Binding:
 
     def resize(self, live: Live) -> None:
         key = tuple(live.counts.values())
-        self.sizing = self._sizings[key] = self._sizings.pop(key, None) or self._size(live)
+        self.sizing = self._sizings.pop(key) if key in self._sizings else self._size(live)
+        self._sizings[key] = self.sizing
         if len(self._sizings) > _SIZES_KEPT:
             del self._sizings[next(iter(self._sizings))]
 

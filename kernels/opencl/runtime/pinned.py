@@ -19,7 +19,7 @@ _HEAP_BYTES, _PAGE = 128 << 20, 4096
 def pin(queue: cl.CommandQueue, nbytes: int) -> Array:
     buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
     access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-    return cl.enqueue_map_buffer(queue, buffer, access, 0, (nbytes,), UINT8)[0]
+    return cast(Array, cl.enqueue_map_buffer(queue, buffer, access, 0, (nbytes,), UINT8)[0])
 
 
 class PinnedHeap:

@@ -159,3 +159,16 @@ def test_a_replaced_model_finishes_what_it_began_and_is_let_go(own, device, expe
     assert own.embed("m", MANY[:1]).tobytes() != expected(MANY[:1])
     own.models.delete("m")
     assert device.pool.nbytes == 0 and not own._core.texts._models
+
+
+def test_no_run_has_more_texts_than_its_program(own, device, expected, monkeypatch):
+    for module in "text_plans", "text_job":
+        monkeypatch.setattr(f"gemmserve.engine.runtime.{module}.MOST_TEXTS_IN_A_RUN", 8)
+    requests = [sentences([1] * count) for count in (5, 5, 20)]
+    device.script.gate.clear()
+    works = [submit(own, texts) for texts in [["first"], *requests]]
+    device.script.gate.set()
+    found = [result(work) for work in works[1:]]
+    assert {program.outputs[0].shape[0] for program in device.script.compiled} == {8}
+    monkeypatch.undo()
+    assert found == [expected(texts) for texts in requests]
