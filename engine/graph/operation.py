@@ -116,7 +116,7 @@ class Tensors:
     varying: set[str]  # they depend on an input's data
     # What each shape that depends on the batch would be, if the batch had one more row.
     grown: dict[str, Array]
-    shared: dict[type, dict[Hashable, Any]] = field(default_factory=dict)  # NodeContext.shared
+    shared: dict[object, Any] = field(default_factory=dict)  # see NodeContext.shared
 
 
 @dataclass
