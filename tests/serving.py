@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from gemmserve import Client, Engine
 from gemmserve.engine.api.core import Core
@@ -76,11 +77,13 @@ def _connected(url, **more):
 
 
 @contextmanager
-def serving(store, devices=None, **settings):
-    """A server on a thread of this process."""
+def serving(store, devices=None, plain=False, **settings):
+    """A server on a thread of this process. A `plain` one offers only ASGI, as Ray does."""
     settings = ServerSettings(**{"port": 0, "store": store, "devices": "cpu", **settings})
     core = Core(settings, devices)
     server = new_server(app := create_app(settings, core), settings)
+    if plain:
+        server.config.http_protocol_class = AutoHTTPProtocol
     with listen(settings) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -42,31 +40,25 @@ def gemm(
     if not (is_8_bit(left.dtype) and is_8_bit(right.dtype)):
         left, right = _as_floats(a, left), _as_floats(b, right)
     kinds = {"cpu": "cpu", "auto": "auto"}.get(device.lower(), "cpu,opencl")
-    with _naming_flags(), Engine(devices=kinds) as engine:
-        result = engine.gemm(
-            left,
-            right,
-            c=addend,
-            alpha=alpha,
-            beta=beta,
-            transpose_a=transpose_a,
-            transpose_b=transpose_b,
-            device=device,
-        )
+    try:
+        with Engine(devices=kinds) as engine:
+            result = engine.gemm(
+                left,
+                right,
+                c=addend,
+                alpha=alpha,
+                beta=beta,
+                transpose_a=transpose_a,
+                transpose_b=transpose_b,
+                device=device,
+            )
+    except GemmserveError as error:
+        raise GemmserveError(str(error).replace("transpose_", "--transpose-")) from None
     if output is None:
         print(result.data)
         return
     with output.open("wb") as file:
         np.save(file, result.data)
-
-
-@contextmanager
-def _naming_flags() -> Iterator[None]:
-    try:
-        yield
-    except GemmserveError as error:
-        message = str(error).replace("transpose_", "--transpose-")
-        raise GemmserveError(message, error.code, error.field) from None
 
 
 def _load(path: Path) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
+from inspect import isgeneratorfunction
 from typing import Any, Concatenate, Self, cast
 
 import httpcore2
@@ -29,13 +31,16 @@ _MAX_CONNECTIONS = 128  # further calls wait, so that a large `gather` cannot ov
 _REFUSAL_WAIT = 1.0  # seconds within which a server refuses a request by its head
 
 
-def _in_steps(
-    make: Callable[Arguments, Calls[Result]],
+def _method(
+    make: Callable[Arguments, RemoteCall[Result] | Calls[Result]],
 ) -> Callable[Concatenate[AsyncClient | _AsyncRemote, Arguments], Coroutine[Any, Any, Result]]:
     async def method(
         self: AsyncClient | _AsyncRemote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        return await self._session.send_all(make(*args, **kwargs))
+        # An upload may read a file or convert tensors. A generator does nothing yet.
+        work = partial(make, *args, **kwargs)
+        made = work() if isgeneratorfunction(make) else await asyncio.to_thread(work)
+        return await self._session.send_all(calls.in_steps(made))
 
     calls.document(method, make)
     return method
@@ -59,13 +64,10 @@ class AsyncClient(AsyncOperatorMethods):
         self.weights = AsyncWeights(self._session)
         self.models = AsyncModels(self._session)
 
-    embed = _in_steps(text_calls.embed)
-    rerank = _in_steps(text_calls.rerank)
-    classify = _in_steps(text_calls.classify)
-
-    async def devices(self) -> dict[str, Any]:
-        """What `GET /devices` answers."""
-        return await self._session.send(calls.devices())
+    embed = _method(text_calls.embed)
+    rerank = _method(text_calls.rerank)
+    classify = _method(text_calls.classify)
+    devices = _method(calls.devices)
 
     async def close(self) -> None:
         await self._session.close()
@@ -170,19 +172,6 @@ class _AsyncRemote:
         self._session = session
 
 
-def _method(
-    make: Callable[Arguments, RemoteCall[Result]],
-) -> Callable[Concatenate[_AsyncRemote, Arguments], Coroutine[Any, Any, Result]]:
-    async def method(
-        self: _AsyncRemote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Result:
-        # On a thread, since an upload may read a file or convert tensors.
-        return await self._session.send(await asyncio.to_thread(make, *args, **kwargs))
-
-    calls.document(method, make)
-    return method
-
-
 class AsyncWeights(_AsyncRemote):
     put = _method(calls.put_weights)
     append = _method(calls.append_weights)
@@ -198,5 +187,5 @@ class AsyncModels(_AsyncRemote):
     describe = _method(calls.describe_model)
     list = _method(calls.list_models)
     history = _method(calls.history_of_model)
-    rollback = _in_steps(calls.rollback_model)
+    rollback = _method(calls.rollback_model)
     delete = _method(calls.delete_model)

@@ -26,13 +26,13 @@ from gemmserve.service.client.endpoint import (
 from gemmserve.service.client.retries import BROKEN, Attempts
 
 
-def _in_steps(
-    make: Callable[Arguments, Calls[Result]],
+def _method(
+    make: Callable[Arguments, RemoteCall[Result] | Calls[Result]],
 ) -> Callable[Concatenate[Client | _Remote, Arguments], Result]:
     def method(
         self: Client | _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        return self._session.send_all(make(*args, **kwargs))
+        return self._session.send_all(calls.in_steps(make(*args, **kwargs)))
 
     calls.document(method, make)
     return method
@@ -58,13 +58,10 @@ class Client(OperatorMethods):
         self.weights = RemoteWeights(self._session)
         self.models = RemoteModels(self._session)
 
-    embed = _in_steps(text_calls.embed)
-    rerank = _in_steps(text_calls.rerank)
-    classify = _in_steps(text_calls.classify)
-
-    def devices(self) -> dict[str, Any]:
-        """What `GET /devices` answers."""
-        return self._session.send(calls.devices())
+    embed = _method(text_calls.embed)
+    rerank = _method(text_calls.rerank)
+    classify = _method(text_calls.classify)
+    devices = _method(calls.devices)
 
     def close(self) -> None:
         self._session.close()
@@ -145,16 +142,6 @@ class _Remote:
         self._session = session
 
 
-def _method(
-    make: Callable[Arguments, RemoteCall[Result]],
-) -> Callable[Concatenate[_Remote, Arguments], Result]:
-    def method(self: _Remote, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._session.send(make(*args, **kwargs))
-
-    calls.document(method, make)
-    return method
-
-
 class RemoteWeights(_Remote):
     """The server's stored weights, with the methods of `Engine.weights`."""
 
@@ -174,5 +161,5 @@ class RemoteModels(_Remote):
     describe = _method(calls.describe_model)
     list = _method(calls.list_models)
     history = _method(calls.history_of_model)
-    rollback = _in_steps(calls.rollback_model)
+    rollback = _method(calls.rollback_model)
     delete = _method(calls.delete_model)

@@ -57,6 +57,11 @@ class RemoteCall(NamedTuple, Generic[Result]):
 Calls = Generator[RemoteCall[Any], Any, Result]
 
 
+def in_steps(made: RemoteCall[Result] | Calls[Result]) -> Calls[Result]:
+    result: Result = (yield made) if isinstance(made, RemoteCall) else (yield from made)
+    return result
+
+
 def document(method: Any, make: Callable[..., object]) -> None:
     """Gives a client's method the name, parameters and docstring of what makes its call."""
     signature = inspect.signature(make)
@@ -70,6 +75,7 @@ def document(method: Any, make: Callable[..., object]) -> None:
 
 
 def devices() -> RemoteCall[dict[str, Any]]:
+    """What `GET /devices` answers."""
     return RemoteCall("GET", "/devices", orjson.loads)
 
 

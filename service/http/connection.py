@@ -3,6 +3,9 @@
 uvicorn takes this class by its `http` option, and its own protocol is used only as any of asyncio's
 is. That gets one whole head at a time. A body goes round it, straight into the buffer of its
 request, since by way of ASGI it would be copied four more times.
+
+What a request leaves of its body is thrown away here, even after the connection's last answer. To
+close a socket with unread input resets it, and the client may lose that answer.
 """
 
 from __future__ import annotations
@@ -28,8 +31,8 @@ from gemmserve.service.settings import ServerSettings
 CONNECTION = "gemmserve.connection"  # its key in a scope's state
 
 _READ_AHEAD = 1 << 18  # bytes that are read before a request asks for them
-_FIRST_READ = 1 << 12
-_LINGER = 2.0  # seconds for a client to read the connection's last words
+_FIRST_READ = 1 << 12  # which is all that a connection holds while it waits among the arrivals
+_LONGEST_PAUSE = 5.0  # seconds, in a body that is being thrown away
 
 
 def connections(settings: ServerSettings) -> Callable[..., Connection]:
@@ -38,21 +41,31 @@ def connections(settings: ServerSettings) -> Callable[..., Connection]:
 
 
 class _Outlet:
-    """The transport as uvicorn sees it, which can send a head and a small body as one packet."""
+    """The transport as uvicorn sees it."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.holds_next = False
+    def __init__(self, transport: asyncio.Transport, framing: Framing) -> None:
+        self.holds_next = False  # so that a head and a small body leave as one packet
+        self.is_closed = False
         self._held = b""
         self._transport = transport
+        self._framing = framing
 
     def write(self, data: bytes) -> None:
         if self.holds_next:
             self._held, self.holds_next = data, False
-        elif self._held:
-            self._transport.write(self._held + data)
-            self._held = b""
         else:
-            self._transport.write(data)
+            self._transport.write(self._held + data if self._held else data)
+            self._held = b""
+
+    def close(self) -> None:
+        """While a body is still coming, only our own half is closed."""
+        self.is_closed = True
+        if self._transport.is_closing():
+            return
+        if not self._framing.has_body:
+            self._transport.close()
+        elif self._transport.can_write_eof():
+            self._transport.write_eof()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -68,7 +81,7 @@ class Connection(asyncio.BufferedProtocol):
         **rest: Any,
     ) -> None:
         self.framing = Framing(settings.max_header_size)
-        self._uvicorn: asyncio.Protocol | None = cast(Any, AutoHTTPProtocol)(
+        self._uvicorn: asyncio.Protocol = cast(Any, AutoHTTPProtocol)(
             app_state={**app_state, CONNECTION: self}, **rest
         )
         self._settings = settings
@@ -80,29 +93,34 @@ class Connection(asyncio.BufferedProtocol):
         self._call: Call | None = None  # that request's
         self._room: memoryview | None = None  # for the next bytes of its body
         self._arrival: asyncio.Future[int] | None = None  # how many went there
-        self._waited = 0.0  # seconds that the client has kept us waiting
+        self._awaited = ""  # what the client was to do at the last tick
+        self._waited = 0.0  # seconds, for that
+        self._paused = 0.0  # seconds of those since it sent anything
         self._unsent = 0  # bytes, at the last tick
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._arrivals.accepted += 1
-        self.outlet = _Outlet(self._transport)
-        cast(Any, self._uvicorn).connection_made(self.outlet)
+        self.outlet = _Outlet(self._transport, self.framing)
+        self._uvicorn.connection_made(cast(asyncio.Transport, self.outlet))
         loop = asyncio.get_running_loop()  # all connections tick together, and so wake it once
         self._timer = loop.call_later(self._tick - loop.time() % self._tick, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
-        self._end(None)
+        self.outlet.is_closed = True
+        self._uvicorn.connection_lost(None)  # told of an error, it would keep its timer
+        self._uvicorn = asyncio.Protocol()  # the two hold each other
+        if self._call:
+            self._call.abandon()
+        self._wake(0)
 
     def pause_writing(self) -> None:
-        if self._uvicorn:
-            self._uvicorn.pause_writing()
+        self._uvicorn.pause_writing()
 
     def resume_writing(self) -> None:
         self._waited = 0.0
-        if self._uvicorn:
-            self._uvicorn.resume_writing()
+        self._uvicorn.resume_writing()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch[:_FIRST_READ] if self._is_new else self._room or self._scratch
@@ -111,30 +129,30 @@ class Connection(asyncio.BufferedProtocol):
         if self._room:
             self.framing.left -= nbytes
             self._wake(nbytes)
-        elif self._uvicorn:
-            is_new, self._is_new = self._is_new, False
-            if not (self._has_request or self.framing.held or self._scratch[0] in b"\r\n"):
-                self._waited = 0.0  # a head begins
-            self.framing.held += self._scratch[:nbytes]
-            if self._has_request:
-                self._wake(0)
-                if len(self.framing.held) >= _READ_AHEAD:
-                    self._transport.pause_reading()
-            elif is_new and not self.framing.held.startswith((b"GET", b"HEAD")):
+            return
+        is_new, self._is_new, self._paused = self._is_new, False, 0.0
+        self.framing.held += self._scratch[:nbytes]
+        if self._has_request:
+            self._wake(0)
+            if len(self.framing.held) >= _READ_AHEAD:
                 self._transport.pause_reading()
-                self._arrivals.join(self._go_on)
-            else:
-                self._begin_request()
+        elif is_new and not self.framing.held.startswith((b"GET", b"HEAD")):
+            self._transport.pause_reading()
+            self._arrivals.join(self._go_on)
+        else:
+            self._go_on()
 
     def attend(self, call: Call) -> None:
         """The application calls this as it begins a request."""
         self._call = call
-        if not self._uvicorn:
+        if self.outlet.is_closed:
             call.abandon()
 
     async def read(self, seconds: float, room: memoryview | None = None) -> Bytes:
         """More of the body, or perhaps nothing. It is a memoryview only if it went into `room`."""
-        if (chunk := self._take()) or not self.framing.has_body:
+        if self.outlet.is_closed:
+            raise has_left()
+        if (chunk := self.framing.take_body()) or not self.framing.has_body:
             return chunk
         self._room = room and room[: self.framing.left]
         self._arrival = asyncio.get_running_loop().create_future()
@@ -144,84 +162,76 @@ class Connection(asyncio.BufferedProtocol):
                 count = await self._arrival
         finally:
             self._room = self._arrival = None
-        return room[:count] if room and count else self._take()
+        return room[:count] if room and count else self.framing.take_body()
 
     def end_request(self) -> None:
         """The application calls this once it has answered."""
         self._has_request, self._call, self._waited = False, None, 0.0
-        if self._uvicorn and self.framing.has_body:  # the application has given up on the rest
-            self._transport.close()
         self._go_on()
 
     def _go_on(self) -> None:
-        if self._uvicorn and not self._transport.is_closing():
-            self._transport.resume_reading()
-            if self.framing.held:
-                self._begin_request()
-
-    def _begin_request(self) -> None:
+        """Throws away what is left of the last request, and then begins the next."""
+        framing, transport = self.framing, self._transport
+        if transport.is_closing():
+            return
         try:
-            if head := self.framing.take_head():
-                self._has_request = True
-                cast(asyncio.Protocol, self._uvicorn).data_received(head)
+            if framing.has_body:
+                framing.take_body()
+        except GemmserveError:  # its request has had an answer, and must not get another
+            self.outlet.close()
+        try:
+            if self.outlet.is_closed:
+                self.outlet.close()
+            elif framing.held and not framing.has_body and (head := framing.take_head()):
+                self._uvicorn.data_received(head)
+                self._has_request = not self.outlet.is_closed  # or uvicorn has refused it
         except GemmserveError as error:
             self._refuse(error)
-
-    def _take(self) -> Bytes:
-        try:
-            if self._uvicorn:
-                return self.framing.take_body()
-        except GemmserveError as error:
-            self._refuse(error)
-        raise has_left()
+        if not (self._has_request and len(framing.held) >= _READ_AHEAD):
+            transport.resume_reading()
 
     def _wake(self, count: int) -> None:
         self._room = None
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(count)
 
-    def _end(self, error: Exception | None) -> None:
-        """For uvicorn and the application, the connection is over."""
-        if self._uvicorn:
-            self._uvicorn.connection_lost(error)
-        self._uvicorn, self._has_request, self._waited = None, False, 0.0
-        self.framing.held = bytearray()
-        if self._call:
-            self._call.abandon()
-        self._wake(0)
-
     def _refuse(self, error: GemmserveError) -> None:
-        """Closing at once would reset a client that is still sending, and lose it the answer."""
-        self._end(error)
+        """Answers a head that the application will never see."""
         reply = error_reply(error)
         lines = [
             f"HTTP/1.1 {reply.status_code} {HTTPStatus(reply.status_code).phrase}".encode(),
             *map(b": ".join, reply.raw_headers),
             b"connection: close\r\n",
         ]
-        if not self._transport.is_closing():
-            self._transport.write(b"\r\n".join([*lines, *reply.pieces]))
-            self._transport.resume_reading()
-            if self._transport.can_write_eof():
-                self._transport.write_eof()
+        self._transport.write(b"\r\n".join([*lines, *reply.pieces]))
+        self.framing.give_up()
+        self.outlet.close()
 
     def _check(self) -> None:
         """Each tick: ends the connection if its client has kept it waiting for too long."""
         self._timer = asyncio.get_running_loop().call_later(self._tick, self._check)
         transport, stall = self._transport, self._settings.stall_timeout
         unsent, is_closing = transport.get_write_buffer_size(), transport.is_closing()
-        is_moving = unsent < self._unsent if unsent else self._has_request and not is_closing
-        waited = 0.0 if is_moving else self._waited
-        self._waited, self._unsent = waited + self._tick, unsent
         # TLS would wait 30 s for a farewell, which a client's idle connection never sends.
-        if is_closing and (below := transport.get_extra_info("socket")):
+        if is_closing and not unsent and (below := transport.get_extra_info("socket")):
             with suppress(OSError), below.dup() as copy:
                 copy.shutdown(socket.SHUT_RD)
         if unsent or is_closing:
-            if waited >= stall:
-                transport.abort()
-        elif self.framing.held:
-            if waited >= stall:
-                self._refuse(stalled("head", stall))
-        elif waited >= (self._settings.idle_timeout if self._uvicorn else _LINGER):
+            awaited = "read"
+        elif self._has_request:  # which times its own body
+            awaited = ""
+        else:
+            awaited = "body" if self.framing.has_body else "head" if self.framing.held else "begin"
+        if awaited != self._awaited or unsent < self._unsent:
+            self._waited = self._paused = 0.0
+        if awaited == "read" and self._waited >= stall:
+            transport.abort()
+        elif awaited == "head" and self._waited >= stall:
+            self._refuse(stalled("head", stall))
+        elif awaited == "body" and (self._waited >= stall or self._paused >= _LONGEST_PAUSE):
             transport.close()
+        elif awaited == "begin" and self._waited >= self._settings.idle_timeout:
+            self.outlet.close()
+        self._awaited, self._unsent = awaited, unsent
+        self._waited += self._tick
+        self._paused += self._tick

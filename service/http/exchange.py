@@ -22,7 +22,6 @@ from gemmserve.service.wire import media
 from gemmserve.service.wire.reply import Reply
 
 _PROGRESS = 1 << 16  # bytes of a body that count as not stalling, so that a trickle does
-_LONGEST_PAUSE = 5.0  # seconds, in a body that is being thrown away
 
 
 class Exchange(Request):
@@ -31,7 +30,7 @@ class Exchange(Request):
     def __init__(self, scope: Scope, receive: Receive, pipeline: Pipeline) -> None:
         super().__init__(scope, receive)
         self.call = pipeline.begin()
-        # None under another server, such as Ray's, which cancels the task if the client goes.
+        # None under another ASGI server, such as Ray's.
         self.connection: Connection | None = scope.get("state", {}).get(CONNECTION)
         self.rights: frozenset[str] = frozenset()
         self.fields = _join_repeats(scope["headers"])  # quicker to look up than `headers`
@@ -45,10 +44,14 @@ class Exchange(Request):
         self.length = 0 if self.coding else length  # of the body, or 0 if that is not known
         self.has_unread_body = has_body
         self.reply_headers: list[tuple[bytes, bytes]] = []  # for any answer, an error's too
-        self._pipeline = pipeline
+        self.is_last = False  # of its connection
+        self.pipeline = pipeline
         self._settings = pipeline.settings
         self._received = 0  # bytes of the body
         self._waited = 0.0  # seconds, since the body last made progress
+        self._watcher: asyncio.Task[None] | None = None
+        if not (self.connection or has_body):
+            self._watcher = asyncio.create_task(self._watch())
 
     def header(self, name: bytes) -> str:
         return self.fields.get(name, b"").decode("latin-1")
@@ -101,7 +104,7 @@ class Exchange(Request):
         start = await self._next_chunk()
         if not self.has_unread_body:
             return start
-        body = self._pipeline.allocate(self.length)
+        body = self.pipeline.allocate(self.length)
         body[: len(start)] = start
         while self.has_unread_body:
             room = body[self._received :]
@@ -123,29 +126,32 @@ class Exchange(Request):
             return compression.inflated(sent(), self.coding, self.call, check_size)
         return sent()
 
-    async def discard_body(self) -> None:
-        """Closing a socket with unread input resets it, and the client may lose its answer."""
-        end = time.perf_counter() + self._settings.stall_timeout
-        with suppress(TimeoutError, GemmserveError):
-            while self.has_unread_body and (left := end - time.perf_counter()) > 0:
-                await self._read(min(left, _LONGEST_PAUSE))
+    def end(self) -> None:
+        """Once it has been answered."""
+        self.call.release()
+        if self.connection:
+            self.connection.end_request()
+        if self._watcher:
+            self._watcher.cancel()
+        del self.call  # or a cycle would keep the reply in memory
 
     async def _next_chunk(self, room: memoryview | None = None) -> Bytes:
         """Only the time that is spent here counts as stalling."""
-        if self.connection and b"expect" in self.fields:
-            del self.fields[b"expect"]
+        is_asked = self.fields.pop(b"expect", None) and self.scope["http_version"] != "1.0"
+        if is_asked and self.connection:
             await self.receive()  # which has uvicorn send 100 Continue
         stall, start, before = self._settings.stall_timeout, time.perf_counter(), self._received
         try:
             chunk = await self._read(stall - self._waited, room)
-        except TimeoutError:
-            raise stalled("body", stall) from None
+        except (TimeoutError, GemmserveError) as error:
+            self.is_last = True
+            raise stalled("body", stall) if isinstance(error, TimeoutError) else error from None
         self._received += len(chunk)
         has_progressed = self._received // _PROGRESS > before // _PROGRESS
         self._waited = 0.0 if has_progressed else self._waited + time.perf_counter() - start
         return chunk
 
-    async def _read(self, seconds: float, room: memoryview | None = None) -> Bytes:
+    async def _read(self, seconds: float, room: memoryview | None) -> Bytes:
         if self.connection:
             chunk = await self.connection.read(seconds, room)
             self.has_unread_body = self.connection.framing.has_body
@@ -154,7 +160,15 @@ class Exchange(Request):
         if message["type"] != "http.request":
             raise has_left()
         self.has_unread_body = message.get("more_body", False)
+        if not self.has_unread_body:
+            self._watcher = asyncio.create_task(self._watch())
         return bytes(message.get("body", b""))
+
+    async def _watch(self) -> None:
+        """ASGI tells that a client has gone only to one who goes on receiving after the body."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        self.call.abandon()
 
 
 def _join_repeats(headers: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from contextlib import suppress
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
@@ -56,7 +57,9 @@ class Framing:
         fields = {parts[at].lower(): parts[at + 1].strip() for at in range(1, len(parts), 3)}
         head, length = b"".join(parts[::3]), fields.get(b"content-length", b"0")
         coding = fields.get(b"transfer-encoding", b"chunked").lower()
-        if not (_FIRST_LINE.match(head) and length.isdigit() and coding == b"chunked"):
+        # Of two lines with one name, a proxy in front might have heeded the other.
+        is_plain = len(fields) == len(parts) // 3 and length.isdigit() and coding == b"chunked"
+        if not (is_plain and _FIRST_LINE.match(head)):
             raise _not_http()
         # HTTP allows any number of leading zeros, and `int` does not.
         self.length = self.left = int(length.lstrip(b"0") or 0)
@@ -73,6 +76,17 @@ class Framing:
             del self.held[: self.left]
             self.left -= len(body)
             return body
+        try:
+            return self._take_chunks(chunks)
+        except GemmserveError:
+            self.give_up()
+            raise
+
+    def give_up(self) -> None:
+        """Nothing that follows can be trusted to be a request, so it is all an endless body."""
+        self.held, self.left, self._chunks = bytearray(), sys.maxsize, None
+
+    def _take_chunks(self, chunks: _Chunks) -> bytes:
         start = self._parsed
         while self._parse() and not chunks.is_complete:
             pass

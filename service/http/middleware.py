@@ -18,7 +18,6 @@ from gemmserve.service.wire.reply import Reply
 
 _JOINED_AT_MOST = 1 << 16  # bytes of an answer that cost less to copy than to send in pieces
 _CHUNK = 1 << 20  # what one slow reader can make the server buffer
-_LAST_WORDS = ("timeout", "draining")  # after these, the connection closes
 
 
 class Middleware:
@@ -47,6 +46,7 @@ class Middleware:
                 reply = await compression.compressed(reply, coding, call)
         except (Exception, asyncio.CancelledError) as error:
             reply, code = _refuse(error, self.pipeline, scope["path"])
+            exchange.is_last |= code == "draining"
             call.label, call.kernel = call.label or "other", ""
             call.release()
         reply.raw_headers += (
@@ -56,15 +56,12 @@ class Middleware:
         )
         self.pipeline.count(call, reply.status_code)
         try:
-            await _send(exchange, reply, send, code in _LAST_WORDS)
+            await _send(exchange, reply, send)
         finally:
-            call.release()
             if self._logs_access:
                 client = (scope.get("client") or [None])[0]
                 call.log(scope["method"], scope["path"], client, reply.status_code, code)
-            if exchange.connection:
-                exchange.connection.end_request()
-            del scope[EXCHANGE], exchange.call  # or these cycles would keep the reply in memory
+            scope.pop(EXCHANGE).end()
 
 
 def _refuse(error: BaseException, pipeline: Pipeline, path: str) -> tuple[Reply, str]:
@@ -72,14 +69,12 @@ def _refuse(error: BaseException, pipeline: Pipeline, path: str) -> tuple[Reply,
     return error_reply(explained, pipeline.retry_after(explained), path), explained.code
 
 
-async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> None:
-    """The answer goes at once. It is ended only when the rest of the request has been read."""
+async def _send(exchange: Exchange, reply: Reply, send: Send) -> None:
     # A client that asked before sending its body may now never send it.
-    if is_last or (exchange.has_unread_body and b"expect" in exchange.fields):
+    if exchange.is_last or (exchange.has_unread_body and b"expect" in exchange.fields):
         reply.raw_headers.append((b"connection", b"close"))
     status, headers = reply.status_code, reply.raw_headers
-    discards = exchange.has_unread_body and not is_last
-    is_small = reply.size <= _JOINED_AT_MOST and not discards
+    is_small = reply.size <= _JOINED_AT_MOST
     if exchange.connection:
         exchange.connection.outlet.holds_next = is_small and exchange.method != "HEAD"
     await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -90,6 +85,4 @@ async def _send(exchange: Exchange, reply: Reply, send: Send, is_last: bool) -> 
         for start in range(0, len(piece), _CHUNK):
             chunk = piece[start : start + _CHUNK]
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
-    if discards:
-        await exchange.discard_body()
     await send({"type": "http.response.body", "body": b""})

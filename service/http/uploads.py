@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from gemmserve.engine.store.file import store_errors
@@ -32,14 +31,14 @@ class Upload(NamedTuple):
 
 
 @asynccontextmanager
-async def receive(exchange: Exchange, folder: Path | None, check: Check) -> AsyncIterator[Upload]:
-    """The body, which goes through a nameless file in `folder` unless it is small."""
+async def receive(exchange: Exchange, check: Check) -> AsyncIterator[Upload]:
+    """The body, which goes through a nameless file in the store unless it is small."""
     exchange.check_body(_LIMIT)
     if 0 < exchange.length <= _IN_MEMORY:
         check(body := await exchange.read(_LIMIT), len(body))
         yield Upload(bytes(body[:_START]), len(body), lambda: body)
         return
-    call = exchange.call
+    call, folder = exchange.call, exchange.pipeline.core.store.incoming
     call.reserve(_IN_MEMORY)
     call.reserve_at_most(exchange.length, _MAPPED_SHARE)
     file = await _on_disk(call, lambda: tempfile.TemporaryFile(dir=folder))  # noqa: SIM115

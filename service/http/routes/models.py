@@ -118,7 +118,7 @@ def _add_storage(router: APIRouter, pipeline: Pipeline) -> None:
 
         check(b"", exchange.length)
         condition = etags.condition_of(exchange)
-        async with uploads.receive(exchange, core.store.incoming, check) as upload:
+        async with uploads.receive(exchange, check) as upload:
             call.reserve_at_most(upload.size * _IMPORT_GROWTH)
             stored = await call.offload(
                 Work.UPLOAD, lambda: store_model(models, name, upload.read(), condition)

@@ -40,14 +40,15 @@ _QUERY = {
     "zero_point": "Likewise.",
     "axis": "What a list lies along, or what `quantize` gives a scale for each index of.",
     "dtype": "The type to store it as.",
-    "quantize": "`int8` quantizes floats.",
 }
+_QUANTIZE = "`int8` quantizes floats."
 _EXAMPLE = {"dtype": "int8", "data": [[1, 2], [3, 4]], "scale": [0.1, 0.2], "axis": 1}
-_UPLOAD = {
+_FORMATS = {
     media.JSON: {"schema": schemas.reference(schemas.TensorObject), "example": _EXAMPLE},
     media.NPY: schemas.FILE,
     media.SAFETENSORS: schemas.FILE,
 }
+_UPLOAD = {"requestBody": {"required": True, "content": _FORMATS}}
 
 log = logging.getLogger("gemmserve")
 
@@ -78,22 +79,16 @@ class WeightsList(BaseModel):
 
 
 def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
-    core = pipeline.core
-    weights, catalog = core.weights, core.catalogs["weights"]
+    weights, catalog = pipeline.core.weights, pipeline.core.catalogs["weights"]
+    path = "/weights/{name:path}"
+    route = partial(router.api_route, path, tags=["weights"], response_model=StoredWeights)
 
-    @router.put(
-        "/weights/{name:path}",
-        tags=["weights"],
-        response_model=StoredWeights,
-        openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}}
-        | schemas.query(**_QUERY),
-    )
+    @route(methods=["PUT"], openapi_extra=_UPLOAD | schemas.query(**_QUERY, quantize=_QUANTIZE))
     async def put_weights(exchange: Exchange, name: Name) -> Reply:
         """Stores a JSON tensor, a `.npy` file, or a safetensors file as a group."""
         call = exchange.counted_as("weights")
         query, condition = _read_head(exchange, name)
-        check = partial(_check_format, exchange)
-        async with uploads.receive(exchange, core.store.incoming, check) as upload:
+        async with uploads.receive(exchange, partial(_check_format, exchange)) as upload:
             work = await _reserve(call, upload, "quantize" in query)
             stored = await call.offload(
                 work,
@@ -104,19 +99,12 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         log.info("weights were stored", extra={"weights": name, "digest": stored.digest})
         return etags.tagged(_describe(stored), stored.digest)
 
-    @router.patch(
-        "/weights/{name:path}",
-        tags=["weights"],
-        response_model=StoredWeights,
-        openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}}
-        | schemas.query(**{name: text for name, text in _QUERY.items() if name != "quantize"}),
-    )
+    @route(methods=["PATCH"], openapi_extra=_UPLOAD | schemas.query(**_QUERY))
     async def append_weights(exchange: Exchange, name: Name) -> Reply:
         """Adds rows after the stored ones. Floats that join int8 rows are quantized."""
         call = exchange.counted_as("weights")
         query, condition = _read_head(exchange, name)
-        check = partial(_check_format, exchange)
-        async with uploads.receive(exchange, core.store.incoming, check) as upload:
+        async with uploads.receive(exchange, partial(_check_format, exchange)) as upload:
             work = await _reserve(call, upload, quantized=True)
             record = await call.offload(Work.STORE, partial(catalog.get, name))
             call.reserve_at_most(record.nbytes + 2 * upload.size)
@@ -132,10 +120,8 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
         names = await exchange.counted_as("weights").offload(Work.STORE, weights.list)
         return json_reply({"weights": [{"name": name} for name in names]})
 
-    @router.get(
-        "/weights/{name:path}",
-        tags=["weights"],
-        response_model=StoredWeights,
+    @route(
+        methods=["GET"],
         responses=schemas.BINARY_ANSWERS,
         openapi_extra=schemas.query(scales="`all` gives long lists of scales in full."),
     )
@@ -154,7 +140,7 @@ def add_routes(router: APIRouter, pipeline: Pipeline) -> None:
             exchange, catalog, name, lambda n: _download(weights.get(n), wanted), copies=1
         )
 
-    @router.delete("/weights/{name:path}", tags=["weights"], response_model=schemas.StoredName)
+    @route(methods=["DELETE"], response_model=schemas.StoredName)
     async def delete_weights(exchange: Exchange, name: Name) -> Reply:
         call = exchange.counted_as("weights")
         await call.offload(Work.STORE, partial(catalog.delete, name, etags.condition_of(exchange)))
@@ -175,8 +161,8 @@ def _read_query(parameters: list[tuple[str, str]]) -> dict[str, Any]:
     query: dict[str, Any] = {}
     for spelling, text in parameters:
         name = spelling.lower()
-        if name not in _QUERY:
-            raise unknown_field(name, _QUERY)
+        if name not in (known := [*_QUERY, "quantize"]):
+            raise unknown_field(name, known)
         if name in query:
             raise invalid(name, "is given twice; write a list as [1,2]")
         text = re.sub(r"(?<=[\d.][eE]) ", "+", text)  # a query reads the + of 1e+00 as a space

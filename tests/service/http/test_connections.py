@@ -5,14 +5,17 @@ import json
 import re
 import select
 import socket
+import ssl
 import time
 import tracemalloc
 import urllib.request
 from contextlib import ExitStack, suppress
 
 import pytest
+import trustme
 
 from gemmserve.service.http.connection import Connection
+from gemmserve.service.http.framing import Framing
 from gemmserve.service.http.routes import status as status_routes
 from gemmserve.service.http.routes import v2
 from tests.serving import connect, dial, post, serving, status, wait_until
@@ -21,6 +24,7 @@ BODY = b'{"a": [[1, 2]], "b": [[3], [4]]}'
 GEMM = f"POST /gemm HTTP/1.1\r\nContent-Length: {len(BODY)}"
 PROBE = b"GET /health/live HTTP/1.1\r\n\r\n"
 LAST_PROBE = b"GET /health/live HTTP/1.1\r\nConnection: close\r\n\r\n"
+CHUNKED = b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: chunked\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,8 @@ def test_a_closed_connection_is_freed_at_once(served):
         for _ in range(10):
             (connection := dial(served)).sendall(LAST_PROBE)
             assert statuses(connection) == [200]
+            (connection := dial(served)).sendall(PROBE + b"nonsense")
+            assert statuses(connection) == [200, 400]
         wait_until(lambda: count() <= before, 5)
     finally:
         gc.enable()
@@ -119,8 +125,20 @@ def test_a_body_does_not_count_as_head(served):
         b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n",
         b"PRI * HTTP/2.0\r\n\r\n",
         b"GET /health HTTP/1.1\n\n",
+        b"GET /health HTTP/1.1\r\nA: b\r\n\n" + PROBE,
+        b"POST /gemm HTTP/1.1\r\nA: b\nContent-Length: 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nA: b\rContent-Length: 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nA: b\r\n Content-Length: 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length: 1, 1\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nContent-Length: 99999999999999999999\r\n\r\n",
+        b"POST /gemm HTTP/1.1\r\nTransfer-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n",
+        CHUNKED + b"Content-Length: 1\r\n\r\n",
+        CHUNKED + b"\r\n0\r\n\n" + PROBE,
+        CHUNKED + b"\r\n1;a\n{\r\n0\r\n\r\n" + PROBE,
+        CHUNKED + b"\r\n1\r\n{..0\r\n\r\n" + PROBE,
     ],
-    ids=range(13),
+    ids=range(25),
 )
 def test_broken_http_gets_the_usual_kind_of_error(served, sent):
     (connection := dial(served)).sendall(sent)
@@ -221,7 +239,7 @@ def test_a_client_that_sends_all_before_it_reads_learns_why(served):
 
 
 def test_a_refused_body_may_be_slow_but_not_pause_for_long(tmp_path, monkeypatch):
-    monkeypatch.setattr("gemmserve.service.http.exchange._LONGEST_PAUSE", 0.5)
+    monkeypatch.setattr("gemmserve.service.http.connection._LONGEST_PAUSE", 0.5)
     with serving(tmp_path, threads=1, max_json_size=10, stall_timeout=100) as served:
         slow, paused = connect(served, GEMM), connect(served, GEMM)
         for byte in BODY:
@@ -229,6 +247,29 @@ def test_a_refused_body_may_be_slow_but_not_pause_for_long(tmp_path, monkeypatch
             slow.sendall(bytes([byte]))
         slow.sendall(LAST_PROBE)
         assert (statuses(slow), statuses(paused)) == ([413, 200], [413])
+
+
+def test_a_body_that_breaks_after_its_answer_gets_no_second(served):
+    connection = connect(served, "POST /nowhere HTTP/1.1\r\nTransfer-Encoding: chunked")
+    assert connection.recv(1, socket.MSG_PEEK)
+    connection.sendall(b"nonsense\r\n\r\n" + PROBE)
+    assert statuses(connection) == [404]
+
+
+@pytest.mark.parametrize("line", ["POST /nowhere", "GET /health/live"])
+def test_a_body_that_is_never_read_is_not_taken_for_a_request(served, line):
+    chunks = b"%x\r\n%s\r\n0\r\n\r\n" % (len(PROBE), PROBE)
+    for field, body in (
+        (f"Content-Length: {len(PROBE)}", PROBE),
+        ("Transfer-Encoding: chunked", chunks),
+    ):
+        connection = connect(served, f"{line} HTTP/1.1\r\n{field}", body + LAST_PROBE)
+        assert statuses(connection)[1:] == [200]
+
+
+def test_http_1_0_is_not_told_to_continue(served):
+    connection = connect(served, GEMM.replace("1.1", "1.0") + "\r\nExpect: 100-continue", BODY)
+    assert statuses(connection) == [200]
 
 
 def test_a_body_that_was_never_sent_is_not_awaited(served):
@@ -243,10 +284,19 @@ def test_pipelining_is_answered_in_order(served):
     assert statuses(connection) == [200] * 51
 
 
-def test_pipelined_requests_are_not_read_far_ahead(served):
-    (connection := dial(served)).settimeout(0.3)
-    with connection, pytest.raises((TimeoutError, ConnectionError)):
-        connection.sendall(PROBE * 3_000_000)
+def test_pipelined_requests_are_not_read_far_ahead(served, monkeypatch):
+    take_head, held = Framing.take_head, []
+    monkeypatch.setattr(
+        Framing, "take_head", lambda self: held.append(len(self.held)) or take_head(self)
+    )
+    with dial(served) as connection:
+        connection.setblocking(False)
+        unsent = memoryview(PROBE * 300_000)
+        while len(held) < 200:
+            with suppress(BlockingIOError):
+                unsent = unsent[connection.send(unsent) :]
+            time.sleep(0.001)
+    assert max(held) < 1 << 20
 
 
 def test_nothing_is_answered_behind_a_connections_last_answer(served, caplog):
@@ -271,6 +321,29 @@ def test_a_chunked_body_may_be_cut_anywhere(served):
     assert connection.recv(4096).endswith(b"[[11.0]]}}")
     connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + chunks + LAST_PROBE)
     assert statuses(connection) == [200, 200]
+
+
+def test_a_slow_reader_gets_all_of_a_last_answer_over_tls(tmp_path):
+    ours = tmp_path / "ours.pem"
+    (authority := trustme.CA()).issue_cert("::1").private_key_and_cert_chain_pem.write_to_path(ours)
+    authority.configure_trust(context := ssl.create_default_context())
+    body = json.dumps({"a": [[1]] * 1500, "b": [[1] * 1000]}).encode().ljust(600_000)
+    head = b"POST /gemm HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with serving(tmp_path / "store", threads=1, ssl_certfile=ours, idle_timeout=1) as served:
+        with context.wrap_socket(dial(served), server_hostname="::1") as connection:
+            connection.sendall(head + body + head.replace(b"1.1", b"1.0") + body)
+            received = bytearray()
+            while piece := connection.recv(1 << 14):
+                received += piece
+                time.sleep(0.001)
+        assert received.count(b"HTTP/1.1 200") == received.count(b"]]}}") == 2
+
+
+def test_a_head_that_only_uvicorn_refuses_ends_its_connection(served):
+    with connect(served, "POST http://localhost HTTP/1.1\r\nContent-Length: 9999") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 400"
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: not connection.send(b" "), 10)
 
 
 def test_an_answer_to_head_has_no_body(served):

@@ -14,6 +14,7 @@ from tests.engine.faults import ScriptedDevice
 from tests.serving import RATES, connect, post, serving, status, wait_until
 
 REQUEST = {"a": [[1]], "b": [[1]]}
+on_any_server = pytest.mark.parametrize("served", ["ours", "any ASGI server"], indirect=True)
 
 
 @pytest.fixture
@@ -22,8 +23,9 @@ def device():
 
 
 @pytest.fixture
-def served(device, tmp_path):
-    with serving(tmp_path, [device], max_queue=2, max_in_flight_size="64MiB") as served:
+def served(device, tmp_path, request):
+    plain = getattr(request, "param", "") == "any ASGI server"
+    with serving(tmp_path, [device], plain, max_queue=2, max_in_flight_size="64MiB") as served:
         yield served
         device.script.gate.set()
 
@@ -37,6 +39,7 @@ def fill_the_queue(served, device):
     return accepted
 
 
+@on_any_server
 def test_the_excess_is_refused_without_reading_it(served, device):
     accepted, body = fill_the_queue(served, device), json.dumps(REQUEST)
     refused = served.http.post("/gemm", content=body)
@@ -70,6 +73,7 @@ def test_a_body_is_not_invited_while_the_queue_is_full(served, device):
     assert [status(connection) for connection in accepted] == [200] * 3
 
 
+@on_any_server
 def test_work_is_dropped_when_its_client_has_gone_or_its_deadline_has_passed(served, device):
     running, gone, waiting = fill_the_queue(served, device)
     gone.close()
@@ -101,6 +105,7 @@ def test_memory_is_claimed_before_a_body_is_read(served):
     wait_until(lambda: "in_flight_bytes 0.0" in served.http.get("/metrics").text)
 
 
+@on_any_server
 def test_bodies_that_wait_to_be_decoded_are_bounded_and_dropped(served, monkeypatch):
     decode, gate, parsed = wire_json.decode, threading.Event(), []
 
