@@ -78,6 +78,7 @@ def serve(settings: ServerSettings) -> None:
         server = new_server(app := create_app(settings), settings)
         if len(app.pipeline.core.manager.devices) > 1:
             memory.keep_freed()
+        gc.collect()  # the start leaves some MiB in cycles
         gc.freeze()  # what exists now stays, so collections need not walk it
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
         for stop in (signal.SIGINT, signal.SIGTERM):
