@@ -66,6 +66,8 @@ class Server(uvicorn.Server):
             self.server_state.tasks.add(task := asyncio.create_task(self.grpc.drain()))
             task.add_done_callback(self.server_state.tasks.discard)
         await super().shutdown(sockets)
+        for connection in list(self.server_state.connections):  # or uvloop would wait for them
+            connection.transport.abort()
 
 
 def serve(settings: ServerSettings) -> None:

@@ -68,7 +68,7 @@ def test_statuses(server):
         return server.http.put("/models/bad", content=net.bytes()).status_code
 
     cyclic, unknown, huge = Net(), Net(), Net()
-    cyclic.Relu("y"), unknown.Erf("x"), huge.Add("x", huge.ConstantOfShape([1 << 20] * 3))
+    cyclic.Relu("y"), unknown.Det("x"), huge.Add("x", huge.ConstantOfShape([1 << 20] * 3))
     assert [status(cyclic), status(unknown), status(huge)] == [422, 422, 413]
     for body in (b"", b"{}", doubler()[:40]):
         assert server.http.put("/models/bad", content=body).status_code == 400
