@@ -85,6 +85,8 @@ def test_jobs_give_way_to_the_event_loop(tmp_path):
     with server_process(tmp_path / "store", *CPU) as served:
         served.client.gemm(*np.ones((2, 512, 512), np.float32))
         pid = served.process.pid
+        with open(f"/proc/{pid}/maps") as libraries:
+            assert "cygrpc" not in libraries.read()  # which only --grpc-port loads
         threads = map(int, os.listdir(f"/proc/{pid}/task"))
         nicest = max(os.getpriority(os.PRIO_PROCESS, thread) for thread in threads)
         usual = os.getpriority(os.PRIO_PROCESS, 0)

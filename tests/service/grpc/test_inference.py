@@ -110,6 +110,13 @@ def test_typed_contents(stub, name):
     assert answer.raw_output_contents == [TYPES[name][0].tobytes()]
 
 
+def test_requests_with_one_description_keep_their_own_id_and_data(stub):
+    for n in (1, 2):
+        answer = stub.ModelInfer(request(x=np.abs(X) * n, id=str(n)))
+        assert (answer.id, answer.raw_output_contents) == (str(n), [(np.abs(X) * n).tobytes()])
+    assert "takes 24" in refusal(stub.ModelInfer, request(raw_input_contents=[bytes(28)]))[1]
+
+
 def test_a_value_is_checked_in_a_request_like_one_that_passed(stub):
     for name, bad in (("bool", np.uint8([[2, 0]])), ("int64", np.int64([[2**31, 0]]))):
         good = TYPES[name][0].astype(bad.dtype)
@@ -119,7 +126,7 @@ def test_a_value_is_checked_in_a_request_like_one_that_passed(stub):
 
 @pytest.mark.parametrize("id", ["", "a", "ab", "ünï"])  # which shift the data's alignment
 def test_messages_over_four_megabytes(stub, id):
-    x = np.random.default_rng(0).normal(size=(1100, 1000)).astype(np.float32)
+    x = np.arange(-550_000, 550_000, dtype=np.float32).reshape(1100, 1000)
     answer = stub.ModelInfer(request(x=x, id=id))
     assert (answer.id, answer.model_name, answer.model_version) == (id, "relu", "1")
     assert answer.raw_output_contents[0] == np.maximum(x, 0).tobytes()
@@ -175,6 +182,15 @@ def test_a_replaced_model_is_described_and_run_anew(served, stub, triton):
         assert triton.get_model_metadata("changing").outputs[0].name == operator
         for _ in range(2):
             assert stub.ModelInfer(request("changing")).raw_output_contents == [y.tobytes()]
+
+
+def test_an_earlier_model_runs_until_its_name_is_deleted(served, stub):
+    pinned = request(f"pinned@{served.client.models.put('pinned', RELU)}")
+    served.client.models.put("pinned", model("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }"))
+    for _ in range(2):
+        assert stub.ModelInfer(pinned).raw_output_contents == [np.maximum(X, 0).tobytes()]
+    served.client.models.delete("pinned")
+    assert refusal(stub.ModelInfer, pinned)[0] == "NOT_FOUND"
 
 
 def test_a_stream_answers_in_order_and_outlives_errors(stub):

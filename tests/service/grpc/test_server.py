@@ -4,8 +4,6 @@ import asyncio
 import logging
 import queue
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -20,6 +18,7 @@ from gemmserve import GemmserveError
 from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.grpc.calls import OPEN, Calls
 from gemmserve.service.grpc.receiver import Receiver
+from gemmserve.service.server import listen
 from gemmserve.service.settings import ServerSettings
 from tests.engine.faults import ScriptedDevice
 from tests.service.grpc.common import RELU, X, refusal, request, stub_for
@@ -232,11 +231,8 @@ def test_a_process_has_its_port_to_itself_and_stops_cleanly(tmp_path):
         assert served.grpc.startswith("127.0.0.1:")
         with pytest.raises(RuntimeError, match="bind"):
             grpc.server(None).add_insecure_port(served.grpc)  # which asks for SO_REUSEPORT
-        flags = ["--port=0", f"--grpc-port={served.grpc.partition(':')[2]}", f"--store={tmp_path}"]
-        command = [sys.executable, "-X", "importtime", "-m", "gemmserve", "serve", *flags]
-        second = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        assert second.returncode == 1 and "--grpc-port" in second.stderr
-        assert "service.server" in second.stderr and "cygrpc" not in second.stderr
+        with pytest.raises(GemmserveError, match="--grpc-port"):
+            listen(ServerSettings(grpc_port=served.grpc.partition(":")[2]), "grpc_port")
         with stub_for(served) as stub:
             assert health(stub) == SERVING
             served.process.send_signal(signal.SIGTERM)

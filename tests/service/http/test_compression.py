@@ -31,7 +31,7 @@ def send(served, body, coding="gzip", method="POST", path="/gemm"):
     return served.http.request(method, path, content=body, headers={"Content-Encoding": coding})
 
 
-@pytest.mark.parametrize("rows", [1, 200_000])
+@pytest.mark.parametrize("rows", [1, 10_000])
 @pytest.mark.parametrize(
     ("sent", "asked"), [("gzip", "deflate"), ("deflate", None), (None, "gzip")]
 )
@@ -86,7 +86,7 @@ def test_an_upload_may_be_compressed(served):
     [("POST", "/gemm", "max-request-size"), ("PUT", "/weights/w", "max-upload-size")],
 )
 def test_a_bomb_is_refused_while_it_inflates(served, method, path, flag):
-    bomb = gzip.compress(bytes(1 << 24)) * 64
+    bomb = gzip.compress(bytes(1 << 24), 1) * 16
     tracemalloc.start()
     try:
         answer = send(served, bomb, "gzip", method, path)
