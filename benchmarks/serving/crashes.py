@@ -18,6 +18,7 @@ import numpy as np
 import typer
 
 from benchmarks.harness.server import server
+from benchmarks.serving import real_models
 from benchmarks.serving.raw_http import MIB
 from gemmserve import Client, GemmserveError
 
@@ -87,10 +88,42 @@ class _Model:
         raise SystemExit(f"{self.name} keeps {found}, but {self.acknowledged} was acknowledged")
 
 
+class _RealModel:
+    """A text or image model, whose versions take turns."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.acknowledged = name, 0
+        self._bundles = [real_models.bundle(name, version) for version in (0, 2)]
+        self._answers: dict[int, bytes] = {}
+
+    def change(self, url: str) -> None:
+        with Client(url, retries=0) as client, suppress(GemmserveError):
+            while True:
+                client.models.put(self.name, self._bundles[(self.acknowledged + 1) % 2])
+                self.acknowledged += 1
+
+    def inspect(self, client: Client) -> str:
+        if not self._answers:
+            for version in (1, 0):
+                client.models.put(self.name, self._bundles[version])
+                self._answers[version] = self._answer(client)
+        if (answer := self._answer(client)) not in self._answers.values():
+            raise SystemExit(f"{self.name} answers as neither of its versions")
+        is_new = answer != self._answers[self.acknowledged % 2]
+        self.acknowledged += is_new
+        return "new" if is_new else "old"
+
+    def _answer(self, client: Client) -> bytes:
+        if self.name == "text":
+            return client.embed(self.name, "a cat on a mat").tobytes()
+        return client.embed(self.name, images=[real_models.photo(0)]).tobytes()
+
+
 def kills(count: int = 200, seed: int = 0) -> None:
-    """Kills a server at random moments while four clients change its store."""
+    """Kills a server at random moments while six clients change its store."""
     rng, outcomes, half_written = random.Random(seed), Counter[str](), 0
-    names: list[_Name | _Model] = [_Model("model"), _Name("small", 16)]
+    names: list[_Name | _Model | _RealModel] = [_Model("model"), _Name("small", 16)]
+    names += map(_RealModel, real_models.NAMES)
     names += [_Name("medium", 100_000), _Name("spooled", 1_000_000)]
     with TemporaryDirectory() as folder:
         store = Path(folder)
@@ -105,7 +138,7 @@ def kills(count: int = 200, seed: int = 0) -> None:
                 writers = [threading.Thread(target=n.change, args=[served.url]) for n in names]
                 for writer in writers:
                     writer.start()
-                time.sleep(rng.uniform(0.01, 0.25))
+                time.sleep(0.01 * 400 ** rng.random())  # a real model takes seconds to replace
             for writer in writers:  # leaving the block above sent SIGKILL
                 writer.join()
             half_written += sum(path.stat().st_size > 0 for path in store.glob("incoming/*"))

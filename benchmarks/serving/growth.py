@@ -1,4 +1,4 @@
-"""What becomes of time and memory when tensors, or the number of names, grow tenfold."""
+"""What becomes of time and memory when tensors, names, texts or photos grow tenfold."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import typer
 import uvloop
 
 from benchmarks.harness.server import Server, server
+from benchmarks.serving import real_models
 from benchmarks.serving.raw_http import MIB, Connection, http_request
 from gemmserve import Tensor
 
@@ -48,12 +49,30 @@ def _members(served: Server, count: int) -> None:
     assert isinstance(group, dict) and len(group) == count
 
 
+def _texts(served: Server, count: int) -> None:
+    texts = [f"a cat on mat number {number}" for number in range(count)]
+    assert len(served.client.embed(_stored(served, "text"), texts)) == count
+
+
+def _photos(served: Server, count: int) -> None:
+    photos = [real_models.photo(0)] * count
+    assert len(served.client.embed(_stored(served, "image"), images=photos)) == count
+
+
+def _stored(served: Server, name: str) -> str:
+    if name not in served.client.models.list():
+        served.client.models.put(name, real_models.bundle(name, 0))
+    return name
+
+
 _TRIALS: dict[str, tuple[Callable[[Server, int], None], int, str]] = {
     "request": (_request, 25, "MiB"),
     "json": (_json, 3, "MiB"),
     "upload": (_upload, 50, "MiB"),
     "names": (_names, 1000, "names"),
     "members": (_members, 1000, "members"),
+    "texts": (_texts, 400, "texts"),
+    "photos": (_photos, 12, "photos"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Many mixed requests, each of them checked, while their weights are being replaced."""
+"""Many mixed requests, each of them checked, while their weights and models are being replaced."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import orjson
 import uvloop
 
 from benchmarks.harness.server import Server, server
+from benchmarks.serving import real_models
 from benchmarks.serving.raw_http import Connection, binary_request, form_request, http_request
 from gemmserve import Tensor
 from gemmserve.service.wire import media, npy, safetensors
@@ -24,7 +25,7 @@ _CHANGE_EVERY = 0.1  # seconds
 
 @dataclass
 class _Group:
-    """A name's weights and bias, which an answer must take from one and the same version."""
+    """What a name holds, all of which an answer must take from one and the same version."""
 
     changes: list[bytes]
     acknowledged: int = 0
@@ -39,10 +40,12 @@ class _Case:
 
 
 def soak(seconds: float = 180, clients: int = 64, seed: int = 0) -> None:
-    """Gemm and conv over 5,000 shapes, in three encodings, with bad requests among them."""
+    """Gemm and conv over 5,000 shapes, in three encodings, with bad requests, texts and photos."""
     rng = np.random.default_rng(seed)
     cases = [case for number in range(_NAMES) for case in _cases(f"g{number}", number, rng)]
     with server() as served:
+        for name in real_models.NAMES:
+            cases += 4 * uvloop.run(_model_cases(served, name))
         uvloop.run(_run(served, cases, seconds, clients, random.Random(seed)))
 
 
@@ -85,11 +88,27 @@ def _cases(name: str, number: int, rng: np.random.Generator) -> list[_Case]:
     ]
 
 
+async def _model_cases(served: Server, name: str) -> list[_Case]:
+    """The right answers are those of the idle server, to one request at a time."""
+    connection, requests = Connection(served), list(real_models.requests(name))
+    bundles = (real_models.bundle(name, version) for version in range(_VERSIONS - 1))
+    uploads = [http_request(f"PUT /models/{name}", one, media.SAFETENSORS) for one in bundles]
+    answers: dict[bytes, list[tuple[int, bytes]]] = {request: [] for request in requests}
+    for upload in uploads:
+        await connection.ask(upload)
+        for request in requests:
+            status, _, answer = await connection.ask(request)
+            assert status == 200 and (status, answer) not in answers[request], answer[:400]
+            answers[request].append((status, answer))
+    group = _Group([*uploads, http_request(f"DELETE /models/{name}")])
+    return [_Case(request, group, [*right, (404, b"")]) for request, right in answers.items()]
+
+
 async def _run(
     served: Server, cases: list[_Case], seconds: float, clients: int, rng: random.Random
 ) -> None:
     groups = list({id(case.group): case.group for case in cases}.values())
-    statuses, end = Counter[int](), time.monotonic() + seconds
+    models, statuses = groups[-len(real_models.NAMES) :], Counter[int]()
     wrong, writer = 0, Connection(served)
 
     async def change(group: _Group) -> None:
@@ -101,7 +120,7 @@ async def _run(
     async def keep_changing() -> None:
         while time.monotonic() < end:
             await asyncio.sleep(_CHANGE_EVERY)
-            await change(group := rng.choice(groups))
+            await change(group := rng.choice(groups if rng.random() < 0.9 else models))
             if group.begun % _VERSIONS == _VERSIONS - 1:
                 await change(group)  # a name is absent only briefly
 
@@ -125,7 +144,9 @@ async def _run(
 
     for group in groups:
         await writer.ask(group.changes[0])
+    end = time.monotonic() + seconds
     await asyncio.gather(keep_changing(), report(), *(keep_asking() for _ in range(clients)))
-    print(f"{wrong} wrong; {dict(statuses)}; {sum(group.begun for group in groups)} changes")
+    changes, of_models = (sum(group.begun for group in some) for some in (groups, models))
+    print(f"{wrong} wrong; {dict(statuses)}; {changes} changes, {of_models} of them of models")
     if wrong:
         raise SystemExit(1)
