@@ -70,7 +70,8 @@ class Infer(Operator):
             if name not in model.tensor_names:
                 cure = suggest(name, model.graph.outputs)
                 raise invalid("outputs", f"names {quoted(name)}, which the model lacks; {cure}")
-        lowering = model.lower(builder, self._conformed(builder, model.graph.inputs), names)
+        inputs = self._conformed(builder, model.graph.inputs)
+        lowering = model.lower(builder, inputs, names, self.allow_nan)
         results = {name: lowering.result(name) for name in names}
         if self.allow_nan:
             builder.steps = [

@@ -46,7 +46,7 @@ def _sources(step: Step | None, length: int, inner: int) -> list[_Axis] | None:
         isinstance(step, FromIntegers) and step.input.shape[1] == 1
     ):
         whole = [one for one in step.reads if inner % one.size]  # the others start anew each time
-        fits = all(one.size == step.output.size for one in whole)
+        fits = all(one.size % (length * inner) == 0 for one in whole)
         return [_Axis(one, inner) for one in whole] if fits else None
     if not isinstance(step, Copy | Elementwise):
         return None
@@ -56,7 +56,14 @@ def _sources(step: Step | None, length: int, inner: int) -> list[_Axis] | None:
         if inner % after or shape[axis] * after % (length * inner):
             continue
         if isinstance(step, Copy):
-            return None if step.strides[axis] else []
+            return _copied(step, length, inner) if step.strides[axis] else []
         varying = (one for one in step.inputs if one.shape[axis] > 1)
         return [_Axis(one, math.prod(one.shape[axis + 1 :]) * inner // after) for one in varying]
     return None
+
+
+def _copied(step: Copy, length: int, inner: int) -> list[_Axis] | None:
+    """Whole runs of the axis may be moved. For one row that takes no step, so it must pass too."""
+    numbers = step.start, step.input.size, step.output.shape[-1], *step.strides[:-1]
+    in_runs = step.strides[-1] == 1 and not any(number % (length * inner) for number in numbers)
+    return [_Axis(step.input, inner)] if in_runs else None

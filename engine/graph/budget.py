@@ -15,6 +15,7 @@ MAX_STEPS, MAX_OPERANDS = 4096, 16_384
 _SPARE_BYTES = 256 * MIB
 _GROWTH = 8  # 8-bit weights may be needed as floats, and by more than one node
 _LONGEST_DERIVATION = 64
+_DEEPEST_KEY = 160  # loading a derived constant takes up to three calls for each level of its key
 
 
 class TooCostlyError(GemmserveError):
@@ -60,15 +61,26 @@ class StepBudget:
             self._operands += len(operands)
             self.spend(sum(array.nbytes for array in leaves(step, np.ndarray)))
             for operand in operands:
-                if isinstance(operand, Constant) and operand.key not in self._seen:
+                if isinstance(operand, Constant) and _shallow(operand).key not in self._seen:
                     self._seen.add(operand.key)
                     self.spend(operand.nbytes)
         if self._steps > MAX_STEPS or self._operands > MAX_OPERANDS:
             raise TooCostlyError(f"{MAX_STEPS} steps, with {MAX_OPERANDS} operands among them")
 
-    def add_derived(self, name: str, sources: Iterable[str]) -> None:
+    def add_derived(self, name: str, constant: Constant, sources: Iterable[str]) -> None:
         """It is a constant that is not kept, so each use works through all the nodes behind it."""
         count = 1 + sum(self._derivations.get(source, 0) for source in sources)
         if count > _LONGEST_DERIVATION:
             raise TooCostlyError(f"{_LONGEST_DERIVATION} nodes to derive one tensor of weights")
+        _shallow(constant)
         self._derivations[name] = count
+
+
+def _shallow(constant: Constant) -> Constant:
+    """One node may derive a constant in many turns, each of which nests its source's key."""
+    level = [constant.key]
+    for _ in range(_DEEPEST_KEY):
+        inner = {id(part): part for key in level if isinstance(key, tuple) for part in key}
+        if not (level := list(inner.values())):
+            return constant
+    raise TooCostlyError("a few dozen moves and sums to derive one tensor of weights")

@@ -38,8 +38,14 @@ _SHAPE_BUDGET, _LARGEST_SHAPE = 16 * MIB, MIB
 
 class Lowering:
     def __init__(
-        self, graph: Graph, weight_bytes: int, builder: Builder, inputs: Mapping[str, Value]
+        self,
+        graph: Graph,
+        weight_bytes: int,
+        builder: Builder,
+        inputs: Mapping[str, Value],
+        allow_nan: bool = False,
     ) -> None:
+        self._allow_nan = allow_nan
         self._graph = graph
         self._builder = builder
         self._first_input = next(iter(inputs.values())).buffer
@@ -115,7 +121,7 @@ class Lowering:
             self._apply(node)
 
     def _context(self, node: Node) -> NodeContext:
-        shared = self._builder, self._tensors, self._budget
+        shared = self._builder, self._tensors, self._budget, self._allow_nan
         return NodeContext(*shared, node.operation, node.inputs, node.label, node.rounding)
 
     def _apply(self, node: Node) -> None:
@@ -134,7 +140,7 @@ class Lowering:
                 quantized(context, result, context.target) if context.target else result
             )
             if isinstance(view.value.buffer, Constant):
-                self._budget.add_derived(name, node.inputs)
+                self._budget.add_derived(name, view.value.buffer, node.inputs)
             if node.operation.keeps_values and carried:
                 tensors.carried[name] = carried
             if varies:
@@ -148,9 +154,12 @@ class Lowering:
                 self._mixed.add(name)
 
     def _tied_to_the_batch(self, view: View) -> View:
-        """Equal rows, made by a step that reads an input, so that one plan serves many sizes."""
+        """Equal rows, made by a step that reads an input, so that one plan serves many sizes.
+
+        So is a single row: as a constant, it could lead later nodes to steps that round otherwise.
+        """
         buffer, builder = view.value.buffer, self._builder
-        if view.shape[:1] != self._batch or view.shape[0] == 1 or view.order[0]:
+        if view.shape[:1] != self._batch or view.order[0]:
             return view
         rows = view.shape[0]
         column = Term.of(builder.cut(self._first_input.reshape(rows, -1), 1, range(1)))
@@ -197,7 +206,7 @@ class Lowering:
                 operation.compares and self._never_meet(present(inputs), present(others))
             ):
                 larger = operation.evaluate(others, self._fold_budget)
-            else:
+            if larger is values or not all(map(_grows_by_wholes, values, larger)):
                 self._mixed.update(node.outputs)
         for name, value, other in zip(node.outputs, values, larger, strict=True):
             self._know(name, value, other)
@@ -214,6 +223,14 @@ class Lowering:
         self._tensors.found[name] = held(value)
         if not np.array_equal(value, grown):
             self._tensors.grown[name] = grown
+
+
+@np.errstate(all="ignore")
+def _grows_by_wholes(value: Array, grown: Array) -> bool:
+    """A fraction, once it is dropped, would change with some rows and not with others."""
+    if value.dtype.kind != "f" or value.shape != grown.shape:
+        return True
+    return bool(((grown == value) | ((grown - value) % 1 == 0)).all())
 
 
 def _stand_in() -> View:

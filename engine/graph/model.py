@@ -58,10 +58,14 @@ class Model:
         return find_interface(self.graph, self._weight_bytes, self._limits)
 
     def lower(
-        self, builder: Builder, inputs: Mapping[str, Value], names: Sequence[str]
+        self,
+        builder: Builder,
+        inputs: Mapping[str, Value],
+        names: Sequence[str],
+        allow_nan: bool = False,
     ) -> Lowering:
         """Emits the steps of the named tensors. Inputs are in the types that devices hold."""
-        lowering = Lowering(self.graph, self._weight_bytes, builder, inputs)
+        lowering = Lowering(self.graph, self._weight_bytes, builder, inputs, allow_nan)
         lowering.visit(names)
         for error in lowering.faults.values():
             if (error.field or "").startswith("inputs."):  # the request's fault, not a node's

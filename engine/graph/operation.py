@@ -126,6 +126,7 @@ class NodeContext:
     builder: Builder
     tensors: Tensors
     budget: StepBudget
+    allow_nan: bool  # for an expression that quantizes. `infer` sees to the step `Quantize`
     operation: Operation
     inputs: tuple[str, ...]
     label: str

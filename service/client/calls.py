@@ -95,7 +95,7 @@ def validate(operator: str, fields: Mapping[str, Any]) -> RemoteCall[dict[str, T
         infos = {name: safetensors.result_info(**fields) for name, fields in results.items()}
         return infos | {"output": RescaledInfo(infos["output"], *derived)} if derived else infos
 
-    return RemoteCall("POST", f"{path}/validate", read, body, _SENDS_TENSORS)
+    return RemoteCall("POST", f"{path}/validate?multipliers=true", read, body, _SENDS_TENSORS)
 
 
 def put_weights(

@@ -63,14 +63,14 @@ class TensorRequests:
         )
 
     async def validate(
-        self, call: Call, runnable: Runnable, body: Bytes, content_type: str
+        self, call: Call, runnable: Runnable, body: Bytes, content_type: str, multipliers: bool
     ) -> Reply:
         core = self._pipeline.core
         results = await call.offload(
             Work.BULK if len(body) > _BULK_VALIDATION else Work.PLAN,
             lambda: core.validate(runnable.operator, _fields(runnable, body, content_type)),
         )
-        described = answers.describe(results)
+        described = answers.describe(results, multipliers)
         return json_reply({runnable.group: described} if runnable.group else described)
 
     async def _decode(self, call: Call, runnable: Runnable, body: Bytes, content_type: str) -> Job:

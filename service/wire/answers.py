@@ -78,9 +78,9 @@ def _write(array: Array) -> bytes:
     return floats_as_json(dense) if dense.dtype == FLOAT32 else json.dumps(dense[()])
 
 
-def describe(results: Mapping[str, TensorInfo]) -> dict[str, object]:
+def describe(results: Mapping[str, TensorInfo], multipliers: bool) -> dict[str, object]:
     described: dict[str, object] = {name: description_of(info) for name, info in results.items()}
-    if isinstance(output := results.get("output"), RescaledInfo):
+    if multipliers and isinstance(output := results.get("output"), RescaledInfo):
         described |= {"multiplier": output.multiplier, "shift": output.shift}
     return described
 

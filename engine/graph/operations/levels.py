@@ -27,7 +27,7 @@ def quantize(node: NodeContext, dtype: DType, axis: int, block: int) -> View:
     """Of a node's x, scale and [zero point]."""
     source = node.operand(0).floats(node.builder)
     x, (scale, zero_point) = Term.of(source.value.buffer), _parameters(node, dtype, axis, block)
-    if not node.is_known(0):
+    if not (node.is_known(0) or node.allow_nan):
         x = require(x, equal(x, x), node.blamed(0), NOT_FINITE)
     term = functions.quantize(x, scale, zero_point, *type_range(dtype))
     buffer = node.builder.compute(term, EDGE_TYPES[dtype], source.value.shape)

@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
+from gemmserve.engine.graph.operations.computing import computed_like, term_of
+from gemmserve.engine.graph.operations.conversions import Convert
 from gemmserve.engine.graph.operations.lines import Lines
+from gemmserve.engine.graph.operations.reductions import Reduce
 from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts import pool
-from gemmserve.engine.tensors.dtypes import is_8_bit
+from gemmserve.engine.tensors.dtypes import INT64, is_8_bit
+from gemmserve.kernels.buffers import INT32
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,9 @@ class AveragePool(Operation):
 
 @dataclass(frozen=True)
 class Mean(Operation):
-    """x, [axes]."""
+    """x, [axes]. That of int32 or int64 rounds toward zero, and fails as a sum of int64 does."""
+
+    any_type = True
 
     keep_axes: bool = True
     all_by_default: bool = True  # with no axes; otherwise it then does nothing
@@ -84,7 +90,12 @@ class Mean(Operation):
         axes = axes_of(whole_numbers(node.constant(1, "axes")), source.rank)
         if not source.rank or not (axes or self.all_by_default):
             return source
-        return _mean(node, axes or range(source.rank), self.keep_axes)
+        if source.dtype not in (INT32, INT64):
+            return _mean(node, axes or range(source.rank), self.keep_axes)
+        wide = node.part(Convert(INT64), node.name(0))
+        total = node.view(node.part(Reduce("sum", self.keep_axes), wide, node.name(1)))
+        count = source.value.info.size // total.value.info.size
+        return computed_like(node, term_of(total) / count, total, source.dtype)
 
 
 def _summable(node: NodeContext) -> View:

@@ -106,7 +106,7 @@ class Resize(Operation):
         axes = axes_of(self.axes, len(shape)) or range(len(shape))
         lengths, wanted = [shape[axis] for axis in axes], whole_numbers(sizes)
         count = 0 if scales is None else scales.size
-        if sorted([count, len(wanted)]) != [0, len(axes)]:
+        if not axes or sorted([count, len(wanted)]) != [0, len(axes)]:
             raise malformed(f"it needs either {len(axes)} scales or {len(axes)} sizes")
         if not wanted:
             assert scales is not None

@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gemmserve.engine.graph.graph import Graph, Node
 from gemmserve.engine.graph.operation import Operation
 from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
@@ -18,7 +20,7 @@ from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import FLOAT32
 
 Found = dict[str, str]  # a tensor's name for each of the pattern's
-_TOLERANCE = 1e-3  # of a number, which may have been rounded to float16
+_TOLERANCE = 1e-5  # of a number, which may have been typed with six digits
 
 
 class Of:
@@ -53,7 +55,7 @@ class Finder:
         elif isinstance(pattern, str):
             if found.get(pattern, name) == name:
                 yield found | {pattern: name}
-        elif math.isclose(self.number(name), pattern, rel_tol=_TOLERANCE):
+        elif _stands_for(self.number(name), pattern):
             yield found
 
     def number(self, name: str) -> float:
@@ -88,6 +90,10 @@ class Finder:
             return
         for more in self.matches(patterns[0], names[0], found):
             yield from self._all(patterns[1:], names[1:], more)
+
+
+def _stands_for(number: float, wanted: float) -> bool:
+    return math.isclose(number, wanted, rel_tol=_TOLERANCE) or number == float(np.float16(wanted))
 
 
 Rewritten = tuple[Operation, Sequence[str]]  # with its inputs

@@ -17,6 +17,8 @@ from gemmserve.service.pipeline.tensor_requests import GROWTH, Runnable, TensorR
 from gemmserve.service.wire import media
 from gemmserve.service.wire.reply import Reply
 
+_MULTIPLIERS = schemas.query(multipliers="`true` adds those that were derived, with their shifts.")
+
 
 class TensorRoutes:
     """Answers a request for an operator or a model, in any of our own encodings."""
@@ -38,10 +40,11 @@ class TensorRoutes:
 
     async def validate(self, exchange: Exchange, runnable: Runnable) -> Reply:
         call = exchange.counted_as("validate")
-        content_type = _content_type(exchange)
+        multipliers = exchange.scope["query_string"] == b"multipliers=true"
+        content_type = exchange.header(b"content-type") if multipliers else _content_type(exchange)
         encoding, _ = media.formats(content_type, "")
         body = await exchange.read(self._limit(encoding), GROWTH[encoding])
-        return await self._requests.validate(call, runnable, body, content_type)
+        return await self._requests.validate(call, runnable, body, content_type, multipliers)
 
     def _limit(self, encoding: str) -> str:
         return self._pipeline.settings.json_limit if encoding == media.JSON else "max_request_size"
@@ -77,6 +80,7 @@ def _add_operator(router: APIRouter, routes: TensorRoutes, runnable: Runnable) -
         operation_id=f"validate_{name}",
         summary=f"Validate {name}",
         response_model=schemas.Validated if rescales else schemas.Results,
+        openapi_extra=schemas.request_body(runnable.operator) | (_MULTIPLIERS if rescales else {}),
     )
     async def validate(exchange: Exchange) -> Reply:
         """Runs nothing. Answers with the results minus their `data`, which the request may omit."""

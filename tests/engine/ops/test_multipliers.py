@@ -68,9 +68,11 @@ def test_what_validate_shows_gives_the_same_bytes(api, rounding):
 def test_validate_answers_with_them_beside_the_result(server):
     fields = {"input": {"dtype": "int32", "shape": [4], "scale": 0.75}}
     fields["output"] = {"dtype": "int8", "scale": 8}
-    answer = server.http.post("/requantize/validate", json=fields).json()
+    answer = server.http.post("/requantize/validate?multipliers=true", json=fields).json()
     assert (answer["multiplier"], answer["shift"]) == (3 * 2**29, 3)
-    answer = server.http.post("/requantize/validate", json=fields | {"rounding": "float"}).json()
+    answer = server.http.post(
+        "/requantize/validate?multipliers=true", json=fields | {"rounding": "float"}
+    ).json()
     assert list(answer) == ["output"]
 
 

@@ -20,7 +20,9 @@ def test_examples_run_and_validate_alike(server, operator):
         results = response.json()
         for result in results.values():
             del result["data"]
-        described = server.http.post(f"/{operator}/validate", json=example["value"]).json()
+        path = f"/{operator}/validate"
+        assert server.http.post(path, json=example["value"]).json() == results
+        described = server.http.post(f"{path}?multipliers=true", json=example["value"]).json()
         assert {name: described.pop(name) for name in results} == results
         assert list(described) in ([], ["multiplier", "shift"])
 

@@ -109,9 +109,7 @@ OPERATORS.same_as("GlobalAveragePool", pools.GlobalAveragePool())
 
 
 OPERATORS.section(
-    "Reductions",
-    "Sums and products also take int32 and int64, and extremes any type. "
-    "`ReduceMean` takes only real numbers",
+    "Reductions", "Sums, means and products also take int32 and int64, and extremes any type"
 )
 _REDUCE: dict[str, Any] = {"axes": (), "keepdims": [1, 0], "noop_with_empty_axes": FLAG}
 

@@ -29,6 +29,7 @@ EDGES = {
     "Pow": (lambda net: net.Pow([-2], "x"), [31, 0], [32, 1], "power"),
     "Pow of 1": (lambda net: net.Pow("x", [1001]), [-1, 1], [2, 0], "power"),
     "ReduceSum": (lambda net: net.ReduceSum("x", [1]), [2**29, -5], [MOST, 1], "int32"),
+    "ReduceMean": (lambda net: net.ReduceMean("x", [1]), [-12, 5], [MOST, 1], "int32"),
     "ReduceProd": (lambda net: net.ReduceProd("x", [1]), [2**15, -9], [2**16, 2**16], "int32"),
     "CumSum": (lambda net: net.CumSum("x", np.int64(1)), [2**29, -5], [LEAST, -1], "int32"),
     "Cast": (
@@ -154,3 +155,37 @@ def test_what_is_out_of_scope_is_refused_with_its_nodes_and_the_reason(engine):
     assert all(f"'{node.name}'" in message for node in net.nodes[:4])
     assert all(kind in message for kind in OUT_OF_SCOPE)
     assert not set(" ".join(OUT_OF_SCOPE.values()).split()) & set(OPERATORS)
+
+
+@pytest.mark.parametrize("level", [np.uint8(7), np.int16(7), np.uint16(7)])
+def test_nan_is_quantized_only_if_that_is_allowed(engine, level):
+    net = Net((2,))
+    net.QuantizeLinear(net.Neg("x"), np.float32(1), level)
+    engine.models.put("model", net.bytes(dtype=level.dtype))
+    feed = {"x": np.float32([np.nan, -1])}
+    lowest = np.iinfo(level.dtype).min
+    assert engine.infer("model", feed, allow_nan=True)["y"].data.tolist() == [lowest, 8]
+    with pytest.raises(GemmserveError, match="NaN"):
+        engine.infer("model", feed)
+
+
+def padded_often(net, weights):
+    for _ in range(60):
+        weights = net.Pad(weights, [1] * 8 + [-1] * 8)
+    return weights
+
+
+def summed_often(net, weights):
+    return net.Sum(weights, *[net.constant(net.normal(2, 1))] * 1000)
+
+
+@pytest.mark.parametrize("derive", [padded_often, summed_often])
+def test_weights_that_few_nodes_derive_in_very_many_turns_are_refused(engine, derive):
+    net = Net((2,))
+    net.Add("x", derive(net, net.DequantizeLinear(np.ones([2] * 8, np.int8), np.float32(1))))
+    assert "derive" in refusal(engine, net, "too_large")
+
+
+def test_a_scalar_is_not_resized(engine):
+    (net := Net(())).Resize("x")
+    assert "scales" in refusal(engine, net, "invalid")

@@ -78,12 +78,20 @@ def half_the_batch(net):
     net.Mul("x", net.Cast(half, to=TensorProto.FLOAT))
 
 
-@pytest.mark.parametrize("build", [half_the_batch, lambda net: net.Squeeze("x")])
+def a_tenth_of_the_batch(net):
+    rows = net.Cast(net.Gather(net.Shape("x"), np.int64(0)), to=TensorProto.FLOAT)
+    tenth = net.Cast(net.Mul(rows, np.float32(0.1)), to=TensorProto.INT64)
+    net.Add("x", net.Cast(tenth, to=TensorProto.FLOAT))
+
+
+@pytest.mark.parametrize(
+    "build", [half_the_batch, a_tenth_of_the_batch, lambda net: net.Squeeze("x")]
+)
 def test_rows_that_depend_on_the_size_of_the_batch_are_never_regrouped(engine, build):
     build(net := Net(("batch", 1, 3)))
     engine.models.put("model", net.bytes())
     assert not engine.models.describe("model").batched
-    for rows in (6, 5, 4, 2, 1, 3):
+    for rows in (6, 5, 4, 2, 1, 3, 12):
         x = net.normal(rows, 1, 3)
         [expected] = onnx_runtime(net.bytes(), {"x": x}, optimize=False)
         assert_allclose(engine.infer("model", {"x": x})["y"].data, expected, strict=True)

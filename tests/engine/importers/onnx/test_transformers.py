@@ -186,3 +186,35 @@ def test_onnx_runtimes_fused_operators(engine, lengths):
     feed = {name: array.astype(np.int32) for name, array in feed_for("bert", 3, 7).items()}
     check(engine, net.bytes(), feed)
     assert kinds(engine, feed)["FloatAttention"] == 1 and engine.models.describe("model").batched
+
+
+def of_the_batch(net, *lengths):
+    return net.Concat(net.Shape("x", end=1), lengths, axis=0)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda net: net.Add(net.Expand(of_data(net, 1, 2), [4, 4]), np.ones((4, 4), np.float32)),
+        lambda net: net.Tile(net.Expand(net.normal(4), of_the_batch(net, 1, 2, 4)), [1, 1, 2, 1]),
+        lambda net: net.Expand(
+            net.Expand(net.Softmax(net.normal(4)), [1, 1, 4, 4]), of_the_batch(net, 1, 4, 4)
+        ),
+    ],
+)
+def test_one_row_takes_the_tuned_step_only_if_many_do(engine, mask):
+    check(engine, attention(mask), feed := {"x": Net().normal(3, 2, 4, 4)})
+    assert engine.models.describe("model").batched
+    assert_array_equal(infer(engine, {"x": feed["x"][:1]}), infer(engine, feed)[:1])
+
+
+@pytest.mark.parametrize(
+    ("root", "one", "tuned"),
+    [(1.41421, 1, True), (np.float16(2**0.5), 1, True), (2**0.5, 1.0005, False)],
+)
+def test_only_a_gelu_is_taken_for_one(engine, root, one, tuned):
+    net = Net((1, 50))
+    rising = net.Add(net.Erf(net.Div("x", np.float32(root))), np.float32(one))
+    net.Mul(net.Mul("x", rising), np.float32(0.5))
+    check(engine, net.bytes(), feed := {"x": abs(net.normal(1, 50))})
+    assert kinds(engine, feed)["Pointwise"] == tuned
