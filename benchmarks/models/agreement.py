@@ -1,9 +1,9 @@
 """Checks the answers of everyday models against ONNX Runtime's.
 
 A gap is the largest difference in a result, as a share of the results' range. In float32 it may be
-1e-4. A quantized network amplifies every rounding, so there the gap is only shown, beside that
-between ONNX Runtime's optimizations on and off. What must hold is that from our quantized tensors,
-one of those makes each next tensor within a level of ours, with nearly all of its values equal.
+1e-4. A quantized network amplifies every rounding, so after the static quantizer it may be as wide
+as ONNX Runtime's own: between its optimizations on and off, or between its two formats. Also, from
+our quantized tensors it must make each next tensor within a level of ours, and nearly all equal.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
 
 _FLOAT_GAP, _MOST_UNEQUAL = 1e-4, 1e-3
+_OTHER_FORMAT = {"qdq": "qoperator", "qoperator": "qdq"}
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm")
 
 
@@ -80,10 +81,14 @@ def judge(name: str, folder: Path, device: str) -> tuple[bool, str]:
     plain = theirs(path, feeds, optimize=False)
     nearer, own = min(gap(answer, optimized), gap(answer, plain)), gap(plain, optimized)
     levels, share = layer_by_layer(path, feeds[-1])
-    remark = (
-        f"gap {nearer:.1e}, its own {own:.1e}; {share:.1e} of the levels are up to {levels} off"
-    )
-    return levels <= 1 and share <= _MOST_UNEQUAL, remark
+    remark = f"gap {nearer:.1e}, its own {own:.1e}"
+    is_close = levels <= 1 and share <= _MOST_UNEQUAL
+    network, _, form = name.partition("-")
+    if form in _OTHER_FORMAT:
+        other = theirs(zoo.prepare(f"{network}-{_OTHER_FORMAT[form]}", folder), feeds)
+        remark += f", or {(across := gap(other, optimized)):.1e} to its other format"
+        is_close &= nearer <= max(own, across)
+    return is_close, f"{remark}; {share:.1e} of the levels are up to {levels} off"
 
 
 def main() -> None:

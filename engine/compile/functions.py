@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 from gemmserve.engine.compile.terms import (
-    Op,
     Operand,
     Term,
     apply,
@@ -23,6 +22,7 @@ from gemmserve.engine.compile.terms import (
     to_int,
     where,
 )
+from gemmserve.kernels.tensor_steps import Op
 
 _LN2 = 0.6931471805599453
 _LN2_HIGH = 45426 / 65536  # so short that its product with an exponent is exact

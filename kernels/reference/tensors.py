@@ -118,7 +118,8 @@ def cumulative_sum(step: steps.CumulativeSum, load: Load) -> Array:
 
 def gather(step: steps.Gather, load: Load) -> Array:
     table = load(step.table)
-    return table[np.arange(len(table))[:, None], load(step.indices).clip(0, table.shape[1] - 1)]
+    indices = load(step.indices).clip(0, table.shape[1] - 1)
+    return np.asarray(table[np.arange(len(table))[:, None], indices])
 
 
 def resample(step: steps.Resample, load: Load) -> Array:
