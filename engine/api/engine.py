@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
@@ -14,18 +15,18 @@ from pydantic import ValidationError
 
 from gemmserve.engine.api.core import Core
 from gemmserve.engine.api.function import Function
-from gemmserve.engine.api.image_models import ImageWork, Inference, has_images
+from gemmserve.engine.api.image_models import ImageWork, has_images
 from gemmserve.engine.api.methods import OperatorMethods
 from gemmserve.engine.api.operators import find_operator
 from gemmserve.engine.api.text_model import Result, TextOptions, TextWork
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import explain
 from gemmserve.engine.errors import unknown_field
-from gemmserve.engine.images.decoding import ImageSource, read_pixels
+from gemmserve.engine.images.decoding import ImageSource
 from gemmserve.engine.images.requests import (
     Classify,
     Embed,
-    as_images,
+    decoded_images,
     is_one_image,
     only_images,
     plain_options,
@@ -42,7 +43,6 @@ from gemmserve.engine.text.requests import (
     in_requests,
 )
 from gemmserve.engine.text.tokens import Side
-from gemmserve.kernels.buffers import Array
 
 
 class _Settings(TypedDict, total=False):
@@ -205,9 +205,8 @@ class Engine(OperatorMethods):
         return work.finish()
 
     def _each_image(self, work: ImageWork[Result], images: object) -> list[Result]:
-        items, rows = as_images(images), list[Result]()
-        for first in range(0, len(items), work.at_once):
-            pixels = _decoded(items[first : first + work.at_once], work.least, first)
+        decoded, rows = decoded_images(images, work.smallest.preprocessing), list[Result]()
+        while pixels := list(islice(decoded, work.at_once)):
             self._core.manager.run(job := work.job(pixels))
             rows += work.rows(job, len(pixels))
         return rows
@@ -216,15 +215,8 @@ class Engine(OperatorMethods):
         if not has_images(definition := find_operator(operator), fields):
             return self._core.run(definition, fields)
         fields = lower_keys(fields)
-        items = as_images(fields["images"])
-        inference = self._core.images.infer(fields, len(items))
-        self._core.manager.run(job := inference.job(_decoded(items, inference)))
+        self._core.manager.run(job := self._core.images.decoded_job(fields))
         return job.results()
 
     def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
         return self._core.validate(find_operator(operator), fields)
-
-
-def _decoded(images: Sequence[ImageSource], inference: Inference, first: int = 0) -> list[Array]:
-    steps = inference.preprocessing
-    return [read_pixels(one, steps, f"images.{index}") for index, one in enumerate(images, first)]

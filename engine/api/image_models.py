@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,7 +22,14 @@ from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.graph.graph import DYNAMIC
 from gemmserve.engine.images.card import Preprocessing
 from gemmserve.engine.images.front import EMBEDDING, LOGITS, SCORES, ModelWithImages
-from gemmserve.engine.images.requests import AT_ONCE, MOST_IMAGES, Classify, Embed, as_images
+from gemmserve.engine.images.requests import (
+    AT_ONCE,
+    MOST_IMAGES,
+    Classify,
+    Embed,
+    decoded_images,
+    each_image,
+)
 from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.runtime.job import Job
@@ -58,26 +66,26 @@ class Inference:
 class ImageWork(Generic[Row]):
     """A `classify` or an `embed`, of any number of images in jobs of up to `at_once`."""
 
-    least: Inference  # of as few images as the model takes
+    smallest: Inference  # of as few images as the model takes
     convert: Callable[[Array], Sequence[Row]]
     plans: PlanCache
 
     @property
     def at_once(self) -> int:
-        plan = self.least.plan
+        plan = self.smallest.plan
         return AT_ONCE if plan.row_fields else plan.inputs[0].shape[0]
 
     @property
     def width(self) -> int:
         """How many numbers the model gives for an image."""
-        return next(iter(self.least.plan.results.values())).shape[1]
+        return next(iter(self.smallest.plan.results.values())).shape[1]
 
     def job(self, pixels: Sequence[Array]) -> Job:
         """This may lower the model for a new size."""
-        plan = self.least.plan
+        plan = self.smallest.plan
         if plan.row_fields:
             return Job(self.plans.resized(plan, len(pixels)), [np.stack(pixels)])
-        return self.least.job([*pixels, *[pixels[0]] * (self.at_once - len(pixels))])
+        return self.smallest.job([*pixels, *[pixels[0]] * (self.at_once - len(pixels))])
 
     def rows(self, job: Job, count: int) -> Sequence[Row]:
         """Once the job is done: the result of each of its images."""
@@ -93,7 +101,8 @@ class ImageModels:
 
     def classify(self, reference: object, task: Classify) -> ImageWork[list[Prediction]]:
         """For each image, its best labels, the best first."""
-        model, least = self._least(reference, LOGITS if task.raw_scores else SCORES, task.device)
+        output = LOGITS if task.raw_scores else SCORES
+        model, smallest = self._smallest(reference, output, task.device)
         labels = model.card.labels
 
         def convert(scores: Array) -> list[list[Prediction]]:
@@ -103,12 +112,12 @@ class ImageModels:
                 for row, indices in zip(scores, best, strict=True)
             ]
 
-        return ImageWork(least, convert, self._plans)
+        return ImageWork(smallest, convert, self._plans)
 
     def embed(self, reference: object, task: Embed) -> ImageWork[Array]:
-        _, least = self._least(reference, EMBEDDING, task.device)
+        _, smallest = self._smallest(reference, EMBEDDING, task.device)
         finish = normalized if task.normalize else np.array
-        return ImageWork(least, lambda vectors: list(finish(vectors)), self._plans)
+        return ImageWork(smallest, lambda vectors: list(finish(vectors)), self._plans)
 
     def infer(self, fields: Mapping[str, Any], count: int) -> Inference:
         """`fields` are those of `Infer`, whose `images` are so many."""
@@ -118,9 +127,20 @@ class ImageModels:
             if found := self._inference(record, model, fields, count):
                 return found
 
+    def decoded_job(self, fields: Mapping[str, Any]) -> Job:
+        """`infer` for a caller that may block, whose `images` are any that Python has."""
+        record, model = self._find(fields.get("model", ""))
+        images = decoded_images(fields["images"], model.card.preprocessing)
+        pixels = list(islice(images, MOST_IMAGES + 1))
+        inference = self.infer(fields, len(pixels))
+        if inference.preprocessing != model.card.preprocessing:  # it was replaced meanwhile
+            pinned = {**fields, "model": f"{record.name}@{record.digest}"}
+            inference = self.infer(pinned, len(pixels))
+        return inference.job(pixels)
+
     def described(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of `Infer` to validate, with a description of pixels for its images."""
-        check_count(count := len(as_images(fields["images"])))
+        check_count(count := sum(1 for _ in each_image(fields["images"])))
         _, model = self._find(fields.get("model", ""))
         return _with_pixels(fields, model, TensorInfo((count, *_shape(model)), UINT8))
 
@@ -129,10 +149,10 @@ class ImageModels:
         plans = []
         for output in (SCORES, EMBEDDING) if image_card_of(record) else ():
             with suppress(GemmserveError):
-                plans.append(self._least(record.name, output, "auto")[1].plan)
+                plans.append(self._smallest(record.name, output, "auto")[1].plan)
         return plans
 
-    def _least(
+    def _smallest(
         self, reference: object, output: str, device: str
     ) -> tuple[ModelWithImages, Inference]:
         fields = {"model": reference, "outputs": [output], "device": device}
@@ -186,7 +206,7 @@ def check_count(count: int) -> None:
     if not count:
         raise invalid("images", "is missing; send at least one image", "missing_field")
     if count > MOST_IMAGES:
-        complaint = f"holds {count} images, over the limit of {MOST_IMAGES}; send less at once"
+        complaint = f"holds over {MOST_IMAGES} images, which is the limit; send less at once"
         raise invalid("images", complaint, "too_large")
 
 

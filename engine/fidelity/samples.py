@@ -18,7 +18,14 @@ from gemmserve.engine.fidelity.files import TENSOR_SUFFIXES, Loader, files_in, o
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.images.card import ImageCard
-from gemmserve.engine.images.decoding import ImageSource, is_image_file, read_pixels
+from gemmserve.engine.images.decoding import (
+    ImageSource,
+    PillowImage,
+    file_bytes,
+    is_image_file,
+    is_open_file,
+    read_pixels,
+)
 from gemmserve.engine.images.front import pixels_name
 from gemmserve.engine.tensors.arrays import as_array
 from gemmserve.engine.tensors.dtypes import EDGE_TYPES, convert
@@ -52,6 +59,8 @@ class SampleReader:
     def read(self, source: Samples, label: str = "the array") -> Iterator[Sample]:
         if isinstance(source, str | os.PathLike):
             yield from self._path(Path(source).expanduser())
+        elif is_open_file(source):  # it is loaded several times, and may be closed by then
+            yield self._image(file_bytes(source, label), label)
         elif isinstance(source, Mapping):
             loaders = {name: partial(as_array, array, name) for name, array in source.items()}
             yield from self._arrays(loaders, label)
@@ -68,7 +77,7 @@ class SampleReader:
     def _is_picture(self, source: object) -> bool:
         if isinstance(source, np.ndarray):
             return bool(self.card) and source.dtype == UINT8 and source.ndim < 4
-        return isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "getpixel")
+        return isinstance(source, bytes | bytearray | memoryview | PillowImage)
 
     def _path(self, path: Path) -> Iterator[Sample]:
         shown = shorten(str(path), 300)

@@ -61,15 +61,17 @@ def pixels_name(graph: Graph) -> str:
 
 def with_pixels(graph: Graph, card: ImageCard) -> Graph:
     """A copy that computes the card's input from uint8 [images, height, width, channels]."""
-    spec, pixels, steps = _fitting_input(graph, card), pixels_name(graph), card.preprocessing
-    inputs = {pixels: TensorSpec(UINT8, (spec.shape[0], *steps.shape)), **graph.inputs}
+    spec, pixels = _fitting_input(graph, card), pixels_name(graph)
+    preprocessing = card.preprocessing
+    inputs = {pixels: TensorSpec(UINT8, (spec.shape[0], *preprocessing.shape)), **graph.inputs}
     del inputs[card.input]
     twin = Graph(inputs, dict(graph.outputs), [], dict(graph.constants), graph.extras)
     label = "the preprocessing"
     x = twin.add(Convert(FLOAT32), pixels, label=label)
-    if steps.mean:
+    if preprocessing.mean:
         # For a whole row of pixels, as three channels would not fill a vector.
-        scale, shift = (np.tile(one, (steps.crop[1], 1)) for one in _scale_and_shift(steps))
+        row = preprocessing.crop[1], 1
+        scale, shift = (np.tile(one, row) for one in _scale_and_shift(preprocessing))
         x = twin.add(Add(), twin.add(Multiply(), x, scale, label=label), shift, label=label)
     if spec.dtype != FLOAT32:
         x = twin.add(Quantize(dtype=spec.dtype), x, *_input_levels(graph, card), label=label)
@@ -84,9 +86,9 @@ def as_input(pixels: Array, card: ImageCard) -> Array:
     return np.ascontiguousarray((pixels * scale + shift).transpose(_AXES[card.layout]))
 
 
-def _scale_and_shift(steps: Preprocessing) -> tuple[Array, Array]:
-    mean, std = np.array(steps.mean), np.array(steps.std)
-    return (steps.rescale / std).astype(FLOAT32), (-mean / std).astype(FLOAT32)
+def _scale_and_shift(preprocessing: Preprocessing) -> tuple[Array, Array]:
+    mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
+    return (preprocessing.rescale / std).astype(FLOAT32), (-mean / std).astype(FLOAT32)
 
 
 def _fitting_input(graph: Graph, card: ImageCard) -> TensorSpec:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,14 +11,18 @@ from pydantic import Field, WithJsonSchema
 
 from gemmserve.engine.compile.operator import Accepts, Operand, Operator
 from gemmserve.engine.errors import invalid
+from gemmserve.engine.images.card import Preprocessing
 from gemmserve.engine.images.decoding import (
     MOST_PIXELS,
     PillowImage,
     as_shown,
     file_bytes,
+    is_open_file,
     open_image,
+    read_pixels,
 )
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.kernels.buffers import Array
 
 # Of one request. A job, and a client's request, has at most AT_ONCE images.
 MOST_IMAGES, AT_ONCE = 256, 16
@@ -56,13 +59,21 @@ def is_one_image(images: object) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim < 4
     unordered = Mapping, set, frozenset  # which are then refused
-    files = str, os.PathLike, bytes, bytearray, memoryview, io.IOBase
-    return isinstance(images, files + unordered) or not isinstance(images, Iterable)
+    is_file = isinstance(images, str | bytes | bytearray | memoryview) or is_open_file(images)
+    return is_file or isinstance(images, unordered) or not isinstance(images, Iterable)
 
 
-def as_images(images: Any) -> list[Any]:
-    """One image, or any collection of them that has an order."""
-    return [images] if is_one_image(images) else list(images)
+def each_image(images: Any) -> Iterator[tuple[Any, str]]:
+    """One image or any ordered collection of them, each with its field.
+
+    Read each before taking the next: a generator may close its files, or reuse its array.
+    """
+    for index, image in enumerate([images] if is_one_image(images) else images):
+        yield image, f"images.{index}"
+
+
+def decoded_images(images: Any, preprocessing: Preprocessing) -> Iterator[Array]:
+    return (read_pixels(image, preprocessing, field) for image, field in each_image(images))
 
 
 def only_images(texts: object, **for_texts: object) -> None:

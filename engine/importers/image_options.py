@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,7 +42,8 @@ def with_image_card(members: dict[str, Array], options: ImportOptions) -> dict[s
     if options.labels is not None:
         fields["labels"] = _labels(options.labels)
         if not fields.get("logits"):
-            scores = "identity" if _gives_scores(graph, output) else "softmax"
+            usual = "sigmoid" if len(fields["labels"]) == 1 else "softmax"
+            scores = "identity" if _gives_scores(graph, output) else usual
             fields |= {"logits": output, "scores": scores}
     elif card is None:
         fields["embedding"] = output
@@ -89,8 +90,11 @@ def _preprocessing(
             if not fields.get(key):
                 cure = "give --mean and --std as in training; 0 and 1 leave values from 0 to 1"
                 raise invalid(key, f"is missing; {cure}", "missing_field")
-    if options.mean is not None and options.rescale is None and max(fields["mean"]) > 1:
-        raise invalid("mean", "is over 1; for values from 0 to 255, add --rescale 1")
+    if options.rescale is None and fields.get("rescale", 0) < 1:
+        for key in options.given(("mean", "std")):
+            if max(fields[key]) > 1:
+                cure = "add --rescale 1 if it is for pixels up to 255, or else --rescale 1/255"
+                raise invalid(key, f"is over 1; {cure}")
     try:
         return Preprocessing(**fields)
     except ValidationError as error:
@@ -150,9 +154,11 @@ def _labels(given: File | Iterable[str]) -> tuple[str, ...]:
         by_index = labels.get("id2label", labels)
         named = {str(key): one for key, one in by_index.items()} if type(by_index) is dict else {}
         labels = [named.get(str(index)) for index in range(len(named))]
-    labels = list(labels) if isinstance(labels, Iterable) else []
+    labels = list(labels) if isinstance(labels, Iterable) and not isinstance(labels, Set) else []
     if not labels or not all(isinstance(label, str) for label in labels):
         raise invalid("labels", "must hold a string for each class, in order or by index from 0")
+    if re.search("[\ud800-\udfff]", "".join(labels)):  # as a file's name may have
+        raise invalid("labels", "holds a string that is not valid Unicode; correct it")
     return tuple(map(str, labels))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.download import download, hub_id_of
-from gemmserve.engine.importers.formats import importer, is_tflite
+from gemmserve.engine.importers.formats import FORMAT, IMPORTERS, importer, is_tflite
 from gemmserve.engine.importers.options import IMAGE_OPTIONS, ImportOptions
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.kernels.buffers import UINT8, Array
@@ -62,6 +63,16 @@ def _collect(source: ModelSource, options: ImportOptions) -> dict[str, Array]:
 def model_pieces(source: ModelSource, options: ImportOptions = _DEFAULTS) -> list[Bytes]:
     """The body of an upload."""
     return bundles.pack(model_members(source, options))
+
+
+def is_model_file(path: Path) -> bool:
+    """Rather than weights. A bundle that was downloaded is a safetensors file too."""
+    if path.suffix.lower() in (".onnx", ".tflite", ".lite"):
+        return True
+    with suppress(GemmserveError, OSError, ValueError):
+        named = bundles.unpack(np.memmap(path, UINT8, "r").data).get(FORMAT)
+        return named is not None and named.tobytes().decode() in IMPORTERS
+    return False
 
 
 def _file(path: Path, options: ImportOptions) -> dict[str, Array]:

@@ -13,6 +13,7 @@ import typer
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.download import hub_id_of
 from gemmserve.engine.importers.options import MIN_FIDELITY, ImportFields, ImportOptions, Precision
+from gemmserve.engine.importers.sources import is_model_file
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.cli.progress import announce, printing_log, progress_bar
 from gemmserve.service.client import calls
@@ -30,7 +31,7 @@ def push(
         str,
         typer.Argument(
             help="A model's folder or hub id (owner/name[@revision]), a .onnx or .tflite model, "
-            "or weights as .npy, .safetensors or JSON."
+            "a model that was downloaded from a server, or weights as .npy, .safetensors or JSON."
         ),
     ],
     url: Annotated[str, typer.Option(help="The server.")] = DEFAULT_URL,
@@ -101,7 +102,7 @@ def push(
     )
     path = Path(source).expanduser()
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
-        if path.is_file() and path.suffix.lower() not in (".onnx", ".tflite", ".lite"):
+        if path.is_file() and not is_model_file(path):
             for flag in ImportOptions.of(options).given(options):
                 flag = flag.replace("_", "-")
                 raise GemmserveError(f"--{flag} is for a model or a hub id, and not for weights")

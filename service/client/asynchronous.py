@@ -40,10 +40,20 @@ def _method(
         # An upload may read a file or convert tensors. A generator does nothing yet.
         work = partial(make, *args, **kwargs)
         made = work() if isgeneratorfunction(make) else await asyncio.to_thread(work)
-        return await self._session.send_all(calls.in_steps(made))
+        reads_files = kwargs.get("images") is not None
+        return await self._session.send_all(calls.in_steps(made), on_thread=reads_files)
 
     calls.document(method, make)
     return method
+
+
+async def _made(
+    make: Callable[[str, Mapping[str, Any]], Result], operator: str, fields: Mapping[str, Any]
+) -> Result:
+    """Images are read and encoded on a thread. Tensors are not worth one."""
+    if "images" in fields:
+        return await asyncio.to_thread(make, operator, fields)
+    return make(operator, fields)
 
 
 class AsyncClient(AsyncOperatorMethods):
@@ -79,10 +89,10 @@ class AsyncClient(AsyncOperatorMethods):
         await self.close()
 
     async def _run(self, operator: str, fields: Mapping[str, Any]) -> dict[str, Tensor]:
-        return await self._session.send(calls.run(operator, fields))
+        return await self._session.send(await _made(calls.run, operator, fields))
 
     async def _validate(self, operator: str, fields: Mapping[str, Any]) -> dict[str, TensorInfo]:
-        return await self._session.send(calls.validate(operator, fields))
+        return await self._session.send(await _made(calls.validate, operator, fields))
 
 
 class AsyncSession:
@@ -113,16 +123,24 @@ class AsyncSession:
                     pause = attempts.after_refusal(answer)
                 await asyncio.sleep(pause)
 
-    async def send_all(self, several: Calls[Result]) -> Result:
-        try:
-            call = next(several)
-            while True:
-                try:
-                    call = several.send(await self.send(call))
-                except GemmserveError as error:
-                    call = several.throw(error)
-        except StopIteration as end:
-            return cast(Result, end.value)
+    async def send_all(self, several: Calls[Result], on_thread: bool = False) -> Result:
+        def resume(outcome: object) -> RemoteCall[Any] | StopIteration:
+            try:
+                if isinstance(outcome, GemmserveError):
+                    return several.throw(outcome)
+                return several.send(outcome)
+            except StopIteration as end:  # which cannot be raised out of a thread
+                return end
+
+        outcome: object = None
+        while True:
+            call = await asyncio.to_thread(resume, outcome) if on_thread else resume(outcome)
+            if isinstance(call, StopIteration):
+                return cast(Result, call.value)
+            try:
+                outcome = await self.send(call)
+            except GemmserveError as error:
+                outcome = error
 
     async def close(self) -> None:
         self._follow_loop()

@@ -19,7 +19,7 @@ from gemmserve.engine.api.weights import WeightsInfo, read_weights
 from gemmserve.engine.compile.operator import tensor_fields
 from gemmserve.engine.graph.graph import TensorSpec
 from gemmserve.engine.images.card import ImageCard
-from gemmserve.engine.images.requests import as_file, as_images
+from gemmserve.engine.images.requests import as_file, each_image
 from gemmserve.engine.importers.bundles import is_bundle
 from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
@@ -244,8 +244,7 @@ def _compute(
     if definition is Infer:
         path, group = f"{model_path(fields.pop('model', ''), 'model')}/infer", "outputs"
         if "images" in fields:
-            numbered = enumerate(as_images(fields["images"]))
-            files = (as_file(image, f"images.{index}") for index, image in numbered)
+            files = (as_file(image, field) for image, field in each_image(fields["images"]))
             fields["images"] = [np.frombuffer(file, np.uint8) for file in files]
     return path, safetensors.encode_request(fields, tensor_fields(definition), with_data), group
 

@@ -9,17 +9,18 @@ import numpy as np
 import orjson
 
 from gemmserve.engine.compile.operator import tensor_fields
-from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.errors import invalid
 from gemmserve.engine.images.requests import (
     AT_ONCE,
     ImageTask,
     as_file,
-    as_images,
+    each_image,
     is_one_image,
 )
 from gemmserve.engine.text.requests import Prediction
 from gemmserve.kernels.buffers import UINT8, Array
 from gemmserve.service.client.calls import Calls, RemoteCall, model_path
+from gemmserve.service.client.parts import counting_from, model_that_answered
 from gemmserve.service.wire import media, safetensors
 
 _BYTES_TO_SEND = 16 << 20  # unless one file has more
@@ -43,33 +44,25 @@ def _ask(model: Any, task: str, images: Any, options: Mapping[str, object]) -> C
 
     def keep_to_model(headers: Mapping[str, str]) -> None:
         nonlocal model
-        model = f"{headers['gemmserve-model']}@{headers['gemmserve-digest']}"
+        model = model_that_answered(headers)
 
     rows: list[Any] = []
-    items = as_images(images)
-    # With no images, one is made up, to check the model and to learn its dimensions.
-    for files in _parts(items or [np.zeros((1, 1), UINT8)]):
-        body = safetensors.encode_request({**options, "images": files}, tensor_fields(ImageTask))
+    for files in _parts(images):
+        # With no images, one is made up, to check the model and to learn its dimensions.
+        sent = files or [np.frombuffer(as_file(np.zeros((1, 1), UINT8), "images"), UINT8)]
+        body = safetensors.encode_request({**options, "images": sent}, tensor_fields(ImageTask))
         path = f"{model_path(model, 'model')}/{task}"
-        try:
-            answer = yield RemoteCall(
-                "POST", path, orjson.loads, body, _SENDS_TENSORS, keep_to_model
-            )
-        except GemmserveError as error:
-            name, _, index = (error.field or "").partition(".")
-            if name != "images" or not index:
-                raise
-            complaint = str(error).removeprefix(f"{error.field} ")
-            raise invalid(f"images.{len(rows) + int(index)}", complaint, error.code) from None
-        rows += answer["predictions" if task == "classify" else "embeddings"]
-    return rows if items else np.empty((0, len(rows[0])))
+        call = RemoteCall("POST", path, orjson.loads, body, _SENDS_TENSORS, keep_to_model)
+        with counting_from(len(rows), "images", "images"):
+            rows += (yield call)["predictions" if task == "classify" else "embeddings"]
+    return rows if files else np.empty((0, len(rows[0])))
 
 
-def _parts(images: list[Any]) -> Iterator[list[Array]]:
-    """Files are read only as they are needed."""
+def _parts(images: Any) -> Iterator[list[Array]]:
+    """Files are read only as they are needed. The last part is empty only if it is the first."""
     files: list[Array] = []
-    for index, image in enumerate(images):
-        file = np.frombuffer(as_file(image, f"images.{index}"), UINT8)
+    for image, field in each_image(images):
+        file = np.frombuffer(as_file(image, field), UINT8)
         if len(files) == AT_ONCE or (files and sum(map(len, [*files, file])) > _BYTES_TO_SEND):
             yield files
             files = []

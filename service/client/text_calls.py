@@ -1,4 +1,7 @@
-"""The clients' methods for text models. Each yields its calls, and is sent what they give."""
+"""The clients' methods for text models. Each yields its calls, and is sent what they give.
+
+Given images instead, `embed` and `classify` hand over to image_calls.py.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.images.decoding import ImageSource
 from gemmserve.engine.images.requests import only_images, plain_options
 from gemmserve.engine.text.requests import (
@@ -25,6 +27,7 @@ from gemmserve.engine.text.requests import (
 )
 from gemmserve.service.client import image_calls
 from gemmserve.service.client.calls import Calls, RemoteCall
+from gemmserve.service.client.parts import counting_from, model_that_answered
 from gemmserve.service.wire import media
 
 Side = Literal["right", "left"]
@@ -142,18 +145,12 @@ def _ask(
     """Sends `part` as `field`. Its answer pins the model in `fields`, so no other can follow."""
 
     def keep_to_model(headers: Mapping[str, str]) -> None:
-        fields["model"] = f"{headers['gemmserve-model']}@{headers['gemmserve-digest']}"
+        fields["model"] = model_that_answered(headers)
 
     # Unlike orjson, this writes half of a surrogate pair, whose text the server then names.
     body = json.dumps({**fields, field: part}, default=_plain).encode()
-    try:
+    with counting_from(first, field, "texts"):
         return (yield RemoteCall("POST", path, orjson.loads, [body], _SENDS_JSON, keep_to_model))
-    except GemmserveError as error:
-        name, _, index = (error.field or "").partition(".")
-        if name != field:
-            raise
-        ours = f"texts.{first + int(index)}" if index else "texts"
-        raise invalid(ours, str(error).removeprefix(f"{error.field} "), error.code) from None
 
 
 def _plain(value: object) -> object:

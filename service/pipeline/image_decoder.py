@@ -11,7 +11,7 @@ from typing import Any
 from gemmserve.engine.api.image_models import ImageModels
 from gemmserve.engine.errors import invalid, too_late
 from gemmserve.engine.images.card import Preprocessing
-from gemmserve.engine.images.decoding import memory_for, open_image, read_pixels
+from gemmserve.engine.images.decoding import largest_copy, memory_for, open_image, read_pixels
 from gemmserve.engine.images.requests import MOST_REQUEST_PIXELS
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.tensors.safetensors import Bytes
@@ -22,15 +22,15 @@ from gemmserve.service.pipeline.threads import THREADS, Work
 COPIES = 2  # of a job's pixels: one by one, and stacked
 
 
-def measure(files: Sequence[Bytes], steps: Preprocessing) -> list[int]:
+def measure(files: Sequence[Bytes], preprocessing: Preprocessing) -> list[int]:
     """The memory that each takes to decode. It reads their headers, and raises what they show."""
     needs, pixels = [], 0
     for index, file in enumerate(files):
-        image = open_image(file, f"images.{index}")
-        needs.append(len(file) + memory_for(image, steps))
-        pixels += image.width * image.height
+        image = open_image(file, field := f"images.{index}")
+        needs.append(len(file) + memory_for(image, preprocessing))
+        pixels += largest_copy(image, preprocessing, field)
     if pixels > MOST_REQUEST_PIXELS:
-        complaint = f"has {pixels} pixels, over the limit of {MOST_REQUEST_PIXELS}"
+        complaint = f"comes to {pixels} pixels, over the limit of {MOST_REQUEST_PIXELS}"
         raise invalid("images", f"{complaint}; send less at once", "too_large")
     return needs
 
@@ -60,7 +60,7 @@ class ImageDecoder:
         call: Call,
         files: Sequence[Bytes],
         needs: Sequence[int],
-        steps: Preprocessing,
+        preprocessing: Preprocessing,
         span: range,
     ) -> list[Array]:
         """Of the files in `span`. `needs` is what `measure` gave."""
@@ -70,7 +70,7 @@ class ImageDecoder:
         try:
             found = []
             for index in span:
-                work = partial(read_pixels, files[index], steps, f"images.{index}")
+                work = partial(read_pixels, files[index], preprocessing, f"images.{index}")
                 async with self._turns:
                     if time.perf_counter() > call.deadline:
                         raise too_late()

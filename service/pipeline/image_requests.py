@@ -31,15 +31,16 @@ async def run_images(
     check_count(len(files))
     start = time.perf_counter()
     work = await call.offload(Work.PLAN, prepare)
-    record, steps, plan = work.least.record, work.least.preprocessing, work.least.plan
+    record, plan = work.smallest.record, work.smallest.plan
+    preprocessing = work.smallest.preprocessing
     call.model, call.digest = record.name, record.digest
-    needs = await call.offload(Work.IMAGES, partial(measure, files, steps))
+    needs = await call.offload(Work.IMAGES, partial(measure, files, preprocessing))
     text = len(files) * row_size(work.width)
-    call.reserve(text + COPIES * min(len(files), work.at_once) * math.prod(steps.shape))
+    call.reserve(text + COPIES * min(len(files), work.at_once) * math.prod(preprocessing.shape))
     jobs = []
     for first in range(0, len(files), work.at_once):
         span = range(len(files))[first : first + work.at_once]
-        pixels = await pipeline.images.pixels(call, files, needs, steps, span)
+        pixels = await pipeline.images.pixels(call, files, needs, preprocessing, span)
         is_planned = len(span) == plan.rows
         make = partial(work.job, pixels)
         job = make() if is_planned else await call.offload(Work.PLAN, make, accepted=True)

@@ -13,12 +13,21 @@ from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.kernels.buffers import UINT8
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_START = 1 << 17  # bytes of a file, and more than a JPEG's longest comment
 _TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
 
 
 def files_of(images: Any) -> list[Bytes]:
     items = images if isinstance(images, list) else [images]
     return [_file(item, f"images.{index}") for index, item in enumerate(items)]
+
+
+def files_in_body(body: Bytes) -> list[Bytes]:
+    """Of a body that should be just a file. Every image has a zero byte, which curl -d drops."""
+    if len(body) and b"\0" not in bytes(body[:_START]):
+        cure = "with curl, send it by --data-binary @FILE, and not by -d or by its name"
+        raise invalid("images.0", f"is not the bytes of an image file; {cure}", "unreadable")
+    return [body] if len(body) else []
 
 
 def _file(item: Any, field: str) -> Bytes:

@@ -14,6 +14,7 @@ from gemmserve.engine.compile.form import MAX_TENSORS
 from gemmserve.engine.compile.operator import Arity, Operator, tensor_fields
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.images.decoding import is_image_file
+from gemmserve.engine.images.requests import ImageTask
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.wire import dotted, json, media, npy
 
@@ -35,8 +36,9 @@ def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str
     """A request's fields. Text is read by the type that `operator` declares for its field."""
     parts, files = [part.read() for part in _parts(body, content_type)], []
     if "images" in operator.model_fields:
-        files = [content for name, _, content in parts if _is_image(name, content)]
-        parts = [part for part in parts if not _is_image(part[0], part[2])]
+        only = issubclass(operator, ImageTask)
+        files = [content for name, _, content in parts if _is_image(name, content, only)]
+        parts = [part for part in parts if not _is_image(part[0], part[2], only)]
     if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
         raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
     values = [
@@ -49,9 +51,11 @@ def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str
     return fields | {"images": files} if files else fields
 
 
-def _is_image(name: str, content: Bytes) -> bool:
+def _is_image(name: str, content: Bytes, takes_no_tensors: bool) -> bool:
     """A file counts under any name. One of another format is to be refused as an image."""
-    return is_image_file(content) or (name.lower() == "images" and not bytes(content).isascii())
+    if is_image_file(content) or (takes_no_tensors and 0 in content):
+        return True
+    return name.lower() == "images" and not bytes(content).isascii()
 
 
 def parse_text(text: str, field: str) -> Any:

@@ -52,20 +52,20 @@ def read_image_settings(folder: Path) -> ImageSettings | None:
     if not name.endswith(("Model", _CLASSIFIER)):
         raise config.refusal("architectures", name, ["embeddings", f"models {_CLASSIFIER}"])
     file, channels = folder / "preprocessor_config.json", config.get("num_channels", int, 3)
-    steps = preprocessors.from_transformers(Settings.read(file), channels, family.processor)
-    return ImageSettings(config, family, steps, name.endswith(_CLASSIFIER))
+    preprocessing = preprocessors.from_transformers(Settings.read(file), channels, family.processor)
+    return ImageSettings(config, family, preprocessing, name.endswith(_CLASSIFIER))
 
 
 def collect_image_model(
     folder: Path, settings: ImageSettings, options: ImportOptions
 ) -> dict[str, Array]:
-    config, family, steps, classifies = settings
+    config, family, preprocessing, classifies = settings
     if options.truncate:
         raise invalid("truncate", "is for a text model")
     if (folder / "adapter_config.json").exists():
         raise unsupported("the model is an adapter; merge it with merge_and_unload")
     with default_float_mode():
-        net = ImageNetwork(config, Checkpoint(folder, family.prefixes), steps.shape)
+        net = ImageNetwork(config, Checkpoint(folder, family.prefixes), preprocessing.shape)
         family.build(net, classifies)
     graph = net.graph
     graph.outputs[LOGITS if classifies else EMBEDDING] = None
@@ -76,7 +76,7 @@ def collect_image_model(
         {
             "input": INPUT,
             "layout": "NCHW",
-            "preprocessing": steps,
+            "preprocessing": preprocessing,
             "embedding": EMBEDDING,
             "logits": LOGITS if classifies else None,
             "scores": scoring.get(config.get("problem_type", str, ""), usual),
@@ -110,9 +110,9 @@ def _timm_settings(config: Settings) -> ImageSettings:
         known = ["timm's resnetN", "wide_resnetN_2", "resnextN_GxWd"]
         raise config.refusal("architecture", name, known)
     config.allow(global_pool="avg", model_args={})
-    steps = preprocessors.from_timm(config.part("pretrained_cfg"))
+    preprocessing = preprocessors.from_timm(config.part("pretrained_cfg"))
     classes = config.get("num_classes", int, _IMAGENET_CLASSES)
-    return ImageSettings(config, resnet.TIMM_FAMILY, steps, classes > 0)
+    return ImageSettings(config, resnet.TIMM_FAMILY, preprocessing, classes > 0)
 
 
 def _labels(net: ImageNetwork) -> tuple[str, ...]:

@@ -8,20 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.graph.graph import Graph
-from gemmserve.engine.graph.model import Model
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.images.card import ImageCard, ImageFidelity
 from gemmserve.engine.images.front import as_input
 from gemmserve.engine.importers.hub.image_network import EMBEDDING, INPUT
 from gemmserve.engine.importers.hub.image_probes import probe_images
 from gemmserve.engine.importers.hub.int8 import add_int8_weights, ordered_sum, with_int8
-from gemmserve.engine.importers.hub.precision import LIMITS, MOST_WIDENED
-from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.engine.importers.hub.precision import ever_fewer
+from gemmserve.engine.quantizer.runner import Runner
 from gemmserve.engine.text.vectors import cosines
 from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
-from gemmserve.kernels.buffers import FLOAT32, Array
+from gemmserve.kernels.buffers import Array
 
 _PROBES = 4  # to balance by, and as many others to judge by
 # Faithful is a cosine of 0.995 on any photo. The probes are few, and must keep well within that.
@@ -43,12 +41,11 @@ def quantize_products(
     if faithful and losses.max() > MOST_LOSS:
         worst = [int(losses.argmax())]
         harm = {name: trials.losses(probes[worst], exact[worst], [name])[0] for name in products}
-        ranked, count = sorted(products, key=lambda name: -harm[name]), 1
-        while losses.max() > MOST_LOSS:
-            if count > MOST_WIDENED * len(products):
-                return graph, card
-            int8 = [name for name in products if name not in ranked[:count]]
-            losses, count = trials.losses(probes, exact, int8), 2 * count
+        for int8 in ever_fewer(products, sorted(products, key=lambda name: -harm[name])):
+            if (losses := trials.losses(probes, exact, int8)).max() <= MOST_LOSS:
+                break
+        else:
+            return graph, card
     widened = tuple(name for name in products if name not in int8)
     mean, most = math.fsum(losses) / len(losses), float(losses.max())
     found = {
@@ -70,13 +67,13 @@ class _Trials:
         inputs = {n.output: n.input(0) for n in self._graph.nodes if n.output in products}
         powers = dict.fromkeys(inputs.values(), np.zeros(()))
         for results in self._run(images, (), list(powers)):
-            for name, result in zip(powers, results, strict=True):
+            for name, result in results.items():
                 rows = result.reshape(-1, result.shape[-1]).astype(np.float64)
                 powers[name] = powers[name] + ordered_sum(rows * rows) / len(rows)
         return {product: powers[name] for product, name in inputs.items()}
 
     def embeddings(self, images: Array, int8: Collection[str]) -> Array:
-        return np.concatenate([results[0] for results in self._run(images, int8, [EMBEDDING])])
+        return np.concatenate([one[EMBEDDING] for one in self._run(images, int8, [EMBEDDING])])
 
     def losses(self, images: Array, exact: Array, int8: Collection[str]) -> Array:
         """For each image, 1 less its cosine."""
@@ -85,12 +82,10 @@ class _Trials:
         except NotFiniteError:  # float16 has overflowed
             return np.full(len(exact), np.inf)
 
-    def _run(self, images: Array, int8: Collection[str], names: list[str]) -> Iterator[list[Array]]:
+    def _run(
+        self, images: Array, int8: Collection[str], names: list[str]
+    ) -> Iterator[dict[str, Array]]:
         """The named tensors for one image after another."""
         graph = replace(with_int8(self._graph, int8), outputs=dict.fromkeys(names))
-        builder = Builder(LIMITS)
-        image = builder.input(TensorInfo((1, *images.shape[1:]), FLOAT32), INPUT)
-        lowering = Model(graph, LIMITS).lower(builder, {INPUT: image}, names)
-        program = builder.finish({name: lowering.result(name) for name in names})
-        executable = self._backend.compile(program, self._packed)
-        return (executable.run([one[None]]) for one in images)
+        runner = Runner(graph, names, self._backend, self._packed)
+        return (runner.run({INPUT: one[None]}) for one in images)

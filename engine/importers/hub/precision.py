@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from gemmserve.kernels.buffers import Array
 _MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.0015, 0.025
 _TOKENS_TO_RANK_BY = 96
 _TOKENS_AT_ONCE = 384  # where every product's input is kept
-MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
+_MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
 # These are not the server's limits, on which a model's digest must not depend.
 LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
 
@@ -83,14 +83,19 @@ def choose_products(trials: Trials, probes: Tokens, products: list[str], faithfu
         raise unsupported("the model's numbers are too large for int8; use the precision auto")
     if not faithful or _is_faithful(errors, trials.embeds):
         return Choice(products, _fidelity(errors, trials.embeds))
-    ranked, count = _by_harm(trials, probes, errors, products), 1
-    while count <= MOST_WIDENED * len(products):
-        int8 = [name for name in products if name not in ranked[:count]]
+    for int8 in ever_fewer(products, _by_harm(trials, probes, errors, products)):
         errors = trials.errors(probes, exact, int8)
         if _is_faithful(errors, trials.embeds):
             return Choice(int8, _fidelity(errors, trials.embeds))
-        count *= 2
     return Choice([], None)
+
+
+def ever_fewer(products: list[str], worst_first: list[str]) -> Iterator[list[str]]:
+    """The products to try in int8: all but the worst one, then all but the worst two, four, …"""
+    count = 1
+    while count <= _MOST_WIDENED * len(products):
+        yield [name for name in products if name not in worst_first[:count]]
+        count *= 2
 
 
 def _by_harm(trials: Trials, probes: Tokens, errors: Array, products: list[str]) -> list[str]:

@@ -97,7 +97,7 @@ async def _read(
         text = min(header_end(body), len(body))
     elif encoding != media.MULTIPART:
         if not _STARTS_AS_JSON.match(body):  # whatever it is called: curl calls it a form
-            return kind.parse(in_url), [body] if len(body) else []
+            return kind.parse(in_url), images.files_in_body(body)
         stated, text = media.JSON, len(body)
         exchange.check_size(text, pipeline.settings.json_limit)
     call.reserve(text * json.GROWTH)

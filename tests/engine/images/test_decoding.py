@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tempfile
 import zlib
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image, ImageOps
 from gemmserve import GemmserveError
 from gemmserve.engine.images.card import Preprocessing
 from gemmserve.engine.images.decoding import read_pixels
-from gemmserve.engine.images.requests import as_file
+from gemmserve.engine.images.requests import as_file, is_one_image
 from tests.image_models import encoded, photo
 
 PHOTO = photo()
@@ -50,7 +51,18 @@ def test_every_kind_of_source(tmp_path):
     (path := tmp_path / "größer.bin").write_bytes(data := encoded(PHOTO))
     for source in path, str(path), data, bytearray(data), memoryview(data), PHOTO, RGB:
         assert_array_equal(pixels(source), RGB, strict=True)
-    assert_array_equal(read_pixels(io.BytesIO(data), AS_IT_IS), RGB)
+    assert_array_equal(pixels(GREY[..., None])[..., 0], GREY)
+
+
+@pytest.mark.parametrize(
+    "make", [io.BytesIO, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile]
+)
+def test_an_open_file_is_one_image_and_is_read_from_its_start(make):
+    with make() as file:
+        PHOTO.save(file, "PNG")
+        assert is_one_image(file)
+        assert_array_equal(pixels(file), RGB)
+    assert "closed" in refusal(file)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +152,29 @@ def test_other_things_are_refused(tmp_path):
     assert "No such file" in refusal(tmp_path / "absent.jpg")
     assert "URL" in refusal("https://example.invalid/cat.jpg")
     assert "uint8" in refusal(RGB / 255) and "floats" in refusal(PHOTO.convert("F"))
-    assert "must be a path" in refusal(7)
+    assert "32-bit" in refusal(PHOTO.convert("I"))  # it would be black, if taken for 16 bits
+    assert "channels last" in refusal(RGB.transpose(2, 0, 1)) and "uint8" in refusal(RGB[:0])
+    assert "must be a path" in refusal(7) and "binary" in refusal(io.StringIO())
 
 
 def test_limits_are_judged_by_the_header():
     for size in (8193, 8192), (10_000, 10_000), (60_000, 60_000), (1, 101), (50_000, 3):
         assert refusal(png(*size, 8, 0, GREY)).startswith("too_large")
     assert "truncated" in refusal(png(8192, 8192, 8, 0, GREY[:0])[:-20])
-    file = encoded(PHOTO, "JPEG", progressive=True)
+    frame = b"fcTL" + struct.pack(">5I2H2B", 0, 1, 1, 0, 0, 1, 1, 1, 0)  # it clears the canvas
+    animation = [b"acTL" + struct.pack(">2I", 1, 0), frame]
+    assert refusal(png(2**30, 2**30, 8, 6, GREY, animation)).startswith("too_large")
+
+
+@pytest.mark.parametrize("progressive", [True, False])
+def test_the_scans_of_any_jpeg_are_limited_but_not_a_video_after_it(progressive):
+    file = encoded(PHOTO, "JPEG", progressive=progressive)
     last_scan = file[file.rindex(b"\xff\xda") : -2]
     assert "scans" in refusal(file[:-2] + last_scan * 500 + file[-2:])
+    assert_array_equal(pixels(file + b"ftyp\xff\xda" * 600), pixels(file))
+
+
+def test_a_thin_image_is_not_resized_to_more_than_the_limit():
+    with pytest.raises(GemmserveError, match="resized to 1024x102400") as caught:
+        read_pixels(photo(0, (1, 100)), Preprocessing(resize=1024, crop=(1024, 1024)))
+    assert caught.value.code == "too_large"

@@ -47,6 +47,14 @@ def test_any_number_of_images_whatever_the_batch_and_one_softmax(engine, batch):
     assert engine.classify("scores", images=PHOTOS) == engine.classify("logits", images=PHOTOS)
 
 
+def test_the_score_of_a_single_label_is_a_sigmoid(engine):
+    net = Net(("n", 3, 16, 16))
+    net.ReduceMean("x", axes=[1, 2, 3], keepdims=0)
+    engine.models.put("one", net.model().SerializeToString(), labels=["bright"], mean=0, std=1)
+    scores = [best.score for [best] in engine.classify("one", images=PHOTOS)]
+    assert_allclose(scores, 1 / (1 + np.exp(-squashed().mean(axis=(1, 2, 3)) / 255)), rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_a_model_with_integers_at_both_ends(engine, dtype):
     net, least = Net(("n", 16, 16, 3), dtype), np.iinfo(dtype).min
@@ -62,12 +70,12 @@ def test_a_model_with_integers_at_both_ends(engine, dtype):
 
 def test_options_as_people_type_them(engine):
     file = onnx_classifier(("n", 3, "h", "w"))
-    exact = {"resize": 20, "crop": (16, 12), "mean": MEAN, "std": 2, "interpolation": "bicubic"}
+    exact = {"resize": 20, "crop": (16, 12), "mean": MEAN, "std": 0.5, "interpolation": "bicubic"}
     typed = {
         "resize": " 20",
         "crop": "16x12",
         "mean": "[0.4, 0.5, 0.6]",
-        "std": np.float32([2] * 3),
+        "std": np.float32([0.5] * 3),
     }
     typed |= {"interpolation": "BICUBIC ", "rescale": "1/255"}
     assert engine.models.put("a", file, **exact) == engine.models.put("b", file, **typed)
@@ -117,6 +125,9 @@ def test_other_inputs_go_beside_the_images_and_names_may_clash(api):
         ({"labels": LABELS}, "mean", "--std"),
         ({"mean": 0.5}, "std", "missing"),
         ({"mean": 127.5, "std": 127.5}, "mean", "--rescale 1"),
+        ({"mean": 0, "std": 255}, "std", "--rescale 1"),
+        ({"labels": set(LABELS), **FLOATS}, "labels", "in order"),
+        ({"labels": ["caf\udce9"] * 7, **FLOATS}, "labels", "Unicode"),
         ({"mean": (1, 0), "std": 1}, "mean", "each channel"),
         ({"mean": "nan", "std": 1}, "mean", "finite"),
         ({"mean": 0, "std": 0}, "std", "greater"),

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
+from safetensors.numpy import save_file
 
 from gemmserve.__main__ import main as entry_point
 from gemmserve.service.cli import bench
@@ -16,6 +17,7 @@ from gemmserve.service.cli.push import push
 from gemmserve.service.settings import read_settings
 from tests.engine.importers.networks import float_model
 from tests.engine.importers.tflite.test_files import classifier
+from tests.image_models import onnx_classifier
 from tests.serving import server_process
 
 
@@ -56,6 +58,16 @@ def test_push_a_model(run, server):
     assert "--precision" in run(
         "push", "pushed", "net.ONNX", "--url", server.url, "--quantize", "int8"
     )
+
+
+def test_push_a_model_that_was_downloaded(run, server, tmp_path):
+    digest = server.client.models.put("seeing", onnx_classifier(), mean=0, std=1)
+    (tmp_path / "copy.safetensors").write_bytes(server.client.models.get("seeing"))
+    run("push", "copy", "copy.safetensors", "--url", server.url)
+    assert server.client.models.describe("copy").digest == digest
+    save_file({"format": np.uint8([255, 1])}, "group.safetensors")
+    digest = run("push", "group", "group.safetensors", "--url", server.url)
+    assert digest == f"{server.client.weights.describe('group').digest}\n"
 
 
 def test_push_a_tflite_file(run, server, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve import AsyncClient, GemmserveError
+from gemmserve import AsyncClient, Engine, GemmserveError
 from gemmserve.service.pipeline import image_decoder
 from tests.image_models import CASES, LABELS, PHOTOS, encoded, onnx_classifier, photo
 from tests.serving import serving
@@ -87,6 +87,7 @@ def test_a_string_is_never_a_path_or_a_url(server, tmp_path, route):
         ("eye/classify", {"content": FILES[0][:-99]}, "unreadable", "images.0"),
         ("eye/classify", {"content": encoded(PHOTOS[0], "GIF")}, "unreadable", "images.0"),
         ("eye/embed", {"files": {"images": encoded(PHOTOS[0], "GIF")}}, "unreadable", "images.0"),
+        ("eye/embed", {"files": {"file": encoded(PHOTOS[0], "GIF")}}, "unreadable", "images.0"),
         ("eye/classify?top_k=0", {"content": FILES[0]}, "invalid", "top_k"),
         ("eye/classify?top_k=1", {"json": {"images": "", "top_k": 1}}, "invalid", "top_k"),
         ("eye/embed?top_k=1", {"content": FILES[0]}, "unknown_field", "top_k"),
@@ -104,6 +105,67 @@ def test_a_string_is_never_a_path_or_a_url(server, tmp_path, route):
 def test_refusals(server, path, body, code, field):
     answer = server.http.post(f"/models/{path}", **body).json()
     assert (answer["code"], answer["field"]) == (code, field)
+
+
+def test_what_curl_makes_of_a_file_by_mistake_names_the_cure(server):
+    for body in b"cat.jpg", FILES[0].partition(b"\0")[0], FILES[1].translate(None, b"\0\r\n"):
+        error = server.http.post("/models/eye/classify", content=body).json()["error"]
+        assert "--data-binary @" in error
+
+
+def test_each_image_is_read_before_the_next_is_taken(engine, api):
+    def frames():  # as a camera gives them
+        frame = np.empty_like(photo())
+        for seed in range(3):
+            frame[:] = photo(seed)
+            yield frame
+
+    apart = [photo(seed) for seed in range(3)]
+    assert_array_equal(api.embed("eye", images=frames()), engine.embed("eye", images=apart))
+    logits = (api.infer("eye", images=one)["logits"].data for one in (frames(), apart))
+    assert_array_equal(*logits)
+
+
+def test_infer_keeps_the_model_that_its_images_were_prepared_for(engine, tmp_path):
+    def images():
+        yield FILES[0]
+        own.models.put("moving", onnx_classifier(), mean=0.5, std=1)
+
+    with Engine(store=tmp_path, devices="cpu") as own:
+        own.models.put("moving", engine.models.get("eye"))
+        got = own.infer("moving", images=images())["logits"].data
+    assert_array_equal(got, engine.infer("eye", images=FILES[0])["logits"].data)
+
+
+def test_the_async_client_reads_images_off_its_loop(server):
+    threads = []
+
+    class Watched(io.BytesIO):
+        def read(self):
+            threads.append(threading.current_thread())
+            return super().read()
+
+    async def ask():
+        async with AsyncClient(server.url) as client:
+            await client.embed("eye", images=[Watched(FILES[1])] * 18)
+            await client.classify("eye", images=Watched(FILES[1]))
+            await client.infer("eye", images=Watched(FILES[1]))
+            with pytest.raises(GemmserveError, match=r"^images\.16 is truncated"):
+                await client.embed("eye", images=[FILES[2]] * 16 + [FILES[1][:200]])
+
+    asyncio.run(ask())
+    assert len(threads) == 20 and threading.current_thread() not in threads
+
+
+def test_an_earlier_model_keeps_its_preprocessing_and_labels(server):
+    client = server.client
+    first = client.models.put("rolled", client.models.get("named"))
+    before = client.classify("rolled", images=FILES)
+    client.models.put("rolled", onnx_classifier(), mean=1, std=0.5, labels=list("abcdefg"))
+    assert client.classify("rolled", images=FILES) != before
+    assert client.classify(f"rolled@{first}", images=FILES) == before
+    client.models.rollback("rolled")
+    assert client.classify("rolled", images=FILES) == before
 
 
 def test_the_clients_give_what_the_engine_does(engine, server, tmp_path):
@@ -176,6 +238,8 @@ def test_the_pixels_of_a_request_are_limited(server, monkeypatch):
     assert server.client.embed("eye", images=FILES[:1]).shape == (1, 32)
     with pytest.raises(GemmserveError, match="pixels, over the limit"):
         server.client.embed("eye", images=FILES[:2])
+    with pytest.raises(GemmserveError, match="pixels, over the limit"):  # once they are resized
+        server.client.embed("eye", images=[photo(0, (2, 2))] * 3)
 
 
 def test_a_preloaded_model_is_ready_for_its_first_photo(engine):
@@ -195,3 +259,10 @@ def test_a_late_request_is_not_decoded_and_all_memory_comes_back(server, monkeyp
     late = {"Gemmserve-Deadline": "0"}
     assert server.http.post("/models/eye/embed", content=FILES[0], headers=late).status_code == 504
     assert "\ngemmserve_in_flight_bytes 0.0" in server.http.get("/metrics").text
+
+
+def test_open_files_calibrate_like_their_photos(engine):
+    photos, model = [photo(seed) for seed in range(5)], engine.models.get("named")
+    files = (io.BytesIO(encoded(one)) for one in photos)
+    digests = {engine.models.put("8", model, calibrate=x, min_fidelity=0) for x in (photos, files)}
+    assert len(digests) == 1
