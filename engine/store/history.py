@@ -32,7 +32,7 @@ class ModelVersion:
 
 def previous_digest(name: str, history: list[ModelVersion]) -> str:
     if len(history) < 2:
-        message = f"{name} has no earlier model to return to; upload one"
+        message = f"{name} has no earlier model to return to, since none was replaced or kept"
         raise GemmserveError(message, "not_found", "digest")
     return history[1].digest
 

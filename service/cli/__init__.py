@@ -30,22 +30,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-_COMMANDS = (
-    serve.serve,
-    push.push,
-    compare.compare,
-    embed.embed,
-    gemm.gemm,
-    devices.devices,
-    verify.verify,
-    bench.bench,
-    tune.tune,
-)
-for command in _COMMANDS:
-    app.command()(command)
+app.command()(serve.serve)
+app.command()(push.push)
 app.command("list")(stored.list_stored)
-for upkeep in stored.describe, stored.history, stored.rollback, stored.remove:
-    app.command()(upkeep)
+for command in (
+    *(stored.describe, stored.history, stored.rollback, stored.remove),
+    *(embed.embed, gemm.gemm, compare.compare),
+    *(verify.verify, devices.devices, bench.bench, tune.tune),
+):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,7 +53,13 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Quantized operators and models, with the same bytes on every device."""
+    """Serves text, image, ONNX and .tflite models, with the same bytes on every device.
+
+    \b
+    To begin:
+      gemmserve serve --model sentence-transformers/all-MiniLM-L6-v2
+      curl localhost:8000/v1/embeddings -d '{"input": "a cat on a mat"}'
+    """
 
 
 def main() -> None:

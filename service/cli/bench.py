@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import numpy as np
 import orjson
-import typer
 
 from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.tensors.tensor import Tensor
+from gemmserve.service.cli.flags import AsJson, Devices, flag
 from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.settings import read_settings
 
@@ -54,13 +54,11 @@ _CASES = (
 
 
 def bench(
-    devices: Annotated[
-        str | None, typer.Option(help="auto, cpu or cpu,opencl, as for serve.")
-    ] = None,
-    threads: Annotated[str | None, typer.Option(help="As for serve.")] = None,
-    cpu_isa: Annotated[str | None, typer.Option(help="As for serve.")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="To spend on each figure.")] = 0.25,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    devices: Devices = None,
+    threads: Annotated[str | None, flag("N", "As for serve.")] = None,
+    cpu_isa: Annotated[str | None, flag("NAME", "As for serve.")] = None,
+    seconds: Annotated[float, flag("N", "To spend on each figure.", min=0)] = 0.25,
+    as_json: AsJson = False,
 ) -> None:
     """Time common shapes on each device.
 

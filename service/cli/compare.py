@@ -19,6 +19,7 @@ from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.formats import import_model
 from gemmserve.engine.quantizer.runner import LIMITS
 from gemmserve.engine.settings import EngineSettings
+from gemmserve.service.cli.flags import Device, OptionalUrl, Store, flag
 from gemmserve.service.cli.progress import announce
 from gemmserve.service.client.blocking import Client
 from gemmserve.service.settings import read_settings
@@ -42,16 +43,16 @@ def compare(
         list[Path], typer.Argument(help="Images, .npy, .npz or .safetensors, or folders of them.")
     ],
     tolerance: Annotated[
-        float,
-        typer.Option(min=0, help="A gap that still agrees, as a share of the range."),
+        float, flag("N", "A gap that still agrees, as a share of the range.", min=0)
     ] = 0,
-    url: Annotated[str | None, typer.Option(help="A server to use.")] = None,
-    store: Annotated[
-        str | None, typer.Option(help="Without --url: the store, by default that of serve.")
-    ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, opencl or a device's id.")] = "auto",
+    url: OptionalUrl = None,
+    store: Store = None,
+    device: Device = "auto",
 ) -> None:
-    """Print each tensor's error, and the first that differs. Exit with 1 if any does."""
+    """Compare a model with another, or with tensors that another runtime saved.
+
+    It prints each tensor's error and the first that differs, and exits with 1 if any does.
+    """
     if url and store:
         raise GemmserveError("a server has its own store; leave out --store or --url")
     if not tolerance < float("inf"):

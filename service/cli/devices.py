@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Any
 
 import orjson
-import typer
 
 from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.settings import EngineSettings
+from gemmserve.service.cli.flags import AsJson, Devices, OptionalUrl
 from gemmserve.service.client.blocking import Client
 from gemmserve.service.settings import read_settings
 
 
-def devices(
-    kinds: Annotated[
-        str | None, typer.Option("--devices", help="auto, cpu or cpu,opencl, as for serve.")
-    ] = None,
-    url: Annotated[str | None, typer.Option(help="Ask this server instead.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print what GET /devices would.")] = False,
-) -> None:
+def devices(kinds: Devices = None, url: OptionalUrl = None, as_json: AsJson = False) -> None:
     """List this machine's devices, or say why no GPU is used."""
     settings = read_settings(devices=kinds)
     local = settings.model_dump(include=EngineSettings.model_fields.keys() - {"store"})

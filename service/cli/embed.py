@@ -14,6 +14,7 @@ from numpy.lib import format as npy_format
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.importers.download import hub_id_of
 from gemmserve.kernels.buffers import Array
+from gemmserve.service.cli.flags import Device, OptionalUrl, Store, flag
 from gemmserve.service.cli.progress import announce, progress_bar
 from gemmserve.service.cli.text_file import Line, at_line, read_texts
 from gemmserve.service.client import text_calls
@@ -31,21 +32,19 @@ def embed(
         str, typer.Argument(help="A stored name or a hub id. Without --url, also a folder.")
     ],
     file: Annotated[Path, typer.Argument(help="UTF-8, with a text or a JSON object on each line.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
+    output: Annotated[Path, flag("FILE", "The .npy file to write.", "--output", "-o")],
     field: Annotated[
-        str | None, typer.Option(help="The field that holds the text, in JSON Lines.")
+        str | None, flag("NAME", "The field that holds the text, in JSON Lines.")
     ] = None,
-    url: Annotated[str | None, typer.Option(help="A server to use.")] = None,
-    store: Annotated[
-        str | None, typer.Option(help="Without --url: the store, by default that of serve.")
-    ] = None,
-    prompt_name: Annotated[str | None, typer.Option(help="One of the model's prompts.")] = None,
-    dimensions: Annotated[int | None, typer.Option(help="Keep only so many.")] = None,
+    url: OptionalUrl = None,
+    store: Store = None,
+    prompt_name: Annotated[str | None, flag("NAME", "One of the model's prompts.")] = None,
+    dimensions: Annotated[int | None, flag("N", "Keep only so many.")] = None,
     normalize: Annotated[bool | None, typer.Option(help="By default, as the model does.")] = None,
     truncate: Annotated[
         bool | None, typer.Option(help="Cut texts that are over the model's limit.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, opencl or a device's id.")] = None,
+    device: Device = "auto",
 ) -> None:
     """Embed each line of a file, and print the model's name and digest."""
     if url and store:

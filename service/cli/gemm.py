@@ -12,6 +12,7 @@ from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.kernels.buffers import Array
+from gemmserve.service.cli.flags import Device, flag
 from gemmserve.service.wire import npy
 
 
@@ -19,14 +20,14 @@ def gemm(
     a: Annotated[Path, typer.Argument(help="[…, M, K], as .npy")],
     b: Annotated[Path, typer.Argument(help="[…, K, N]")],
     c: Annotated[Path | None, typer.Argument(help="Added to the product.")] = None,
-    alpha: Annotated[float, typer.Option(help="Multiplies the product.")] = 1.0,
-    beta: Annotated[float, typer.Option(help="Multiplies c.")] = 1.0,
+    alpha: Annotated[float, flag("N", "Multiplies the product.")] = 1.0,
+    beta: Annotated[float, flag("N", "Multiplies c.")] = 1.0,
     transpose_a: Annotated[bool, typer.Option("--transpose-a", help="a is […, K, M].")] = False,
     transpose_b: Annotated[bool, typer.Option("--transpose-b", help="b is […, N, K].")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the result instead of printing it.")
+        Path | None, flag("FILE", "Save the result instead of printing it.", "--output", "-o")
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, auto, opencl or a device's id.")] = "cpu",
+    device: Device = "cpu",  # one product does not repay a GPU's start
 ) -> None:
     """Multiply .npy files, with no server.
 

@@ -15,14 +15,15 @@ from gemmserve.engine.importers.download import hub_id_of
 from gemmserve.engine.importers.options import MIN_FIDELITY, ImportFields, ImportOptions, Precision
 from gemmserve.engine.importers.sources import is_model_file
 from gemmserve.engine.tensors.safetensors import Bytes
+from gemmserve.service.cli.flags import Url, flag
 from gemmserve.service.cli.progress import announce, printing_log, progress_bar
 from gemmserve.service.client import calls
 from gemmserve.service.client.blocking import Session
 from gemmserve.service.client.endpoint import DEFAULT_URL, Endpoint
 
 
-def _for_images(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Images", show_default=False)
+def _for_images(placeholder: str, text: str) -> Any:
+    return flag(placeholder, f"Images: {text[0].lower()}{text[1:]}")
 
 
 def push(
@@ -34,52 +35,64 @@ def push(
             "a model that was downloaded from a server, or weights as .npy, .safetensors or JSON."
         ),
     ],
-    url: Annotated[str, typer.Option(help="The server.")] = DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     precision: Annotated[
-        str, typer.Option(help="Of a transformer: int8, float32, or auto for int8 where faithful.")
+        str, flag("NAME", "Of a transformer: int8, float32, or auto for int8 where faithful.")
     ] = "auto",
     truncate: Annotated[
         bool, typer.Option("--truncate", help="A text model cuts texts that are over its limit.")
     ] = False,
     labels: Annotated[
-        str | None, _for_images("A file with a class's name on each line, or in JSON.")
+        str | None, _for_images("FILE", "A file of the classes' names, one a line or in JSON.")
     ] = None,
-    preprocessor: Annotated[str | None, _for_images("A preprocessor_config.json.")] = None,
+    preprocessor: Annotated[str | None, _for_images("FILE", "A preprocessor_config.json.")] = None,
     resize: Annotated[
-        str | None, _for_images("The shorter side, or HEIGHTxWIDTH. By default, the crop.")
+        str | None, _for_images("SIZE", "The shorter side, or HEIGHTxWIDTH. By default, the crop.")
     ] = None,
     crop: Annotated[
-        str | None, _for_images("From the centre. By default, the size that the model takes.")
+        str | None,
+        _for_images(
+            "SIZE", "The part to keep, from the centre. By default, the size that the model takes."
+        ),
     ] = None,
     interpolation: Annotated[
-        str | None, _for_images("bilinear (the default), bicubic, lanczos or nearest.")
+        str | None,
+        _for_images("NAME", "bilinear (the default), bicubic, lanczos, nearest, box or hamming."),
     ] = None,
-    channels: Annotated[str | None, _for_images("rgb (the default), bgr or grey.")] = None,
+    channels: Annotated[str | None, _for_images("NAME", "rgb (the default), bgr or grey.")] = None,
     rescale: Annotated[
-        str | None, _for_images("Multiplies pixels first. By default 1/255.")
+        str | None, _for_images("N", "Multiplies pixels first. By default 1/255.")
     ] = None,
-    mean: Annotated[str | None, _for_images("Such as 0.5, or 0.485,0.456,0.406.")] = None,
-    std: Annotated[str | None, _for_images("Such as 0.5, or 0.229,0.224,0.225.")] = None,
+    mean: Annotated[
+        str | None, _for_images("N[,N,N]", "What is then subtracted, as 0.5 or 0.485,0.456,0.406.")
+    ] = None,
+    std: Annotated[
+        str | None, _for_images("N[,N,N]", "What then divides, as 0.5 or 0.229,0.224,0.225.")
+    ] = None,
     calibrate: Annotated[
         str | None,
-        typer.Option(help="Quantizes a float32 model on these: a folder of images, .npy or .npz."),
+        flag("INPUTS", "Quantizes a float32 model on these: a folder of images, .npy or .npz."),
     ] = None,
     keep_float: Annotated[
-        list[str] | None, typer.Option(help="A layer that --calibrate leaves alone. Repeat it.")
+        list[str] | None, flag("LAYER", "A layer that --calibrate leaves alone. Repeat it.")
     ] = None,
     min_fidelity: Annotated[
-        float, typer.Option(help="Under this, --calibrate refuses the model.")
+        float, flag("N", "Under this, --calibrate refuses the model.")
     ] = MIN_FIDELITY,
-    scale: Annotated[str | None, typer.Option(help="A number, or a JSON list.")] = None,
-    zero_point: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    scale: Annotated[str | None, flag("N", "Weights: a number, or a JSON list.")] = None,
+    zero_point: Annotated[str | None, flag("N", "Weights: a number, or a JSON list.")] = None,
     axis: Annotated[
-        int | None, typer.Option(help="The axis that has a scale for each index.")
+        int | None, flag("N", "Weights: the axis that has a scale for each index.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="int8 quantizes floats.")] = None,
+    quantize: Annotated[str | None, flag("int8", "Weights: stores floats as int8.")] = None,
 ) -> None:
-    """Upload weights or a model, and print the digest.
+    """Upload a model or weights to a server, and print the digest.
 
-    A hub model is fetched and converted here. An API key is read from GEMMSERVE_API_KEY.
+    A model is fetched and converted here, and replaces what the name held.
+
+    \b
+      gemmserve push resnet microsoft/resnet-50
+      gemmserve push mine model.tflite --labels classes.txt
     """
     if hub_id_of(name):
         raise GemmserveError(f"{name} is not a valid name; a name comes first, and has no /")
@@ -103,15 +116,15 @@ def push(
     path = Path(source).expanduser()
     with closing(Session(Endpoint(url, api_key=None, timeout=600, retries=3))) as session:
         if path.is_file() and not is_model_file(path):
-            for flag in ImportOptions.of(options).given(options):
-                flag = flag.replace("_", "-")
-                raise GemmserveError(f"--{flag} is for a model or a hub id, and not for weights")
+            for option in ImportOptions.of(options).given(options):
+                option = option.replace("_", "-")
+                raise GemmserveError(f"--{option} is for a model or a hub id, and not for weights")
             call = calls.put_file("weights", name, [_map(path)], **given)
         elif (path.exists() or hub_id_of(source)) and any(
             one is not None for one in given.values()
         ):
             raise GemmserveError(
-                "a model takes no quantization options; a text model has --precision"
+                "a model takes no quantization options; use --precision or --calibrate"
             )
         else:
             session.send(calls.devices())  # a wrong URL or key should show before the long work

@@ -17,7 +17,7 @@ _FLAG_TYPES: dict[object, Any] = {bool: bool, _SOURCES: list[str]}
 
 
 def serve(**flags: str | list[str] | None) -> None:
-    """Serve over HTTP.
+    """Start a server, for HTTP and optionally gRPC.
 
     Each flag can also be set by a variable, such as GEMMSERVE_PORT.
     """

@@ -12,6 +12,7 @@ from gemmserve.engine.api.model_info import ModelInfo
 from gemmserve.engine.api.weights import WeightsInfo
 from gemmserve.engine.errors import GemmserveError, shorten, suggest
 from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.service.cli.flags import Url, flag
 from gemmserve.service.client.blocking import Client, RemoteModels, RemoteWeights
 from gemmserve.service.client.endpoint import DEFAULT_URL
 
@@ -22,11 +23,13 @@ class Kind(StrEnum):
 
 
 Row = tuple[str, str]
-Url = Annotated[str, typer.Option(help="The server.")]
-OneKind = Annotated[Kind | None, typer.Option(help="Only this kind.", case_sensitive=False)]
+OneKind = Annotated[
+    Kind | None, flag("KIND", "Only this kind: model or weights.", case_sensitive=False)
+]
 Model = Annotated[str, typer.Argument(help="The name of a stored model.")]
 
 _MOST_LISTED = 8  # of a card's labels or prompts
+_INNER = {"input", "embedding", "logits", "margin", "token_types"}  # of a card: for the engine
 
 
 def list_stored(url: Url = DEFAULT_URL, kind: OneKind = None) -> None:
@@ -36,13 +39,15 @@ def list_stored(url: Url = DEFAULT_URL, kind: OneKind = None) -> None:
 
 
 def describe(
-    name: Annotated[str, typer.Argument(help="It may end in @sha256:…")],
+    name: Annotated[str, typer.Argument(help="A stored name. It may end in @sha256:…")],
     url: Url = DEFAULT_URL,
     kind: OneKind = None,
 ) -> None:
     """Show what a stored model takes and gives, or what stored weights hold."""
     with _connect(url) as client:
-        for one in _kinds_of(name.partition("@")[0].partition("/")[0], _names(client, kind)):
+        stored, bare = _names(client, kind), name.partition("@")[0]
+        group = bare.partition("/")[0]  # weights have members, and a hub id is not a stored name
+        for one in _kinds_of(group if group in stored.get(Kind.WEIGHTS, ()) else bare, stored):
             info = _store(client, one).describe(name)
             rows = _model_rows(info) if isinstance(info, ModelInfo) else _weights_rows(info)
             _print([(one, info.name), ("digest", info.digest), *rows])
@@ -51,6 +56,7 @@ def describe(
 def history(name: Model, url: Url = DEFAULT_URL) -> None:
     """List the digests of a model and of those before it, and when each was replaced."""
     with _connect(url) as client:
+        _kinds_of(name.partition("@")[0], _names(client, Kind.MODEL))
         _print(
             (
                 one.digest or "corrupt",
@@ -70,6 +76,7 @@ def rollback(
     """Return to an earlier model, and print its digest. Doing it again undoes it."""
     name, _, pin = name.partition("@") if digest is None else (name, "", digest)
     with _connect(url) as client:
+        _kinds_of(name, _names(client, Kind.MODEL))
         print(client.models.rollback(name, pin or digest))
 
 
@@ -125,13 +132,20 @@ def _model_rows(info: ModelInfo) -> Iterator[Row]:
 
 def _fields(fields: Iterable[tuple[str, object]]) -> Iterator[Row]:
     for key, value in fields:
-        if isinstance(value, dict) and key != "prompts":
+        if key in _INNER:
+            continue
+        if isinstance(value, bool):
+            yield key, "yes" if value else "no"
+        elif isinstance(value, dict) and key != "prompts":
             yield from _fields(value.items())
         elif not isinstance(value, dict | tuple | list):
             yield key, shorten(str(value))
         elif items := [shorten(str(item), 40) for item in value]:
-            more = f", … ({len(items)} in all)" * (len(items) > _MOST_LISTED)
-            yield key, ", ".join(items[:_MOST_LISTED]) + more
+            gap = (
+                "; " if any("," in item for item in items) else ", "
+            )  # ImageNet's labels have commas
+            more = f"{gap}… ({len(items)} in all)" * (len(items) > _MOST_LISTED)
+            yield key, gap.join(items[:_MOST_LISTED]) + more
 
 
 def _weights_rows(info: WeightsInfo) -> Iterator[Row]:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.runtime.opencl import discover_allowed
 from gemmserve.kernels import opencl
 from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.service.cli.flags import Devices, flag
 from gemmserve.service.cli.progress import progress_bar
 from gemmserve.service.settings import read_settings
 
 
 def tune(
-    kinds: Annotated[
-        str | None, typer.Option("--devices", help="auto or cpu,opencl, as for serve.")
-    ] = None,
+    kinds: Devices = None,
     opencl_path: Annotated[
-        str | None, typer.Option(help="The path to tune. By default, the one that would serve.")
+        str | None, flag("NAME", "The path to tune. By default, the one that would serve.")
     ] = None,
 ) -> None:
     """Find and save the best tile sizes for each GPU.

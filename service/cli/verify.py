@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Annotated
 
 import typer
 
 from gemmserve.engine.api.engine import Engine
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.kernels.cpu import available_isas
+from gemmserve.service.cli.flags import OptionalUrl
 from gemmserve.service.client.blocking import Client
 
 
-def verify(
-    url: Annotated[
-        str | None, typer.Option(help="Check this server instead. It must let you store models.")
-    ] = None,
-) -> None:
+def verify(url: OptionalUrl = None) -> None:
     """Check that every device and instruction set gives the known bytes.
 
-    It runs seeded operators and models, and fails if any result differs.
+    It runs seeded operators and models, and fails if any result differs. A server must let you
+    store models.
     """
     from gemmserve.engine.api.verify.digests import differences  # no other command needs graphs
 

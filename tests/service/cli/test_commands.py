@@ -165,6 +165,12 @@ def test_help_shows_the_defaults(run):
     assert re.search(r"--max-upload-size SIZE[^[]*\[default:\s+4GiB]", run("serve", "-h"))
 
 
+def test_no_flag_shows_a_python_type(run):
+    commands = re.findall(r"^  (\w+)  ", run("-h").partition("Commands:")[2], re.MULTILINE)
+    assert "verify" in commands
+    assert [name for name in commands if "<" in run(name, "-h").partition("Options:")[2]] == []
+
+
 def test_an_interrupted_start_prints_no_traceback(monkeypatch):
     monkeypatch.setattr("gemmserve.service.cli.main", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr("gc.set_threshold", Mock())

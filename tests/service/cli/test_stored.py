@@ -7,6 +7,7 @@ import pytest
 
 import gemmserve
 from gemmserve import Tensor
+from tests.image_models import LABELS, onnx_classifier
 from tests.serving import serving
 from tests.sharing import scaling_model
 
@@ -29,6 +30,8 @@ def test_list_describe_and_remove(there):
     assert digest in both and "x  float32 [-1, 1]" in both
     assert "int8 [1, 2], scale 0.1, zero point 3" in both
     assert "w  int8 [2], quantized along axis 0" in run("describe", "layer")
+    assert "int8 [2]" in run("describe", "layer/w") and "acme/m" in run("describe", "acme/m")
+    assert "no model named layer" in run("history", "layer") == run("rollback", "layer")
     assert "did you mean layer?" in run("remove", "layer", "layers")
     assert "--kind" in run("remove", "layer", "m")
     assert run("remove", "m", "layer", "--kind", "weights").count("Removed") == 2
@@ -39,6 +42,13 @@ def test_a_text_model_shows_its_card(run, texts_server):
     shown = run("describe", "sentiment", "--url", texts_server.url)
     rows = dict(line.split(maxsplit=1) for line in shown.splitlines())
     assert (rows["task"], rows["labels"]) == ("classify", "NEGATIVE, POSITIVE")
+
+
+def test_an_image_model_shows_its_input_once_and_its_labels_apart(there):
+    client, run = there
+    client.models.put("m", onnx_classifier(), mean=0, std=1, labels=["a, b", *LABELS[1:]])
+    shown = run("describe", "m")
+    assert shown.count("\ninput ") == 1 and "a, b; dog; " in shown
 
 
 def test_history_and_rollback(there):

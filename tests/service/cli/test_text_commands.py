@@ -97,7 +97,7 @@ def test_push(run, fetched, folders, tmp_path):
         assert "no file or folder" in run("push", "m", "w.npy", "--quantize", "int8", *url)
         assert "comes first" in run("push", "acme/tiny", "m", *url)
         np.save("w", [1.0])
-        assert "for a folder" in run("push", "m", "w.npy", "--truncate", *url)
+        assert "for a model" in run("push", "m", "w.npy", "--truncate", *url)
 
 
 @pytest.fixture(params=["server", "store"])
