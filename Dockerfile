@@ -11,13 +11,15 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-
 WORKDIR /source
 ENV PATH=/opt/tools/bin:$PATH PIP_CONSTRAINT=/source/constraints.txt PIP_NO_CACHE_DIR=1
 # The dependencies first, so that a change of the code does not fetch them again.
+# Their tests, C++ sources and debugging symbols are left out.
 COPY constraints.txt pyproject.toml ./
 RUN python3 -m venv /opt/tools && pip install scikit-build-core nanobind cmake ninja \
     && python3 -m venv --without-pip /opt/gemmserve \
     && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > /tmp/requirements.txt \
     && pip --python /opt/gemmserve/bin/python install --only-binary :all: -r /tmp/requirements.txt \
     && cd /opt/gemmserve/lib/python3*/site-packages \
-    && find numpy onnx -type d \( -name tests -o -name test \) -prune -exec rm -r {} +
+    && find numpy onnx -type d \( -name tests -o -name test \) -prune -exec rm -r {} + \
+    && strip --strip-debug csimdjson*.so uvloop/*.so yaml/*.so && rm -f simdjson/simdjson.cpp simdjson/simdjson.h
 COPY . .
 RUN pip wheel --no-deps --no-build-isolation --wheel-dir /tmp/wheel . \
     && pip --python /opt/gemmserve/bin/python install --no-deps /tmp/wheel/*.whl

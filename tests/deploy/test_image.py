@@ -88,16 +88,23 @@ def test_it_has_every_kernel_and_can_use_a_bucket(container, seaweed):
         assert (client.gemm(np.ones((1, 2048)), "large").data == 2048).all()
 
 
+def test_it_gives_the_known_bytes(container):
+    printed = output_of(*container.command("gemmserve", "verify"))
+    assert printed.count("results are right") >= len(available_isas())
+
+
 def test_the_opencl_loader_looks_for_nvidias_driver(container):
     command = container.command("LD_DEBUG=libs", "gemmserve", "devices", "--devices=cpu,opencl")
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "find library=libnvidia-opencl.so.1" in done.stderr
 
 
-def test_it_is_small_and_has_no_compiler(container):
+def test_it_is_small_and_has_no_compiler_and_no_pytorch(container):
     compilers = {"cc", "gcc", "g++", "c++", "clang", "cc1", "cc1plus", "as", "ld", "cmake"}
     files = [path for top in ("usr", "opt") for path in (container.root / top).rglob("*")]
     assert [path for path in files if path.name in compilers and path.is_file()] == []
+    packages = {path.name for path in files if path.parent.name.endswith("-packages")}
+    assert "gemmserve" in packages and "torch" not in packages
     size = sum(layer["size"] for layer in json.loads(container.described["Manifest"])["layers"])
     print(f"the image's layers take {size / 1e6:.0f} MB, uncompressed")
     assert 100e6 < size < 400e6
