@@ -35,8 +35,12 @@ class Embedder:
         self.engine = Engine(threads=options.threads, devices="auto" if options.gpu else "cpu")
         self.engine.models.put("embedder", ray.get(model))
         self.column = options.column
+        self.has_begun = False
 
     def __call__(self, table: pa.Table) -> pa.Table:
+        if not self.has_begun:
+            print("A worker has its first rows")
+            self.has_begun = True
         texts = table[self.column].to_pylist()
         present = [text for text in texts if text is not None]
         try:
@@ -100,12 +104,17 @@ def run(source: str, target: str, options: argparse.Namespace) -> None:
             sys.exit("the vectors differ")
 
 
+def location(text: str) -> str:
+    """Every node must find it, and each has a working folder of its own."""
+    return text if "://" in text else str(Path(text).expanduser().absolute())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("source", nargs="?", help="a file, folder or URL that every node can read")
-    parser.add_argument("target", nargs="?", help="a new folder or URL that every node can write")
+    parser.add_argument("source", nargs="?", type=location, help="a file, a folder or a URL")
+    parser.add_argument("target", nargs="?", type=location, help="a new folder or URL")
     parser.add_argument("--column", default="text")
     parser.add_argument("--model", default=EMBEDDER, help="a hub id or a folder")
     parser.add_argument("--truncate", action="store_true", help="cut texts over the model's limit")
@@ -121,6 +130,8 @@ def main() -> None:
     # Ray would wait for ever. Reading and writing need a core that no worker holds.
     if (cores := ray.cluster_resources().get("CPU", 0)) <= options.workers * options.threads:
         sys.exit(f"--workers times --threads must be under the cluster's {cores:.0f} cores")
+    if options.compare or not options.source:  # or the first to start might do all of a short job
+        ray.data.DataContext.get_current().wait_for_min_actors_s = 600
     if options.source:
         run(options.source, options.target, options)
         return
@@ -135,5 +146,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (GemmserveError, ConnectionError) as error:
+    except (GemmserveError, OSError) as error:
         sys.exit(str(error))

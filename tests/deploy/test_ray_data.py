@@ -20,14 +20,14 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def example(model, tmp_path_factory):
-    """Runs it, and gives its status and all that it printed."""
+    """Runs it in a folder, and gives its status and all that it printed."""
     with Rig(tmp_path_factory.mktemp("ray")) as rig:
-        env = start_ray(rig, 3, {})
+        env = start_ray(rig, 3, {}) | {"PYTHONPATH": str(ROOT), "RAY_DEDUP_LOGS": "0"}
 
-        def run(*arguments):
+        def run(folder, *arguments):
             rig.log("example").unlink(missing_ok=True)
             command = [sys.executable, "-m", "examples.embed_parquet", "--model", model, *arguments]
-            status = rig.start("example", *command, env=env, cwd=ROOT).wait(300)
+            status = rig.start("example", *command, env=env, cwd=folder).wait(300)
             return status, rig.log("example").read_text()
 
         yield run
@@ -43,10 +43,10 @@ def test_each_row_gets_the_bytes_of_one_engine_from_any_number_of_workers(exampl
     parquet.write_table(table[:1500], source / "0.parquet")
     parquet.write_table(table[1500:], source / "1.parquet")
 
-    status, printed = example(source, tmp_path / "out", "--column=body", "--truncate", "--compare")
+    status, printed = example(tmp_path, "texts", "out", "--column=body", "--truncate", "--compare")
     assert status == 0, printed
     digests = {line.split()[-1] for line in printed.splitlines() if line.startswith(("1 w", "2 w"))}
-    assert len(digests) == 1
+    assert len(digests) == 1 and printed.count("has its first rows") == 2 + 1, printed
 
     embedded = parquet.read_table(tmp_path / "out").sort_by("id")
     assert embedded.drop_columns("embedding").equals(table)
@@ -67,5 +67,5 @@ def test_each_row_gets_the_bytes_of_one_engine_from_any_number_of_workers(exampl
 )
 def test_a_refusal_names_its_cure(example, tmp_path, flag, words):
     parquet.write_table(pa.table({"text": [None, "cat", "dog " * 200]}), tmp_path / "long.parquet")
-    status, printed = example(tmp_path / "long.parquet", tmp_path / "out", flag)
+    status, printed = example(tmp_path, "long.parquet", "out", flag)
     assert status == 1 and all(word in printed for word in words), printed
