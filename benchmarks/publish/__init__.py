@@ -1,1 +1,1 @@
-"""Turns the saved figures into the tables of docs/performance.md and the chart of the README."""
+"""Turns the saved figures into the tables and charts of the manual."""

@@ -1,4 +1,4 @@
-"""Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/development.md."""
+"""Published ResNets. These run if GEMMSERVE_TEST_MODELS names a folder; see docs/benchmarks.md."""
 
 import os
 from functools import cache

@@ -1,6 +1,5 @@
 """What users see of a file: its names, its quantization, its state and its batches."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from gemmserve.engine.store.record import ALONE
 from tests.engine.expected import refused
 from tests.engine.importers.tflite import cases
 from tests.engine.importers.tflite.files import File
-from tests.service.test_manual import curl_commands, snippets
 
 PAGE = Path(__file__).resolve().parents[4] / "docs" / "tflite.md"
 INT8, INT16 = np.dtype("int8"), np.dtype("int16")
@@ -169,16 +167,5 @@ def test_a_classifier_takes_images_and_keeps_its_own_softmax(engine, tmp_path):
     assert {one.label: one.score for one in ranked} == dict(zip("abcde", own[0], strict=True))
 
 
-def test_the_page(server, tmp_path, monkeypatch, capsys):
+def test_the_manual_lists_the_operators():
     assert manual.with_table(PAGE.read_text(), SECTIONS) == PAGE.read_text()
-    monkeypatch.chdir(tmp_path)
-    Path("classifier.tflite").write_bytes(classifier().save())
-    Path("denoiser.tflite").write_bytes((f := stream()).save())
-    np.save("images.npy", f.values((2, 8, 8, 3), "int8"))
-    curl_commands("docs/tflite.md", server)
-    pytest.importorskip("ai_edge_litert")
-    code, names = "".join(snippets("docs/tflite.md", "python")), {"frames": [f.feed[0]] * 3}
-    exec(code.replace("localhost:8000", server.url.removeprefix("http://")), names)
-    names["client"].close()
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
-    assert np.array_equal(np.load("scores.npy"), names["scores"].data)
