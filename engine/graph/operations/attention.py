@@ -9,17 +9,18 @@ from enum import IntEnum
 import numpy as np
 
 from gemmserve.engine.compile.repeats import repeats_along
-from gemmserve.engine.compile.terms import Term, equal, maximum, require, to_bits, where
+from gemmserve.engine.compile.terms import Term, equal, maximum, require, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.arithmetic import Add, Divide, Multiply
 from gemmserve.engine.graph.operations.elementwise import Activate, Softmax
+from gemmserve.engine.graph.operations.lines import reduce_middle
 from gemmserve.engine.graph.operations.products import MatMul
-from gemmserve.engine.graph.operations.transformers import LOG2_E
+from gemmserve.engine.graph.operations.transformers import LOG2_E, even_ends
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.kernels.backend import NOT_FINITE
-from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Constant
+from gemmserve.kernels.buffers import FLOAT32, Buffer, Constant
 from gemmserve.kernels.steps import Curve
-from gemmserve.kernels.tensor_steps import CumulativeSum, ReduceAxis, Reducer
+from gemmserve.kernels.tensor_steps import Reducer
 from gemmserve.kernels.transformer_steps import LARGEST_HEAD, LONGEST_SEQUENCE, FloatAttention
 
 _QUERIES, _KEYS, _VALUES, _MASK, _QUERY_FACTOR, _KEY_FACTOR, _FACTOR, _DIVISOR = range(8)
@@ -81,7 +82,7 @@ class Attend(Operation):
         rows = joined.reshape(batch * length, 3, -1, depth)
         step = FloatAttention(
             input=rows,
-            ends=_ends(node, joined.reshape(batch, length, -1)),
+            ends=even_ends(batch, length),
             longest=length,
             scale=scale,
             mask=mask and _in_powers_of_two(node, mask, batch),
@@ -164,28 +165,8 @@ def _may_hide_all(mask: Buffer) -> bool:
 
 
 def _zeroed(node: NodeContext, output: Buffer, mask: Buffer) -> Buffer:
-    step = ReduceAxis(
-        input=mask.reshape(*mask.shape, 1),
-        reducer=Reducer.MAX,
-        output=Buffer(FLOAT32, (mask.shape[0], 1)),
-    )
-    largest = node.shared(mask, lambda: node.builder.emit(step))
+    keys = mask.reshape(*mask.shape, 1)
+    largest = node.shared(mask, lambda: reduce_middle(node.builder, keys, Reducer.MAX))
     rows = Term.of(output.reshape(output.shape[0], -1))
     zeroed = node.builder.compute(where(Term.of(largest) > -math.inf, rows, 0), FLOAT32)
     return zeroed.reshape(*output.shape)
-
-
-def _ends(node: NodeContext, tokens: Buffer) -> Buffer:
-    """They are computed from a tensor that has the batch, so that one plan serves many sizes."""
-    builder, (batch, length) = node.builder, tokens.shape[:2]
-    if batch == 1 or not node.varies(_QUERIES):
-        return Constant.of(np.arange(1, batch + 1, dtype=INT32) * np.int32(length))
-
-    def make() -> Buffer:
-        first = builder.cut(tokens.reshape(batch, -1), 1, range(1))
-        lengths = builder.compute((to_bits(Term.of(first)) & 0) + length, INT32)
-        output = Buffer(INT32, (1, batch, 1))
-        builder.emit(CumulativeSum(input=lengths.reshape(1, batch, 1), output=output))
-        return output.reshape(batch)
-
-    return node.shared(("ends", batch, length), make)

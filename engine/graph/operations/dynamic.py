@@ -26,6 +26,7 @@ from gemmserve.engine.compile.terms import (
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.arithmetic import Multiply
 from gemmserve.engine.graph.operations.conversions import Convert
+from gemmserve.engine.graph.operations.lines import reduce_middle
 from gemmserve.engine.graph.operations.products import IntegerMatMul, raw
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops.parts import product
@@ -33,7 +34,7 @@ from gemmserve.kernels.backend import NOT_FINITE
 from gemmserve.kernels.buffers import FLOAT32, INT32, UINT8, Buffer, DType
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Gemm
-from gemmserve.kernels.tensor_steps import ReduceAxis, Reducer
+from gemmserve.kernels.tensor_steps import Reducer
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,7 @@ def _level(whole: Term) -> Term:
 def _extreme(builder: Builder, x: Buffer, reducer: Reducer) -> Term:
     """Of each column first, which is work for whole vectors and many threads."""
     for inner in (x.shape[-1] if x.shape else 1, 1):
-        output = Buffer(FLOAT32, (1, inner))
-        x = builder.emit(ReduceAxis(input=x.reshape(1, -1, inner), reducer=reducer, output=output))
+        x = reduce_middle(builder, x.reshape(1, -1, inner), reducer)
     return Term.of(x.reshape())
 
 

@@ -15,15 +15,15 @@ from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.compile.terms import Term, maximum, minimum, to_float, to_int, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.fixed_levels import Quantization
+from gemmserve.engine.graph.operations.lines import looked_up
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops import gemm
 from gemmserve.engine.ops.parts.rescale import round_away, split_multiplier
 from gemmserve.engine.tensors.tensor import TensorInfo
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 from gemmserve.kernels.reference.fixed_point import up
 from gemmserve.kernels.stage import type_range
-from gemmserve.kernels.tensor_steps import Gather
 
 _LARGEST = 2**31 - 1
 _BYTES_PER_SCALE = 4 << 10  # of its thresholds, and for the work
@@ -89,15 +89,7 @@ class FixedDense(Operation):
         size = abs(maximum(x, -_LARGEST))
         guess = minimum(to_int(to_float(size) * Term.of(reals.astype(FLOAT32))), 255)
         places = builder.compute(guess + Term.of(np.arange(len(reals)) * 256), INT32, sums.shape)
-        edge, table = builder.allocate(INT32, sums.shape), Constant.of(edges)
-        builder.emit(
-            Gather(
-                table=table.reshape(1, -1, 1),
-                indices=places.reshape(1, -1),
-                output=edge.reshape(1, -1, 1),
-            )
-        )
-        steps = (Term.of(places) & 255) + (size > Term.of(edge))
+        steps = (Term.of(places) & 255) + (size > Term.of(looked_up(builder, edges, places)))
         return self.result.compute(node, where(x < 0, -steps, steps), sums.shape)
 
 

@@ -12,6 +12,7 @@ from gemmserve.engine.compile.terms import Term, clamp, to_bits, to_float, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import axes_of, whole_numbers
 from gemmserve.engine.graph.operations.fixed_levels import Quantization, split
+from gemmserve.engine.graph.operations.lines import Lines, looked_up, reduce_middle
 from gemmserve.engine.graph.operations.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
@@ -19,11 +20,11 @@ from gemmserve.engine.ops.parts.fixed_point import away, mul32, rescaled, shift_
 from gemmserve.engine.ops.parts.rescale import split_multiplier
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import TensorInfo
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
 from gemmserve.kernels.reference import fixed_point as host
 from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.steps import AveragePool, Reduce
-from gemmserve.kernels.tensor_steps import Gather, ReduceAxis, Reducer
+from gemmserve.kernels.tensor_steps import Reducer
 
 _MOST_TERMS = 2**31 // 256  # whose 8-bit values int32 can sum
 # A factor this much too large sends ties away from zero. Up to so many taps it moves nothing else.
@@ -81,20 +82,16 @@ class FixedSum(Operation):
 
     def lower(self, node: NodeContext) -> View:
         source = self.source.operand(node, 0)
-        axes = sorted(axes_of(whole_numbers(node.constant(1, "axes")), source.rank))
-        node.mixes_rows |= 0 in axes
-        first, kept = min(axes, default=source.rank), sorted({*range(source.rank)} - {*axes})
-        values = source.arranged(node.builder, (*kept[:first], *axes, *kept[first:])).value.buffer
-        count = math.prod(source.shape[axis] for axis in axes)
-        sums = _sums(node.builder, values.reshape(math.prod(source.shape[:first]), count, -1))
+        axes = axes_of(whole_numbers(node.constant(1, "axes")), source.rank)
+        lines = Lines.along(node, source, axes)
+        sums, count = _sums(node.builder, lines.value.buffer), lines.value.shape[1]
         multiplier, exponent = split(self.source.scale / self.result.scale)
         if self.mean:
             shift = min(count.bit_length() - 1, 31 + exponent)
             multiplier, exponent = (multiplier << shift) // count, exponent - shift
         steps = rescaled(Term.of(sums) - self.source.zero_point * count, multiplier, exponent)
-        lengths = [1 if axis in axes else n for axis, n in enumerate(source.shape)]
-        shape = lengths if self.keep_axes else [lengths[axis] for axis in kept]
-        return View.of(self.result.compute(node, steps, sums.shape).reshape(shape))
+        levels = self.result.compute(node, steps, sums.shape)
+        return lines.result(levels, [1] * len(axes) * self.keep_axes, levels.dtype)
 
 
 @dataclass(frozen=True)
@@ -112,19 +109,10 @@ class FixedSoftmax(Operation):
         x = source.arranged(builder).value.buffer.reshape(-1, source.shape[-1])
 
         def by_row(values: Buffer, reducer: Reducer) -> Term:
-            output = builder.allocate(values.dtype, (x.shape[0], 1))
-            rows = values.reshape(*x.shape, 1)
-            return Term.of(builder.emit(ReduceAxis(input=rows, reducer=reducer, output=output)))
+            return Term.of(reduce_middle(builder, values.reshape(*x.shape, 1), reducer))
 
         gaps = builder.compute(by_row(x, Reducer.MAX) - Term.of(x), INT32)
-        table, powers = Constant.of(self._powers()), builder.allocate(INT32, x.shape)
-        builder.emit(
-            Gather(
-                table=table.reshape(1, -1, 1),
-                indices=gaps.reshape(1, -1),
-                output=powers.reshape(1, -1, 1),
-            )
-        )
+        powers = looked_up(builder, self._powers(), gaps)
         total = by_row(builder.compute(away(Term.of(powers), 12), INT32), Reducer.SUM)
         # From a total of 512 on, every share rounds to 0. From 4096 on, the total would wrap.
         matters = (total > 0) & (total < 512 << 19)

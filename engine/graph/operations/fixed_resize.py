@@ -11,13 +11,13 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.terms import Term, to_float, to_int
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.axes import whole_numbers
+from gemmserve.engine.graph.operations.lines import gather_middle
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.ops.parts.fixed_point import away
 from gemmserve.engine.ops.parts.rescale import round_away
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant
-from gemmserve.kernels.tensor_steps import Gather
 
 _LONGEST = 1 << 16  # side, in pixels
 _LONGEST_SPREAD = 1 << 16  # row whose weights are repeated for each channel, to fill vectors
@@ -87,16 +87,9 @@ def _picked(builder: Builder, image: Buffer, axis: int, pixels: Array) -> Buffer
     indices, shape = pixels.astype(INT32), image.shape
     if np.array_equal(indices, np.arange(shape[axis])):
         return image
-    output = builder.allocate(image.dtype, (*shape[:axis], len(indices), *shape[axis + 1 :]))
-    outer = math.prod(shape[:axis])
-    builder.emit(
-        Gather(
-            table=image.reshape(outer, shape[axis], -1),
-            indices=Constant.of(indices[None]),
-            output=output.reshape(outer, len(indices), -1),
-        )
-    )
-    return output
+    table = image.reshape(math.prod(shape[:axis]), shape[axis], -1)
+    picked = gather_middle(builder, table, Constant.of(indices[None]))
+    return picked.reshape(*shape[:axis], len(indices), *shape[axis + 1 :])
 
 
 def _blended(builder: Builder, image: Buffer, y: _Taps, x: _Taps) -> Buffer:

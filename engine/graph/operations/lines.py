@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Value
+from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.graph.operation import NodeContext
 from gemmserve.engine.graph.operations.computing import LARGEST_DERIVED
 from gemmserve.engine.graph.refusals import unsupported
@@ -17,6 +17,8 @@ from gemmserve.engine.tensors.dtypes import INT64
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import INT32, Array, Buffer, Constant, DType
 from gemmserve.kernels.tensor_steps import Gather, ReduceAxis, Reducer
+
+_FINDERS = Reducer.ARG_MAX, Reducer.ARG_MIN
 
 
 @dataclass(frozen=True)
@@ -64,20 +66,36 @@ def reduced(
 ) -> View:
     """Sums and products are of float32 or int32."""
     lines = Lines.along(node, source, axes)
-    value, finds = lines.value, reducer in (Reducer.ARG_MAX, Reducer.ARG_MIN)
-    output = node.builder.allocate(INT32 if finds else value.dtype, value.shape[::2])
-    node.builder.emit(ReduceAxis(input=value.buffer, reducer=reducer, output=output))
+    value, finds = lines.value, reducer in _FINDERS
+    output = reduce_middle(node.builder, value.buffer.reshape(*value.shape), reducer)
     info = TensorInfo(output.shape, INT32) if finds else reshaped(value.info, output.shape)
     middle = [1] * len(axes) * keep
     return lines.result(Value(output, info), middle, INT64 if finds else None)
 
 
 def gathered(node: NodeContext, table: Value, indices: Buffer) -> Value:
+    output = gather_middle(node.builder, table.buffer.reshape(*table.shape), indices)
+    return Value(output, reshaped(table.info, output.shape))
+
+
+def reduce_middle(builder: Builder, values: Buffer, reducer: Reducer) -> Buffer:
+    """The step `ReduceAxis`."""
+    dtype = INT32 if reducer in _FINDERS else values.dtype
+    output = builder.allocate(dtype, values.shape[::2])
+    return builder.emit(ReduceAxis(input=values, reducer=reducer, output=output))
+
+
+def gather_middle(builder: Builder, table: Buffer, indices: Buffer) -> Buffer:
     """The step `Gather`."""
     outer, _, inner = table.shape
-    output = node.builder.allocate(table.dtype, (outer, indices.shape[1], inner))
-    node.builder.emit(Gather(table=table.buffer, indices=indices, output=output))
-    return Value(output, reshaped(table.info, output.shape))
+    output = builder.allocate(table.dtype, (outer, indices.shape[1], inner))
+    return builder.emit(Gather(table=table, indices=indices, output=output))
+
+
+def looked_up(builder: Builder, table: Array, indices: Buffer) -> Buffer:
+    """The table's entry for each index, as if the table were flat."""
+    entries = Constant.of(table).reshape(1, -1, 1)
+    return gather_middle(builder, entries, indices.reshape(1, -1)).reshape(*indices.shape)
 
 
 def take(node: NodeContext, source: View, axis: int, indices: range | Array) -> View:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,8 @@ Coordinates = Literal[
 ]
 # The last goes down when enlarging, and up when shrinking.
 Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "by_scale"]
+
+Distance = TypeVar("Distance", Array, Term)
 
 f32 = np.float32
 
@@ -208,6 +210,15 @@ class Resize(Operation):
         """The weight of a tap at each distance."""
         if self.mode == "linear":
             return np.where(d < 1, 1 - d, 0)
-        a = self.cubic_a
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        near, far = cubic_near(d, self.cubic_a), cubic_far(d, self.cubic_a)
         return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def cubic_near(d: Distance, a: float) -> Distance:
+    """The weight of a tap at a distance of up to 1."""
+    return ((a + 2) * d - (a + 3)) * d * d + 1
+
+
+def cubic_far(d: Distance, a: float) -> Distance:
+    """The same from 1 to 2."""
+    return (((d - 5) * d + 8) * d - 4) * a

@@ -14,6 +14,7 @@ from gemmserve.engine.compile.terms import Term, clamp, fma, number, to_int, whe
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.computing import compute, term_of
 from gemmserve.engine.graph.operations.lines import gathered
+from gemmserve.engine.graph.operations.resizing import cubic_far, cubic_near
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.kernels.buffers import FLOAT32, INT32
@@ -78,9 +79,8 @@ class GridSample(Operation):
         t = centre - base
         if self.mode == "linear":
             return [_Tap(base, 1 - t), _Tap(base + 1, t)]
-        a = _CUBIC_A
-        near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-        far = [(((d - 5) * d + 8) * d - 4) * a for d in (t + 1, 2 - t)]
+        near = [cubic_near(d, _CUBIC_A) for d in (t, 1 - t)]
+        far = [cubic_far(d, _CUBIC_A) for d in (t + 1, 2 - t)]
         weights = enumerate((far[0], *near, far[1]), -1)
         return [_Tap(self._padded(base + i, length), weight) for i, weight in weights]
 

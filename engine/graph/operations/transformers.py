@@ -13,6 +13,8 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.operation import NodeContext, Operation
+from gemmserve.engine.graph.operations.lines import gather_middle
+from gemmserve.engine.graph.operations.norms import AxesNorm
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View
 from gemmserve.engine.tensors.tensor import TensorInfo, widened
@@ -20,7 +22,7 @@ from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
 from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Curve, Gemm, Pointwise, Step
-from gemmserve.kernels.tensor_steps import CumulativeSum, Gather
+from gemmserve.kernels.tensor_steps import CumulativeSum
 
 LOG2_E = 1.4426950408889634
 DEEPEST_ROTATED = 65_793  # so that a sum of bytes fits int32
@@ -64,6 +66,10 @@ def _result(node: NodeContext, step: Step, *shape: int) -> View:
     return View.of(Value(output, widened(TensorInfo(output.shape), output.dtype)))
 
 
+def even_ends(sequences: int, length: int) -> Constant:
+    return Constant.of(np.arange(1, sequences + 1, dtype=INT32) * np.int32(length))
+
+
 def rotation_block(depth: int) -> int:
     """The largest that divides the depth."""
     return math.gcd(depth, steps.LARGEST_ROTATION)
@@ -76,9 +82,8 @@ class Embedding(Operation):
     def lower(self, node: NodeContext) -> View:
         table, indices = _operand(node, 0, None, None), _operand(node, 1, None, dtype=INT32)
         shape = indices.size, table.shape[1]
-        rows = node.builder.allocate(FLOAT32, shape)
         table, indices = table.reshape(1, *table.shape), indices.reshape(1, -1)
-        node.builder.emit(Gather(table=table, indices=indices, output=rows.reshape(1, *shape)))
+        rows = gather_middle(node.builder, table, indices).reshape(*shape)
         if addend := _optional(node, 2, *shape):
             return _result(
                 node, Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
@@ -157,17 +162,7 @@ class LayerNorm(Operation):
     epsilon: float
 
     def lower(self, node: NodeContext) -> View:
-        x = _operand(node, 0, None, None)
-        if not 0 <= self.epsilon < 1:
-            raise malformed("its epsilon must be from 0 to 1")
-        step = steps.Normalize(
-            input=x,
-            epsilon=float(np.float32(self.epsilon)),
-            scale=_optional(node, 1, x.shape[1]),
-            bias=_optional(node, 2, x.shape[1]),
-            output=Buffer(FLOAT32, x.shape),
-        )
-        return _result(node, step)
+        return AxesNorm(-1, self.epsilon).lower(node)
 
 
 @dataclass(frozen=True)
@@ -245,7 +240,7 @@ class SelfAttention(Operation):
         shape = node.operand(0).shape
         if len(shape) != 3 or shape[1] > self.longest:
             raise malformed(f"without ends, it needs sequences of up to {self.longest} tokens")
-        return Constant.of(np.arange(1, shape[0] + 1, dtype=INT32) * np.int32(shape[1]))
+        return even_ends(*shape[:2])
 
     def _turned(self, node: NodeContext, x: Buffer, angles: Buffer) -> Buffer:
         if x.shape[2] % 2:
