@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 from gemmserve import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec, held
 from gemmserve.engine.graph.operations.conversions import Quantize
+from gemmserve.engine.graph.operations.definitions import DEFINITIONS
 from gemmserve.engine.graph.operations.elementwise import Activate, Clamp
+from gemmserve.engine.graph.operations.fixed_levels import Quantization
 from gemmserve.engine.graph.operations.movement import Concat
 from gemmserve.engine.graph.operations.parts import Split
 from gemmserve.engine.graph.operations.products import Conv
@@ -121,8 +123,9 @@ def signatures():
         default = field.default.name if isinstance(field.default, Enum) else field.default
         return field.name if default is MISSING else f"{field.name}={default}"
 
-    kinds = saved.stored_operations() | {"WindowSpec": WindowSpec}
-    return [" ".join([name, *map(shown, fields(kinds[name]))]) for name in sorted(kinds)]
+    kinds = saved.stored_operations() | {"WindowSpec": WindowSpec, "Quantization": Quantization}
+    lines = [" ".join([name, *map(shown, fields(kinds[name]))]) for name in sorted(kinds)]
+    return lines + [f"Formula: {name}" for name in sorted(DEFINITIONS)]
 
 
 def test_stored_operations_keep_their_names_fields_and_defaults():

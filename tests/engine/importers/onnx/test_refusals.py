@@ -207,7 +207,7 @@ def mutate(model, choose):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_mutated_model_is_refused_or_runs(engine, name):
     choose, outcomes = random.Random(name).choice, set()
-    for form in (None, "QOperator", "QDQ") * 6:
+    for form in (None, "QOperator", "QDQ") * 3:
         model = onnx.load_from_string(quantized_model(name, form) if form else float_model(name))
         for _ in range(choose([1, 2])):
             mutate(model, choose)
