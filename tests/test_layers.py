@@ -21,6 +21,8 @@ LAYERS = {
     "importers runtime api",
     "engine/graph": "refusals|budget view edges|operation graph operations "
     "passes|lowering trials model",
+    "engine/graph/operations": "shared conversions elementwise movement layers "
+    "transformers|fixed_point",
     "engine/importers": "options|bundles|download|manual formats saved "
     "onnx|tflite|hub image_options|calibrated sources",
     "service": "logs|settings wire client|pipeline http grpc|app server|ray_serve cli",

@@ -18,7 +18,7 @@ from gemmserve.engine.fidelity.pairing import (
 )
 from gemmserve.engine.fidelity.samples import Sample
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.graph.operations.elementwise import Clamp
+from gemmserve.engine.graph.operations.elementwise.activations import Clamp
 from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import Array, Shape
 

@@ -25,8 +25,9 @@ from gemmserve.engine.graph.operation import (
     Tensors,
     present,
 )
-from gemmserve.engine.graph.operations.conversions import Convert, ConvertLike, Quantize, quantized
-from gemmserve.engine.graph.operations.shapes import ShapeOf
+from gemmserve.engine.graph.operations.conversions.casts import Convert, ConvertLike
+from gemmserve.engine.graph.operations.conversions.quantizing import Quantize, quantized
+from gemmserve.engine.graph.operations.movement.shapes import ShapeOf
 from gemmserve.engine.graph.refusals import detached, unsupported
 from gemmserve.engine.graph.view import View, as_view
 from gemmserve.engine.settings import MIB

@@ -8,12 +8,14 @@ from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, TensorSpec
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.conversions import Convert, Dequantize, Quantize
-from gemmserve.engine.graph.operations.elementwise import Activate, Softmax
-from gemmserve.engine.graph.operations.fixed_levels import Describe
-from gemmserve.engine.graph.operations.movement import Transpose
-from gemmserve.engine.graph.operations.shapes import Flatten, Identity
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.fixed_point.quantization import Describe
+from gemmserve.engine.graph.operations.layers.softmax import Softmax
+from gemmserve.engine.graph.operations.movement.rearranging import Transpose
+from gemmserve.engine.graph.operations.movement.shapes import Flatten, Identity
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
 from gemmserve.engine.images.card import ImageCard, Preprocessing
 from gemmserve.engine.settings import EngineSettings

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, held
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.fixed_levels import Describe, QuantizeAway
-from gemmserve.engine.graph.operations.fixed_tables import FixedFunction
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.fixed_point.quantization import Describe, QuantizeAway
+from gemmserve.engine.graph.operations.fixed_point.tables import FixedFunction
 from gemmserve.engine.images.card import ImageCard, Layout, Preprocessing
 from gemmserve.engine.images.stored import card_member, image_card
 from gemmserve.engine.importers.formats import as_bundle, read_graph

@@ -26,7 +26,7 @@ from gemmserve.engine.graph import operations
 from gemmserve.engine.graph.budget import MAX_OPERANDS
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Node, TensorSpec, held, lazy
 from gemmserve.engine.graph.operation import Operation, Refused
-from gemmserve.engine.graph.operations import transformers
+from gemmserve.engine.graph.operations.transformers import encoder
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.importers.formats import FORMAT
 from gemmserve.engine.ops.parts.rescale import Rounding
@@ -150,7 +150,7 @@ def refusing_damage() -> Iterator[None]:
 
 @cache
 def stored_operations() -> dict[str, type[Operation]]:
-    modules = pkgutil.iter_modules(operations.__path__, f"{operations.__name__}.")
+    modules = pkgutil.walk_packages(operations.__path__, f"{operations.__name__}.")
     return {
         name: kind
         for module in modules
@@ -159,6 +159,7 @@ def stored_operations() -> dict[str, type[Operation]]:
         and is_dataclass(kind)
         and isinstance(kind, type)
         and issubclass(kind, Operation)
+        and not name.startswith("_")
     }
 
 
@@ -200,7 +201,7 @@ def _constant(tensor: _Tensor, members: Mapping[str, Constant], key: str) -> Con
 def _node(node: _Node) -> Node:
     operation = _typed(node.fields, stored_operations()[node.operation])
     # Kernels trust the ends of sequences, which only a text model's tokenizer vouches for.
-    reads_ends = isinstance(operation, transformers.SelfAttention | transformers.SequencePool)
+    reads_ends = isinstance(operation, encoder.SelfAttention | encoder.SequencePool)
     if reads_ends and any(node.inputs[1:2]):
         raise ValueError
     return Node(operation, node.inputs, node.outputs, node.label, node.rounding)

@@ -18,12 +18,12 @@ import numpy as np
 
 from gemmserve.engine.fidelity.pairing import QUANTIZED
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.conversions import Quantize
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, Dropout
-from gemmserve.engine.graph.operations.movement import Pad
-from gemmserve.engine.graph.operations.pools import AveragePool, GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.shapes import Identity
+from gemmserve.engine.graph.operations.conversions.quantizing import Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp, Dropout
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.layers.pools import AveragePool, GlobalAveragePool, MaxPool
+from gemmserve.engine.graph.operations.movement.rearranging import Pad
+from gemmserve.engine.graph.operations.movement.shapes import Identity
 from gemmserve.engine.quantizer.layers import Layer
 from gemmserve.engine.quantizer.runner import copy_of
 from gemmserve.kernels.buffers import FLOAT32, Array

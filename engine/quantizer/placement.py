@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import Graph, Node
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, HardSigmoid
-from gemmserve.engine.graph.operations.formulas import Formula
-from gemmserve.engine.graph.operations.movement import Concat, Pad
-from gemmserve.engine.graph.operations.pools import AveragePool, GlobalAveragePool, Mean
-from gemmserve.engine.graph.operations.resizing import Resize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp, HardSigmoid
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.layers.pools import AveragePool, GlobalAveragePool, Mean
+from gemmserve.engine.graph.operations.movement.rearranging import Concat, Pad
+from gemmserve.engine.graph.operations.movement.resizing import Resize
 from gemmserve.engine.quantizer.layers import Layer
 
 

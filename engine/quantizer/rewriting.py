@@ -13,8 +13,8 @@ import numpy as np
 
 from gemmserve.engine.fidelity.pairing import QUANTIZED
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.products import Dense, MatMul
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.layers.products import Dense, MatMul
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.quantizer.layers import IntegerWeights, Layer
 from gemmserve.engine.quantizer.placement import Placement

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from gemmserve.engine.graph.graph import Graph, Node
-from gemmserve.engine.graph.operations.arithmetic import Multiply
-from gemmserve.engine.graph.operations.elementwise import Activate, HardSigmoid
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, HardSigmoid
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Multiply
 from gemmserve.kernels.steps import Curve
 
 Bounds = tuple[float, float]

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.graph.operations.transformers import SelfAttention
+from gemmserve.engine.graph.operations.transformers.encoder import SelfAttention
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record

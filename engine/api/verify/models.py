@@ -10,18 +10,19 @@ import numpy as np
 from gemmserve.engine.api.verify.seeded import Seeded
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, Source, TensorSpec
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations import transformers
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp, Softmax
-from gemmserve.engine.graph.operations.formulas import Formula
-from gemmserve.engine.graph.operations.gathers import PickElements
-from gemmserve.engine.graph.operations.norms import GroupNorm
-from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.products import Conv
-from gemmserve.engine.graph.operations.reductions import ArgExtreme, Reduce, RunningSum
-from gemmserve.engine.graph.operations.resizing import Resize
-from gemmserve.engine.graph.operations.windows import WindowSpec
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.layers.norms import GroupNorm
+from gemmserve.engine.graph.operations.layers.pools import GlobalAveragePool, MaxPool
+from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.layers.reductions import ArgExtreme, Reduce, RunningSum
+from gemmserve.engine.graph.operations.layers.softmax import Softmax
+from gemmserve.engine.graph.operations.movement.gathers import PickElements
+from gemmserve.engine.graph.operations.movement.resizing import Resize
+from gemmserve.engine.graph.operations.shared.windows import WindowSpec
+from gemmserve.engine.graph.operations.transformers import encoder
 from gemmserve.engine.tensors.dtypes import INT64
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Array
 from gemmserve.kernels.steps import Curve
@@ -91,22 +92,22 @@ def _transformer(network: _Network) -> None:
         """In int8, all but the residual stream is float16, which stays inside a model."""
         within, bias = 2 / math.sqrt(shape[1]), draw.floats(shape[0], within=0.2)
         if not network.is_int8:
-            x = network.add("gelu", transformers.GatedActivation(Curve.GELU), x) if gelu else x
+            x = network.add("gelu", encoder.GatedActivation(Curve.GELU), x) if gelu else x
             weights = draw.floats(*shape, within=within)
-            return network.add(name, transformers.Linear(), x, weights, bias, residual)
+            return network.add(name, encoder.Linear(), x, weights, bias, residual)
         scales = draw.floats(shape[0], within=within / 5000, around=within / 1400)
         operands = draw.integers(INT8, *shape), bias, residual, scales, norm_gain(shape[1])
-        operation = transformers.Int8Linear(gelu=gelu, half=residual is None)
+        operation = encoder.Int8Linear(gelu=gelu, half=residual is None)
         return network.add("" if operation.half else name, operation, x, *operands)
 
     def norm_gain(length: int) -> Array:
         return draw.floats(length, within=0.3, around=1)
 
     def norm(name: str, x: str) -> str:
-        return network.add(name, transformers.LayerNorm(1e-5), x, norm_gain(width))
+        return network.add(name, encoder.LayerNorm(1e-5), x, norm_gain(width))
 
     x = norm("first norm", network.input(tokens, width))
-    attention = transformers.SelfAttention(heads=4, longest=tokens)
+    attention = encoder.SelfAttention(heads=4, longest=tokens)
     mixed = linear("projections", x, 3 * width, width)
     mixed = network.add("" if network.is_int8 else "attention", attention, mixed)
     x = norm("second norm", linear("attended", mixed, width, width, residual=x))

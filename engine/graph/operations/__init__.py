@@ -1,1 +1,1 @@
-"""The operations that a node can apply, one file for each family. See `Operation`."""
+"""What nodes do, in a folder for each kind. docs/architecture.md lists them."""

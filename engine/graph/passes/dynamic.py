@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gemmserve.engine.graph.graph import Graph
-from gemmserve.engine.graph.operations.arithmetic import Multiply
-from gemmserve.engine.graph.operations.conversions import Convert
-from gemmserve.engine.graph.operations.dynamic import ScaledMatMul
-from gemmserve.engine.graph.operations.products import IntegerMatMul
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Multiply
+from gemmserve.engine.graph.operations.layers.dynamic_quantization import ScaledMatMul
+from gemmserve.engine.graph.operations.layers.products import IntegerMatMul
 from gemmserve.engine.graph.passes.patterns import Finder, Found, Of, Rewritten
 from gemmserve.kernels.buffers import FLOAT32
 

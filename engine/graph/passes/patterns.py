@@ -15,7 +15,7 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
 from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import FLOAT32
 

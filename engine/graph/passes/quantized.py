@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.products import Conv, Dense, is_unit
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.layers.products import Conv, Dense, is_unit
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.kernels.buffers import INT8, INT32, UINT8, Array
 

@@ -10,14 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.formulas import Formula
-from gemmserve.engine.graph.operations.gathers import PickSlices
-from gemmserve.engine.graph.operations.movement import Concat, Transpose
-from gemmserve.engine.graph.operations.parts import Pick, Slice, Split
-from gemmserve.engine.graph.operations.rows import EveryToken, TransposeAsMatrices
-from gemmserve.engine.graph.operations.shapes import (
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.movement.export_idioms import EveryToken, TransposeAsMatrices
+from gemmserve.engine.graph.operations.movement.gathers import PickSlices
+from gemmserve.engine.graph.operations.movement.rearranging import Concat, Transpose
+from gemmserve.engine.graph.operations.movement.shapes import (
     Expand,
     Flatten,
     Range,
@@ -26,6 +25,7 @@ from gemmserve.engine.graph.operations.shapes import (
     Squeeze,
     Unsqueeze,
 )
+from gemmserve.engine.graph.operations.movement.slices import Pick, Slice, Split
 from gemmserve.engine.graph.passes.patterns import Finder, Found, Of, Pattern, Rewritten
 
 _SHAPE = ShapeOf(0, 2**31)

@@ -8,15 +8,16 @@ from __future__ import annotations
 import math
 
 from gemmserve.engine.graph.graph import Graph
-from gemmserve.engine.graph.operations.arithmetic import Add, Divide, Multiply, Subtract
-from gemmserve.engine.graph.operations.attention import Attend
-from gemmserve.engine.graph.operations.conversions import Convert
-from gemmserve.engine.graph.operations.elementwise import Activate, Softmax
-from gemmserve.engine.graph.operations.formulas import Formula
-from gemmserve.engine.graph.operations.masks import Select
-from gemmserve.engine.graph.operations.norms import AxesNorm
-from gemmserve.engine.graph.operations.pools import Mean
-from gemmserve.engine.graph.operations.products import MatMul
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.elementwise.activations import Activate
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Divide, Multiply, Subtract
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.elementwise.masks import Select
+from gemmserve.engine.graph.operations.layers.norms import AxesNorm
+from gemmserve.engine.graph.operations.layers.pools import Mean
+from gemmserve.engine.graph.operations.layers.products import MatMul
+from gemmserve.engine.graph.operations.layers.softmax import Softmax
+from gemmserve.engine.graph.operations.transformers.attention import Attend
 from gemmserve.engine.graph.passes.patterns import Finder, Found, Of, Pattern, Rewritten
 from gemmserve.kernels.buffers import FLOAT32
 from gemmserve.kernels.steps import Curve

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gemmserve.engine.graph.graph import Graph
-from gemmserve.engine.graph.operations.elementwise import Softmax
-from gemmserve.engine.graph.operations.transformers import GatedActivation, Linear
+from gemmserve.engine.graph.operations.layers.softmax import Softmax
+from gemmserve.engine.graph.operations.transformers.encoder import GatedActivation, Linear
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.hub.families import FAMILIES, IMAGE_FAMILIES
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings

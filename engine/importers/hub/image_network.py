@@ -8,14 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec
-from gemmserve.engine.graph.operations import transformers
-from gemmserve.engine.graph.operations.arithmetic import Add
-from gemmserve.engine.graph.operations.elementwise import BatchNorm, Clamp
-from gemmserve.engine.graph.operations.movement import Pad, Transpose
-from gemmserve.engine.graph.operations.parts import Pick
-from gemmserve.engine.graph.operations.products import Conv
-from gemmserve.engine.graph.operations.shapes import Reshape
-from gemmserve.engine.graph.operations.windows import WindowSpec
+from gemmserve.engine.graph.operations.elementwise.activations import Clamp
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.norms import BatchNorm
+from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.movement.rearranging import Pad, Transpose
+from gemmserve.engine.graph.operations.movement.shapes import Reshape
+from gemmserve.engine.graph.operations.movement.slices import Pick
+from gemmserve.engine.graph.operations.shared.windows import WindowSpec
+from gemmserve.engine.graph.operations.transformers import encoder
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
 from gemmserve.engine.importers.hub.network import Layers
@@ -84,7 +85,7 @@ class ImageNetwork(Layers):
         """From the tokens to what each takes from the others, before the heads are mixed."""
         qkv = self.linear(x, *(f"{name}.{part}" for part in ("query", "key", "value")))
         self.products.append(qkv)
-        operation = transformers.SelfAttention(self.config.get("num_attention_heads", int), tokens)
+        operation = encoder.SelfAttention(self.config.get("num_attention_heads", int), tokens)
         return self.add(operation, f"{qkv}.attention", qkv)
 
     def class_token(self, x: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, held
-from gemmserve.engine.graph.operations.transformers import (
+from gemmserve.engine.graph.operations.transformers.encoder import (
     GatedActivation,
     Int8Linear,
     SelfAttention,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmserve.engine.graph.operations.movement import Concat
+from gemmserve.engine.graph.operations.movement.rearranging import Concat
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings, read_json, within
 from gemmserve.engine.importers.hub.network import ACTIVATIONS, Network

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations import transformers as operations
+from gemmserve.engine.graph.operations.transformers import encoder as operations
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
 from gemmserve.kernels.buffers import Array

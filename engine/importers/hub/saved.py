@@ -16,9 +16,9 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from gemmserve.engine.graph.budget import MAX_STEPS
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations import transformers
-from gemmserve.engine.graph.operations.elementwise import Softmax
-from gemmserve.engine.graph.operations.movement import Concat
+from gemmserve.engine.graph.operations.layers.softmax import Softmax
+from gemmserve.engine.graph.operations.movement.rearranging import Concat
+from gemmserve.engine.graph.operations.transformers import encoder
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.text.lowering import BY_TEXT, BY_TOKEN
 from gemmserve.kernels.buffers import INT32, Array, Constant
@@ -27,15 +27,15 @@ GRAPH, WEIGHTS = "graph.json", "weights/"  # a member, and the prefix of others
 
 _LONGEST_GRAPH = 4 << 20
 _OPERATIONS: dict[str, type[Operation]] = {
-    "attention": transformers.SelfAttention,
-    "activation": transformers.GatedActivation,
+    "attention": encoder.SelfAttention,
+    "activation": encoder.GatedActivation,
     "concat": Concat,
-    "embedding": transformers.Embedding,
-    "ends": transformers.SequenceEnds,
-    "int8_linear": transformers.Int8Linear,
-    "layer_norm": transformers.LayerNorm,
-    "linear": transformers.Linear,
-    "pool": transformers.SequencePool,
+    "embedding": encoder.Embedding,
+    "ends": encoder.SequenceEnds,
+    "int8_linear": encoder.Int8Linear,
+    "layer_norm": encoder.LayerNorm,
+    "linear": encoder.Linear,
+    "pool": encoder.SequencePool,
     "softmax": Softmax,
 }
 _NAMES = {kind: name for name, kind in _OPERATIONS.items()}

@@ -19,7 +19,7 @@ import tflite
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC
-from gemmserve.engine.graph.operations.fixed_levels import Quantization
+from gemmserve.engine.graph.operations.fixed_point.quantization import Quantization
 from gemmserve.engine.graph.refusals import quoted, unsupported
 from gemmserve.engine.settings import MIB
 from gemmserve.engine.tensors.tensor import MAX_RANK

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec
-from gemmserve.engine.graph.operations.shapes import Identity
+from gemmserve.engine.graph.operations.movement.shapes import Identity
 from gemmserve.engine.graph.refusals import quoted, unsupported
 from gemmserve.engine.importers.options import ImportOptions
 from gemmserve.engine.importers.tflite.file import Subgraph, Tensor, parse

@@ -16,8 +16,8 @@ import numpy as np
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import Graph, Source, fresh_name
 from gemmserve.engine.graph.operation import Operation, Refused
-from gemmserve.engine.graph.operations.elementwise import Clamp
-from gemmserve.engine.graph.operations.fixed_levels import Describe, Quantization
+from gemmserve.engine.graph.operations.elementwise.activations import Clamp
+from gemmserve.engine.graph.operations.fixed_point.quantization import Describe, Quantization
 from gemmserve.engine.graph.refusals import malformed, quoted, unsupported
 from gemmserve.engine.importers.tflite.file import Operator, Tensor
 from gemmserve.engine.ops.parts.activation import Activation

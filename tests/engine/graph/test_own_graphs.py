@@ -10,13 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gemmserve import GemmserveError, Tensor
 from gemmserve.engine.graph.graph import Graph, TensorSpec
-from gemmserve.engine.graph.operations.arithmetic import Add
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.elementwise import Clamp
-from gemmserve.engine.graph.operations.parts import Split
-from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.products import Conv, Dense
-from gemmserve.engine.graph.operations.windows import Same, WindowSpec
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Clamp
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.pools import GlobalAveragePool, MaxPool
+from gemmserve.engine.graph.operations.layers.products import Conv, Dense
+from gemmserve.engine.graph.operations.movement.slices import Split
+from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
 from gemmserve.engine.importers import bundles, formats
 from gemmserve.kernels.buffers import FLOAT32, INT8
 

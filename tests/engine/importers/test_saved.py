@@ -12,14 +12,14 @@ from numpy.testing import assert_array_equal
 
 from gemmserve import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec, held
-from gemmserve.engine.graph.operations.conversions import Quantize
-from gemmserve.engine.graph.operations.definitions import DEFINITIONS
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp
-from gemmserve.engine.graph.operations.fixed_levels import Quantization
-from gemmserve.engine.graph.operations.movement import Concat
-from gemmserve.engine.graph.operations.parts import Split
-from gemmserve.engine.graph.operations.products import Conv
-from gemmserve.engine.graph.operations.windows import Same, WindowSpec
+from gemmserve.engine.graph.operations.conversions.quantizing import Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp
+from gemmserve.engine.graph.operations.elementwise.formula_table import DEFINITIONS
+from gemmserve.engine.graph.operations.fixed_point.quantization import Quantization
+from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.movement.rearranging import Concat
+from gemmserve.engine.graph.operations.movement.slices import Split
+from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
 from gemmserve.engine.importers import bundles, saved
 from gemmserve.engine.importers.formats import read_graph
 from gemmserve.kernels.buffers import FLOAT32, INT8

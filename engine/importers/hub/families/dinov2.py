@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from gemmserve.engine.graph.operations.movement import Concat
-from gemmserve.engine.graph.operations.parts import Slice
-from gemmserve.engine.graph.operations.pools import Mean
-from gemmserve.engine.graph.operations.shapes import Identity
+from gemmserve.engine.graph.operations.layers.pools import Mean
+from gemmserve.engine.graph.operations.movement.rearranging import Concat
+from gemmserve.engine.graph.operations.movement.shapes import Identity
+from gemmserve.engine.graph.operations.movement.slices import Slice
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.families import vit
 from gemmserve.engine.importers.hub.image_network import (

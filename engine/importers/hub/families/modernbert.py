@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gemmserve.engine.graph.operations.transformers import Embedding
+from gemmserve.engine.graph.operations.transformers.encoder import Embedding
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.folder import Settings
 from gemmserve.engine.importers.hub.network import ACTIVATIONS, Family, Network

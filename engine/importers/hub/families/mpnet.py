@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gemmserve.engine.graph.operations.transformers import LOG2_E
+from gemmserve.engine.graph.operations.transformers.encoder import LOG2_E
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.families import bert, roberta
 from gemmserve.engine.importers.hub.network import Family, Network

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from gemmserve.engine.graph.operations.arithmetic import Add
-from gemmserve.engine.graph.operations.pools import GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.products import Dense
-from gemmserve.engine.graph.operations.shapes import Flatten
-from gemmserve.engine.graph.operations.windows import WindowSpec
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.pools import GlobalAveragePool, MaxPool
+from gemmserve.engine.graph.operations.layers.products import Dense
+from gemmserve.engine.graph.operations.movement.shapes import Flatten
+from gemmserve.engine.graph.operations.shared.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.hub.image_network import (
     EMBEDDING,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gemmserve.engine.graph.operations.shapes import Identity
+from gemmserve.engine.graph.operations.movement.shapes import Identity
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.importers.hub.image_network import (
     EMBEDDING,

@@ -8,9 +8,9 @@ from functools import partial, reduce
 import numpy as np
 from onnx import TensorProto
 
-from gemmserve.engine.graph.operations import arithmetic, elementwise, masks
-from gemmserve.engine.graph.operations.conversions import Convert, ConvertLike
-from gemmserve.engine.graph.operations.formulas import Formula
+from gemmserve.engine.graph.operations.conversions.casts import Convert, ConvertLike
+from gemmserve.engine.graph.operations.elementwise import activations, arithmetic, masks
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 from gemmserve.engine.importers.onnx.tensors import element_type
@@ -23,7 +23,7 @@ _LARGEST_E5M2 = 57344.0  # of the one float8 type that a constant can be cast to
 
 
 def _formula(op: str, name: str, inputs: int = 1, **attributes: float | list[int]) -> None:
-    """Declares a line of operations/definitions.py, whose parameters are these attributes."""
+    """Declares a line of formula_table.py, whose parameters are these attributes."""
 
     @OPERATORS.declare(op, inputs=inputs, **attributes)  # type: ignore[arg-type]
     def rule(node: OnnxNode) -> None:
@@ -118,10 +118,10 @@ _formula("Mish", "mish")
 _formula("Swish", "swish", alpha=1.0)
 _formula("ThresholdedRelu", "threshold", alpha=1.0)
 _formula("Shrink", "shrink", lambd=0.5, bias=0.0)
-OPERATORS.same_as("Relu", elementwise.Clamp(low=0.0))
-OPERATORS.same_as("Sigmoid", elementwise.Activate(Curve.SIGMOID))
-OPERATORS.same_as("Tanh", elementwise.Activate(Curve.TANH))
-OPERATORS.same_as("HardSwish", elementwise.Activate(Curve.HARD_SWISH))
+OPERATORS.same_as("Relu", activations.Clamp(low=0.0))
+OPERATORS.same_as("Sigmoid", activations.Activate(Curve.SIGMOID))
+OPERATORS.same_as("Tanh", activations.Activate(Curve.TANH))
+OPERATORS.same_as("HardSwish", activations.Activate(Curve.HARD_SWISH))
 
 
 @OPERATORS.declare("Gelu", approximate=["none", "tanh"])
@@ -131,24 +131,24 @@ def gelu(node: OnnxNode) -> None:
 
 @OPERATORS.declare("LeakyRelu", alpha=LEAKY_SLOPE)
 def leaky_relu(node: OnnxNode) -> None:
-    node.becomes(elementwise.Activate(Curve.LEAKY_RELU, node["alpha"]))
+    node.becomes(activations.Activate(Curve.LEAKY_RELU, node["alpha"]))
 
 
 @OPERATORS.declare("HardSigmoid", alpha=0.2, beta=0.5)
 def hard_sigmoid(node: OnnxNode) -> None:
-    node.becomes(elementwise.HardSigmoid(node["alpha"], node["beta"]))
+    node.becomes(activations.HardSigmoid(node["alpha"], node["beta"]))
 
 
 @OPERATORS.declare("Clip", inputs=(1, 3), min=-math.inf, max=math.inf)
 def clip(node: OnnxNode) -> None:
     bounds = node.parameter(1, "min"), node.parameter(2, "max")
-    node.becomes(elementwise.Clamp(), node.inputs[0], *bounds)
+    node.becomes(activations.Clamp(), node.inputs[0], *bounds)
 
 
 # The ratio, the seed and the second output, a mask, matter only in training.
 @OPERATORS.declare("Dropout", inputs=(1, 3), unread_outputs=1, ratio=0.5, seed=0)
 def dropout(node: OnnxNode) -> None:
-    node.becomes(elementwise.Dropout(), node.inputs[0], node.input(2))
+    node.becomes(activations.Dropout(), node.inputs[0], node.input(2))
 
 
 OPERATORS.section("Casts", "Among the [types](models.md#types) that a model's inputs may have")

@@ -9,11 +9,12 @@ from typing import Any
 
 from gemmserve.engine.graph.graph import fresh_name
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations import elementwise, norms, pools, products, reductions
-from gemmserve.engine.graph.operations.deconvolution import ConvTranspose
-from gemmserve.engine.graph.operations.einsum import Einsum
-from gemmserve.engine.graph.operations.reductions import Reduce
-from gemmserve.engine.graph.operations.windows import Same, WindowSpec
+from gemmserve.engine.graph.operations.layers import norms, pools, products, reductions
+from gemmserve.engine.graph.operations.layers.conv_transpose import ConvTranspose
+from gemmserve.engine.graph.operations.layers.einsum import Einsum
+from gemmserve.engine.graph.operations.layers.reductions import Reduce
+from gemmserve.engine.graph.operations.layers.softmax import LogSoftmax, Softmax
+from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 
@@ -193,7 +194,7 @@ def lp_normalization(node: OnnxNode) -> None:
 # Before opset 14 it is in training mode if it has more outputs, whether or not they are read.
 @OPERATORS.declare("BatchNormalization", inputs=5, epsilon=1e-5, momentum=0.9, training_mode=[0])
 def batch_normalization(node: OnnxNode) -> None:
-    node.becomes(elementwise.BatchNorm(node["epsilon"]))
+    node.becomes(norms.BatchNorm(node["epsilon"]))
 
 
 def _along_axis(operation: Callable[[int, bool], Operation], node: OnnxNode) -> None:
@@ -202,5 +203,5 @@ def _along_axis(operation: Callable[[int, bool], Operation], node: OnnxNode) -> 
     node.becomes(operation(node.given.get("axis", 1 if old else -1), old))
 
 
-OPERATORS.declare("Softmax", axis=-1)(partial(_along_axis, elementwise.Softmax))
-OPERATORS.declare("LogSoftmax", axis=-1)(partial(_along_axis, reductions.LogSoftmax))
+OPERATORS.declare("Softmax", axis=-1)(partial(_along_axis, Softmax))
+OPERATORS.declare("LogSoftmax", axis=-1)(partial(_along_axis, LogSoftmax))

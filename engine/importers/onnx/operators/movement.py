@@ -6,10 +6,10 @@ from typing import get_args
 
 import numpy as np
 
-from gemmserve.engine.graph.operations import gathers, movement, parts, shapes
-from gemmserve.engine.graph.operations.reductions import Reduce
-from gemmserve.engine.graph.operations.resizing import Coordinates, Resize
-from gemmserve.engine.graph.operations.sampling import GridSample
+from gemmserve.engine.graph.operations.layers.reductions import Reduce
+from gemmserve.engine.graph.operations.movement import gathers, rearranging, shapes, slices
+from gemmserve.engine.graph.operations.movement.grid_sample import GridSample
+from gemmserve.engine.graph.operations.movement.resizing import Coordinates, Resize
 from gemmserve.engine.graph.refusals import malformed
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 
@@ -87,12 +87,12 @@ def unsqueeze(node: OnnxNode) -> None:
 
 @OPERATORS.declare("Transpose", perm=())
 def transpose(node: OnnxNode) -> None:
-    node.becomes(movement.Transpose(node["perm"]))
+    node.becomes(rearranging.Transpose(node["perm"]))
 
 
 @OPERATORS.declare("Concat", inputs=(1, MANY), axis=int)
 def concat(node: OnnxNode) -> None:
-    node.becomes(movement.Concat(node["axis"]))
+    node.becomes(rearranging.Concat(node["axis"]))
 
 
 @OPERATORS.declare(
@@ -100,30 +100,30 @@ def concat(node: OnnxNode) -> None:
 )
 def pad(node: OnnxNode) -> None:
     parameters = node.parameter(1, "pads"), node.parameter(2, "value"), node.input(3)
-    node.becomes(movement.Pad(node["mode"]), node.inputs[0], *parameters)
+    node.becomes(rearranging.Pad(node["mode"]), node.inputs[0], *parameters)
 
 
 @OPERATORS.declare("Slice", inputs=(1, 5), starts=(), ends=(), axes=())
 def slice_(node: OnnxNode) -> None:
     bounds = node.parameter(1, "starts"), node.parameter(2, "ends"), node.parameter(3, "axes")
-    node.becomes(parts.Slice(), node.inputs[0], *bounds, node.input(4))
+    node.becomes(slices.Slice(), node.inputs[0], *bounds, node.input(4))
 
 
 @OPERATORS.declare("Split", inputs=(1, 2), outputs=MANY, axis=0, split=(), num_outputs=0)
 def split(node: OnnxNode) -> None:
     if node.given.get("num_outputs", count := len(node.outputs)) != count:
         raise malformed(f"num_outputs must be {count}")
-    node.becomes(parts.Split(node["axis"], count), node.inputs[0], node.parameter(1, "split"))
+    node.becomes(slices.Split(node["axis"], count), node.inputs[0], node.parameter(1, "split"))
 
 
 @OPERATORS.declare("DepthToSpace", blocksize=int, mode=["DCR", "CRD"])
 def depth_to_space(node: OnnxNode) -> None:
-    node.becomes(movement.DepthToSpace(node["blocksize"], node["mode"] == "CRD"))
+    node.becomes(rearranging.DepthToSpace(node["blocksize"], node["mode"] == "CRD"))
 
 
 @OPERATORS.declare("SpaceToDepth", blocksize=int, mode=["DCR", "CRD"])
 def space_to_depth(node: OnnxNode) -> None:
-    node.becomes(movement.SpaceToDepth(node["blocksize"], node["mode"] == "CRD"))
+    node.becomes(rearranging.SpaceToDepth(node["blocksize"], node["mode"] == "CRD"))
 
 
 OPERATORS.section("Gathers", "Indices may be data. A stray one fails the request")
@@ -131,7 +131,7 @@ OPERATORS.section("Gathers", "Indices may be data. A stray one fails the request
 
 @OPERATORS.declare("Gather", inputs=2, axis=0)
 def gather(node: OnnxNode) -> None:
-    node.becomes(parts.Pick(node["axis"]))
+    node.becomes(slices.Pick(node["axis"]))
 
 
 @OPERATORS.declare("GatherElements", inputs=2, axis=0)

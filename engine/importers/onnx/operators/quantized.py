@@ -9,10 +9,14 @@ from typing import Any
 from onnx import TensorProto
 
 from gemmserve.engine.graph.graph import Graph, fresh_name
-from gemmserve.engine.graph.operations import dynamic, levels
-from gemmserve.engine.graph.operations.arithmetic import Add
-from gemmserve.engine.graph.operations.conversions import Dequantize, Quantize
-from gemmserve.engine.graph.operations.products import MatMul
+from gemmserve.engine.graph.operations.conversions.packed_weights import UnpackWeights
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.dynamic_quantization import (
+    DynamicQuantize,
+    ScaledMatMul,
+)
+from gemmserve.engine.graph.operations.layers.products import MatMul
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, MANY, Declarations, OnnxNode
 from gemmserve.engine.importers.onnx.operators import elementwise, layers, movement
@@ -77,13 +81,13 @@ OPERATORS.section(
 @OPERATORS.declare("DynamicQuantizeLinear", outputs=3)
 def dynamic_quantize_linear(node: OnnxNode) -> None:
     outputs = (*node.outputs, fresh_name(), fresh_name())[:3]
-    replace(node, outputs=outputs).becomes(dynamic.DynamicQuantize())
+    replace(node, outputs=outputs).becomes(DynamicQuantize())
 
 
 @OPERATORS.declare("com.microsoft.MatMulIntegerToFloat", inputs=(4, 7))
 def matmul_integer_to_float(node: OnnxNode) -> None:
     operands = map(node.input, (0, 1, 4, 5, 2, 3))
-    with_bias(node, node.add(dynamic.ScaledMatMul(), *operands), node.input(6))
+    with_bias(node, node.add(ScaledMatMul(), *operands), node.input(6))
 
 
 @OPERATORS.declare("com.microsoft.DynamicQuantizeMatMul", inputs=(3, 5))
@@ -93,8 +97,8 @@ def dynamic_quantize_matmul(node: OnnxNode) -> None:
 
 def dynamic_product(node: OnnxNode, x: str, b: str, b_scale: str, b_zero_point: str) -> str:
     a, a_scale, a_zero_point = outputs = fresh_name(), fresh_name(), fresh_name()
-    replace(node, outputs=outputs).becomes(dynamic.DynamicQuantize(), x)
-    return node.add(dynamic.ScaledMatMul(), a, b, a_zero_point, b_zero_point, a_scale, b_scale)
+    replace(node, outputs=outputs).becomes(DynamicQuantize(), x)
+    return node.add(ScaledMatMul(), a, b, a_zero_point, b_zero_point, a_scale, b_scale)
 
 
 OPERATORS.section("Packed weights", "Of 2, 4 or 8 bits. They are multiplied as float32")
@@ -113,7 +117,7 @@ OPERATORS.section("Packed weights", "Of 2, 4 or 8 bits. They are multiplied as f
 def matmul_n_bits(node: OnnxNode) -> None:
     if node.input(4):
         raise unsupported("it has g_idx; quantize the model without reordering")
-    unpack = levels.UnpackWeights(node["K"], node["N"], node["bits"], node["block_size"])
+    unpack = UnpackWeights(node["K"], node["N"], node["bits"], node["block_size"])
     weights = node.add(unpack, *node.inputs[1:4])
     with_bias(node, node.add(MatMul(), node.inputs[0], weights), node.input(5))
 

@@ -9,15 +9,15 @@ from onnx import TensorProto
 
 from gemmserve.engine.graph.graph import Source, fresh_name
 from gemmserve.engine.graph.operation import Refused
-from gemmserve.engine.graph.operations.arithmetic import Add, Multiply
-from gemmserve.engine.graph.operations.attention import Until
-from gemmserve.engine.graph.operations.elementwise import Activate
-from gemmserve.engine.graph.operations.heads import HeadAttention, PaddingMask
-from gemmserve.engine.graph.operations.norms import AxesNorm
-from gemmserve.engine.graph.operations.parts import Pick, Slice, Split
-from gemmserve.engine.graph.operations.products import MatMul
-from gemmserve.engine.graph.operations.reductions import Reduce
-from gemmserve.engine.graph.operations.shapes import Identity, ShapeOf
+from gemmserve.engine.graph.operations.elementwise.activations import Activate
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.engine.graph.operations.layers.norms import AxesNorm
+from gemmserve.engine.graph.operations.layers.products import MatMul
+from gemmserve.engine.graph.operations.layers.reductions import Reduce
+from gemmserve.engine.graph.operations.movement.shapes import Identity, ShapeOf
+from gemmserve.engine.graph.operations.movement.slices import Pick, Slice, Split
+from gemmserve.engine.graph.operations.transformers.attention import Until
+from gemmserve.engine.graph.operations.transformers.multi_head import HeadAttention, PaddingMask
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.onnx.nodes import FLAG, Declarations, OnnxNode
 from gemmserve.kernels.steps import Curve

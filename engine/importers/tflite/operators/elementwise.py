@@ -7,14 +7,15 @@ import math
 import numpy as np
 
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations import fixed_arithmetic as fixed
-from gemmserve.engine.graph.operations.arithmetic import Add, Divide, Multiply, Subtract
-from gemmserve.engine.graph.operations.conversions import Convert, Dequantize
-from gemmserve.engine.graph.operations.elementwise import Activate, Clamp
-from gemmserve.engine.graph.operations.fixed_levels import QuantizeAway
-from gemmserve.engine.graph.operations.fixed_tables import FixedFunction, Function
-from gemmserve.engine.graph.operations.formulas import Formula
-from gemmserve.engine.graph.operations.masks import Select
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Divide, Multiply, Subtract
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.elementwise.masks import Select
+from gemmserve.engine.graph.operations.fixed_point import arithmetic as fixed
+from gemmserve.engine.graph.operations.fixed_point.quantization import QuantizeAway
+from gemmserve.engine.graph.operations.fixed_point.tables import FixedFunction, Function
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.tflite.nodes import (
     ANY,

@@ -8,23 +8,25 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Source
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations.arithmetic import Divide, Multiply
-from gemmserve.engine.graph.operations.conversions import Convert, Dequantize, Quantize
-from gemmserve.engine.graph.operations.deconvolution import ConvTranspose
-from gemmserve.engine.graph.operations.elementwise import Clamp, Softmax
-from gemmserve.engine.graph.operations.fixed_dense import FixedDense
-from gemmserve.engine.graph.operations.fixed_reductions import (
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
+from gemmserve.engine.graph.operations.elementwise.activations import Clamp
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Divide, Multiply
+from gemmserve.engine.graph.operations.fixed_point.dense import FixedDense
+from gemmserve.engine.graph.operations.fixed_point.reductions import (
     FixedAveragePool,
     FixedSoftmax,
     FixedSum,
 )
-from gemmserve.engine.graph.operations.fixed_resize import FixedResize
-from gemmserve.engine.graph.operations.movement import Transpose
-from gemmserve.engine.graph.operations.pools import AveragePool, MaxPool, Mean
-from gemmserve.engine.graph.operations.products import Conv, Dense, MatMul
-from gemmserve.engine.graph.operations.reductions import ArgExtreme, LogSoftmax, Reduce
-from gemmserve.engine.graph.operations.shapes import Reshape
-from gemmserve.engine.graph.operations.windows import Same, WindowSpec
+from gemmserve.engine.graph.operations.fixed_point.resize import FixedResize
+from gemmserve.engine.graph.operations.layers.conv_transpose import ConvTranspose
+from gemmserve.engine.graph.operations.layers.pools import AveragePool, MaxPool, Mean
+from gemmserve.engine.graph.operations.layers.products import Conv, Dense, MatMul
+from gemmserve.engine.graph.operations.layers.reductions import ArgExtreme, Reduce
+from gemmserve.engine.graph.operations.layers.softmax import LogSoftmax, Softmax
+from gemmserve.engine.graph.operations.movement.rearranging import Transpose
+from gemmserve.engine.graph.operations.movement.shapes import Reshape
+from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.tflite.nodes import FLOATS, NUMBERS, REALS, Declarations, FileNode
 from gemmserve.kernels.buffers import FLOAT32, Array

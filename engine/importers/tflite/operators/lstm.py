@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec, fresh_name
-from gemmserve.engine.graph.operations.fixed_levels import Describe
-from gemmserve.engine.graph.operations.fixed_lstm import FixedLstm
+from gemmserve.engine.graph.operations.fixed_point.lstm import FixedLstm
+from gemmserve.engine.graph.operations.fixed_point.quantization import Describe
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.tflite.nodes import Declarations, FileNode
 

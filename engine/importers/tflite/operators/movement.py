@@ -6,18 +6,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from gemmserve.engine.graph.operations.conversions import Convert
-from gemmserve.engine.graph.operations.fixed_tables import FixedFunction
-from gemmserve.engine.graph.operations.gathers import PickSlices
-from gemmserve.engine.graph.operations.movement import (
+from gemmserve.engine.graph.operations.conversions.casts import Convert
+from gemmserve.engine.graph.operations.fixed_point.tables import FixedFunction
+from gemmserve.engine.graph.operations.movement.gathers import PickSlices
+from gemmserve.engine.graph.operations.movement.rearranging import (
     Concat,
     DepthToSpace,
     Pad,
     SpaceToDepth,
     Transpose,
 )
-from gemmserve.engine.graph.operations.parts import Pick, Slice, Split
-from gemmserve.engine.graph.operations.shapes import (
+from gemmserve.engine.graph.operations.movement.shapes import (
     Expand,
     Identity,
     Reshape,
@@ -26,6 +25,7 @@ from gemmserve.engine.graph.operations.shapes import (
     Tile,
     Unsqueeze,
 )
+from gemmserve.engine.graph.operations.movement.slices import Pick, Slice, Split
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.tflite.nodes import ANY, MANY, Declarations, FileNode
 from gemmserve.kernels.buffers import Array

@@ -7,8 +7,8 @@ from onnx import TensorProto
 
 from gemmserve import GemmserveError
 from gemmserve.engine.graph.budget import FoldBudget
-from gemmserve.engine.graph.operations.definitions import DEFINITIONS
-from gemmserve.engine.graph.operations.formulas import Formula
+from gemmserve.engine.graph.operations.elementwise.formula_table import DEFINITIONS
+from gemmserve.engine.graph.operations.elementwise.formulas import Formula
 from gemmserve.engine.importers.onnx.nodes import OUT_OF_SCOPE
 from gemmserve.engine.importers.onnx.operators import OPERATORS
 from tests.engine.importers.networks import Net, onnx_runtime, refusal, run

@@ -5,7 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from gemmserve.engine.graph.operations import fixed_tables
+from gemmserve.engine.graph.operations.fixed_point import tables
 from tests.conftest import BACKENDS
 from tests.engine.importers.tflite import cases
 from tests.engine.importers.tflite.files import File
@@ -88,10 +88,8 @@ def test_exp_and_tanh_are_correctly_rounded():
     rng = np.random.default_rng(0)
     x = (rng.normal(size=2000) * 10.0 ** rng.uniform(-5, 1.3, 2000)).astype(np.float32)
     powers = [Decimal(one).exp() for one in x.tolist()]
-    assert np.array_equal(fixed_tables.exp(x), np.float32(powers))
-    assert np.array_equal(
-        fixed_tables.tanh(x), np.float32([(p * p - 1) / (p * p + 1) for p in powers])
-    )
+    assert np.array_equal(tables.exp(x), np.float32(powers))
+    assert np.array_equal(tables.tanh(x), np.float32([(p * p - 1) / (p * p + 1) for p in powers]))
 
 
 @pytest.mark.parametrize("device", [name for name in BACKENDS if "opencl" in name][:1])

@@ -1,0 +1,1 @@
+"""Between real numbers and integers, and among types."""

@@ -1,0 +1,1 @@
+"""Operations that combine many elements: products, pools, reductions and norms."""

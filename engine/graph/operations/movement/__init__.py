@@ -1,0 +1,1 @@
+"""Operations that move, pick or resample elements."""

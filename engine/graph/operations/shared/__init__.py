@@ -1,0 +1,1 @@
+"""Helpers that operations of every kind use. None is an operation itself."""
