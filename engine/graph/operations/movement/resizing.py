@@ -221,4 +221,5 @@ def cubic_near(d: Distance, a: float) -> Distance:
 
 def cubic_far(d: Distance, a: float) -> Distance:
     """The same from 1 to 2."""
-    return (((d - 5) * d + 8) * d - 4) * a
+    weight: Distance = (((d - 5) * d + 8) * d - 4) * a
+    return weight
