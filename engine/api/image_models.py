@@ -190,7 +190,7 @@ class ImageModels:
         if card_of(record):
             raise invalid("model", f"{record.name} takes texts, not images")
         if image_card_of(record) is None:
-            cure = "push it again with --mean and --std, and --resize and --labels if it needs them"
+            cure = "push it again with --labels to classify, and for floats with --mean and --std"
             raise invalid("model", f"{record.name} has no preprocessing for images; {cure}")
         with default_float_mode():
             model = open_model(record, self._limits)

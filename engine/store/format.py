@@ -1,4 +1,4 @@
-"""The store's format, in a folder and in a bucket alike. docs/operations.md describes it.
+"""The store's format, in a folder and in a bucket alike. docs/store.md describes it.
 
 Each name is one safetensors file, so one rename or one upload replaces it whole and frees the old
 contents: there is no index to keep in step. Earlier models lie in a folder of their own, which a

@@ -142,11 +142,11 @@ def test_the_page_on_triton(reader, local, monkeypatch):
 
 
 def test_the_pages_on_running_a_server(reader, stand_ins):
-    for page in "commands", "devices", "operations":
+    for page in "commands", "devices", "operations", "deployment":
         reader.run_shell(f"docs/{page}.md")
     first = reader.client.models.put("resnet", scaling_model(1))
     Path("better.onnx").write_bytes(scaling_model(2))
-    reader.run_shell("docs/deployment.md")
+    reader.run_shell("docs/store.md")
     assert reader.client.models.describe("resnet").digest == first
 
 
@@ -161,7 +161,7 @@ def test_no_page_has_snippets_that_nothing_runs():
             if program not in NOT_RUN:
                 assert command.startswith(("curl ", "gemmserve ")), command
                 shell.add(page.stem)
-    assert shell == both | {"api", "commands", "devices", "operations", "deployment"}
+    assert shell == both | {"api", "commands", "devices", "operations", "deployment", "store"}
 
 
 def test_every_target_and_module_that_is_shown_exists():

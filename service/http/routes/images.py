@@ -106,6 +106,9 @@ async def _read(
         fields = lower_keys(read_fields(kind, body, stated))
         for key in fields.keys() & in_url.keys():
             raise invalid(key, "is given twice")
+        for key in fields.keys() & {"input", "inputs", "text", "texts"}:
+            cure = "send photos as images, and texts to /v1/embeddings or /predict"
+            raise invalid(key, f"is not a field of this route; {cure}", "unknown_field")
         files = images.files_of(fields.pop("images", []))
         return kind.parse(fields | in_url), files
 

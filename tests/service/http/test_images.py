@@ -208,6 +208,12 @@ def test_a_model_that_does_not_fit_names_the_cure(api, method, model, fields, wo
         getattr(api, method)(model, **fields)
 
 
+def test_texts_on_the_route_for_images_are_told_their_own(server):
+    error = server.http.post("/models/any/embed", json={"input": "a cat"}).json()
+    assert (error["code"], error["field"]) == ("unknown_field", "input")
+    assert "/v1/embeddings" in error["error"]
+
+
 def test_decoding_is_off_the_loop_holds_memory_and_keeps_its_model(engine, tmp_path, monkeypatch):
     started, resume, read = threading.Event(), threading.Event(), image_decoder.read_pixels
 
