@@ -55,8 +55,8 @@ class ServerSettings(BaseSettings, EngineSettings):
     )
     model: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
         (),
-        description="A hub id or a folder to import, unless NAME is stored already. NAME is by "
-        "default its last part. Repeat the flag for more, or put commas in the variable.",
+        description="A hub id, a folder or a model's file to import, unless NAME is stored. "
+        "NAME is by default its last part. Repeat the flag, or put commas in the variable.",
     )
     preload: str = Field(
         "", description="Names of weights and models, with commas, to load before being ready."

@@ -20,6 +20,7 @@ from gemmserve.kernels.buffers import UINT8, Array
 ModelSource = str | os.PathLike[str] | Bytes
 
 
+MODEL_SUFFIXES = ".onnx", ".tflite", ".lite"
 _DEFAULTS = ImportOptions()
 
 
@@ -67,7 +68,7 @@ def model_pieces(source: ModelSource, options: ImportOptions = _DEFAULTS) -> lis
 
 def is_model_file(path: Path) -> bool:
     """Rather than weights. A bundle that was downloaded is a safetensors file too."""
-    if path.suffix.lower() in (".onnx", ".tflite", ".lite"):
+    if path.suffix.lower() in MODEL_SUFFIXES:
         return True
     with suppress(GemmserveError, OSError, ValueError):
         named = bundles.unpack(np.memmap(path, UINT8, "r").data).get(FORMAT)

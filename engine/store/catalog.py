@@ -263,7 +263,7 @@ class Catalog:
                 self.forget(old)
 
     def _not_found(self, name: str, field: str) -> GemmserveError:
-        cure = f"upload with PUT /{self.kind}/{name}, or list them with GET /{self.kind}"
+        cure = f"see gemmserve list or GET /{self.kind}, or upload with PUT /{self.kind}/{name}"
         if name.lower().endswith(".npy"):
             cure = f"to send a file, put @ before its name, as in curl -F {field}=@{name}"
         return GemmserveError(

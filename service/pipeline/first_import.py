@@ -13,6 +13,7 @@ from gemmserve.engine.api.core import Core
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.importers.download import HubId, hub_id_of
+from gemmserve.engine.importers.sources import MODEL_SUFFIXES
 from gemmserve.engine.store.catalog import NAME_PATTERN, check_name
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.text.stored import card_of
@@ -38,7 +39,8 @@ def default_name(source: str) -> str:
     if hub_id := hub_id_of(source):
         name = hub_id.name.partition("/")[2]
     else:
-        name = Path(source).expanduser().absolute().name.removesuffix(".onnx")
+        path = Path(source).expanduser().absolute()
+        name = path.stem if path.suffix.lower() in MODEL_SUFFIXES else path.name
     try:
         return check_name(name)
     except GemmserveError:

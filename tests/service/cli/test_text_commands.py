@@ -47,6 +47,7 @@ def test_the_variable_lists_models(monkeypatch):
         "big": "acme/tiny",
         "mine": "./models/mine/",
     }
+    assert list(first_import.read_sources(("a.onnx", "b.tflite", "./c.5"))) == ["a", "b", "c.5"]
     with pytest.raises(GemmserveError, match="NAME=SOURCE"):
         first_import.read_sources(("acme/tiny", "other/tiny"))
 
