@@ -45,7 +45,6 @@ class DeviceManager:
     ) -> None:
         self.queues = [DeviceQueue(device, settings, self._take_turn) for device in devices]
         self._plans = plans
-        self._max_batch = settings.max_batch
         self._eligible = cache(lambda wanted: eligible(self.queues, wanted, no_opencl))
         self._recovery = Recovery()
         self._deadlines = Deadlines(self._accepted, self.abandon)
@@ -107,10 +106,13 @@ class DeviceManager:
             self.abandon(job)
             raise
 
-    def submit(self, job: Job) -> None:
-        """Queues a job, and returns at once. Its `on_done` tells when it is done."""
+    def submit(self, job: Job, accepted: bool = False) -> None:
+        """Queues a job, and returns at once. Its `on_done` tells when it is done.
+
+        One that was `accepted` before is turned away neither for lack of room nor by closing.
+        """
         if not self._hold(job):
-            self._push(self._assign(job, HANDOVER), job)
+            self._push(self._assign(job, HANDOVER, accepted), job, accepted)
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
@@ -184,7 +186,7 @@ class DeviceManager:
             self._recovery.mark_down(device, DeviceFaultError(device.problem))
         for job in jobs:
             try:
-                self.submit(job)
+                self.submit(job, accepted=True)
             except Exception as error:
                 job.finish(error)
 
@@ -203,8 +205,8 @@ class DeviceManager:
         for job in self._accepted():
             self._drop(job, closed())
 
-    def _assign(self, job: Job, handover: float) -> DeviceQueue:
-        if self._closing and not job.passed_over:
+    def _assign(self, job: Job, handover: float, accepted: bool = False) -> DeviceQueue:
+        if self._closing and not accepted:
             raise closed()
         plan = job.plan
         # A job counts once, however often it is placed.
@@ -294,7 +296,7 @@ class DeviceManager:
             job.passed_over += (device.id,)
             if {one.id for one in self._allowed(job.plan)} - set(job.passed_over):
                 with suppress(GemmserveError):
-                    self._push(self._assign(job, 0.0), job, accepted=True)
+                    self._push(self._assign(job, 0.0, accepted=True), job, accepted=True)
                     return
         job.finish(job.dropped or explained)
 

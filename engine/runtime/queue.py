@@ -156,6 +156,8 @@ class DeviceQueue:
         """Waits for the jobs that were accepted."""
         with self._changed:
             self._closed = True
+            if self._waiting and not self._workers:  # callers' own threads hold the slots
+                self._add_worker()
             self._changed.notify_all()
         for worker in self._workers:
             worker.join()
@@ -174,9 +176,12 @@ class DeviceQueue:
             self._idle -= 1
             self._changed.notify()
         elif len(self._workers) <= self.device.slots:
-            worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
-            self._workers.append(worker)
-            worker.start()
+            self._add_worker()
+
+    def _add_worker(self) -> None:
+        worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
+        self._workers.append(worker)
+        worker.start()
 
     def _work(self) -> None:
         if self.niceness:

@@ -36,11 +36,7 @@ def build_each(context: cl.Context, modules: Sequence[Module]) -> Iterator[Futur
     count = min(default_threads() - 1, memory_limit() // _HELPER_BYTES - 1, _MOST_HELPERS)
     slow = _SLOW_SECONDS if count > 0 and compute_capability(device) > (0, 0) else None
     helped: dict[Module, Future[object]] = {}
-    with (
-        warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),  # it is only a log
-        ThreadPoolExecutor(1) as builder,
-        ThreadPoolExecutor(max(count, 1)) as helpers,
-    ):
+    with ThreadPoolExecutor(1) as builder, ThreadPoolExecutor(max(count, 1)) as helpers:
         for place, module in enumerate(modules):
             if module in helped and not helped[module].cancel():
                 wait([helped[module]])
@@ -72,6 +68,8 @@ def _build(context: cl.Context, module: Module) -> cl.Program:
     options = ["-w", "-cl-std=CL3.0" if is_later else "-cl-std=CL1.2"]
     if context.devices[0].single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    # It is only a log. `catch_warnings` would undo the filters that other threads set meanwhile.
+    warnings.filterwarnings("ignore", category=cl.CompilerWarning)
     program = cl.Program(context, module.source)
     program.build(options)
     if module.residents > 1 or _HIDDEN in module.source:

@@ -308,6 +308,19 @@ def test_closing_finishes_what_was_accepted():
         engine.gemm([[1]], [[1]])
 
 
+def test_closing_finishes_a_job_that_waits_behind_one_on_its_callers_thread():
+    engine = engine_with(device := ScriptedDevice(CPU, slots=1))
+    device.script.gate.clear()
+    caller = threading.Thread(target=engine.gemm, args=([[2]], [[3]]))
+    caller.start()
+    wait_until(lambda: device.script.runs)
+    job = submit(engine, a=[[4]], b=[[5]])
+    threading.Timer(0.05, device.script.gate.set).start()
+    engine.close()
+    assert job.done and output(job).item() == 20
+    caller.join()
+
+
 def test_brief_jobs_run_in_place_once_they_are_prepared():
     with engine_with(device := ScriptedDevice(CPU, slots=1)) as engine:
         engine.weights.put("w", [[2]])

@@ -69,3 +69,12 @@ def test_a_start_that_fails_answers_those_that_waited(engine, gpu):
     gpu.may_open.set()
     wait_until(lambda: job.done)
     assert (job.error.code, gpu.state) == ("device_down", "down")
+
+
+def test_closing_finishes_the_jobs_that_wait_for_a_start(engine, gpu):
+    job, closer = submit(engine, **LARGE, device="opencl"), threading.Thread(target=engine.close)
+    closer.start()
+    wait_until(lambda: engine._core.manager._closing)
+    gpu.may_open.set()
+    closer.join()
+    assert (output(job)[0, 0], job.device) == (400, "opencl:0")

@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import threading
+import warnings
 import weakref
 from contextlib import contextmanager
 from itertools import chain, repeat
@@ -429,6 +430,15 @@ def test_a_kernel_that_takes_only_smaller_groups_is_found_out(opencl, monkeypatc
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda *arguments: module.threads - 1)
     (build,) = compiler.build_each(opencl.context.handle, [module])
     assert isinstance(build.exception(), compiler.GroupTooLargeError)
+
+
+def test_a_build_keeps_the_warning_filters_that_another_thread_sets_meanwhile(opencl, monkeypatch):
+    def build(context, module):
+        warnings.filterwarnings("ignore", category=BytesWarning, message="the user's")
+
+    monkeypatch.setattr(compiler, "_build", build)
+    list(compiler.build_each(opencl.context.handle, [modules.steps_module(opencl.context.tuning)]))
+    assert warnings.filters[0][1].pattern == "the user's"
 
 
 def test_groups_shrink_until_the_kernels_take_them(opencl, monkeypatch):
