@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gemmserve.engine.compile.chains import merge_chains
+from gemmserve.engine.compile.merging import merge_elementwise
 from gemmserve.engine.compile.projections import join_projections
 from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.stage import FloatStage, IntegerStage, QuantizedSum, Residual
@@ -37,10 +37,10 @@ _SKIPS = {
 
 
 def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
-    """The tuned steps take in what they can first. A chain may then become a table for them."""
+    """The tuned steps take in what they can first. What is left may become a table for them."""
     steps = _into_tuned_steps(steps, outputs)
-    if (chained := merge_chains(steps, outputs)) != steps:
-        steps = _into_tuned_steps(chained, outputs)
+    if (merged := merge_elementwise(steps, outputs)) != steps:
+        steps = _into_tuned_steps(merged, outputs)
     return _with_quantizing_norms(join_projections(steps, outputs))
 
 

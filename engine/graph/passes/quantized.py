@@ -17,7 +17,7 @@ from gemmserve.engine.graph.operations.layers.products import Conv, Dense, is_un
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.kernels.buffers import INT8, INT32, UINT8, Array
 
-_LONGEST_CHAIN = 8
+_LONGEST_SERIES = 8
 
 
 def absorb(graph: Graph) -> None:
@@ -27,30 +27,30 @@ def absorb(graph: Graph) -> None:
 
 
 def _absorbed(quantize: Node, writers: dict[str, Node], graph: Graph) -> Iterator[Node]:
-    chain = _chain(quantize, writers) if _is_plain_8_bit(quantize, graph) else []
-    if not chain:
+    series = _series(quantize, writers) if _is_plain_8_bit(quantize, graph) else []
+    if not series:
         yield quantize
         return
-    source = chain[0].inputs[0]
-    for node in chain:
-        output = quantize.output if node is chain[-1] else fresh_name()
+    source = series[0].inputs[0]
+    for node in series:
+        output = quantize.output if node is series[-1] else fresh_name()
         yield replace(node, inputs=(source, *node.inputs[1:]), outputs=(output,), target=quantize)
-        if node is not chain[-1]:
+        if node is not series[-1]:
             source, inputs = fresh_name(), (output, *quantize.inputs[1:])
             yield Node(Dequantize(), inputs, (source,), quantize.label)
 
 
-def _chain(quantize: Node, writers: dict[str, Node]) -> list[Node]:
+def _series(quantize: Node, writers: dict[str, Node]) -> list[Node]:
     """A node that reads dequantized integers, and the order-keeping ones up to `quantize`."""
-    chain: list[Node] = []
+    series: list[Node] = []
     node = writers.get(quantize.inputs[0])
-    while node and len(chain) < _LONGEST_CHAIN:
+    while node and len(series) < _LONGEST_SERIES:
         if isinstance(node.operation, Quantize | Dequantize) or not node.operation.reads_data:
             break
-        chain.insert(0, node)
+        series.insert(0, node)
         source = writers.get(node.input(0))
         if source and isinstance(source.operation, Dequantize):
-            return chain
+            return series
         node = source if node.operation.keeps_order else None
     return []
 

@@ -1,4 +1,4 @@
-"""Expressions, the functions that are made of them, and how chains of them merge."""
+"""Expressions, the functions that are made of them, and how they merge."""
 
 import math
 

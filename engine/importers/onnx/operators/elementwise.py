@@ -107,7 +107,7 @@ def trilu(node: OnnxNode) -> None:
     node.becomes(masks.Triangle(bool(node["upper"])))
 
 
-OPERATORS.section("Activations", "Between two 8-bit tensors, a chain of them is one table")
+OPERATORS.section("Activations", "Between two 8-bit tensors, a series of them is one table")
 _formula("PRelu", "prelu", inputs=2)
 _formula("Elu", "elu", alpha=1.0)
 _formula("Selu", "selu", alpha=1.6732631921768188, gamma=1.0507010221481323)

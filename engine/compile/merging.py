@@ -1,4 +1,4 @@
-"""Merges chains of elementwise steps into one expression, or one table. No byte changes."""
+"""Merges successive elementwise steps into one expression, or one table. No byte changes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HIGHEST_RANK = 8
 _MOST_TABLES = 4  # in a row, that a tensor is traced through
 
 
-def merge_chains(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:
+def merge_elementwise(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:
     """It leaves the steps that it took in, which nothing then reads."""
     readers = Counter(buffer.memory for buffer in outputs)
     for step in steps:
