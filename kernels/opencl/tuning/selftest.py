@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -69,6 +70,9 @@ def test_in_subprocess(info: DeviceInfo, tuning: Tuning) -> None:
             command, input=task, capture_output=True, check=True, timeout=_SUBPROCESS_SECONDS
         )
     except subprocess.CalledProcessError as error:
+        # Ctrl-C reaches it too. That is no fault of the path, so no slower one is to be tried.
+        if -error.returncode in (signal.SIGINT, signal.SIGTERM):
+            raise InterruptedError("its self-test was interrupted") from error
         cause = error.stderr.decode(errors="replace").strip()[-500:]
         raise DeviceFaultError(f"its self-test ended with {error.returncode}: {cause}") from error
     except (subprocess.TimeoutExpired, OSError) as error:

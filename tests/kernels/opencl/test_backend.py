@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -421,6 +422,17 @@ def test_the_test_in_a_subprocess_passes_sound_kernels_and_misses_a_lost_device(
     monkeypatch.setattr(selftest, "discover", lambda gpus_only: Discovery((), "it is gone"))
     with pytest.raises(DeviceFaultError, match="no longer lists it"):
         selftest.test_in_subprocess(info, tuning)
+
+
+@pytest.mark.parametrize(("ending", "paths"), [("SIGINT", 1), ("SIGTERM", 1), ("SIGSEGV", 2)])
+def test_only_a_self_test_that_crashes_leads_to_a_slower_path(monkeypatch, ending, paths):
+    run = mock.Mock(
+        side_effect=subprocess.CalledProcessError(-signal.Signals[ending], "", b"", b"")
+    )
+    monkeypatch.setattr(selftest.subprocess, "run", run)
+    with pytest.raises(InterruptedError if paths == 1 else DeviceFaultError):
+        backend._open_fastest(first_device(), ["wgmma", "mma"])
+    assert run.call_count == paths
 
 
 def test_a_kernel_that_takes_only_smaller_groups_is_found_out(opencl, monkeypatch):
