@@ -15,9 +15,6 @@
 namespace nb = nanobind;
 
 namespace gemmserve {
-
-void free_recycled();  // of core/memory.cpp
-
 namespace {
 
 // From this size on malloc maps and unmaps, and every page of a new output would fault.

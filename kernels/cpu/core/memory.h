@@ -78,5 +78,6 @@ class Scratch {
 // Faulting in a large output can cost more than computing it, so a few dead ones are kept.
 Memory take_recycled(size_t size);
 void recycle(Memory memory);
+void free_recycled();
 
 }  // namespace gemmserve
