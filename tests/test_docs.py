@@ -29,3 +29,11 @@ def test_the_readme_lists_every_page():
         for page in PAGES
         if f"| [{page.read_text().splitlines()[0][2:]}](docs/{page.name})" not in readme
     ] == []
+
+
+def test_the_source_files_that_are_named_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    named = re.findall(r"`((?:engine|service|kernels|tests|benchmarks)/[\w/.]*)`", text)
+    assert named
+    folders = ROOT, ROOT / "benchmarks"
+    assert [name for name in named if not any((one / name).exists() for one in folders)] == []
