@@ -1,7 +1,8 @@
 """How near to float32 our quantizer leaves ResNet-50, beside ONNX Runtime's on the same images.
 
 It fails unless ours is at least as near as each of their calibrations, by every figure. Float32 is
-transformers' own export, in ONNX Runtime.
+transformers' own export, in ONNX Runtime. It also fails if any of three ResNets, on a whole photo,
+loses a clear top class or has an embedding too far from that of its own float32.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from gemmserve.engine.text.vectors import cosines
 from gemmserve.kernels.buffers import Array
 
 MODEL, INPUT = "microsoft/resnet-50", "pixel_values"
+OTHER_MODELS = ("timm/resnet50.a1_in1k", "timm/resnet18.a1_in1k")
 
 _FOLDER = Path("build/calibration")  # for what is slow to make
 _SHOWN = ("astronaut", "coffee", "stereo_motorcycle", "hubble_deep_field", "immunohistochemistry")
@@ -36,6 +38,7 @@ _SHOWN_GREY = ("coins", "brick", "grass", "clock", "page")
 _WHOLE = 18  # the judged images that are not crops come first
 _UNSEEN = ("chelsea", "rocket", "retina", "camera", "gravel", "moon", "cell", "text")
 _CLEAR_LEAD = 0.2
+_LEAST_COSINE = 0.995
 
 
 def photos(names: Iterable[str]) -> Iterator[Image.Image]:
@@ -92,6 +95,10 @@ def shortfalls(ours: dict[str, Any], theirs: dict[str, dict[str, Any]]) -> list[
     ]
 
 
+def is_faithful(figures: dict[str, Any]) -> bool:
+    return not figures["whole_photos_changed"] and figures["worst_cosine"] >= _LEAST_COSINE
+
+
 def _softmax(logits: Array) -> Array:
     powers: Array = np.exp(logits - logits.max(axis=1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=1, keepdims=True))
@@ -108,13 +115,17 @@ def _their_logits(model: Path, images: Array) -> Array:
     return np.asarray(np.load(kept(model.with_suffix(".npy"), save)))
 
 
+def _logits(engine: Engine, name: str, images: list[Image.Image]) -> Array:
+    return np.concatenate([engine.infer(name, images=[one])["logits"].data for one in images])
+
+
 def _measure_ours(
     engine: Engine, name: str, images: list[Image.Image], exact: Array
 ) -> dict[str, Any]:
-    logits = [engine.infer(name, images=[image])["logits"].data for image in images]
     alike = cosines(*(engine.embed(one, images=images[:_WHOLE]) for one in (name, "float32")))
+    print(engine.models.describe(name).calibration, alike.round(4), sep="\n")
     embeddings = {"mean_cosine": float(alike.mean()), "worst_cosine": float(alike.min())}
-    return measure(np.concatenate(logits), exact) | embeddings
+    return measure(_logits(engine, name, images), exact) | embeddings
 
 
 def main() -> None:
@@ -135,28 +146,35 @@ def main() -> None:
             for images in (shown, judged)
         )
         exact = _their_logits(floats, inputs)
-        engine.models.put("int8", MODEL, calibrate=shown)
-        info = engine.models.describe("int8")
-        assert info.calibration
-        print(info.digest, info.calibration, sep="\n")
-        worst = [name for name, _ in info.calibration.worst_layers]
-        engine.models.put("mixed", MODEL, calibrate=shown, keep_float=worst)
-        ours, mixed = (_measure_ours(engine, name, judged, exact) for name in ("int8", "mixed"))
+        digest = engine.models.put("auto", MODEL, calibrate=shown)
+        engine.models.put("int8", MODEL, calibrate=shown, precision="int8")
+        ours, narrow = (_measure_ours(engine, name, judged, exact) for name in ("auto", "int8"))
+        others = {}
+        for model in OTHER_MODELS:
+            engine.models.put("float32", model)
+            engine.models.put("auto", model, calibrate=shown)
+            others[model] = _measure_ours(
+                engine, "auto", judged, _logits(engine, "float32", judged)
+            )
 
     theirs = {}
     for name, how in ort_quantizer.CALIBRATIONS.items():
         write = partial(ort_quantizer.quantize, floats, name=INPUT, images=shown_inputs, how=how)
         logits = _their_logits(kept(_FOLDER / f"{name}.onnx", write), inputs)
         theirs[f"ONNX Runtime, {name}"] = measure(logits, exact)
-    rows = {"gemmserve": ours, "gemmserve, its five worst layers in float32": mixed} | theirs
+    rows = {"gemmserve": ours, "gemmserve, int8 throughout": narrow} | theirs | others
     cases = [{"case": name, **figures} for name, figures in rows.items()]
     print(*cases, sep="\n")
     if options.json:
-        setup = {"model": MODEL, "shown": len(shown), "digest": info.digest}
+        setup = {"model": MODEL, "shown": len(shown), "digest": digest}
         saved.write(
             options.json, setup | {"libraries": installed_libraries(["onnxruntime"])}, cases
         )
-    sys.exit("; ".join(shortfalls(ours, theirs)) or None)
+    defaults = {MODEL: ours} | others
+    unfaithful = [
+        f"{name} is not faithful" for name, one in defaults.items() if not is_faithful(one)
+    ]
+    sys.exit("; ".join(shortfalls(ours, theirs) + unfaithful) or None)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def calibrated(members: dict[str, Array], options: ImportOptions) -> dict[str, A
     assert options.calibrate is not None
     graph = read_graph({key: held(array) for key, array in members.items()})
     card = image_card(members)
-    graph, report = quantize(graph, card, options.calibrate, options.keep_float or ())
+    kept, may_widen = options.keep_float or (), options.precision == "auto"
+    graph, report = quantize(graph, card, options.calibrate, kept, may_widen)
     if report.fidelity < options.min_fidelity:
         raise GemmserveError(
             f"in int8 the model's fidelity is under {options.min_fidelity:g}; calibrate on more "

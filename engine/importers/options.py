@@ -46,7 +46,7 @@ class ImportFields(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ImportOptions:
-    precision: Precision = "auto"  # of a hub model
+    precision: Precision = "auto"  # of a hub model, or of one that is calibrated
     truncate: bool = False  # cut long texts, unless a request says otherwise
     # For images. image_options.py reads and checks them
     labels: File | Sequence[str] | None = None
@@ -89,7 +89,6 @@ class ImportOptions:
             return
         if self.precision == "float32":
             raise invalid("precision", "is float32, but calibrate makes int8; leave out either")
-        object.__setattr__(self, "precision", "auto")
         if isinstance(inputs, str | os.PathLike) and not os.path.exists(os.path.expanduser(inputs)):
             missing = shorten(str(inputs), 300)
             raise invalid("calibrate", f"names {missing}, which does not exist", "unreadable")

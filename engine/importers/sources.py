@@ -26,7 +26,9 @@ _DEFAULTS = ImportOptions()
 
 def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> dict[str, Array]:
     """All that is to be stored. Only a path or a hub id brings along other files."""
-    members = _collect(source, options)
+    # With calibrate, the precision is for the quantizer, which starts from float32.
+    plain = options if options.calibrate is None else replace(options, precision="auto")
+    members = _collect(source, plain)
     if options.given(IMAGE_OPTIONS):
         from gemmserve.engine.importers.image_options import with_image_card  # see formats.py
 

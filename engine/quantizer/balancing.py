@@ -31,6 +31,9 @@ from gemmserve.kernels.steps import Curve
 
 BALANCED = "_balanced"  # follows a tensor's name, in that of what the model really computes
 
+_MANY_POSITIONS = 56 * 56
+_MOST_DOUBT = 8
+
 
 class Group(NamedTuple):
     """Tensors whose channels must all have the same factors."""
@@ -94,16 +97,25 @@ def _lets_factors_through(node: Node, operands: list[str], graph: Graph) -> bool
     return False
 
 
-def choose_factors(group: Group, peaks: Mapping[str, Array]) -> Array:
-    """What divides each channel, given its largest magnitude in those tensors that get levels.
+def loudness(peaks: Array, positions: int) -> Array:
+    """What a tensor would have its channels divided by, given the largest magnitude of each.
 
-    The largest quarter of the channels come down to the rest. Small ones are not raised, since
-    they may be small only in the inputs that were seen.
+    It is about 1 for ordinary channels. Quiet ones are not raised, since they may be quiet only in
+    the inputs that were seen. The fewer positions a channel has in an input, the less its peak
+    says of later inputs, so the louder it must be before it counts.
     """
+    if not len(live := np.sort(peaks[peaks > 0])):
+        return np.ones_like(peaks)
+    doubt = min(max(math.sqrt(_MANY_POSITIONS / positions), 1), _MOST_DOUBT)
+    factors: Array = 1 + peaks / live[len(live) // 2] / np.float32(doubt)
+    return factors
+
+
+def choose_factors(group: Group, wishes: Mapping[str, Array]) -> Array:
+    """What divides each channel, given the loudness in those tensors that get levels."""
     factors = np.ones(group.shape[0], FLOAT32)
-    for peak in (peaks[name] for name in group.tensors if name in peaks):
-        if len(live := np.sort(peak[peak > 0])):
-            factors = np.maximum(factors, peak / live[len(live) * 3 // 4])
+    for name in wishes.keys() & group.tensors:
+        factors = np.maximum(factors, wishes[name])
     return factors.reshape(group.shape)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -24,22 +24,28 @@ from gemmserve.engine.quantizer.balancing import (
     balanced,
     choose_factors,
     find_groups,
+    loudness,
     with_true_values,
 )
 from gemmserve.engine.quantizer.judging import Verdict, judge, worst_layers
 from gemmserve.engine.quantizer.layers import Layer, find_layers, fold_biases
 from gemmserve.engine.quantizer.placement import Placement, place
-from gemmserve.engine.quantizer.ranges import Histogram
+from gemmserve.engine.quantizer.ranges import Range
 from gemmserve.engine.quantizer.report import CalibrationReport
 from gemmserve.engine.quantizer.rewriting import Quantization, quantized_graph
 from gemmserve.engine.quantizer.runner import LIMITS, Runner, copy_of
-from gemmserve.engine.quantizer.saturation import useful_bounds
+from gemmserve.engine.quantizer.saturation import Saturation
 from gemmserve.engine.quantizer.split import split
+from gemmserve.engine.quantizer.widening import layers_to_widen
 from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.cpu import CpuBackend, default_float_mode
 
 log = logging.getLogger("gemmserve")
+
+_TRIED = 50  # inputs, which are enough to show whether a network takes 8 bits badly
+
+MakeRunner = Callable[[Graph, Iterable[str]], Runner]  # its runners share their packed weights
 
 
 def quantize(
@@ -47,7 +53,9 @@ def quantize(
     card: ImageCard | None,
     inputs: Samples,
     keep_float: Collection[str] = (),
+    may_widen: bool = True,
 ) -> tuple[Graph, CalibrationReport]:
+    """If it `may_widen`, more layers than those in `keep_float` may stay float32."""
     with default_float_mode(), closing(CpuBackend()) as backend, ExitStack() as stack:
         Model(copy_of(graph), LIMITS).interface  # noqa: B018 (raises if it cannot run at all)
         samples, graph = SampleReader(graph, card, stack).read(inputs), _simplified(graph)
@@ -55,19 +63,23 @@ def quantize(
         shown, held_out = (_preprocessed(part, graph, card, backend) for part in split(samples))
         log.info("Calibrating on %d inputs…", len(shown))
         judged = [*graph.outputs, *([card.embedding] if card and card.embedding else [])]
-        factors = _balance(graph, place(graph, layers), judged, shown, backend)
+        factors = _balance(graph, place(graph, layers, judged), judged, shown, backend)
         even = balanced(graph, find_layers(graph), factors)
-        placement = place(even, _chosen_layers(even, keep_float))
+        placement = place(even, _chosen_layers(even, keep_float), judged)
         quantization = _observe(even, placement, shown, backend)
+        runner = partial(Runner, backend=backend, packed=KeepingCache())
+        widened = _widen(even, quantization, judged, shown[:_TRIED], runner) if may_widen else []
+        quantization = quantization.without(widened, even, judged)
+        named = [name if name.isprintable() else layers[name].node.label for name in widened]
         log.info("Judging it on %d more…", len(held_out))
-        verdict, worst = _assess(even, quantization, judged, held_out, backend)
+        verdict, worst = _assess(even, quantization, judged, held_out, runner)
     return with_true_values(quantized_graph(even, quantization), factors), CalibrationReport(
         calibrated_on=len(shown),
         held_out=len(held_out),
         fidelity=round(max(1 - verdict.error * verdict.error, 0), 6),
         same_top_class=verdict.same_top_class,
-        int8_layers=len(placement.layers),
-        kept_float=tuple(sorted(set(keep_float))),
+        int8_layers=len(quantization.placement.layers),
+        kept_float=tuple(sorted({*keep_float, *named})),
         worst_layers=tuple((name, round(error, 6)) for name, error in worst),
     )
 
@@ -146,31 +158,34 @@ def _balance(
     """The factors of each tensor whose channels can be balanced."""
     groups = find_groups(graph, find_layers(graph), fixed)
     axes = {name: one.axis for one in groups for name in one.tensors if name in placement.ranges}
-    peaks = dict.fromkeys(axes, np.zeros((), FLOAT32))
-    for tensors in _finite_runs(Runner(graph, axes, backend), samples) if axes else ():
+    peaks, positions = dict.fromkeys(axes, np.zeros((), FLOAT32)), dict.fromkeys(axes, 1)
+    saturation = Saturation(graph, axes)
+    for tensors in _finite_runs(Runner(graph, saturation.needs, backend), samples) if axes else ():
         for name, axis in axes.items():
-            rows = _by_channel(tensors[name], axis)
+            rows = _by_channel(saturation.clipped(name, tensors), axis)
             peaks[name] = np.maximum(peaks[name], np.maximum(rows.max(axis=1), -rows.min(axis=1)))
-    factors = ((group, choose_factors(group, peaks)) for group in groups)
+            positions[name] = max(positions[name], rows.shape[1])
+    wishes = {name: loudness(peaks[name], positions[name]) for name in axes}
+    factors = ((group, choose_factors(group, wishes)) for group in groups)
     return {name: one for group, one in factors if one.max() > 1 for name in group.tensors}
 
 
 def _observe(
     graph: Graph, placement: Placement, samples: Sequence[Sample], backend: Backend
 ) -> Quantization:
-    layers, bounds = placement.layers, useful_bounds(graph)
-    histograms = {name: Histogram() for name in sorted(set(placement.ranges.values()))}
+    ranges = {name: Range() for name in sorted(set(placement.ranges.values()))}
+    layers, saturation = placement.layers, Saturation(graph, ranges)
     inputs = {name: (one.node.input(0), one.channels_axis) for name, one in layers.items()}
     means = dict.fromkeys(inputs.values(), np.zeros(()))  # by tensor and the axis of its channels
-    runner = Runner(graph, [*histograms, *(name for name, _ in means)], backend)
+    runner = Runner(graph, [*saturation.needs, *(name for name, _ in means)], backend)
     for tensors in _finite_runs(runner, samples):
-        for name, histogram in histograms.items():
-            histogram.add(tensors[name].clip(*bounds[name]) if name in bounds else tensors[name])
+        for name, seen in ranges.items():
+            seen.add(saturation.clipped(name, tensors))
         for name, axis in means:
             rows = _by_channel(tensors[name], axis)
             share = pairwise_sum(rows) / (rows.shape[1] * len(samples))
             means[name, axis] = means[name, axis] + share
-    found = {name: histogram.levels() for name, histogram in histograms.items()}
+    found = {name: seen.levels() for name, seen in ranges.items()}
     levels = {name: found[owner] for name, owner in placement.ranges.items()}
     weights = {
         name: layer.quantized(levels[layer.node.input(0)].scale, means[inputs[name]])
@@ -179,23 +194,45 @@ def _observe(
     return Quantization(placement, levels, weights)
 
 
+def _widen(
+    graph: Graph,
+    quantization: Quantization,
+    judged: Sequence[str],
+    samples: Sequence[Sample],
+    runner: MakeRunner,
+) -> list[str]:
+    """The layers to leave in float32, tried on the inputs that fare worst without that."""
+    layers = quantization.placement.layers
+    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, quantization), judged)
+    hardest = [
+        samples[i] for i in judge(_runs(rounded, samples), _runs(exact, samples)).worst_inputs
+    ]
+    references = list(_runs(exact, hardest))
+
+    def error_without(names: Sequence[str]) -> float:
+        mixed = quantized_graph(graph, quantization.without(names, graph, judged))
+        return judge(_runs(runner(mixed, judged), hardest), references).error
+
+    results = runner(graph, layers).run(hardest[0].load())
+    work = {name: layer.multiplications(results[name].size) for name, layer in layers.items()}
+    return layers_to_widen(work, error_without)
+
+
 def _assess(
     graph: Graph,
     quantization: Quantization,
     judged: Sequence[str],
     samples: Sequence[Sample],
-    backend: Backend,
+    runner: MakeRunner,
 ) -> tuple[Verdict, list[tuple[str, float]]]:
     """The worst layers are those for the inputs that fared worst."""
-    packed = KeepingCache()
-    exact = Runner(graph, judged, backend, packed)
-    rounded = Runner(quantized_graph(graph, quantization), judged, backend, packed)
+    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, quantization), judged)
     verdict = judge(_runs(rounded, samples), _runs(exact, samples))
     hardest = [samples[index] for index in verdict.worst_inputs]
     references = list(_runs(exact, hardest))
 
     def error_of(layers: Sequence[str]) -> float:
-        partly = Runner(quantized_graph(graph, quantization.only(layers)), judged, backend, packed)
+        partly = runner(quantized_graph(graph, quantization.only(layers)), judged)
         return judge(_runs(partly, hardest), references).error
 
     named = list(filter(str.isprintable, quantization.placement.layers))

@@ -48,6 +48,9 @@ class Layer:
         axis = 0 if self.outputs_axis else self.channels_axis
         return self.weights.shape[axis] * self.groups
 
+    def multiplications(self, results: int) -> int:
+        return results * self.weights.size // (self.channels * self.phases)
+
     def along_channels(self, count: int) -> Shape:
         """The shape of a number for each channel, to broadcast against its input or its result."""
         return count, *[1] * (len(self.weights.shape) - 2 if self.channels_axis == 1 else 0)

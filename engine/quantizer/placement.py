@@ -7,7 +7,7 @@ an operation that is not known here, are never rounded to 8 bits for nothing.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from gemmserve.engine.graph.graph import Graph, Node
@@ -29,14 +29,16 @@ class Placement:
     ranges: Mapping[str, str]
 
 
-def place(graph: Graph, layers: Mapping[str, Layer]) -> Placement:
+def place(graph: Graph, layers: Mapping[str, Layer], results: Collection[str]) -> Placement:
+    """The layers that read any of the `results` get a copy in 8 bits."""
     data, read_once = graph.data_tensors(), graph.read_once()
     operands = {node: [name for name in node.inputs if name in data] for node in graph.nodes}
     wanted = {layer.node.input(0) for layer in layers.values()}
     offered = {*wanted, *layers}
     able = {layer.node for layer in layers.values()}
     for node in graph.nodes:
-        if _takes_bytes(node, operands[node]) and offered.issuperset(operands[node]):
+        is_between = offered.issuperset(operands[node]) and node.output not in results
+        if is_between and _takes_bytes(node, operands[node]):
             able.add(node)
             offered.update(node.outputs)
     nodes: list[Node] = []

@@ -27,8 +27,9 @@ class CalibrationReport(BaseModel):
     def __str__(self) -> str:
         agreeing = f", the same top class for {self.same_top_class}"
         layers = ", ".join(f"{shorten(name)} ({error:.1%})" for name, error in self.worst_layers)
+        kept = f", in float32: {len(self.kept_float)}" if self.kept_float else ""
         return (
-            f"Layers in int8: {self.int8_layers}, calibrated on {self.calibrated_on} inputs\n"
+            f"Layers in int8: {self.int8_layers}{kept}, calibrated on {self.calibrated_on} inputs\n"
             f"On {self.held_out} held out: a fidelity of {self.fidelity:.4f}"
             f"{agreeing * (self.same_top_class is not None)}\n"
             f"Worst layers: {layers}"

@@ -6,7 +6,7 @@ integers have that name with `_quantized` after it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize,
 from gemmserve.engine.graph.operations.layers.products import Dense, MatMul
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.quantizer.layers import IntegerWeights, Layer
-from gemmserve.engine.quantizer.placement import Placement
+from gemmserve.engine.quantizer.placement import Placement, place
 from gemmserve.engine.quantizer.ranges import Levels
 
 
@@ -28,6 +28,15 @@ class Quantization:
     placement: Placement
     levels: Mapping[str, Levels]  # by tensor
     weights: Mapping[str, IntegerWeights]  # by layer
+
+    def without(
+        self, names: Collection[str], graph: Graph, results: Collection[str]
+    ) -> Quantization:
+        """With these layers in float32, and the nodes that then lie between none."""
+        layers = {name: one for name, one in self.placement.layers.items() if name not in names}
+        placement = place(graph, layers, results)
+        levels = {name: self.levels[name] for name in placement.ranges}
+        return replace(self, placement=placement, levels=levels)
 
     def only(self, names: Sequence[str]) -> Quantization:
         """Just these layers, each with its input and its result rounded as in the whole."""

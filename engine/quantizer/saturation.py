@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node
-from gemmserve.engine.graph.operations.elementwise.activations import Activate, HardSigmoid
-from gemmserve.engine.graph.operations.elementwise.arithmetic import Multiply
+from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp, HardSigmoid
+from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
+from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.steps import Curve
 
 Bounds = tuple[float, float]
@@ -22,7 +26,36 @@ _CURVES: dict[Curve, Bounds] = {
 }
 
 
-def useful_bounds(graph: Graph) -> dict[str, Bounds]:
+class Saturation:
+    """Clips tensors as far as none of their readers would notice."""
+
+    def __init__(self, graph: Graph, names: Collection[str]) -> None:
+        self._bounds = _useful_bounds(graph)
+        self._partners = {n: other for n, other in _rectified_terms(graph).items() if n in names}
+        self.needs = [*names, *self._partners.values()]
+
+    def clipped(self, name: str, tensors: Mapping[str, Array]) -> Array:
+        values = tensors[name]
+        if (
+            name in self._partners
+            and (other := tensors[self._partners[name]]).shape == values.shape
+        ):
+            return np.maximum(values, np.minimum(-other, 0))
+        return values.clip(*self._bounds[name]) if name in self._bounds else values
+
+
+def _rectified_terms(graph: Graph) -> dict[str, str]:
+    """Each `a` that only Relu(a + b) reads, with its `b`. Below −b it makes no difference."""
+    read_once, terms = graph.read_once(), {}
+    for node in graph.nodes:
+        add = read_once.get(node.input(0))
+        is_relu = node.operation == Clamp(low=0) and len(node.inputs) == 1
+        if is_relu and add and isinstance(add.operation, Add) and len(add.inputs) == 2:
+            terms |= {a: b for a, b in (add.inputs, add.inputs[::-1]) if a in read_once}
+    return terms
+
+
+def _useful_bounds(graph: Graph) -> dict[str, Bounds]:
     """For some tensors, the bounds to which they can be clipped without any reader noticing."""
     writers = {node.output: node for node in graph.nodes}
     bounds = dict.fromkeys(graph.outputs, _ANY)

@@ -37,7 +37,10 @@ def push(
     ],
     url: Url = DEFAULT_URL,
     precision: Annotated[
-        str, flag("NAME", "Of a transformer: int8, float32, or auto for int8 where faithful.")
+        str,
+        flag(
+            "NAME", "Of a transformer or --calibrate: auto (int8 where faithful), int8 or float32."
+        ),
     ] = "auto",
     truncate: Annotated[
         bool, typer.Option("--truncate", help="A text model cuts texts that are over its limit.")

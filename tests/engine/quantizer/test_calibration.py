@@ -14,7 +14,7 @@ from gemmserve.engine.fidelity.difference import Difference
 from gemmserve.engine.importers import bundles
 from gemmserve.engine.importers.saved import GRAPH
 from gemmserve.engine.quantizer import calibration
-from gemmserve.engine.quantizer.ranges import Histogram
+from gemmserve.engine.quantizer.ranges import Range
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from tests.engine.importers.networks import NETWORKS, Net, float_model, images, quantized_model
 
@@ -22,12 +22,17 @@ SHOWN, UNSEEN = images(20, seed=2), images(4, seed=3)
 
 
 def errors(engine, floats, x=UNSEEN, shown=SHOWN, **options):
-    """Of every tensor that both have, once "int8" is the calibrated model."""
+    """Of every tensor that both have in full, once "int8" is the calibrated model."""
     engine.models.put("float32", floats)
     engine.models.put("int8", floats, calibrate=shown, **options)
     nodes = onnx.load_from_string(floats).graph.node
     absorbed = {node.input[0] for node in nodes if node.op_type == "BatchNormalization"}
     absorbed |= {node.output[0] for node in nodes if node.op_type == "MatMul"}
+    rectified = {node.input[0] for node in nodes if node.op_type == "Relu"}
+    for add in (node for node in nodes if node.op_type == "Add" and node.output[0] in rectified):
+        absorbed |= {*add.input, *add.output} - {
+            node.output[0] for node in nodes if node.op_type == "Relu"
+        }
     names = [node.output[0] for node in nodes if node.output[0] not in absorbed - {"y"}]
     ours, exact = (engine.infer(name, {"x": x}, outputs=names) for name in ("int8", "float32"))
     return {name: Difference().add(ours[name].data, exact[name].data).error for name in names}
@@ -107,7 +112,7 @@ def test_the_digest_depends_on_nothing_but_the_inputs(engine, monkeypatch):
     assert len(digests) == 1
     members = bundles.unpack(engine.models.get("int8"))
     numbers = sorted(array.tobytes() for key, array in members.items() if key != GRAPH)
-    assert hashlib.sha256(b"".join(numbers)).hexdigest()[:16] == "be51baf7da09cc65"
+    assert hashlib.sha256(b"".join(numbers)).hexdigest()[:16] == "918e87fb1f02238e"
 
 
 def with_a_loud_channel(activation):
@@ -220,13 +225,43 @@ def test_what_it_does_not_know_stays_float(engine):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_rare_outlier_is_clipped_and_zero_is_a_level(sign):
-    histogram = Histogram()
-    bulk = sign * np.random.RandomState(0).uniform(0, 1, 1 << 22).astype(np.float32)
-    for values in (bulk, bulk, bulk, np.float32([4 * sign])):
-        histogram.add(values)
-    scale, zero_point = histogram.levels()
-    assert 1 <= 255 * scale < 2.5 and zero_point == (0 if sign > 0 else 255)
+@pytest.mark.parametrize(("peaks", "reach"), [((1, 1, 4), 6), ((6, 6, 6), 6)])
+def test_a_range_has_room_as_far_as_its_inputs_differ(sign, peaks, reach):
+    seen = Range()
+    for peak in peaks:
+        seen.add(sign * np.float32([0.5, peak]))
+    assert seen.levels() == (np.float32(reach / 255), 0 if sign > 0 else 255)
+
+
+def test_a_feature_that_calibration_saw_faintly_is_not_clipped(engine):
+    """Each input excites one of 16 channels, and four of them only ever a tenth as much."""
+    net, eye = Net(("n", 16)), np.eye(16, dtype=np.float32)
+    net.MatMul(net.Relu(net.MatMul("x", np.vstack([eye[:12] * 1, eye[12:] * 4]))), eye)
+    shown = np.vstack([eye * np.float32([*[0.2] * 8, *[1] * 4, *[0.05] * 4]) * n for n in (1, 0.9)])
+    assert errors(engine, net.bytes(), eye[12:] / 8, shown, min_fidelity=0)["y"] < 0.03
+
+
+def test_no_levels_are_spent_on_a_term_that_relu_drops(engine):
+    net = Net(("n", 2))
+    term = net.Gemm("x", np.float32([[1, 0], [0, 200]]), np.float32([0, -300]))
+    net.MatMul(net.Relu(net.Add(term, "x")), np.eye(2, dtype=np.float32))
+    rows = net.random.uniform(-1, 1, (60, 2)).astype(np.float32)
+    assert errors(engine, net.bytes(), rows, rows)["y"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("faintness", "precision", "kept"),
+    [(200, "auto", ("matmul0", "y")), (200, "int8", ()), (1, "auto", ())],
+)
+def test_the_ends_stay_float_if_they_need_to(engine, faintness, precision, kept):
+    """The first layer amplifies a faint column of the input."""
+    net, gains = Net(("n", 2)), np.float32([1, faintness])
+    x = net.MatMul(net.MatMul("x", np.diag(gains)), net.normal(2, 20))
+    net.MatMul(net.MatMul(net.MatMul(x, net.normal(20, 20)), net.normal(20, 2)), net.normal(2, 2))
+    rows = net.random.uniform(-1, 1, (40, 2)).astype(np.float32) / gains
+    error = errors(engine, net.bytes(), rows, rows, precision=precision, min_fidelity=0)["y"]
+    assert engine.models.describe("int8").calibration.kept_float == kept
+    assert (error > 0.1) == (precision == "int8")
 
 
 @pytest.mark.parametrize(

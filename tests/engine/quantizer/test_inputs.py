@@ -99,7 +99,9 @@ def test_a_transformer_is_told_that_it_needs_none(engine, tmp_path):
 def test_a_tflite_file_with_its_channels_last(engine):
     put(engine, PHOTOS, TFLITE, mean=0, std=1, rescale=1)
     info = engine.models.describe("int8")
-    assert info.calibration.fidelity > 0.98 and info.calibration.int8_layers == 10
+    kept = info.calibration.kept_float
+    assert info.calibration.fidelity > 0.98 and info.calibration.int8_layers + len(kept) == 10
+    assert kept and all(map(str.isprintable, kept))
 
 
 @pytest.mark.parametrize("batch", [1, 3])
