@@ -162,7 +162,8 @@ def main() -> None:
         write = partial(ort_quantizer.quantize, floats, name=INPUT, images=shown_inputs, how=how)
         logits = _their_logits(kept(_FOLDER / f"{name}.onnx", write), inputs)
         theirs[f"ONNX Runtime, {name}"] = measure(logits, exact)
-    rows = {"gemmserve": ours, "gemmserve, int8 throughout": narrow} | theirs | others
+    rows = {"gemmserve": ours, "gemmserve, int8 throughout": narrow} | theirs
+    rows |= {f"gemmserve, on {model}": figures for model, figures in others.items()}
     cases = [{"case": name, **figures} for name, figures in rows.items()]
     print(*cases, sep="\n")
     if options.json:

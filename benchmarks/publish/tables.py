@@ -171,10 +171,13 @@ def threads() -> Rows:
 
 
 def quantizer() -> Rows:
-    yield "Quantizer", "Error", "Divergence", "Same top class", "Where float32 leads by 0.2"
+    classes = "Same top class", "Where float32 leads by 0.2"
+    yield "Quantizer", "Error", "Divergence", *classes, "Cosine: mean · worst"
     for title, case in load("calibration").items():
         counts = ("{} of {}".format(*case[key]) for key in ("same_top", "same_clear_top"))
-        yield title, f"{case['error']:.1%}", f"{case['divergence']:.3f}", *counts
+        cosines = [f"{case[key]:.4f}" for key in ("mean_cosine", "worst_cosine") if key in case]
+        errors = f"{case['error']:.1%}", f"{case['divergence']:.3f}"
+        yield title, *errors, *counts, " · ".join(cosines)
 
 
 def operators() -> Rows:

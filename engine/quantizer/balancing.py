@@ -31,8 +31,8 @@ from gemmserve.kernels.steps import Curve
 
 BALANCED = "_balanced"  # follows a tensor's name, in that of what the model really computes
 
-_MANY_POSITIONS = 56 * 56
-_MOST_DOUBT = 8
+_POSITIONS = 80 * 80  # for which the margin is the median channel's peak
+_LEAST_MARGIN, _MOST_MARGIN = 0.25, 8
 
 
 class Group(NamedTuple):
@@ -49,17 +49,22 @@ def find_groups(graph: Graph, layers: Mapping[str, Layer], fixed: Collection[str
     joined = {name: {name} for name in data}
     layouts: dict[str, set[tuple[int, tuple[int, ...]]]] = defaultdict(set)
     axes: dict[str, int] = {}  # where pools take the channels to be
+    read = {layer.node.input(0) for layer in layers.values()}
     for node in graph.nodes:
         operands = [name for name in node.inputs if name in data]
         if layer := layers.get(node.output):
             for name, count in (operands[0], layer.input_channels), (node.output, layer.channels):
                 layouts[name].add((layer.channels_axis, layer.along_channels(count)))
         elif operands and _lets_factors_through(node, operands, graph):
-            whole = joined[node.output].union(*(joined[name] for name in operands))
-            joined |= dict.fromkeys(whole, whole)
+            ends_here = isinstance(node.operation, GlobalAveragePool) and node.output not in read
+            if ends_here:  # multiplying so few values back costs nothing
+                fixed.add(node.output)
+            else:
+                whole = joined[node.output].union(*(joined[name] for name in operands))
+                joined |= dict.fromkeys(whole, whole)
             window = getattr(node.operation, "window", node.operation)
             if (last := getattr(window, "channels_last", None)) is not None:
-                axes[node.output] = -1 if last else 1
+                axes[operands[0]] = -1 if last else 1
         elif node.operation.reads_data:
             fixed.update(operands, node.outputs)
     groups = []
@@ -97,36 +102,36 @@ def _lets_factors_through(node: Node, operands: list[str], graph: Graph) -> bool
     return False
 
 
-def loudness(peaks: Array, positions: int) -> Array:
-    """What a tensor would have its channels divided by, given the largest magnitude of each.
+def choose_factors(group: Group, peaks: Mapping[str, Array], positions: Mapping[str, int]) -> Array:
+    """What divides each channel, given its largest magnitude in those tensors that get levels.
 
-    It is about 1 for ordinary channels. Quiet ones are not raised, since they may be quiet only in
-    the inputs that were seen. The fewer positions a channel has in an input, the less its peak
-    says of later inputs, so the louder it must be before it counts.
+    A channel may be quiet only in the inputs that were seen, so each gets a margin beyond its peak.
+    The fewer positions it has in an input, the less its peak says, and the larger is the margin.
     """
-    if not len(live := np.sort(peaks[peaks > 0])):
-        return np.ones_like(peaks)
-    doubt = min(max(math.sqrt(_MANY_POSITIONS / positions), 1), _MOST_DOUBT)
-    factors: Array = 1 + peaks / live[len(live) // 2] / np.float32(doubt)
-    return factors
-
-
-def choose_factors(group: Group, wishes: Mapping[str, Array]) -> Array:
-    """What divides each channel, given the loudness in those tensors that get levels."""
-    factors = np.ones(group.shape[0], FLOAT32)
-    for name in wishes.keys() & group.tensors:
-        factors = np.maximum(factors, wishes[name])
-    return factors.reshape(group.shape)
+    names = [name for name in group.tensors if name in peaks]
+    loudness = np.zeros(group.shape[0], FLOAT32)  # where the median channel has 1
+    for name in names:
+        if len(live := np.sort(peaks[name][peaks[name] > 0])):
+            loudness = np.maximum(loudness, peaks[name] / live[len(live) // 2])
+    seen = max(sum(positions[name] for name in names), 1)
+    margin = min(max(math.sqrt(_POSITIONS / seen), _LEAST_MARGIN), _MOST_MARGIN)
+    return (1 + loudness / np.float32(margin)).reshape(group.shape)
 
 
 def balanced(graph: Graph, layers: Mapping[str, Layer], factors: Mapping[str, Array]) -> Graph:
     """The same outputs, with the channels of these tensors divided by their factors."""
     graph = copy_of(graph)
-    for index, node in enumerate(graph.nodes):
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
         above, below = factors.get(node.input(0)), factors.get(node.output)
         if (layer := layers.get(node.output)) and not (above is None and below is None):
             constants = map(graph.constant, layer.rescaled(above, below))
-            graph.nodes[index] = replace(node, inputs=(node.input(0), *constants))
+            graph.nodes.append(replace(node, inputs=(node.input(0), *constants)))
+        elif isinstance(node.operation, GlobalAveragePool) and above is not None and below is None:
+            pooled = graph.add(node.operation, *node.inputs, label=node.label)
+            graph.add(Multiply(), pooled, above, outputs=node.outputs, label=node.label)
+        else:
+            graph.nodes.append(node)
     return graph
 
 

@@ -24,7 +24,6 @@ from gemmserve.engine.quantizer.balancing import (
     balanced,
     choose_factors,
     find_groups,
-    loudness,
     with_true_values,
 )
 from gemmserve.engine.quantizer.judging import Verdict, judge, worst_layers
@@ -165,8 +164,7 @@ def _balance(
             rows = _by_channel(saturation.clipped(name, tensors), axis)
             peaks[name] = np.maximum(peaks[name], np.maximum(rows.max(axis=1), -rows.min(axis=1)))
             positions[name] = max(positions[name], rows.shape[1])
-    wishes = {name: loudness(peaks[name], positions[name]) for name in axes}
-    factors = ((group, choose_factors(group, wishes)) for group in groups)
+    factors = ((group, choose_factors(group, peaks, positions)) for group in groups)
     return {name: one for group, one in factors if one.max() > 1 for name in group.tensors}
 
 

@@ -63,7 +63,8 @@ def test_every_tensor_keeps_its_name_and_nearly_its_values(engine, name):
 def test_it_takes_the_steps_of_onnx_runtimes_file_but_leaves_the_results_whole(engine, name):
     engine.models.put("int8", calibrated(engine, name))
     engine.models.put("theirs", quantized_model(name, "QDQ"))
-    assert steps(engine) + Counter(["Dequantize"]) == steps(engine, "theirs")
+    ours = steps(engine) - Counter(["Elementwise"])  # which undoes the balancing after a last pool
+    assert ours + Counter(["Dequantize"]) == steps(engine, "theirs")
 
 
 def test_gates_and_upsampling_stay_in_8_bits(engine):
@@ -112,7 +113,7 @@ def test_the_digest_depends_on_nothing_but_the_inputs(engine, monkeypatch):
     assert len(digests) == 1
     members = bundles.unpack(engine.models.get("int8"))
     numbers = sorted(array.tobytes() for key, array in members.items() if key != GRAPH)
-    assert hashlib.sha256(b"".join(numbers)).hexdigest()[:16] == "918e87fb1f02238e"
+    assert hashlib.sha256(b"".join(numbers)).hexdigest()[:16] == "fa65d2a07f2eb641"
 
 
 def with_a_loud_channel(activation):
@@ -132,6 +133,14 @@ def test_a_loud_channel_does_not_drown_the_others(engine):
     reals, levels = engine.infer("int8", {"x": UNSEEN}, outputs=names).values()
     assert_allclose(reals.data[:, 1].max(), levels.dequantize()[:, 1].max(), rtol=0.5)
     assert reals.data.max() > 50 * levels.dequantize().max()
+
+
+def test_channels_are_balanced_up_to_a_pool_that_no_layer_reads(engine):
+    net, loud = Net(), np.array([300, *[1] * 7], np.float32)
+    x = net.Relu(net.Conv("x", net.normal(8, 3, 1, 1) * loud[:, None, None, None]))
+    mixed = net.Conv(x, net.normal(8, 8, 1, 1) * loud[:, None, None, None] / loud[:, None, None])
+    net.Div(net.Flatten(net.GlobalAveragePool(net.Add(mixed, x))), loud)
+    assert errors(engine, net.bytes())["y"] < 0.03
 
 
 def test_an_unfaithful_model_is_refused_until_its_worst_layer_stays_float(api):
@@ -251,7 +260,7 @@ def test_no_levels_are_spent_on_a_term_that_relu_drops(engine):
 
 @pytest.mark.parametrize(
     ("faintness", "precision", "kept"),
-    [(200, "auto", ("matmul0", "y")), (200, "int8", ()), (1, "auto", ())],
+    [(200, "auto", ("matmul0", "matmul1", "y")), (200, "int8", ()), (1, "auto", ())],
 )
 def test_the_ends_stay_float_if_they_need_to(engine, faintness, precision, kept):
     """The first layer amplifies a faint column of the input."""
