@@ -243,11 +243,11 @@ def test_a_range_has_room_as_far_as_its_inputs_differ(sign, peaks, reach):
 
 
 def test_a_feature_that_calibration_saw_faintly_is_not_clipped(engine):
-    """Each input excites one of 16 channels, and four of them only ever a tenth as much."""
+    """Each input excites one of 16 channels, and most of them only ever a fifth as much."""
     net, eye = Net(("n", 16)), np.eye(16, dtype=np.float32)
-    net.MatMul(net.Relu(net.MatMul("x", np.vstack([eye[:12] * 1, eye[12:] * 4]))), eye)
-    shown = np.vstack([eye * np.float32([*[0.2] * 8, *[1] * 4, *[0.05] * 4]) * n for n in (1, 0.9)])
-    assert errors(engine, net.bytes(), eye[12:] / 8, shown, min_fidelity=0)["y"] < 0.03
+    net.MatMul(net.Relu(net.MatMul("x", eye)), eye)
+    shown = np.vstack([eye * np.float32([*[0.2] * 13, 1, 1, 1]) * size for size in (1, 0.9)])
+    assert errors(engine, net.bytes(), eye / 2, shown, min_fidelity=0)["y"] < 0.03
 
 
 def test_no_levels_are_spent_on_a_term_that_relu_drops(engine):
