@@ -46,7 +46,7 @@ class Saturation:
 
 def _rectified_terms(graph: Graph) -> dict[str, str]:
     """Each `a` that only Relu(a + b) reads, with its `b`. Below −b it makes no difference."""
-    read_once, terms = graph.read_once(), {}
+    read_once, terms = graph.read_once(), dict[str, str]()
     for node in graph.nodes:
         add = read_once.get(node.input(0))
         is_relu = node.operation == Clamp(low=0) and len(node.inputs) == 1
