@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 _SMALL_ERROR = 0.05  # it leaves a cosine of 0.999
 # Shares of all the multiplications: a first layer starts before the one, and ends by the other.
-_START, _END = 0.08, 0.15
+_START, _END = 0.09, 0.15
 _LAST = 0.01  # the most that the last layer may do
 
 
