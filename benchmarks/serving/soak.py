@@ -6,7 +6,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import orjson
@@ -27,7 +27,7 @@ _CHANGE_EVERY = 0.1  # seconds
 class _Group:
     """What a name holds, all of which an answer must take from one and the same version."""
 
-    changes: list[bytes]
+    changes: list[bytes] = field(repr=False)  # asyncio prints a result, which would take a minute
     acknowledged: int = 0
     begun: int = 0
 
