@@ -25,8 +25,6 @@ os.environ["NNCF_CI"] = "1"  # which switches its telemetry off
 # From normalized images [N, 3, H, W] to their embeddings and their logits.
 Classify = Callable[[Array], tuple[Array, Array]]
 
-_INT8_ACTIVATIONS = 4  # an accuracy level of ONNX Runtime
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -85,13 +83,10 @@ def _graph(folder: Path, kind: type[graphs.Plain]) -> onnx.ModelProto:
 
 
 def _ort(setting: Setting, form: str) -> Classify:
-    import onnxruntime
+    from benchmarks.peers.text.ort import open_session
 
     path = kept(setting.converted / f"ort-{form}.onnx", partial(_write_ort, setting.folder, form))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = setting.threads, 1
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = open_session(path, setting.threads)
     return lambda images: tuple(session.run(None, {"images": images}))
 
 
@@ -101,12 +96,9 @@ def _write_ort(folder: Path, form: str, path: Path) -> None:
     if form == "float32":
         onnx.save(model, path)
     elif block:
-        from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+        from benchmarks.peers.text.ort import write_in_blocks
 
-        settings = nbits.DefaultWeightOnlyQuantConfig(block, True, _INT8_ACTIVATIONS, bits=8)
-        quantizer = nbits.MatMulNBitsQuantizer(model, algo_config=settings)
-        quantizer.process()
-        onnx.save(quantizer.model.model, path)
+        write_in_blocks(model, block, path)
     else:
         from onnxruntime.quantization import quantize_dynamic
 

@@ -18,11 +18,25 @@ def build(folder: Path, converted: Path, threads: int, int8: bool = False, block
     encoder = Encoder(folder)
     name = f"ort-int8-{block}.onnx" if int8 else "ort.onnx"
     path = kept(converted / name, lambda path: _write(encoder, path, int8, block))
+    session = open_session(path, threads)
+    return encoder.padded(lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0])
+
+
+def open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return encoder.padded(lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0])
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def write_in_blocks(model: onnx.ModelProto, block: int, path: Path) -> None:
+    """In int8, with a scale for each block of so many weights."""
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    settings = nbits.DefaultWeightOnlyQuantConfig(block, True, _INT8_ACTIVATIONS, bits=8)
+    quantizer = nbits.MatMulNBitsQuantizer(model, algo_config=settings)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
 
 
 def _write(encoder: Encoder, path: Path, int8: bool, block: int) -> None:
@@ -33,12 +47,7 @@ def _write(encoder: Encoder, path: Path, int8: bool, block: int) -> None:
     if not int8:
         onnx.save(model, path)
     elif block:
-        from onnxruntime.quantization import matmul_nbits_quantizer as nbits
-
-        settings = nbits.DefaultWeightOnlyQuantConfig(block, True, _INT8_ACTIVATIONS, bits=8)
-        quantizer = nbits.MatMulNBitsQuantizer(model, algo_config=settings)
-        quantizer.process()
-        onnx.save(quantizer.model.model, path)
+        write_in_blocks(model, block, path)
     else:
         from onnxruntime.quantization import quantize_dynamic
 
