@@ -12,6 +12,7 @@ from gemmserve.kernels.buffers import Array, Buffer
 from gemmserve.kernels.steps import Reduction, Step
 
 MOST_INPUTS, MOST_REGISTERS, MOST_INSTRUCTIONS = 8, 24, 192  # of one `Elementwise`
+PARTIAL_SUMS = 32  # of a `ReduceAxis`, and of a `Normalize`
 
 
 class Op(IntEnum):

@@ -17,8 +17,9 @@ from gemmserve.kernels.opencl.source.records import (
     divisor,
     record,
 )
+from gemmserve.kernels.tensor_steps import PARTIAL_SUMS
 
-_PARTIAL_SUMS, _STRETCH = 32, 512  # as in axes.cl and transformers.cl
+_STRETCH = 512  # as in transformers.cl
 _LINK_VALUES = 2048  # of a task in a chain
 _BLOCK, _VALUES_EACH = 128, 16  # as in rotation_warps.cl
 
@@ -30,11 +31,11 @@ def plan_normalize(builder: ScheduleBuilder, step: steps.Normalize) -> None:
         buffers += [None] * 4
         _in_warps(builder, "normalize_in_warps", step.input, buffers, epsilon=step.epsilon)
         return
-    teams = record("Teams", length=length, team_bits=_PARTIAL_SUMS.bit_length() - 1)
+    teams = record("Teams", length=length, team_bits=PARTIAL_SUMS.bit_length() - 1)
     launch = fields.one_item_each(
         builder.tuning, "normalize_rows", rows, buffers, teams=teams, epsilon=step.epsilon
     )
-    launch = launch._replace(work=launch.work * length, items_each=_PARTIAL_SUMS)
+    launch = launch._replace(work=launch.work * length, items_each=PARTIAL_SUMS)
     builder.add(scaled(launch, step.output))
 
 

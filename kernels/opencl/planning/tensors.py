@@ -15,8 +15,7 @@ from gemmserve.kernels.opencl.planning.builder import ScheduleBuilder
 from gemmserve.kernels.opencl.runtime.launch import Launch, Live, scaled
 from gemmserve.kernels.opencl.source.records import TYPE_CODES, ceil_div, divisor, record
 from gemmserve.kernels.steps import Step
-
-_PARTIAL_SUMS = 32  # as in axes.cl
+from gemmserve.kernels.tensor_steps import PARTIAL_SUMS
 
 
 def _elementwise(builder: ScheduleBuilder, step: steps.Elementwise) -> None:
@@ -56,9 +55,9 @@ def _reduce_axis(builder: ScheduleBuilder, step: steps.ReduceAxis) -> None:
         if step.reducer > steps.Reducer.PRODUCT:
             shape = lines, length
             return fields.one_team_each(tuning, "extreme", shape, buffers, inner == 1, **values)
-        teams = record("Teams", length=length, team_bits=_PARTIAL_SUMS.bit_length() - 1)
+        teams = record("Teams", length=length, team_bits=PARTIAL_SUMS.bit_length() - 1)
         made = fields.one_item_each(tuning, "accumulate", lines, buffers, teams=teams, **values)
-        return made._replace(work=made.work * max(length, _PARTIAL_SUMS), items_each=_PARTIAL_SUMS)
+        return made._replace(work=made.work * max(length, PARTIAL_SUMS), items_each=PARTIAL_SUMS)
 
     builder.add(launch)
 
