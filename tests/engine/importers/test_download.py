@@ -1,22 +1,18 @@
 """Hub ids, against a mock of the hub on loopback."""
 
-import hashlib
 import json
 import os
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 
 from gemmserve.engine.importers.download import HubId, hub_id_of
 from tests.engine.importers.hub import cases
+from tests.hub import COMMIT, fake_hub
 from tests.text_models import write_json
 
-COMMIT = "c0ffee" + "0" * 34
 UNWANTED = ["pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "openvino/model.xml"]
 UNWANTED += ["2_Dense/pytorch_model.bin", "model-fp16.safetensors", "modeling.py", "README.md"]
 # The library reads its address once, so each run is a process of its own.
@@ -33,43 +29,6 @@ for source in sys.argv[1:]:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = urlsplit(self.path).path.removeprefix("/api/models")
-        _, owner, name, verb, revision, *file = [*path.split("/"), "", ""]
-        folder, file = self.server.root / name, "/".join(filter(None, file))
-        if name == "gated":
-            self.answer(403, error="GatedRepo")
-        elif not folder.is_dir():
-            self.answer(404, error="RepoNotFound")
-        elif revision not in ("", "main", "v1", COMMIT):
-            self.answer(404, error="RevisionNotFound")
-        elif verb == "resolve":
-            self.server.fetched.add(f"{name}/{file}")
-            self.answer(200, (folder / file).read_bytes())
-        else:
-            paths = [one.relative_to(folder).as_posix() for one in folder.rglob("*.*")]
-            sizes = {one: (folder / one).stat().st_size for one in paths}
-            tree = [{"type": "file", "path": one, "size": sizes[one], "oid": "0"} for one in paths]
-            siblings = [{"rfilename": one} for one in paths]
-            info = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": siblings}
-            self.answer(200, json.dumps(tree if verb == "tree" else info).encode())
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", error=""):
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *arguments):
-        pass
-
-
 def imported(port, cache, *sources):
     """The card or the error of each."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
@@ -83,21 +42,16 @@ def imported(port, cache, *sources):
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.root, hub.cache = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("cache")
+    with fake_hub(tmp_path_factory.mktemp("hub")) as hub:
+        hub.cache = tmp_path_factory.mktemp("cache")
         cases.shard(cases.CASES["dense"].write(hub.root / "tiny"))
         cases.CASES["older token files"].write(hub.root / "old")
         cases.Case(files={"config.json": {"model_type": "qwen3"}}).write(hub.root / "large")
         hub.needed = {one.relative_to(hub.root).as_posix() for one in hub.root.rglob("*.*")}
-        hub.fetched = set()
         for name in UNWANTED:
             write_json(hub.root / "tiny" / name, {})
-        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
-        try:
-            names = "tiny", "tiny@v1", f"tiny@{COMMIT}", "old", "large", "gated", "typo", "tiny@v9"
-            hub.results = imported(hub.server_port, hub.cache, *(f"us/{one}" for one in names))
-        finally:
-            hub.shutdown()
+        names = "tiny", "tiny@v1", f"tiny@{COMMIT}", "old", "large", "gated", "typo", "tiny@v9"
+        hub.results = imported(hub.server_port, hub.cache, *(f"us/{one}" for one in names))
     return hub
 
 
