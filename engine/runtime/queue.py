@@ -29,6 +29,7 @@ class _Turn(NamedTuple):
     jobs: list[Job]
     cost: float
     scratch: int
+    thread: int
 
 
 class DeviceQueue:
@@ -130,6 +131,7 @@ class DeviceQueue:
                 return False
             self._take_out(job)
             self.backlog -= job.cost
+            self._wake()  # it may have held up others, while it waited for scratch memory
             return True
 
     def batch_with(self, first: Job, others: Collection[Job], seconds: float = TURN) -> list[Job]:
@@ -153,14 +155,19 @@ class DeviceQueue:
         return jobs
 
     def close(self) -> None:
-        """Waits for the jobs that were accepted."""
-        with self._changed:
-            self._closed = True
-            if self._waiting and not self._workers:  # callers' own threads hold the slots
-                self._add_worker()
-            self._changed.notify_all()
+        """Waits for the jobs that were accepted, with all their slices."""
+        while not self._close_if_idle():
+            time.sleep(0.002)
         for worker in self._workers:
             worker.join()
+
+    def _close_if_idle(self) -> bool:
+        ours = threading.get_ident()  # a signal's handler may close in the midst of a run
+        with self._changed:
+            if not self._waiting and all(turn.thread == ours for turn in self._running):
+                self._closed = True
+                self._changed.notify_all()
+            return self._closed
 
     def _ahead(self, cost: float) -> float:
         """Seconds of work before a new job. One that takes a single turn passes sliced ones."""
@@ -176,12 +183,9 @@ class DeviceQueue:
             self._idle -= 1
             self._changed.notify()
         elif len(self._workers) <= self.device.slots:
-            self._add_worker()
-
-    def _add_worker(self) -> None:
-        worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
-        self._workers.append(worker)
-        worker.start()
+            worker = threading.Thread(target=self._work, name=self.device.id, daemon=True)
+            self._workers.append(worker)
+            worker.start()
 
     def _work(self) -> None:
         if self.niceness:
@@ -194,8 +198,7 @@ class DeviceQueue:
     def _take_turn(self) -> bool:
         with self._changed:
             while not (jobs := self._next_jobs()):
-                if self._closed and not self._waiting:
-                    self._changed.notify_all()
+                if self._closed:
                     return False
                 self._idle += 1
                 self._changed.wait()
@@ -213,9 +216,8 @@ class DeviceQueue:
         return True
 
     def _begin_turn(self, jobs: list[Job]) -> _Turn:
-        turn = _Turn(
-            jobs, sum(job.cost for job in jobs), sum(job.plan.scratch_bytes for job in jobs)
-        )
+        cost, scratch = sum(job.cost for job in jobs), sum(job.plan.scratch_bytes for job in jobs)
+        turn = _Turn(jobs, cost, scratch, threading.get_ident())
         self._running.append(turn)
         self._free_scratch -= turn.scratch
         return turn

@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -239,6 +240,12 @@ class TestLongJobs:
         wait_until(lambda: len(device.script.runs) == 2)
         assert device.script.runs[1] == (1, 1)
 
+    def test_closing_waits_for_all_their_slices(self, engine, device):
+        long, _ = self.start(engine, device)
+        threading.Timer(0.05, device.script.gate.set).start()
+        engine.close()
+        assert long.done and len(output(long)) == 1000
+
     def test_they_stop_when_abandoned(self, engine, device):
         long, _ = self.start(engine, device)
         engine._core.manager.abandon(long)
@@ -299,6 +306,19 @@ def test_running_jobs_share_the_scratch_memory(scratch, at_once):
         assert [output(job)[0, 0] for job in jobs] == [0, 1, 2]
 
 
+def test_a_job_starts_when_one_that_waited_for_scratch_memory_leaves():
+    with engine_with(device := ScriptedDevice(CPU, slots=2), max_scratch_size="50KB") as engine:
+        device.script.gate.clear()
+        large = {"a": np.eye(100, dtype=np.float32), "transpose_a": True}
+        submit(engine, **large, b=[[1]] * 100)
+        wait_until(lambda: device.script.runs)
+        blocked = submit(engine, **large, b=[[2]] * 100)
+        submit(engine, a=[[1]], b=[[1]])
+        engine._core.manager.abandon(blocked)
+        wait_until(lambda: len(device.script.runs) == 2, 5)
+        device.script.gate.set()
+
+
 def test_closing_finishes_what_was_accepted():
     engine = engine_with(ScriptedDevice(CPU, slots=1))
     jobs = [submit(engine, a=[[value]], b=[[value]]) for value in range(20)]
@@ -319,6 +339,21 @@ def test_closing_finishes_a_job_that_waits_behind_one_on_its_callers_thread():
     engine.close()
     assert job.done and output(job).item() == 20
     caller.join()
+
+
+def test_closing_waits_for_a_job_on_another_callers_thread_but_not_on_its_own():
+    engine = engine_with(device := ScriptedDevice(CPU, slots=1))
+    device.script.gate.clear()
+    job = job_for(engine, a=[[2]], b=[[3]])
+    threading.Thread(target=engine._core.manager.run, args=[job]).start()
+    wait_until(lambda: device.script.runs)
+    threading.Timer(0.05, device.script.gate.set).start()
+    engine.close()
+    assert job.done
+
+    engine = engine_with(device := ScriptedDevice(CPU, slots=1))
+    device.script.gate = Mock(wait=lambda _: engine.close() or True)  # as a signal's handler may
+    assert engine.gemm([[2]], [[3]]).data == 6
 
 
 def test_brief_jobs_run_in_place_once_they_are_prepared():
