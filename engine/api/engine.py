@@ -86,8 +86,10 @@ class Engine(OperatorMethods):
         Fields given as a `TensorInfo` are the function's inputs; all others are fixed.
         """
         form, _ = split(find_operator(operator), fields, Purpose.CONFIGURE)
-        self._core.manager.await_starts()  # a function stays on the device that it first gets
-        return Function(self._core.plans.uncached(form), self._core.manager)
+        plan = self._core.plans.uncached(form)
+        if plan.device != "cpu":  # a function stays on the device that it first gets
+            self._core.manager.await_starts()
+        return Function(plan, self._core.manager)
 
     def embed(
         self,

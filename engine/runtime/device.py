@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -44,7 +45,8 @@ class Device(ABC):
     rates: Rates
     token_budget = 16_384  # the most tokens that it wants in one run of a text model
     starts_later = False  # whether the engine takes work before this device has started
-    is_starting = False  # it does so now
+    is_starting = False  # whether that start is under way
+    is_closing = False
 
     def __init__(self, id: str, name: str, slots: int, memory_budget: int) -> None:
         self.id = id
@@ -73,6 +75,10 @@ class Device(ABC):
     @property
     def state(self) -> str:
         return "up" if self.up else "starting" if self.is_starting else "down"
+
+    def is_wanted(self) -> bool:
+        """A slow `open` gives up once the engine closes or the interpreter exits."""
+        return not self.is_closing and threading.main_thread().is_alive()
 
     def start(self) -> None:
         """Opens, tests and measures the device. If any of that fails, it is down."""

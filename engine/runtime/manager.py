@@ -106,13 +106,10 @@ class DeviceManager:
             self.abandon(job)
             raise
 
-    def submit(self, job: Job, accepted: bool = False) -> None:
-        """Queues a job, and returns at once. Its `on_done` tells when it is done.
-
-        One that was `accepted` before is turned away neither for lack of room nor by closing.
-        """
+    def submit(self, job: Job) -> None:
+        """Queues a job, and returns at once. Its `on_done` tells when it is done."""
         if not self._hold(job):
-            self._push(self._assign(job, HANDOVER, accepted), job, accepted)
+            self._push(self._assign(job, HANDOVER), job)
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
@@ -147,12 +144,18 @@ class DeviceManager:
         self._drop(job, too_late())
 
     def close(self, timeout: float | None = None) -> None:
-        """Waits for the jobs that were accepted, and stops what is left after `timeout` seconds."""
+        """Waits for the jobs that were accepted, and stops what is left after `timeout` seconds.
+
+        A device's start is given up, unless one of those jobs waits for it.
+        """
         self._closing = True
         timer = threading.Timer(timeout or 0.0, self._drop_all)
         if timeout is not None:
             timer.start()
         try:
+            self._starts.wait_for_held()
+            for device in self.devices:
+                device.is_closing = True
             self.await_starts()
             self._recovery.close()
             for queue in reversed(self.queues):  # the CPU last, since work falls back to it
@@ -176,17 +179,20 @@ class DeviceManager:
         return job.plan.device != "auto" and must_wait(self._allowed(job.plan))
 
     def _hold(self, job: Job) -> bool:
-        if not (self._waits_for_start(job) and self._starts.hold(job, self._allowed(job.plan))):
+        """Whether the job now waits for a device to start."""
+        if self._closing or not self._waits_for_start(job):
+            return False
+        if not self._starts.hold(job, self._allowed(job.plan)):
             return False
         self._deadlines.watch(job)
         return True
 
     def _started(self, device: Device, jobs: list[Job]) -> None:
-        if not device.up and threading.main_thread().is_alive():  # an exit makes a start fail
+        if not device.up and device.is_wanted():
             self._recovery.mark_down(device, DeviceFaultError(device.problem))
         for job in jobs:
             try:
-                self.submit(job, accepted=True)
+                self._move(job)
             except Exception as error:
                 job.finish(error)
 
@@ -224,6 +230,10 @@ class DeviceManager:
         self._deadlines.watch(job)
         if job.dropped:  # while it was in no queue
             self._drop(job, job.dropped)
+
+    def _move(self, job: Job) -> None:
+        """Places a job that was accepted before, which neither a full queue nor closing stops."""
+        self._push(self._assign(job, 0.0, accepted=True), job, accepted=True)
 
     def _take_turn(self, queue: DeviceQueue, jobs: list[Job]) -> None:
         """Finishes each job, or puts it back in a queue."""
@@ -296,7 +306,7 @@ class DeviceManager:
             job.passed_over += (device.id,)
             if {one.id for one in self._allowed(job.plan)} - set(job.passed_over):
                 with suppress(GemmserveError):
-                    self._push(self._assign(job, 0.0, accepted=True), job, accepted=True)
+                    self._move(job)
                     return
         job.finish(job.dropped or explained)
 

@@ -31,7 +31,9 @@ class OpenClDevice(Device):
         self.starts_later = settings.devices == "auto"
 
     def open(self) -> OpenBackend:
-        backend = opencl.OpenClBackend(self._info, self._wanted_path, self._scratch_limit)
+        backend = opencl.OpenClBackend(
+            self._info, self._wanted_path, self._scratch_limit, self.is_wanted
+        )
         self._path = backend.path
         return backend
 
@@ -67,6 +69,5 @@ def discover_allowed(settings: EngineSettings) -> opencl.Discovery:
 def find_opencl_devices(settings: EngineSettings) -> tuple[list[Device], str | None]:
     """The devices that the settings allow, and why there is no GPU if there is none."""
     found = discover_allowed(settings)
-    return [
-        OpenClDevice(index, info, settings) for index, info in enumerate(found.devices)
-    ], found.problem
+    devices: list[Device] = [OpenClDevice(*pair, settings) for pair in enumerate(found.devices)]
+    return devices, found.problem

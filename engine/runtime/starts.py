@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from gemmserve.engine.errors import GemmserveError
@@ -12,8 +13,8 @@ from gemmserve.engine.runtime.job import Job
 
 class Starts:
     def __init__(self, most_held: int, started: Callable[[Device, list[Job]], None]) -> None:
-        """`started` gets each device, up or not, and the jobs to place anew."""
-        self.held: list[Job] = []
+        """`started` gets each device, up or not, and the jobs that need wait no longer."""
+        self.held: dict[Job, Sequence[Device]] = {}  # each with the devices that it allows
         self._most_held, self._started = most_held, started
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -31,15 +32,17 @@ class Starts:
             if len(self.held) >= self._most_held:
                 message = f"{len(self.held)} requests are already waiting for a GPU to start"
                 raise GemmserveError(f"{message}; retry shortly, or use device auto", "overloaded")
-            self.held.append(job)
+            self.held[job] = allowed
             return True
 
     def remove(self, job: Job) -> bool:
         """Whether the job was still held."""
         with self._lock:
-            if was_held := job in self.held:
-                self.held.remove(job)
-            return was_held
+            return self.held.pop(job, None) is not None
+
+    def wait_for_held(self) -> None:
+        while self.held:
+            time.sleep(0.01)
 
     def wait(self) -> None:
         for thread in self._threads:
@@ -49,7 +52,9 @@ class Starts:
         device.start()
         with self._lock:
             device.is_starting = False
-            jobs, self.held = self.held, []
+            jobs = [job for job, allowed in self.held.items() if not must_wait(allowed)]
+            for job in jobs:
+                del self.held[job]
         self._started(device, jobs)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Callable
 
 from gemmserve.kernels import steps
 from gemmserve.kernels.backend import DeviceFaultError, WeightCache
@@ -39,12 +40,18 @@ class OpenClBackend:
     It takes the fastest path that passes its self-test, or only the `path` that is named. To
     recover a device after a fault, close its backend and construct another. It refuses a program
     whose kernels need more than `scratch_limit` bytes beside its buffers.
+
+    Constructing it may take half a minute, and raises `StoppedError` once it is not wanted.
     """
 
     def __init__(
-        self, info: DeviceInfo, path: str | None = None, scratch_limit: int = sys.maxsize
+        self,
+        info: DeviceInfo,
+        path: str | None = None,
+        scratch_limit: int = sys.maxsize,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.info, self._scratch_limit = info, scratch_limit
+        self.info, self._scratch_limit, self._is_wanted = info, scratch_limit, is_wanted
         with translated_errors():
             self._divides_exactly = claims(info.handle, EXACT_DIVISION)
             offered = paths_offered(info.handle)
@@ -52,7 +59,7 @@ class OpenClBackend:
             raise DeviceFaultError(
                 f"{info.name} has no path {path!r}; choose one of {', '.join(offered)}"
             )
-        self.context = _open_fastest(info, [path] if path else offered)
+        self.context = self._open_fastest([path] if path else offered)
         self._float_defect = float_defect(self.context)
         if self._float_defect:
             _log.warning("%s %s, and leaves float32 to others", info.name, self._float_defect)
@@ -84,42 +91,38 @@ class OpenClBackend:
         """Later runs raise `DeviceFaultError`. The context goes with the last of its weights."""
         self.context.streams.close()
 
+    def _open_fastest(self, paths: list[str]) -> Context:
+        *faster, last = paths
+        for path in faster:
+            try:
+                return self._open(path)
+            except DeviceFaultError as error:
+                _log.warning("%s cannot use %s: %s", self.info.name, path, error)
+        return self._open(last)
 
-def _open_fastest(info: DeviceInfo, paths: list[str]) -> Context:
-    *faster, last = paths
-    for path in faster:
-        try:
-            return _open(info, path)
-        except DeviceFaultError as error:
-            _log.warning("%s cannot use %s: %s", info.name, path, error)
-    return _open(info, last)
+    def _open(self, path: str) -> Context:
+        *larger, smallest = default_tunings(self.info, path)
+        for default in larger:
+            try:
+                return self._open_tuned(default)
+            except GroupTooLargeError as error:
+                _log.info("%s takes smaller work-groups: %s", self.info.name, error)
+        return self._open_tuned(smallest)
 
+    def _open_tuned(self, default: Tuning) -> Context:
+        if (saved := with_saved_tiles(self.info, default)) != default:
+            try:
+                return self._open_with(saved)
+            except DeviceFaultError as error:  # another driver may not take what was tuned on one
+                context = self._open_with(default)  # if this fails too, the tiles are not to blame
+                ignore_saved(self.info, default.path, error)
+                return context
+        return self._open_with(default)
 
-def _open(info: DeviceInfo, path: str) -> Context:
-    *larger, smallest = default_tunings(info, path)
-    for default in larger:
-        try:
-            return _open_tuned(info, default)
-        except GroupTooLargeError as error:
-            _log.info("%s takes smaller work-groups: %s", info.name, error)
-    return _open_tuned(info, smallest)
-
-
-def _open_tuned(info: DeviceInfo, default: Tuning) -> Context:
-    if (saved := with_saved_tiles(info, default)) != default:
-        try:
-            return _open_with(info, saved)
-        except DeviceFaultError as error:  # another driver may not take what was tuned on one
-            context = _open_with(info, default)  # if this fails too, the tiles are not to blame
-            ignore_saved(info, default.path, error)
-            return context
-    return _open_with(info, default)
-
-
-def _open_with(info: DeviceInfo, tuning: Tuning) -> Context:
-    if tuning.path in TENSOR_PATHS:
-        test_in_subprocess(info, tuning)
-    return open_tested(info, tuning)
+    def _open_with(self, tuning: Tuning) -> Context:
+        if tuning.path in TENSOR_PATHS:
+            test_in_subprocess(self.info, tuning, self._is_wanted)
+        return open_tested(self.info, tuning, self._is_wanted)
 
 
 def _divides(step: steps.Step) -> bool:

@@ -7,12 +7,12 @@ import re
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pyopencl as cl
 
-from gemmserve.kernels.backend import DeviceFaultError
+from gemmserve.kernels.backend import DeviceFaultError, StoppedError
 from gemmserve.kernels.host import default_threads, memory_limit
 from gemmserve.kernels.opencl.source.modules import Module
 from gemmserve.kernels.opencl.source.paths import compute_capability
@@ -26,7 +26,9 @@ class GroupTooLargeError(DeviceFaultError):
     pass
 
 
-def build_each(context: cl.Context, modules: Sequence[Module]) -> Iterator[Future[cl.Program]]:
+def build_each(
+    context: cl.Context, modules: Sequence[Module], is_wanted: Callable[[], bool] = lambda: True
+) -> Iterator[Future[cl.Program]]:
     """Each module's program or error, in order, as soon as it is there.
 
     A process compiles one module at a time. NVIDIA's driver has a cache on disk, though. So once a
@@ -38,6 +40,9 @@ def build_each(context: cl.Context, modules: Sequence[Module]) -> Iterator[Futur
     helped: dict[Module, Future[object]] = {}
     with ThreadPoolExecutor(1) as builder, ThreadPoolExecutor(max(count, 1)) as helpers:
         for place, module in enumerate(modules):
+            if not is_wanted():
+                helpers.shutdown(cancel_futures=True)
+                raise StoppedError
             if module in helped and not helped[module].cancel():
                 wait([helped[module]])
             build = builder.submit(_build, context, module)

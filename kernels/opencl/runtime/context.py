@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -23,13 +23,15 @@ _PREPARING_SECONDS = 300.0  # at most, for that or to pack weights
 
 
 class Context:
-    def __init__(self, info: DeviceInfo, tuning: Tuning) -> None:
+    def __init__(
+        self, info: DeviceInfo, tuning: Tuning, is_wanted: Callable[[], bool] = lambda: True
+    ) -> None:
         self.tuning = tuning
         self.max_bytes = min(info.max_allocation_bytes, 1 << 35)  # chunks are counted in an int
         self.token = object()  # keeps its weights apart from another context's in a cache
         self.handle = cl.Context([info.handle])
         modules = all_modules(tuning)
-        builds = zip(modules, list(build_each(self.handle, modules)), strict=True)
+        builds = zip(modules, list(build_each(self.handle, modules, is_wanted)), strict=True)
         self._programs = {module: build.result() for module, build in builds}
         self.streams = StreamPool(self.handle, self._programs)
 

@@ -7,12 +7,19 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, KeepingCache
+from gemmserve.kernels.backend import (
+    DeviceFaultError,
+    DeviceMemoryError,
+    KeepingCache,
+    StoppedError,
+)
 from gemmserve.kernels.buffers import (
     FLOAT16,
     FLOAT32,
@@ -44,39 +51,55 @@ from gemmserve.kernels.stage import (
 from gemmserve.kernels.steps import Conv, Window
 
 _SUBPROCESS_SECONDS = 300
+_POLL_SECONDS = 0.1
 
 
-def open_tested(info: DeviceInfo, tuning: Tuning) -> Context:
+def open_tested(
+    info: DeviceInfo, tuning: Tuning, is_wanted: Callable[[], bool] = lambda: True
+) -> Context:
     try:
         with translated_errors():
-            context = Context(info, tuning)
+            context = Context(info, tuning, is_wanted)
         self_test(context)
     except DeviceMemoryError as error:
         raise DeviceFaultError(f"{info.name} has too little free memory: {error}") from error
     return context
 
 
-def test_in_subprocess(info: DeviceInfo, tuning: Tuning) -> None:
+def test_in_subprocess(info: DeviceInfo, tuning: Tuning, is_wanted: Callable[[], bool]) -> None:
     """Tests kernels in another process, since a kernel that crashes can spoil a driver for good.
 
     The driver caches what that process compiles, so this one need not compile it again.
     """
     if info not in (listed := discover(gpus_only=info.is_gpu).devices):
         raise DeviceFaultError("its driver no longer lists it")
-    command = [sys.executable, "-P", "-m", __name__]
-    task = pickle.dumps((listed.index(info), tuning))
+    task = pickle.dumps((listed.index(info), tuning)).hex()
     try:
-        subprocess.run(
-            command, input=task, capture_output=True, check=True, timeout=_SUBPROCESS_SECONDS
-        )
-    except subprocess.CalledProcessError as error:
-        # Ctrl-C reaches it too. That is no fault of the path, so no slower one is to be tried.
-        if -error.returncode in (signal.SIGINT, signal.SIGTERM):
-            raise InterruptedError("its self-test was interrupted") from error
-        cause = error.stderr.decode(errors="replace").strip()[-500:]
-        raise DeviceFaultError(f"its self-test ended with {error.returncode}: {cause}") from error
-    except (subprocess.TimeoutExpired, OSError) as error:
+        status, errors = _run([sys.executable, "-P", "-m", __name__, task], is_wanted)
+    except OSError as error:
         raise DeviceFaultError(f"its self-test did not finish: {error}") from error
+    # Ctrl-C reaches it too. That is no fault of the path, so no slower one is to be tried.
+    if -status in (signal.SIGINT, signal.SIGTERM):
+        raise InterruptedError("its self-test was interrupted")
+    if status:
+        cause = errors.decode(errors="replace").strip()[-500:]
+        raise DeviceFaultError(f"its self-test ended with {status}: {cause}")
+
+
+def _run(command: list[str], is_wanted: Callable[[], bool]) -> tuple[int, bytes]:
+    """Its exit status and its standard error."""
+    end = time.monotonic() + _SUBPROCESS_SECONDS
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+        try:
+            while is_wanted():
+                with suppress(subprocess.TimeoutExpired):
+                    _, errors = child.communicate(timeout=_POLL_SECONDS)
+                    return child.returncode, errors
+                if time.monotonic() > end:
+                    raise TimeoutError(f"it took over {_SUBPROCESS_SECONDS} s")
+            raise StoppedError
+        finally:
+            child.kill()
 
 
 def with_one_tile(context: Context, tile: Tile, units: int | None = None) -> Context:
@@ -167,7 +190,7 @@ def _stages(
 
 
 if __name__ == "__main__":
-    _index, _tuning = pickle.load(sys.stdin.buffer)
+    _index, _tuning = pickle.loads(bytes.fromhex(sys.argv[1]))
     _info = discover().devices[_index]
     if _tuning.path not in paths_offered(_info.handle):
         sys.exit(f"{_info.name} has no path {_tuning.path}")

@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 
-from gemmserve import GemmserveError
+from gemmserve import GemmserveError, TensorInfo
+from gemmserve.kernels.backend import StoppedError
 from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.faults import ScriptedDevice
 from tests.engine.jobs import job_for, output, submit
@@ -24,7 +25,9 @@ class LateDevice(ScriptedDevice):
         self.may_open = threading.Event()
 
     def open(self):
-        assert self.may_open.wait(30)
+        wait_until(lambda: self.may_open.is_set() or not self.is_wanted())
+        if not self.may_open.is_set():
+            raise StoppedError
         return super().open()
 
 
@@ -37,7 +40,7 @@ def gpu():
 def engine(gpu):
     with engine_with(ScriptedDevice(CPU), gpu, max_queue=2) as engine:
         yield engine
-        gpu.may_open.set()
+        engine._core.close(timeout=0)
 
 
 def test_auto_takes_the_cpu_meanwhile_and_a_job_that_names_the_gpu_waits(engine, gpu):
@@ -78,3 +81,16 @@ def test_closing_finishes_the_jobs_that_wait_for_a_start(engine, gpu):
     gpu.may_open.set()
     closer.join()
     assert (output(job)[0, 0], job.device) == (400, "opencl:0")
+
+
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_closing_gives_up_a_start_that_no_job_waits_for(engine, gpu, caplog, is_awaited):
+    jobs = [submit(engine, **LARGE, device="opencl")] if is_awaited else []
+    engine._core.close(timeout=0 if is_awaited else None)
+    assert (gpu.problem, caplog.text) == ("StoppedError", "")
+    assert all(job.error.code == "draining" for job in jobs)
+
+
+def test_a_function_for_the_cpu_need_not_wait(engine, gpu):
+    function = engine.configure("gemm", a=TensorInfo((1, 1)), b=[[3]], device="cpu")
+    assert (function.run(a=[[2]]).data, gpu.state) == (6, "starting")

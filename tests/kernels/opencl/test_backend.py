@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from gemmserve import Engine, GemmserveError
 from gemmserve.engine.runtime.pool import OverBudgetError, Pool
-from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError
+from gemmserve.kernels.backend import DeviceFaultError, DeviceMemoryError, StoppedError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant
 from gemmserve.kernels.opencl import Discovery, OpenClBackend, backend
 from gemmserve.kernels.opencl.planning import builder, limits
@@ -400,7 +400,7 @@ def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
     """The tensor path fails in a real child process, since no such path exists."""
     tried, working = [], default_backend().context
 
-    def open_tested(info, tuning):
+    def open_tested(info, tuning, is_wanted):
         tried.append(tuning.path)
         if tuning.path != "portable":
             raise DeviceFaultError("it does not compile")
@@ -418,21 +418,29 @@ def test_paths_that_fail_fall_back_step_by_step(monkeypatch, caplog):
 
 def test_the_test_in_a_subprocess_passes_sound_kernels_and_misses_a_lost_device(monkeypatch):
     info, tuning = first_device(), default_backend().context.tuning
-    selftest.test_in_subprocess(info, tuning)
+    selftest.test_in_subprocess(info, tuning, lambda: True)
     monkeypatch.setattr(selftest, "discover", lambda gpus_only: Discovery((), "it is gone"))
     with pytest.raises(DeviceFaultError, match="no longer lists it"):
-        selftest.test_in_subprocess(info, tuning)
+        selftest.test_in_subprocess(info, tuning, lambda: True)
 
 
 @pytest.mark.parametrize(("ending", "paths"), [("SIGINT", 1), ("SIGTERM", 1), ("SIGSEGV", 2)])
 def test_only_a_self_test_that_crashes_leads_to_a_slower_path(monkeypatch, ending, paths):
-    run = mock.Mock(
-        side_effect=subprocess.CalledProcessError(-signal.Signals[ending], "", b"", b"")
-    )
-    monkeypatch.setattr(selftest.subprocess, "run", run)
+    run = mock.Mock(return_value=(-signal.Signals[ending], b""))
+    monkeypatch.setattr(selftest, "_run", run)
+    monkeypatch.setattr(backend, "paths_offered", lambda device: ["wgmma", "mma"])
     with pytest.raises(InterruptedError if paths == 1 else DeviceFaultError):
-        backend._open_fastest(first_device(), ["wgmma", "mma"])
+        OpenClBackend(first_device())
     assert run.call_count == paths
+
+
+@pytest.mark.parametrize("tested_in_a_subprocess", [[], ["portable"]])
+def test_a_start_that_is_no_longer_wanted_ends(monkeypatch, tested_in_a_subprocess):
+    monkeypatch.setattr(backend, "TENSOR_PATHS", tested_in_a_subprocess)
+    monkeypatch.setattr(compiler, "_build", build := mock.Mock())
+    with pytest.raises(StoppedError):
+        OpenClBackend(first_device(), "portable", is_wanted=iter([True, False]).__next__)
+    assert build.call_count == (0 if tested_in_a_subprocess else 1)
 
 
 def test_a_kernel_that_takes_only_smaller_groups_is_found_out(opencl, monkeypatch):
@@ -454,7 +462,7 @@ def test_a_build_keeps_the_warning_filters_that_another_thread_sets_meanwhile(op
 
 
 def test_groups_shrink_until_the_kernels_take_them(opencl, monkeypatch):
-    def open_tested(info, tuning):
+    def open_tested(info, tuning, is_wanted):
         if max(module.threads for module in modules.all_modules(tuning)) > 32:
             raise compiler.GroupTooLargeError
         return opencl.context
