@@ -1,9 +1,17 @@
-"""Checks the answers of everyday models against ONNX Runtime's.
+"""Checks the answers of everyday models against ONNX Runtime's, on the same file.
 
-A gap is the largest difference in a result, as a share of the results' range. In float32 it may be
-1e-4. A quantized network amplifies every rounding, so after the static quantizer it may be as wide
-as ONNX Runtime's own: between its optimizations on and off, or between its two formats. Also, from
-our quantized tensors it must make each next tensor within a level of ours, and nearly all equal.
+In float32, no result may differ by more than 1e-4 of the results' range.
+
+A quantized network amplifies a float's last bit, so there ONNX Runtime also differs from itself.
+Its configurations are its optimizations on and off, each on the CPU's best instructions and held to
+AVX2, less those whose sums saturate on a probe. The first of them, which users get, is the
+reference. A gap is the root-mean-square difference from the reference, over all the results of 64
+inputs. A file passes if:
+
+- our gap is at most 1.15 times the widest gap of another configuration. That factor allows for
+  sampling, so where all configurations give the same bytes, we must give them too; and
+- given our quantized tensors, ONNX Runtime makes each next one within a level of ours, with at most
+  one value in 1,000 unequal.
 """
 
 from __future__ import annotations
