@@ -3,10 +3,10 @@
 In float32, no result may differ by more than 1e-4 of the results' range.
 
 A quantized network amplifies a float's last bit, so there ONNX Runtime also differs from itself.
-Its configurations are its optimizations on and off, each on the CPU's best instructions and held to
-AVX2, less those whose sums saturate on a probe. The first of them, which users get, is the
-reference. A gap is the root-mean-square difference from the reference, over all the results of 64
-inputs. A file passes if:
+Its configurations are its optimizations on and off, each on the CPU's best instructions, held to
+AVX2 and held to AVX, less those whose sums saturate on a probe. The first of them, which users get,
+is the reference. A gap is the root-mean-square difference from the reference, over all the results
+of 64 inputs. A file passes if:
 
 - our gap is at most 1.15 times the widest gap of another configuration. That factor allows for
   sampling, so where all configurations give the same bytes, we must give them too; and
