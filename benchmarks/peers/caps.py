@@ -29,7 +29,9 @@ _AMX = (0, 0, 0, 0x0340_0000, 0x0020_0000, 0, 0, 0x0000_0100)
 _AVX512 = (0, 0xDC23_0000, 0x0000_5842, 0x0080_010C, 0x0000_0020, 0, 0, 0x0008_0000)
 _AVX_VNNI = (0, 0, 0, 0, 0x0080_0010, 0, 0, 0x0000_0430)
 _AVX512_VNNI = (0, 0, 0x0000_0800, 0, 0, 0, 0, 0)
+_AVX2 = (0, 0x0000_0020, 0, 0, 0, 0, 0, 0)
 _HIDDEN = {
+    "avx": (_AMX, _AVX512, _AVX_VNNI, _AVX2),
     "avx2": (_AMX, _AVX512, _AVX_VNNI),
     "avx_vnni": (_AMX, _AVX512),
     "avx512": (_AMX, _AVX512_VNNI, _AVX_VNNI),
@@ -46,5 +48,9 @@ def impose(isa: str) -> list[str]:
     """Call this before the libraries load. It names those that go on using all that the CPU has."""
     if isa not in _CAPS:
         return list(LIBRARIES.values())
-    hidden = [sum(bits) for bits in zip(*_HIDDEN[isa], strict=True)]
-    return [] if x86.hide_features(hidden) else [LIBRARIES[name] for name in _WITHOUT_SETTING]
+    return [] if hide_above(isa) else [LIBRARIES[name] for name in _WITHOUT_SETTING]
+
+
+def hide_above(isa: str) -> bool:
+    """Whether CPUID will show no more than this to the libraries that load from here on."""
+    return x86.hide_features([sum(bits) for bits in zip(*_HIDDEN[isa], strict=True)])
