@@ -14,9 +14,9 @@ from gemmserve.engine.compile.terms import Term, clamp, fma, to_float, to_int
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import QuantizedSum, type_range
-from gemmserve.kernels.steps import Add, Levels, Lookup, Pointwise, Requantize, Softmax
+from gemmserve.kernels.steps import Add, Lookup, Pointwise, Softmax
 
 _LARGEST_REPEATED = 2 << 20  # the elements that a bias is repeated to, for a product to add it
 
@@ -60,30 +60,6 @@ def affine(
         )
     )
     return Value(output, TensorInfo(shape))
-
-
-def add_integers(builder: Builder, source: Value, shift: Value) -> Value:
-    """Two int32 values. Their sum saturates."""
-    shape = np.broadcast_shapes(source.shape, shift.shape)
-    spread = Value(builder.broadcast(source.buffer, shape), TensorInfo(shape, INT32))
-    return recast(builder, spread, INT32, _one_row(builder, shift, _row(shape, [shift])))
-
-
-def recast(builder: Builder, source: Value, dtype: DType, bias: Buffer | None = None) -> Value:
-    """Raw integers in another type, to which they saturate."""
-    output, view = builder.allocate(dtype, source.shape), (1, 1, -1)
-    zero, low, high = (np.full(1, number, INT32) for number in (0, *type_range(dtype)))
-    builder.emit(
-        Requantize(
-            input=source.buffer.reshape(*view),
-            input_zero_point=zero,
-            bias=bias,
-            rescale=None,
-            levels=Levels(zero_point=zero, low=low, high=high),
-            output=output.reshape(*view),
-        )
-    )
-    return Value(output, TensorInfo(source.shape, dtype))
 
 
 def _row(shape: Shape, operands: Sequence[Value]) -> Shape:

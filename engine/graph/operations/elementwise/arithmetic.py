@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.graph.budget import FoldBudget
@@ -12,17 +12,16 @@ from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, pres
 from gemmserve.engine.graph.operations.elementwise.formulas import Formula
 from gemmserve.engine.graph.operations.shared.axes import aligned, broadcast
 from gemmserve.engine.graph.operations.shared.expressions import compute, one_type, term_of
-from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.graph.view import Order, View
 from gemmserve.engine.ops.parts import pointwise
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Constant
+from gemmserve.kernels.buffers import FLOAT32, Array, Constant
 
 _ADD = Formula("add")
 
 
 @dataclass(frozen=True)
 class Add(Foldable):
-    """One or more terms, from the left. A sum of int32 saturates."""
+    """One or more terms, from the left."""
 
     any_type = True
 
@@ -31,19 +30,15 @@ class Add(Foldable):
         if node.target and len(terms) == 2 and all(term.is_bytes() for term in terms):
             (a, b), order = aligned(node, terms)
             return View(pointwise.add(node.builder, a, b, node.target), order, FLOAT32)
-        if (dtype := one_type(*(term.dtype for term in terms))) not in (FLOAT32, INT32):
-            if len(terms) != 2:
-                raise unsupported(f"it can add only two operands of {dtype}")
-            return _ADD.lower(node)
-        (total, *others), order = aligned(node, terms) if dtype == INT32 else _floats(node)
+        if one_type(*(term.dtype for term in terms)) != FLOAT32:
+            return node.view(reduce(partial(node.part, _ADD), node.inputs))
+        (total, *others), order = _floats(node)
         for other in others:
             a, b = _larger_first(total, other)
-            if dtype == INT32:
-                total = pointwise.add_integers(node.builder, a, b)
-            elif _is_pointwise(a, b):
+            if _is_pointwise(a, b):
                 total = pointwise.affine(node.builder, a, shift=b)
             else:
-                total = compute(node, term_of(a) + term_of(b), dtype, broadcast(a.shape, b.shape))
+                total = compute(node, term_of(a) + term_of(b), FLOAT32, broadcast(a.shape, b.shape))
         return View.of(total, order)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:

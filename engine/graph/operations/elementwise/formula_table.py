@@ -113,6 +113,8 @@ def _quotient(a: Term, b: Term) -> Term:
 
 
 def _host_quotient(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "i" and a.itemsize >= 4 and ((a == np.iinfo(a.dtype).min) & (b == -1)).any():
+        raise OverflowError
     quotient: Array = a / b if a.dtype.kind == "f" else (a - _host_remainder(a, b)) // b
     return quotient
 

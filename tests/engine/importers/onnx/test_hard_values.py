@@ -1,5 +1,7 @@
 """Values that have no right answer fail their request, and hard ones get the right one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,6 +17,7 @@ from tests.engine.importers.networks import Net, onnx_runtime, refusal, run
 
 LEAST, MOST = -(2**31), 2**31 - 1
 TABLE = np.arange(12).reshape(3, 4)
+INTEGERS = (np.uint8, np.int8, np.uint16, np.int16, np.int32)
 
 # Each has a row of int64 that it takes, one that it must refuse, and a word of the complaint.
 EDGES = {
@@ -43,6 +46,11 @@ EDGES = {
 }
 
 
+def hard_integers(dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.int64([0, 1, -1, 3, -7, 100, least, least + 1, most - 1, most]).astype(dtype)
+
+
 @pytest.mark.parametrize("name", EDGES)
 def test_an_int64_is_right_or_fails_the_request(engine, name):
     build, good, bad, word = EDGES[name]
@@ -55,12 +63,26 @@ def test_an_int64_is_right_or_fails_the_request(engine, name):
     assert (caught.value.code, caught.value.field) == ("invalid", field)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
-def test_narrow_integers_wrap(engine, dtype):
-    net = Net((4,), dtype)
-    net.Sub(net.Mul(net.Add("x", "x"), "x"), dtype([100]))
-    x = np.int32([1, 100, 127, -300]).astype(dtype)
-    assert_array_equal(run(engine, net.bytes(dtype=dtype), x), (x + x) * x - dtype(100))
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_as_data_and_as_constants(engine, dtype):
+    x, net = hard_integers(dtype), Net((10,), dtype)
+    both = (net.Sub(net.Mul(net.Sum(one, one, one), one), dtype([100])) for one in ("x", x))
+    net.Concat(*both, axis=0)
+    expected = (x + x + x) * x - dtype(100)
+    assert_array_equal(run(engine, net.bytes(dtype=dtype), x), np.tile(expected, 2))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_are_reduced_and_cast_alike_as_data_and_as_constants(engine, dtype):
+    x, net, parts = hard_integers(dtype), Net((10,), dtype, opset=18), []
+    for one in ("x", x):
+        wide = net.Cast(one, to=TensorProto.INT32)
+        parts += [net.ReduceSum(wide), net.ReduceProd(net.BitwiseOr(wide, np.int32([1])))]
+        others = [net.CastLike(one, other(0)) for other in (*INTEGERS, np.bool_, np.float32)]
+        others += [net.ReduceMax(one), net.ReduceMin(one)]
+        parts += [net.Cast(other, to=TensorProto.INT32) for other in others]
+    net.Concat(*parts, axis=0)
+    assert_array_equal(*np.split(run(engine, net.bytes(dtype=np.int32), x), 2))
 
 
 def test_sines_are_close_up_to_their_limit(engine):
@@ -92,8 +114,27 @@ def test_a_formula_and_its_twin_for_constants_agree(monkeypatch, name):
         return Formula(name).evaluate([SPECIAL], FoldBudget(1 << 20))[0]
 
     by_twin = folded()
-    monkeypatch.setitem(DEFINITIONS, name, type(DEFINITIONS[name])(DEFINITIONS[name].floats))
+    monkeypatch.setitem(DEFINITIONS, name, replace(DEFINITIONS[name], on_host=None))
     assert folded().tobytes() == by_twin.tobytes()
+
+
+@pytest.mark.parametrize("name", [n for n, d in DEFINITIONS.items() if d.integers and d.on_host])
+def test_an_integer_formula_and_its_twin_give_or_refuse_the_same(monkeypatch, name):
+    def outcome(operands):
+        try:
+            [result] = Formula(name).evaluate(operands, FoldBudget(1 << 20))
+        except GemmserveError as error:
+            return error.code
+        return result.dtype, result.tolist()
+
+    rows = list(map(hard_integers, INTEGERS))
+    if name in ("negate", "abs", "not"):
+        cases = [[x] for x in rows]
+    else:  # a divisor of 0 or -1 may be refused, so each is on its own
+        cases = [[x[:, None], y] for x in rows for y in np.split(x, [1, 2, 3])]
+    by_twin = list(map(outcome, cases))
+    monkeypatch.setitem(DEFINITIONS, name, replace(DEFINITIONS[name], on_host=None))
+    assert list(map(outcome, cases)) == by_twin
 
 
 def test_float_remainders_are_exact(engine):
