@@ -29,9 +29,9 @@ from gemmserve.engine.graph.operations.conversions.casts import Convert, Convert
 from gemmserve.engine.graph.operations.conversions.quantizing import Quantize, quantized
 from gemmserve.engine.graph.operations.movement.shapes import ShapeOf
 from gemmserve.engine.graph.refusals import detached, unsupported
-from gemmserve.engine.graph.view import View, as_view
+from gemmserve.engine.graph.view import View, as_view, bare
 from gemmserve.engine.settings import MIB
-from gemmserve.engine.tensors.tensor import TensorInfo, quantization_of
+from gemmserve.engine.tensors.tensor import quantization_of
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant
 
 _SHAPE_BUDGET, _LARGEST_SHAPE = 16 * MIB, MIB
@@ -235,5 +235,4 @@ def _grows_by_wholes(value: Array, grown: Array) -> bool:
 
 
 def _stand_in() -> View:
-    shape = (1, 1, 1, 1)
-    return View.of(Value(Buffer(FLOAT32, shape), TensorInfo(shape)))
+    return View.of(bare(Buffer(FLOAT32, (1, 1, 1, 1))))

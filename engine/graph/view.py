@@ -15,7 +15,7 @@ from gemmserve.engine.compile.builder import Builder, Value, check_size
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.tensors.dtypes import DTYPES, HELD_AS, is_8_bit
-from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, transposed
+from gemmserve.engine.tensors.tensor import TensorInfo, along_axis, identity, reshaped, transposed
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant, DType, Shape
 from gemmserve.kernels.stage import type_range
 
@@ -67,6 +67,10 @@ class View:
         """Another value of this type and order."""
         return View(value, self.order, self.dtype)
 
+    def moved(self, buffer: Buffer) -> View:
+        """Elements of its own, in a buffer of its order. It has at most one scale."""
+        return self.holding(Value(buffer, reshaped(self.value.info, buffer.shape)))
+
     def described(self, info: TensorInfo, dtype: DType | None = None) -> View:
         """The same bytes with another quantization, which is given in the model's order."""
         return View.of(Value(self.value.buffer, transposed(info, self.order)), self.order, dtype)
@@ -113,7 +117,7 @@ def as_view(tensor: View | Constant) -> View:
         raise unsupported(f"a tensor that {kind} can be neither an operand nor an output")
     check_size(tensor.shape)
     buffer = tensor if dtype == tensor.dtype else _narrowed(tensor, dtype)
-    return View.of(Value(buffer, TensorInfo(tensor.shape, dtype)), dtype=tensor.dtype)
+    return View.of(bare(buffer), dtype=tensor.dtype)
 
 
 def check_held(values: Array, dtype: DType) -> None:
@@ -142,4 +146,4 @@ def _dequantize(builder: Builder, value: Value) -> Value:
         return reals
 
     constant = Constant(FLOAT32, info.shape, (source.key, identity(info)), load)
-    return Value(constant, TensorInfo(info.shape))
+    return bare(constant)

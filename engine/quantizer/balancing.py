@@ -22,7 +22,7 @@ from gemmserve.engine.graph.operations.conversions.quantizing import Quantize
 from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp, Dropout
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
 from gemmserve.engine.graph.operations.layers.pools import AveragePool, GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.movement.rearranging import Pad
+from gemmserve.engine.graph.operations.movement.padding import Pad
 from gemmserve.engine.graph.operations.movement.shapes import Identity
 from gemmserve.engine.quantizer.layers import Layer
 from gemmserve.engine.quantizer.runner import copy_of

@@ -12,7 +12,8 @@ from gemmserve.engine.fidelity.difference import pairwise_sum
 from gemmserve.engine.graph.graph import Graph, Node, held, lazy
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
 from gemmserve.engine.graph.operations.layers.conv_transpose import ConvTranspose
-from gemmserve.engine.graph.operations.layers.products import Conv, Dense, MatMul
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
+from gemmserve.engine.graph.operations.layers.products import Dense, MatMul
 from gemmserve.engine.graph.refusals import malformed, quoted
 from gemmserve.engine.quantizer.ranges import STEPS
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Array, Constant, Shape

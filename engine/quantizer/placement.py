@@ -16,7 +16,8 @@ from gemmserve.engine.graph.operations.elementwise.activations import Activate, 
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
 from gemmserve.engine.graph.operations.elementwise.formulas import Formula
 from gemmserve.engine.graph.operations.layers.pools import AveragePool, GlobalAveragePool, Mean
-from gemmserve.engine.graph.operations.movement.rearranging import Concat, Pad
+from gemmserve.engine.graph.operations.movement.padding import Pad
+from gemmserve.engine.graph.operations.movement.rearranging import Concat
 from gemmserve.engine.graph.operations.movement.resizing import Resize
 from gemmserve.engine.quantizer.layers import Layer
 

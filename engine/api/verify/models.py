@@ -14,10 +14,11 @@ from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize,
 from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
 from gemmserve.engine.graph.operations.elementwise.formulas import Formula
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.layers.norms import GroupNorm
 from gemmserve.engine.graph.operations.layers.pools import GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.layers.products import Conv
-from gemmserve.engine.graph.operations.layers.reductions import ArgExtreme, Reduce, RunningSum
+from gemmserve.engine.graph.operations.layers.ranking import ArgExtreme
+from gemmserve.engine.graph.operations.layers.reductions import Reduce, RunningSum
 from gemmserve.engine.graph.operations.layers.softmax import Softmax
 from gemmserve.engine.graph.operations.movement.gathers import PickElements
 from gemmserve.engine.graph.operations.movement.resizing import Resize

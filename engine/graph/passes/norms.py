@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, lazy
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.layers.norms import BatchNorm
-from gemmserve.engine.graph.operations.layers.products import Conv, Dense
+from gemmserve.engine.graph.operations.layers.products import Dense
 from gemmserve.kernels.buffers import FLOAT32, Array, Constant
 
 

@@ -13,7 +13,9 @@ import numpy as np
 
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name
 from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
-from gemmserve.engine.graph.operations.layers.products import Conv, Dense, is_unit
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
+from gemmserve.engine.graph.operations.layers.product_parts import is_unit
+from gemmserve.engine.graph.operations.layers.products import Dense
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.kernels.buffers import INT8, INT32, UINT8, Array
 

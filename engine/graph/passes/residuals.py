@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gemmserve.engine.graph.graph import Graph, Node, fresh_name, lazy
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
-from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.kernels.buffers import FLOAT32
 
 

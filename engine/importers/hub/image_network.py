@@ -10,9 +10,10 @@ import numpy as np
 from gemmserve.engine.graph.graph import DYNAMIC, Graph, TensorSpec
 from gemmserve.engine.graph.operations.elementwise.activations import Clamp
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.layers.norms import BatchNorm
-from gemmserve.engine.graph.operations.layers.products import Conv
-from gemmserve.engine.graph.operations.movement.rearranging import Pad, Transpose
+from gemmserve.engine.graph.operations.movement.padding import Pad
+from gemmserve.engine.graph.operations.movement.rearranging import Transpose
 from gemmserve.engine.graph.operations.movement.shapes import Reshape
 from gemmserve.engine.graph.operations.movement.slices import Pick
 from gemmserve.engine.graph.operations.shared.windows import WindowSpec

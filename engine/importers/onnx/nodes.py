@@ -6,7 +6,7 @@ Whatever a declaration does not list is refused: an attribute, its value, an inp
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -64,6 +64,17 @@ class OnnxNode:
     def add(self, operation: Operation, *inputs: Source) -> str:
         """A part of its work. Returns the name of that part's result."""
         return self.graph.add(operation, *inputs, label=self.label)
+
+    def add_several(self, count: int, operation: Operation, *inputs: Source) -> tuple[str, ...]:
+        """The same, for an operation with so many results."""
+        names = tuple(fresh_name() for _ in range(count))
+        self.graph.add(operation, *inputs, outputs=names, label=self.label)
+        return names
+
+    def with_outputs(self, first: int, count: int = 1) -> OnnxNode:
+        """The node with only so many of its outputs. Any that it left out get new names."""
+        names = self.outputs[first : first + count]
+        return replace(self, outputs=(*names, *(fresh_name() for _ in range(count - len(names)))))
 
     def becomes(self, operation: Operation, *inputs: Source) -> None:
         """The operation that writes its outputs. By default that has the node's own inputs."""

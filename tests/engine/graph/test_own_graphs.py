@@ -13,8 +13,9 @@ from gemmserve.engine.graph.graph import Graph, TensorSpec
 from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize, Quantize
 from gemmserve.engine.graph.operations.elementwise.activations import Clamp
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.layers.pools import GlobalAveragePool, MaxPool
-from gemmserve.engine.graph.operations.layers.products import Conv, Dense
+from gemmserve.engine.graph.operations.layers.products import Dense
 from gemmserve.engine.graph.operations.movement.slices import Split
 from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
 from gemmserve.engine.importers import bundles, formats

@@ -16,7 +16,7 @@ from gemmserve.engine.graph.operations.conversions.quantizing import Quantize
 from gemmserve.engine.graph.operations.elementwise.activations import Activate, Clamp
 from gemmserve.engine.graph.operations.elementwise.formula_table import DEFINITIONS
 from gemmserve.engine.graph.operations.fixed_point.quantization import Quantization
-from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.movement.rearranging import Concat
 from gemmserve.engine.graph.operations.movement.slices import Split
 from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec

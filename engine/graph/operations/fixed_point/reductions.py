@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.compile.terms import Term, clamp, to_bits, to_float, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.fixed_point.quantization import Quantization, split
@@ -15,11 +15,10 @@ from gemmserve.engine.graph.operations.shared.along_axes import Lines, looked_up
 from gemmserve.engine.graph.operations.shared.axes import axes_of, whole_numbers
 from gemmserve.engine.graph.operations.shared.windows import WindowSpec
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops.parts.fixed_point import away, mul32, rescaled, shift_saturating
 from gemmserve.engine.ops.parts.rescale import split_multiplier
 from gemmserve.engine.tensors.dtypes import is_8_bit
-from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer
 from gemmserve.kernels.reference import fixed_point as host
 from gemmserve.kernels.stage import type_range
@@ -67,8 +66,7 @@ class FixedAveragePool(Operation):
             output = builder.compute(nudged / count, image.dtype).reshape(*shape)
         else:
             raise unsupported(f"a window of over {_MOST_TAPS} pixels must cover its whole input")
-        value = Value(output, TensorInfo(shape, image.dtype))
-        return self.window.from_image(value, source.rank, source.dtype)
+        return self.window.from_image(bare(output), source.rank, source.dtype)
 
 
 @dataclass(frozen=True)

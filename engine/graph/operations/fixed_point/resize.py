@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.builder import Builder
 from gemmserve.engine.compile.terms import Term, to_float, to_int
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.shared.along_axes import gather_middle
 from gemmserve.engine.graph.operations.shared.axes import whole_numbers
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops.parts.fixed_point import away
 from gemmserve.engine.ops.parts.rescale import round_away
-from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Buffer, Constant
 
 _LONGEST = 1 << 16  # side, in pixels
@@ -47,7 +46,7 @@ class FixedResize(Operation):
         else:
             rows, columns = (self._nearest(*axis) for axis in axes)
             output = _picked(builder, _picked(builder, image, 2, columns), 1, rows)
-        return View.of(Value(output, TensorInfo(output.shape, output.dtype)))
+        return View.of(bare(output))
 
     def _spans(self, length: int, count: int) -> tuple[int, int]:
         """The lengths of the input and the result that match."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -16,9 +17,9 @@ import numpy as np
 
 from gemmserve.engine.compile.builder import Builder, Value, check_size
 from gemmserve.engine.graph.operation import NodeContext, Operation
-from gemmserve.engine.graph.operations.layers.products import Conv
+from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.shared.along_axes import take
-from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec
+from gemmserve.engine.graph.operations.shared.windows import Same, WindowSpec, for_two_axes
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
@@ -145,13 +146,7 @@ class ConvTranspose(Operation):
     def _axes(self, source: View, image: View, size: tuple[int, ...]) -> list[_Axis]:
         count, pads = source.rank - 2, self.window.pads
         sliding = replace(self.window, pads=()).sliding(source, size)
-
-        def pair(numbers: tuple[int, ...]) -> tuple[int, ...]:
-            if len(numbers) not in (0, count) or min(numbers, default=0) < 0:
-                raise malformed(f"its window needs {count} of each number, and twice as many pads")
-            return (0,) * (2 - len(numbers)) + numbers
-
-        axes = []
+        pair, axes = partial(for_two_axes, count), []
         for i, (length, stride) in enumerate(zip(image.shape[1:3], sliding.strides, strict=True)):
             whole = (length - 1) * stride + sliding.reach[i] + pair(self.extra)[i]
             if isinstance(pads, Same):

@@ -26,7 +26,8 @@ from gemmserve.engine.compile.terms import (
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.conversions.casts import Convert
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Multiply
-from gemmserve.engine.graph.operations.layers.products import IntegerMatMul, raw
+from gemmserve.engine.graph.operations.layers.product_parts import raw
+from gemmserve.engine.graph.operations.layers.products import IntegerMatMul
 from gemmserve.engine.graph.operations.shared.along_axes import reduce_middle
 from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops.parts import product

@@ -16,9 +16,9 @@ from gemmserve.engine.graph.operations.shared.along_axes import Lines, reduced
 from gemmserve.engine.graph.operations.shared.axes import axes_of, broadcast, with_rank
 from gemmserve.engine.graph.operations.shared.expressions import compute, computed_like, term_of
 from gemmserve.engine.graph.refusals import malformed
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.ops.parts import pointwise
-from gemmserve.engine.tensors.tensor import Tensor, TensorInfo
+from gemmserve.engine.tensors.tensor import Tensor
 from gemmserve.kernels.buffers import FLOAT32, Array, Buffer
 from gemmserve.kernels.tensor_steps import Reducer
 from gemmserve.kernels.transformer_steps import Normalize
@@ -83,7 +83,7 @@ class AxesNorm(Operation):
             output=Buffer(FLOAT32, rows.shape),
         )
         output = node.builder.emit(step).reshape(*source.value.shape)
-        result = source.holding(Value(output, TensorInfo(output.shape)))
+        result = source.holding(bare(output))
         return result if by_row else _scaled(node, term_of(result), result, gain, bias)
 
 
@@ -146,7 +146,7 @@ class GroupNorm(Operation):
         column = given.value.buffer.reshape(-1, 1)
         spread = node.builder.broadcast(column, (column.size, channels // column.size))
         shape = [channels if axis == 1 else 1 for axis in source.order]
-        return Value(spread.reshape(*shape), TensorInfo(shape))
+        return bare(spread.reshape(*shape))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Operations along axes: sums and their kin, extremes and their places, ranks and running sums."""
+"""Operations along axes: sums and their kin, extremes, and running sums."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gemmserve.engine.compile import functions
-from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.compile.terms import Term, equal, from_bits, to_bits, to_float, where
+from gemmserve.engine.compile.terms import Term, equal, to_float, where
 from gemmserve.engine.graph.budget import FoldBudget
 from gemmserve.engine.graph.operation import Arrays, Foldable, NodeContext, Operation, present
 from gemmserve.engine.graph.operations.shared.along_axes import Lines, reduced, reversed_along, take
@@ -26,13 +25,11 @@ from gemmserve.engine.graph.operations.shared.expressions import (
     computed_like,
     term_of,
     within_int32,
-    wrapped,
 )
-from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.tensors.dtypes import INT64
-from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
-from gemmserve.kernels import steps, tensor_steps
+from gemmserve.kernels import tensor_steps
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
 from gemmserve.kernels.tensor_steps import Reducer
 
@@ -61,7 +58,7 @@ class Reduce(Foldable):
         source, keep = node.operand(0), self.keep_axes
         axes = self._axes(source.rank, node.constant(1, "axes"))
         if self.total in ("max", "min"):
-            return reduced(node, _ordered(node, source), axes, Reducer[self.total.upper()], keep)
+            return reduced(node, ordered(node, source), axes, Reducer[self.total.upper()], keep)
         if self.total in ("l2", "log_sum", "log_sum_exp"):
             source = source.floats(node.builder)
         source = _summable(node, source)
@@ -96,7 +93,7 @@ class Reduce(Foldable):
         return abs(x) if self.total == "l1" else x * x if self.total in ("l2", "squares") else x
 
 
-def _ordered(node: NodeContext, source: View) -> View:
+def ordered(node: NodeContext, source: View) -> View:
     """Held as numbers that rank as its own do. Those with one scale stay in 8 bits."""
     return with_one_scale(node, source if source.is_bytes() else source.literal(node.builder))
 
@@ -129,59 +126,6 @@ def log_sum_exp(node: NodeContext, lines: Lines) -> tuple[Term, View]:
 
 
 @dataclass(frozen=True)
-class ArgExtreme(Operation):
-    """x. It gives the int64 index of the greatest or least along an axis. NaN counts as both."""
-
-    any_type = True
-
-    axis: int = 0
-    greatest: bool = True
-    keep_axis: bool = True
-    last: bool = False  # of several equal ones; otherwise the first
-
-    def lower(self, node: NodeContext) -> View:
-        source = _ordered(node, node.operand(0))
-        [axis] = axes_of([self.axis], source.rank)
-        reducer = Reducer.ARG_MAX if self.greatest else Reducer.ARG_MIN
-        if not self.last:
-            return reduced(node, source, [axis], reducer, self.keep_axis)
-        found = reduced(node, reversed_along(node, source, axis), [axis], reducer, self.keep_axis)
-        return computed_like(node, source.shape[axis] - 1 - term_of(found), found)
-
-
-@dataclass(frozen=True)
-class TopK(Operation):
-    """x, k. It gives the best in order, and their int64 indices. NaN comes last."""
-
-    any_type = True
-
-    axis: int = -1
-    greatest: bool = True
-
-    def lower(self, node: NodeContext) -> list[View]:
-        source, k = _ordered(node, node.operand(0)), one_whole_number(node.constant(1, "k"))
-        [axis] = axes_of([self.axis], source.rank)
-        if (length := source.shape[axis]) < k or k < 1:
-            raise (malformed if k else unsupported)(f"it cannot take {k} of an axis of {length}")
-        lines = Lines.last(node, self._turned(node, source), [axis])
-        rows = lines.value.buffer.reshape(-1, length)
-        best, indices = (node.builder.allocate(t, (rows.shape[0], k)) for t in (rows.dtype, INT32))
-        node.builder.emit(steps.TopK(input=rows, output=best, indices=indices))
-        values = lines.result(Value(best, reshaped(source.value.info, best.shape)), [k])
-        found = lines.result(Value(indices, TensorInfo(best.shape, INT32)), [k], INT64)
-        return [self._turned(node, values), found]
-
-    def _turned(self, node: NodeContext, source: View) -> View:
-        """For the least, in the opposite ranking. Twice gives the same bits again."""
-        if self.greatest:
-            return source
-        x, held = term_of(source), source.value.dtype
-        turned = from_bits(to_bits(x) ^ -(2**31)) if x.is_float else wrapped(x ^ -1, held)
-        buffer = computed_like(node, turned, source, held).value.buffer
-        return source.holding(Value(buffer, source.value.info))
-
-
-@dataclass(frozen=True)
 class RunningSum(Operation):
     """x, an axis."""
 
@@ -205,5 +149,5 @@ class RunningSum(Operation):
             terms = node.builder.concat([zeros, terms], 1)
         output = node.builder.allocate(terms.dtype, terms.shape)
         node.builder.emit(tensor_steps.CumulativeSum(input=terms, output=output))
-        sums = lines.result(Value(output, TensorInfo(terms.shape, terms.dtype)), [terms.shape[1]])
+        sums = lines.result(bare(output), [terms.shape[1]])
         return take(node, sums, axis, range(length)[:: -1 if self.backwards else 1])

@@ -9,17 +9,16 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from gemmserve.engine.compile import functions
-from gemmserve.engine.compile.builder import Value, check_size
+from gemmserve.engine.compile.builder import check_size
 from gemmserve.engine.compile.terms import Term, clamp, to_float, to_int, where
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.operation import NodeContext, Operation
-from gemmserve.engine.graph.operations.movement.rearranging import held_number
+from gemmserve.engine.graph.operations.movement.padding import held_number
 from gemmserve.engine.graph.operations.shared.along_axes import Lines, take
 from gemmserve.engine.graph.operations.shared.axes import axes_of, whole_numbers, with_one_scale
 from gemmserve.engine.graph.operations.shared.expressions import computed_like, term_of
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
-from gemmserve.engine.tensors.tensor import TensorInfo
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, UINT8, Array, Shape
 from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.tensor_steps import Resample
@@ -204,7 +203,7 @@ class Resize(Operation):
             output=node.builder.allocate(FLOAT32, (outer, axis.resized, inner)),
         )
         output = node.builder.emit(step)
-        return lines.result(Value(output, TensorInfo(output.shape)), [axis.resized])
+        return lines.result(bare(output), [axis.resized])
 
     def _filter(self, d: Array) -> Array:
         """The weight of a tap at each distance."""

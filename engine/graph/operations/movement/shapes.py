@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmserve.engine.compile.builder import Value
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.budget import FoldBudget
 from gemmserve.engine.graph.operation import Arrays, HostOnly, NodeContext, Operation, present
@@ -26,7 +25,6 @@ from gemmserve.engine.graph.operations.shared.expressions import one_type
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import Order, View
 from gemmserve.engine.tensors.dtypes import INT64
-from gemmserve.engine.tensors.tensor import reshaped
 from gemmserve.kernels.buffers import Array, Shape
 
 
@@ -94,7 +92,7 @@ class Expand(_Shaping):
         shape = _not_empty(self.result_shape(node))
         source = with_rank(with_one_scale(node, node.operand(0)), len(shape))
         buffer = node.builder.broadcast(source.value.buffer, [shape[i] for i in source.order])
-        return source.holding(Value(buffer, reshaped(source.value.info, buffer.shape)))
+        return source.moved(buffer)
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         data, numbers = present(inputs)
@@ -123,7 +121,7 @@ class Tile(_Shaping):
             buffer = node.builder.broadcast(
                 runs, (runs.shape[0], lying[place] // length, runs.shape[2])
             )
-        return source.holding(Value(buffer.reshape(*lying), reshaped(source.value.info, lying)))
+        return source.moved(buffer.reshape(*lying))
 
     def fold(self, inputs: Arrays, budget: FoldBudget) -> Array:
         data, counts = present(inputs)

@@ -108,7 +108,7 @@ def take(node: NodeContext, source: View, axis: int, indices: range | Array) -> 
     is_dear = isinstance(whole, Constant) and whole.size > LARGEST_DERIVED
     if isinstance(indices, range) and indices.step > 0 and not is_dear:
         buffer = node.builder.cut(whole, lines.first, indices)
-        return source.holding(Value(buffer, reshaped(source.value.info, buffer.shape)))
+        return source.moved(buffer)
     node.budget.spend(len(indices) * INT64.itemsize)
     if isinstance(indices, range):
         indices = np.arange(indices.start, indices.stop, indices.step)

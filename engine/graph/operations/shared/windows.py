@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.graph.refusals import malformed, unsupported
@@ -56,12 +57,7 @@ class WindowSpec:
     def sliding(self, source: View, size: Sequence[int]) -> Sliding:
         """In two dimensions, with any automatic padding worked out."""
         count = source.rank - 2
-
-        def pair(numbers: Sequence[int], default: int) -> tuple[int, ...]:
-            if len(numbers) not in (0, count):
-                raise malformed(f"its window needs {count} of each number, and twice as many pads")
-            return (default,) * (2 - len(numbers)) + tuple(numbers)
-
+        pair = partial(for_two_axes, count)
         given = {"size": size, "strides": self.strides, "dilations": self.dilations}
         fields = {name: pair(numbers, 1) for name, numbers in given.items()}
         window = Sliding.parse(fields)
@@ -74,3 +70,11 @@ class WindowSpec:
         return Sliding.parse(
             {**fields, "pads": less + more if self.pads is Same.AFTER else more + less}
         )
+
+
+def for_two_axes(count: int, numbers: Sequence[int], default: int = 0) -> tuple[int, ...]:
+    """Of a window that has `count` axes. It may leave the numbers out."""
+    if len(numbers) not in (0, count) or min(numbers, default=0) < 0:
+        complaint = f"its window needs {count} of each number and twice as many pads"
+        raise malformed(f"{complaint}, none of them negative")
+    return (default,) * (2 - len(numbers)) + tuple(numbers)

@@ -16,7 +16,7 @@ from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.layers.norms import AxesNorm
 from gemmserve.engine.graph.operations.shared.along_axes import gather_middle
 from gemmserve.engine.graph.refusals import malformed, unsupported
-from gemmserve.engine.graph.view import View
+from gemmserve.engine.graph.view import View, bare
 from gemmserve.engine.tensors.tensor import TensorInfo, widened
 from gemmserve.kernels import transformer_steps as steps
 from gemmserve.kernels.buffers import FLOAT16, FLOAT32, INT8, INT32, UINT8, Buffer, Constant, DType
@@ -88,7 +88,7 @@ class Embedding(Operation):
             return _result(
                 node, Pointwise(input=rows, addend=addend, output=Buffer(FLOAT32, shape))
             )
-        return View.of(Value(rows, TensorInfo(shape)))
+        return View.of(bare(rows))
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class SequenceEnds(Operation):
         lengths, node.mixes_rows = _operand(node, 0, None, dtype=INT32), True
         ends, view = Buffer(INT32, lengths.shape), (1, -1, 1)
         node.builder.emit(CumulativeSum(input=lengths.reshape(*view), output=ends.reshape(*view)))
-        return View.of(Value(ends, TensorInfo(ends.shape, INT32)))
+        return View.of(bare(ends))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from gemmserve.kernels.steps import Curve
 
 OPERATORS = Declarations()
 
-LEAKY_SLOPE = float(np.float32(0.01))
+_LEAKY_SLOPE = float(np.float32(0.01))
 _LARGEST_E5M2 = 57344.0  # of the one float8 type that a constant can be cast to
 
 
@@ -129,7 +129,7 @@ def gelu(node: OnnxNode) -> None:
     node.becomes(Formula("gelu_tanh" if node["approximate"] == "tanh" else "gelu"))
 
 
-@OPERATORS.declare("LeakyRelu", alpha=LEAKY_SLOPE)
+@OPERATORS.declare("LeakyRelu", alpha=_LEAKY_SLOPE)
 def leaky_relu(node: OnnxNode) -> None:
     node.becomes(activations.Activate(Curve.LEAKY_RELU, node["alpha"]))
 

@@ -7,9 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gemmserve.engine.graph.graph import fresh_name
 from gemmserve.engine.graph.operation import Operation
-from gemmserve.engine.graph.operations.layers import norms, pools, products, reductions
+from gemmserve.engine.graph.operations.layers import (
+    convolutions,
+    norms,
+    pools,
+    products,
+    ranking,
+    reductions,
+)
 from gemmserve.engine.graph.operations.layers.conv_transpose import ConvTranspose
 from gemmserve.engine.graph.operations.layers.einsum import Einsum
 from gemmserve.engine.graph.operations.layers.reductions import Reduce
@@ -24,7 +30,7 @@ WINDOW: dict[str, Any] = {
     "auto_pad": ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"],
     **dict.fromkeys(("kernel_shape", "strides", "dilations", "pads"), ()),
 }
-POOL: dict[str, Any] = {**WINDOW, "ceil_mode": FLAG}
+_POOL: dict[str, Any] = {**WINDOW, "ceil_mode": FLAG}
 
 
 def _window(node: OnnxNode, ceil: bool = False) -> WindowSpec:
@@ -56,7 +62,7 @@ OPERATORS.section(
 
 @OPERATORS.declare("Conv", inputs=(2, 3), group=1, **WINDOW)
 def conv(node: OnnxNode) -> None:
-    node.becomes(products.Conv(_window(node), node["group"]))
+    node.becomes(convolutions.Conv(_window(node), node["group"]))
 
 
 @OPERATORS.declare(
@@ -71,7 +77,7 @@ def conv_transpose(node: OnnxNode) -> None:
 
 @OPERATORS.declare("ConvInteger", inputs=(2, 4), group=1, **WINDOW)
 def conv_integer(node: OnnxNode) -> None:
-    node.becomes(products.IntegerConv(_window(node), node["group"]))
+    node.becomes(convolutions.IntegerConv(_window(node), node["group"]))
 
 
 @OPERATORS.declare("Gemm", inputs=(2, 3), alpha=1.0, beta=1.0, transA=FLAG, transB=FLAG)
@@ -95,12 +101,12 @@ OPERATORS.section("Pools", "Of one or two dimensions, with `ceil_mode` and dilat
 
 
 # The second output, and `storage_order`, are about indices.
-@OPERATORS.declare("MaxPool", unread_outputs=1, storage_order=FLAG, **POOL)
+@OPERATORS.declare("MaxPool", unread_outputs=1, storage_order=FLAG, **_POOL)
 def max_pool(node: OnnxNode) -> None:
     node.becomes(pools.MaxPool(_pool_window(node)))
 
 
-@OPERATORS.declare("AveragePool", count_include_pad=FLAG, **POOL)
+@OPERATORS.declare("AveragePool", count_include_pad=FLAG, **_POOL)
 def average_pool(node: OnnxNode) -> None:
     node.becomes(pools.AveragePool(_pool_window(node), bool(node["count_include_pad"])))
 
@@ -136,7 +142,7 @@ _reduction("LogSumExp", partial(Reduce, "log_sum_exp"))
 
 def _arg(greatest: bool, node: OnnxNode) -> None:
     flags = bool(node["keepdims"]), bool(node["select_last_index"])
-    node.becomes(reductions.ArgExtreme(node["axis"], greatest, *flags))
+    node.becomes(ranking.ArgExtreme(node["axis"], greatest, *flags))
 
 
 OPERATORS.declare("ArgMax", axis=0, keepdims=[1, 0], select_last_index=FLAG)(partial(_arg, True))
@@ -145,18 +151,13 @@ OPERATORS.declare("ArgMin", axis=0, keepdims=[1, 0], select_last_index=FLAG)(par
 
 @OPERATORS.declare("TopK", inputs=(1, 2), outputs=2, axis=-1, k=0, largest=[1, 0], sorted=[1, 0])
 def top_k(node: OnnxNode) -> None:
-    best = reductions.TopK(node["axis"], bool(node["largest"]))
-    _with_outputs(node, node.outputs, 2).becomes(best, node.inputs[0], node.parameter(1, "k"))
+    best = ranking.TopK(node["axis"], bool(node["largest"]))
+    node.with_outputs(0, 2).becomes(best, node.inputs[0], node.parameter(1, "k"))
 
 
 @OPERATORS.declare("CumSum", inputs=2, exclusive=FLAG, reverse=FLAG)
 def cumulative_sum(node: OnnxNode) -> None:
     node.becomes(reductions.RunningSum(bool(node["exclusive"]), bool(node["reverse"])))
-
-
-def _with_outputs(node: OnnxNode, outputs: tuple[str, ...], count: int) -> OnnxNode:
-    """The last ones may have been left out."""
-    return replace(node, outputs=(*outputs, *(fresh_name() for _ in range(count - len(outputs)))))
 
 
 OPERATORS.section("Norms", "A batch norm is folded into a float32 product before it")
@@ -166,9 +167,9 @@ _NORM: dict[str, Any] = {"epsilon": 1e-5, "stash_type": [1]}
 @OPERATORS.declare("LayerNormalization", inputs=(2, 3), outputs=3, axis=-1, **_NORM)
 def layer_normalization(node: OnnxNode) -> None:
     fields = node["axis"], node["epsilon"]
-    _with_outputs(node, node.outputs[:1], 1).becomes(norms.AxesNorm(*fields))
-    if statistics := node.outputs[1:]:
-        _with_outputs(node, statistics, 2).becomes(norms.NormStatistics(*fields), node.inputs[0])
+    node.with_outputs(0).becomes(norms.AxesNorm(*fields))
+    if len(node.outputs) > 1:
+        node.with_outputs(1, 2).becomes(norms.NormStatistics(*fields), node.inputs[0])
 
 
 @OPERATORS.declare("RMSNormalization", inputs=2, axis=-1, **_NORM)

@@ -7,7 +7,14 @@ from typing import get_args
 import numpy as np
 
 from gemmserve.engine.graph.operations.layers.reductions import Reduce
-from gemmserve.engine.graph.operations.movement import gathers, rearranging, shapes, slices
+from gemmserve.engine.graph.operations.movement import (
+    blocks,
+    gathers,
+    padding,
+    rearranging,
+    shapes,
+    slices,
+)
 from gemmserve.engine.graph.operations.movement.grid_sample import GridSample
 from gemmserve.engine.graph.operations.movement.resizing import Coordinates, Resize
 from gemmserve.engine.graph.refusals import malformed
@@ -100,7 +107,7 @@ def concat(node: OnnxNode) -> None:
 )
 def pad(node: OnnxNode) -> None:
     parameters = node.parameter(1, "pads"), node.parameter(2, "value"), node.input(3)
-    node.becomes(rearranging.Pad(node["mode"]), node.inputs[0], *parameters)
+    node.becomes(padding.Pad(node["mode"]), node.inputs[0], *parameters)
 
 
 @OPERATORS.declare("Slice", inputs=(1, 5), starts=(), ends=(), axes=())
@@ -118,12 +125,12 @@ def split(node: OnnxNode) -> None:
 
 @OPERATORS.declare("DepthToSpace", blocksize=int, mode=["DCR", "CRD"])
 def depth_to_space(node: OnnxNode) -> None:
-    node.becomes(rearranging.DepthToSpace(node["blocksize"], node["mode"] == "CRD"))
+    node.becomes(blocks.DepthToSpace(node["blocksize"], node["mode"] == "CRD"))
 
 
 @OPERATORS.declare("SpaceToDepth", blocksize=int, mode=["DCR", "CRD"])
 def space_to_depth(node: OnnxNode) -> None:
-    node.becomes(rearranging.SpaceToDepth(node["blocksize"], node["mode"] == "CRD"))
+    node.becomes(blocks.SpaceToDepth(node["blocksize"], node["mode"] == "CRD"))
 
 
 OPERATORS.section("Gathers", "Indices may be data. A stray one fails the request")

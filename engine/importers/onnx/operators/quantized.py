@@ -80,25 +80,21 @@ OPERATORS.section(
 
 @OPERATORS.declare("DynamicQuantizeLinear", outputs=3)
 def dynamic_quantize_linear(node: OnnxNode) -> None:
-    outputs = (*node.outputs, fresh_name(), fresh_name())[:3]
-    replace(node, outputs=outputs).becomes(DynamicQuantize())
+    node.with_outputs(0, 3).becomes(DynamicQuantize())
 
 
 @OPERATORS.declare("com.microsoft.MatMulIntegerToFloat", inputs=(4, 7))
 def matmul_integer_to_float(node: OnnxNode) -> None:
     operands = map(node.input, (0, 1, 4, 5, 2, 3))
-    with_bias(node, node.add(ScaledMatMul(), *operands), node.input(6))
+    _with_bias(node, node.add(ScaledMatMul(), *operands), node.input(6))
 
 
 @OPERATORS.declare("com.microsoft.DynamicQuantizeMatMul", inputs=(3, 5))
 def dynamic_quantize_matmul(node: OnnxNode) -> None:
-    with_bias(node, dynamic_product(node, *map(node.input, range(4))), node.input(4))
-
-
-def dynamic_product(node: OnnxNode, x: str, b: str, b_scale: str, b_zero_point: str) -> str:
-    a, a_scale, a_zero_point = outputs = fresh_name(), fresh_name(), fresh_name()
-    replace(node, outputs=outputs).becomes(DynamicQuantize(), x)
-    return node.add(ScaledMatMul(), a, b, a_zero_point, b_zero_point, a_scale, b_scale)
+    x, b, b_scale, b_zero_point, bias = map(node.input, range(5))
+    a, a_scale, a_zero_point = node.add_several(3, DynamicQuantize(), x)
+    product = node.add(ScaledMatMul(), a, b, a_zero_point, b_zero_point, a_scale, b_scale)
+    _with_bias(node, product, bias)
 
 
 OPERATORS.section("Packed weights", "Of 2, 4 or 8 bits. They are multiplied as float32")
@@ -119,10 +115,10 @@ def matmul_n_bits(node: OnnxNode) -> None:
         raise unsupported("it has g_idx; quantize the model without reordering")
     unpack = UnpackWeights(node["K"], node["N"], node["bits"], node["block_size"])
     weights = node.add(unpack, *node.inputs[1:4])
-    with_bias(node, node.add(MatMul(), node.inputs[0], weights), node.input(5))
+    _with_bias(node, node.add(MatMul(), node.inputs[0], weights), node.input(5))
 
 
-def with_bias(node: OnnxNode, product: str, bias: str) -> None:
+def _with_bias(node: OnnxNode, product: str, bias: str) -> None:
     node.becomes(Add(), *filter(None, (product, bias)))
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 from onnx import TensorProto
 
-from gemmserve.engine.graph.graph import Source, fresh_name
+from gemmserve.engine.graph.graph import Source
 from gemmserve.engine.graph.operation import Refused
 from gemmserve.engine.graph.operations.elementwise.activations import Activate
 from gemmserve.engine.graph.operations.elementwise.arithmetic import Add, Multiply
@@ -73,8 +71,7 @@ def attention(node: OnnxNode) -> None:
 def packed_attention(node: OnnxNode) -> None:
     x, lengths = node.inputs[0], np.array(node["qkv_hidden_sizes"], np.int64)
     packed = _sum(node, node.add(MatMul(), x, node.inputs[1]), node.input(2))
-    parts = fresh_name(), fresh_name(), fresh_name()
-    replace(node, outputs=parts).becomes(Split(-1, 3), packed, lengths if lengths.size else None)
+    parts = node.add_several(3, Split(-1, 3), packed, lengths if lengths.size else None)
     mask = node.input(3) and node.add(PaddingMask(node["mask_filter_value"]), x, node.input(3))
     heads = node["num_heads"]
     node.becomes(HeadAttention(1, heads, heads, node["scale"] or None), *parts, mask)
@@ -84,10 +81,12 @@ def packed_attention(node: OnnxNode) -> None:
 @OPERATORS.declare("com.microsoft.SkipLayerNormalization", inputs=(3, 5), outputs=4, epsilon=1e-12)
 def skip_layer_normalization(node: OnnxNode) -> None:
     total = _sum(node, _sum(node, node.inputs[0], node.input(4)), node.inputs[1])
-    _output(node, 0).becomes(AxesNorm(-1, node["epsilon"]), total, node.inputs[2], node.input(3))
+    node.with_outputs(0).becomes(
+        AxesNorm(-1, node["epsilon"]), total, node.inputs[2], node.input(3)
+    )
     for index in (1, 2):
-        _output(node, index).becomes(Refused(unsupported("its statistics are not supported")))
-    _output(node, 3).becomes(Identity(), total)
+        node.with_outputs(index).becomes(Refused(unsupported("its statistics are not supported")))
+    node.with_outputs(3).becomes(Identity(), total)
 
 
 @OPERATORS.declare(
@@ -109,12 +108,12 @@ def embed_layer_normalization(node: OnnxNode) -> None:
     )
     total = _sum(node, node.add(Pick(), words, ids), placed)
     total = _sum(node, total, types and node.add(Pick(), kinds, types))
-    _output(node, 0).becomes(AxesNorm(-1, node["epsilon"]), total, gain, bias)
+    node.with_outputs(0).becomes(AxesNorm(-1, node["epsilon"]), total, gain, bias)
     if mask:
-        _output(node, 1).becomes(Reduce("sum", keep_axes=False), mask, np.ones(1, np.int64))
+        node.with_outputs(1).becomes(Reduce("sum", keep_axes=False), mask, np.ones(1, np.int64))
     else:
-        _output(node, 1).becomes(Refused(unsupported("its lengths need a mask")))
-    _output(node, 2).becomes(Identity(), total)
+        node.with_outputs(1).becomes(Refused(unsupported("its lengths need a mask")))
+    node.with_outputs(2).becomes(Identity(), total)
 
 
 @OPERATORS.declare("com.microsoft.Gelu", "com.microsoft.BiasGelu", inputs=(1, 2))
@@ -135,8 +134,3 @@ def quick_gelu(node: OnnxNode) -> None:
 
 def _sum(node: OnnxNode, x: str, optional: str) -> str:
     return node.add(Add(), x, optional) if optional else x
-
-
-def _output(node: OnnxNode, index: int) -> OnnxNode:
-    """The node with only this of its outputs, which it may lack."""
-    return replace(node, outputs=node.outputs[index : index + 1])

@@ -2,10 +2,16 @@
 
 from gemmserve.engine.importers.manual import Section
 from gemmserve.engine.importers.tflite.nodes import ANY, Declarations
-from gemmserve.engine.importers.tflite.operators import elementwise, layers, lstm, movement
+from gemmserve.engine.importers.tflite.operators import (
+    elementwise,
+    layers,
+    lstm,
+    movement,
+    products,
+)
 
 _KINDS = {
-    "Layers": layers.OPERATORS | lstm.OPERATORS,
+    "Layers": products.OPERATORS | layers.OPERATORS | lstm.OPERATORS,
     "Elementwise": elementwise.OPERATORS,
     "Movement": movement.OPERATORS,
 }

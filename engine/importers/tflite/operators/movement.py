@@ -8,14 +8,10 @@ import numpy as np
 
 from gemmserve.engine.graph.operations.conversions.casts import Convert
 from gemmserve.engine.graph.operations.fixed_point.tables import FixedFunction
+from gemmserve.engine.graph.operations.movement.blocks import DepthToSpace, SpaceToDepth
 from gemmserve.engine.graph.operations.movement.gathers import PickSlices
-from gemmserve.engine.graph.operations.movement.rearranging import (
-    Concat,
-    DepthToSpace,
-    Pad,
-    SpaceToDepth,
-    Transpose,
-)
+from gemmserve.engine.graph.operations.movement.padding import Pad
+from gemmserve.engine.graph.operations.movement.rearranging import Concat, Transpose
 from gemmserve.engine.graph.operations.movement.shapes import (
     Expand,
     Identity,
