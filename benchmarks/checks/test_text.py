@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from benchmarks.harness.race import Best
 from benchmarks.peers.text import PEERS
 from benchmarks.text import speed
 from benchmarks.text.fidelity import is_faithful
@@ -84,6 +85,6 @@ def test_only_a_faithful_peer_sets_the_first_ratio():
     rough = Fidelity(mean_cosine=0.99, worst_cosine=0.9)
     found = {speed.US: None, "close": None, "rough": rough}
     contenders = {name: speed.Contender(None, one, False) for name, one in found.items()}
-    best = {speed.US: (2.0, 1), "close": (6.0, 1), "rough": (1.0, 1)}
+    best = {speed.US: Best(2, 1), "close": Best(6, 1), "rough": Best(1, 1)}
     record = speed._record(best, contenders, 10)
     assert (record["over_faithful"], record["over_any"]) == (3, 0.5)

@@ -11,7 +11,7 @@ _TURN_SECONDS_WITH_THREADS = 0.02  # since cores that have slept take millisecon
 _SECONDS_A_ROUND = 0.006  # for each contender
 _LEAST_CALLS = 3
 # Long enough for one library's spinning workers to fall asleep before the next one starts.
-_SETTLE_SECONDS = 0.06
+SETTLE_SECONDS = 0.06
 
 
 def time_interleaved(
@@ -43,7 +43,7 @@ def take_turns(
     while (rounds := rounds - 1) >= 0 or time.perf_counter() < stop:
         for name, call in calls.items():
             if threads > 1:
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS)
             medians[name].append(_take_turn(call, turn))
     return medians
 

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.harness import x86
-from benchmarks.text.cases import take_turn
+from benchmarks.harness.race import take_turn
 from benchmarks.text.references import FOLDER
 from gemmserve import Engine
 from gemmserve.engine import importers

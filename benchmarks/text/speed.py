@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import statistics
@@ -16,19 +15,17 @@ import numpy as np
 from typer import Option
 
 from benchmarks.harness import saved
+from benchmarks.harness.race import US, Best, race, ratios, take_turn, verdict
 from benchmarks.peers import caps
 from benchmarks.peers.libraries import installed_libraries
 from benchmarks.peers.text import PEERS, Embed
 from benchmarks.peers.text.encoder import Encoder
 from benchmarks.text import corpus, fidelity, ours, seeded
-from benchmarks.text.cases import CASES, count_tokens, take_turn, texts_of
+from benchmarks.text.cases import CASES, count_tokens, texts_of
 from benchmarks.text.references import FOLDER, MINILM, MPNET, Model, matching
 from gemmserve import Engine
 from gemmserve.engine.text.card import Fidelity
 from gemmserve.kernels.cpu import available_isas, processor_name
-
-US = "gemmserve"
-_HOPELESS = 1.5  # times the best of its own kind. Such a form is not timed again
 
 
 @dataclass(frozen=True)
@@ -90,53 +87,37 @@ def _race(
     batches: list[int],
     rounds: int,
     threads: int,
-) -> dict[str, tuple[float, int]]:
-    """Each one's best seconds, and its batch size. All take turns until they are hopeless."""
-    sizes = sorted({min(size, len(texts)) for size in batches})
-    entries = [(US, len(texts)), *((name, n) for name in contenders if name != US for n in sizes)]
-    best = dict.fromkeys(contenders, (math.inf, 0))
-    for _ in range(rounds):
-        seconds = {}
-        for name, size in entries:
-            seconds[name, size] = take_turn(partial(contenders[name].embed, texts, size), threads)
-            best[name] = min(best[name], (seconds[name, size], size))
-        entries = [
-            (name, size)
-            for name, size in entries
-            if name == US
-            or seconds[name, size]
-            < _HOPELESS * _fastest(best, contenders, contenders[name].faithful)
-        ]
-    return best
+) -> dict[str, Best]:
+    def turn(name: str, size: int) -> float:
+        return take_turn(partial(contenders[name].embed, texts, size), threads)
+
+    sizes = dict.fromkeys(contenders, sorted({min(size, len(texts)) for size in batches}))
+    return race(turn, sizes | {US: [len(texts)]}, _faithful(contenders), rounds)
 
 
-def _fastest(
-    best: dict[str, tuple[float, int]], contenders: dict[str, Contender], faithful: bool
-) -> float:
-    peers = (name for name in best if name != US and (contenders[name].faithful or not faithful))
-    return min((best[name][0] for name in peers), default=math.nan)
+def _faithful(contenders: dict[str, Contender]) -> list[str]:
+    return [name for name, one in contenders.items() if one.faithful]
 
 
-def _record(
-    best: dict[str, tuple[float, int]], contenders: dict[str, Contender], tokens: int
-) -> dict[str, Any]:
+def _record(best: dict[str, Best], contenders: dict[str, Contender], tokens: int) -> dict[str, Any]:
     def figures(name: str) -> dict[str, Any]:
         one = contenders[name]
         found = one.fidelity or Fidelity()
         return {
-            "us": best[name][0] / tokens * 1e6,
-            "batch": best[name][1],
+            "us": best[name].seconds / tokens * 1e6,
+            "batch": best[name].batch,
             "mean_loss": found.mean_cosine and 1 - found.mean_cosine,  # for more digits
             "worst_loss": found.worst_cosine and 1 - found.worst_cosine,
             "faithful": one.faithful,
             "changes": one.changes,
         }
 
+    over_faithful, over_any = ratios(best, _faithful(contenders))
     return {
         "tokens": tokens,
-        "over_faithful": _fastest(best, contenders, True) / best[US][0],
-        "over_any": _fastest(best, contenders, False) / best[US][0],
-        "contenders": {name: figures(name) for name in sorted(best, key=best.__getitem__)},
+        "over_faithful": over_faithful,
+        "over_any": over_any,
+        "contenders": {name: figures(name) for name in best},
     }
 
 
@@ -157,11 +138,8 @@ def _lines(record: dict[str, Any]) -> Iterator[str]:
 
 
 def _ratios(records: list[dict[str, Any]]) -> str:
-    faithful, every = (
-        statistics.geometric_mean(record[key] for record in records)
-        for key in ("over_faithful", "over_any")
-    )
-    return f"{faithful:.2f}× the fastest faithful peer, {every:.2f}× the fastest of any fidelity"
+    keys = "over_faithful", "over_any"
+    return verdict(*(statistics.geometric_mean(one[key] for one in records) for key in keys))
 
 
 def _set_up(isa: str, threads: int, pattern: str) -> tuple[dict[str, str], dict[str, Any]]:
@@ -221,7 +199,7 @@ def speed(
                 if profile:
                     shares = ours.profile(engine, name, partial(engine.embed, name, texts))
                     share = sum(one for kind, one in shares.items() if kind.startswith("Gemm"))
-                    seconds = share * best[US][0] / tokens
+                    seconds = share * best[US].seconds / tokens
                     of_peak = ours.share_of_peak(encoder.config, seconds, isa, threads)
                     record |= {"shares": shares, "of_peak": of_peak}
                 print(*_lines(record), sep="\n", flush=True)
