@@ -21,8 +21,8 @@ from gemmserve.service.client.calls import RemoteCall
 DEFAULT_URL = "http://127.0.0.1:8000"
 SMALL = 1 << 16  # bytes of a body that is sent or read in one go
 _SENT_AT_ONCE, _READ_AT_ONCE = 1 << 19, 1 << 18  # httpx copies these, so they should fit the cache
-# httpx's pool looks at every pair of its connections for each request. So a client keeps a stack
-# of transports, each with one connection, for as long as the server will.
+# httpx's pool looks at all its connections for each request, and does not tell if it reused one.
+# So a client keeps a stack of transports, each with one connection, for as long as the server will.
 ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=None)
 
 Progress = Callable[[int], object]  # told the number of bytes that have been sent
@@ -109,7 +109,7 @@ class Answer:
 
 
 def _widen_reads(stream: Any) -> None:
-    """httpx has no setting for its reads of 64 KiB, with which an answer takes thrice as long."""
+    """httpx has no setting for its reads of 64 KiB, with which an answer takes up to 50% longer."""
     stream.read = lambda _, timeout=None: type(stream).read(stream, _READ_AT_ONCE, timeout)
 
 
