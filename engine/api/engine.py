@@ -42,7 +42,7 @@ from gemmserve.engine.text.requests import (
     check_top_k,
     in_requests,
 )
-from gemmserve.engine.text.tokens import Side
+from gemmserve.engine.text.shortening import Side
 
 
 class _Settings(TypedDict, total=False):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gemmserve.engine.compile.plan import Plan
-from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.runtime.text_job import TextJob
 from gemmserve.engine.runtime.text_plans import TextPlans
 from gemmserve.engine.settings import EngineSettings
@@ -31,8 +31,9 @@ from gemmserve.engine.text.requests import (
     best_first,
     characters,
 )
+from gemmserve.engine.text.shortening import Side
 from gemmserve.engine.text.stored import tokenizer_of
-from gemmserve.engine.text.tokens import Side, Tokens, check_texts
+from gemmserve.engine.text.tokens import Tokens, check_texts
 from gemmserve.engine.text.vectors import cosines, normalized
 from gemmserve.kernels.buffers import Array
 
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-_MOST_CHARACTERS_TO_EXPLAIN = 1 << 18  # each token's description takes a few hundred bytes
+_MOST_CHARACTERS_TO_TOKENIZE = 1 << 18  # each token's description takes a few hundred bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,10 +198,10 @@ class TextModel:
         """Each text with its prompt, and all of its tokens. This needs no job."""
         tokenizer = tokenizer_of(self.record)
         prompt = tokenizer.prompt(prompt_name)
-        _check_size(_strings(texts, field), prompt, field, _MOST_CHARACTERS_TO_EXPLAIN)
+        _check_size(_strings(texts, field), prompt, field, _MOST_CHARACTERS_TO_TOKENIZE)
         check_texts(texts, field)
         prompted = [prompt + text for text in texts]
-        return [(text, tokenizer.explain(text, add_special_tokens)) for text in prompted]
+        return [(text, tokenizer.tokenize(text, add_special_tokens)) for text in prompted]
 
     def width(self, dimensions: int | None) -> int:
         """Of the embeddings for a request with these `dimensions`."""
@@ -245,7 +246,8 @@ class TextModel:
     def _work(
         self, tokens: Tokens, options: TextOptions, convert: Callable[[list[Array]], Result]
     ) -> TextWork[Result]:
-        device = (options.device or "auto").strip().lower()
+        # It becomes a key of the plans before the manager checks it, so it must be small.
+        device = shorten((options.device or "auto").strip().lower())
         return TextWork(TextJob(self.plans, tokens, device), convert)
 
 

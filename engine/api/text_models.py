@@ -43,6 +43,7 @@ class TextModels:
     def find(self, reference: str | None, task: Task | None) -> TextModel:
         if not isinstance(reference, str | None):
             raise invalid("model", "must be a string")
+        reference = reference and reference.strip()  # spaces could make a key of any size
         if model := self.known(reference, task):
             return model
         found, until = self._found, math.inf
@@ -86,10 +87,10 @@ class TextModels:
         self._found = {}
 
     def _named(self, reference: str | None) -> TextModel | None:
-        if reference is None or not _IS_NAME(reference.strip().partition("@")[0]):
+        if reference is None or not _IS_NAME(reference.partition("@")[0]):
             return None
         try:
-            record, _ = self._catalog.resolve(check_reference(reference.strip(), "model"), "model")
+            record, _ = self._catalog.resolve(check_reference(reference, "model"), "model")
         except GemmserveError as error:
             if error.code != "not_found":
                 raise
@@ -133,7 +134,7 @@ def _is_from(model: TextModel, reference: str) -> bool:
     """The hub's ids may be typed in any letter case."""
     source, revision = model.card.source, model.card.revision
     ids = (source.lower(), f"{source}@{revision}".lower()) if source else ()
-    return reference.strip().lower() in ids
+    return reference.lower() in ids
 
 
 def _names(models: list[TextModel]) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -14,16 +15,17 @@ import tokenizers
 from gemmserve.engine.errors import GemmserveError, invalid, shorten, suggest
 from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.text.card import TextCard
+from gemmserve.engine.text.shortening import Side, can_shorten, shortened
 from gemmserve.kernels.buffers import INT32, Array
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
 
 Text = str | tuple[str, str]
-Side = Literal["right", "left"]  # the end of a text that is cut off
 
 MOST_CHARACTERS = 1_000_000  # of one text
 _CHARACTERS_AT_ONCE = 1 << 18  # the library holds some 100 bytes for each token until we are done
+_CHARACTERS_PER_TOKEN = 8  # more than most texts have, so that the first cut leaves enough
 
 
 class Tokens(NamedTuple):
@@ -100,7 +102,8 @@ class Tokenizer:
         truncate = self._card.truncate if truncate is None else truncate
         card, lengths = self._card, []
         ids, positions, types = array("i"), array("i"), array("i")  # quicker to grow than NumPy's
-        for index, encoding in enumerate(self._encodings(texts, prompt), first_index):
+        encodings = self._encodings(texts, prompt, side if truncate else None)
+        for index, encoding in enumerate(encodings, first_index):
             own_ids, own_types = encoding.ids, encoding.type_ids
             if len(own_ids) > card.max_tokens:
                 if not truncate:
@@ -120,25 +123,51 @@ class Tokenizer:
         by_token = (np.frombuffer(one, INT32) for one in (ids, positions, types))
         return Tokens(*by_token, *(np.array(one, INT32) for one in (lengths, skipped)))
 
-    def explain(self, text: str, special: bool = True) -> Encoding:
+    def tokenize(self, text: str, special: bool = True) -> Encoding:
         """Each token with its text and its offsets, however many there are."""
         with _library_faults():
             return self._library.encode(text, add_special_tokens=special)
 
-    def _encodings(self, texts: Sequence[Text], prompt: str) -> Iterator[Encoding]:
-        group: list[Text] = []
-        size = 0
-        for text in texts:
-            group.append(prompt + text if isinstance(text, str) else (prompt + text[0], text[1]))
-            size += len(prompt) + sum(map(len, _parts(text)))
-            if size > _CHARACTERS_AT_ONCE:
-                yield from self._encode_group(group)
-                group, size = [], 0
-        yield from self._encode_group(group)
+    def _encodings(
+        self, texts: Sequence[Text], prompt: str, cut: Side | None
+    ) -> Iterator[Encoding]:
+        """With `cut`, they may lack tokens on that side, but none that `_kept` would keep."""
+        for group in _groups(texts, prompt):
+            if cut:
+                size = _CHARACTERS_PER_TOKEN * self._card.max_tokens
+                yield from self._encode_shortened(group, cut, size)
+            else:
+                yield from self._encode_whole(group)
 
-    def _encode_group(self, texts: list[Text]) -> list[Encoding]:
+    def _encode_whole(self, texts: list[Text]) -> list[Encoding]:
         with _library_faults():
             return list(self._library.encode_batch_fast(texts))
+
+    def _encode_shortened(self, texts: list[Text], side: Side, size: int) -> list[Encoding]:
+        """Tries a piece of each long text, and a larger one where that has too few tokens."""
+        pieces = [_shortened(text, side, size) for text in texts]
+        if pieces == texts or not self._can_shorten:
+            return self._encode_whole(texts)
+        encodings = self._encode_whole(pieces)
+        again = [
+            index
+            for index, encoding in enumerate(encodings)
+            if pieces[index] != texts[index] and not self._has_enough(encoding)
+        ]
+        larger = self._encode_shortened([texts[index] for index in again], side, 4 * size)
+        for index, encoding in zip(again, larger, strict=True):
+            encodings[index] = encoding
+        return encodings
+
+    @cached_property
+    def _can_shorten(self) -> bool:
+        with _library_faults():
+            return can_shorten(self._library)
+
+    def _has_enough(self, encoding: Encoding) -> bool:
+        """Whether the piece is past the limit by itself, and in a pair is the longer text."""
+        count = encoding.sequence_ids.count(encoding.n_sequences - 1)
+        return bool(count > max(self._card.max_tokens, len(encoding) - count))
 
     def _kept(self, encoding: Encoding, side: Side) -> list[int]:
         """Special tokens stay. Of a pair, the longer text is cut first."""
@@ -161,7 +190,7 @@ class Tokenizer:
 
     def _prompt_length(self, prompt: str) -> int:
         """With the special tokens before it, but not the one that would end it."""
-        special = self.explain(prompt).special_tokens_mask if prompt else []
+        special = self.tokenize(prompt).special_tokens_mask if prompt else []
         return len(special) - sum(special[-1:])
 
     def _too_long(self, field: str, encoding: Encoding) -> GemmserveError:
@@ -205,6 +234,26 @@ def _library_faults() -> Iterator[None]:
     except BaseException as error:
         message = f"the model's tokenizer.json does not work: {shorten(str(error))}"
         raise GemmserveError(message, "unreadable", "model") from None
+
+
+def _groups(texts: Sequence[Text], prompt: str) -> Iterator[list[Text]]:
+    """The texts with their prompt, as many at a time as the library should get."""
+    group: list[Text] = []
+    size = 0
+    for text in texts:
+        group.append(prompt + text if isinstance(text, str) else (prompt + text[0], text[1]))
+        size += len(prompt) + sum(map(len, _parts(text)))
+        if size > _CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _shortened(text: Text, side: Side, size: int) -> Text:
+    """The first of a pair stays whole, since its length decides how much the second may keep."""
+    if isinstance(text, str):
+        return shortened(text, side, size)
+    return text[0], shortened(text[1], side, size)
 
 
 def _parts(text: Text) -> tuple[str, ...]:

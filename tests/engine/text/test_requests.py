@@ -193,6 +193,13 @@ def test_a_request_has_a_limit_of_tokens(own, monkeypatch):
     assert (error.code, error.field) == ("too_large", "texts") and "41 tokens" in str(error)
 
 
+def test_nothing_large_of_a_request_is_kept(own):
+    assert refusal(own.embed, " " * 10_000 + "embedder", "a", device="x" * 10_000).field == "device"
+    texts = own._core.texts
+    keys = [*texts._found, *texts.find("embedder", "embed").plans._sized]
+    assert max(len(str(key)) for key in keys) < 200
+
+
 def test_a_hub_id_is_not_taken_for_a_member_of_a_group(own):
     error = refusal(own.models.describe, "acme/tiny")
     assert error.field == "name" and "hub id" in str(error)

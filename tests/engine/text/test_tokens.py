@@ -1,7 +1,10 @@
+import random
 from itertools import product
 
 import numpy as np
 import pytest
+import tokenizers
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
 from gemmserve import GemmserveError
 from gemmserve.engine.text.card import TextCard
@@ -31,6 +34,73 @@ def test_texts_and_pairs_are_cut_as_the_library_cuts_them(limit, side):
     found = tokenizer(limit).encode(texts, truncate=True, side=side).split(1)
     for text, ours, theirs in zip(texts, found, library.encode_batch(texts), strict=True):
         assert (ours.tokens.tolist(), ours.types.tolist()) == (theirs.ids, theirs.type_ids), text
+
+
+PIECES = [
+    *WORDS,
+    *WORDS,
+    "",
+    "",
+    "\n",
+    "\t",
+    ".",
+    "'s",
+    "é",
+    "e\u0301",
+    "\u0301",
+    "中",
+    "[MASK]",
+    "z" * 30,
+]
+
+
+def long_text(rng):
+    pieces = rng.choices(PIECES, k=rng.choice([3, 30, 60, 200]))
+    return "".join(piece + " " * rng.choice([0, 1, 1, 1, 3]) for piece in pieces)
+
+
+def trained(pre_tokenizer, normalizer=None, added=()):
+    """Its tokens span whatever its pre-tokenizer does not split."""
+    library = tokenizers.Tokenizer(models.BPE())
+    library.pre_tokenizer, library.normalizer = pre_tokenizer, normalizer
+    texts = [long_text(random.Random(seed)) for seed in range(6)]
+    library.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=150, show_progress=False))
+    library.add_tokens([AddedToken("[MASK]", lstrip=True), "  ", *added])
+    library.post_processor = make_tokenizer().post_processor
+    return library
+
+
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
+SENTENCEPIECE = pre_tokenizers.Sequence(
+    [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+)
+LIBRARIES = {
+    "bert": (True, make_tokenizer),
+    "roberta": (True, lambda: trained(BYTES)),
+    "modernbert": (True, lambda: trained(pre_tokenizers.ByteLevel(), normalizers.NFC())),
+    "xlm-r": (True, lambda: trained(SENTENCEPIECE)),
+    "no splitting": (False, lambda: trained(None)),
+    "no pattern": (False, lambda: trained(pre_tokenizers.ByteLevel(use_regex=False))),
+    "joined words": (False, lambda: trained(BYTES, normalizers.Replace("t ", ""))),
+    "a token of two words": (False, lambda: trained(BYTES, added=["the cat"])),
+    "a token and its space": (False, lambda: trained(BYTES, added=[AddedToken("a", rstrip=True)])),
+}
+
+
+@pytest.mark.parametrize("kind", LIBRARIES)
+def test_a_long_text_is_tokenized_only_in_part_where_that_changes_no_token(kind):
+    (shortens, make), rng = LIBRARIES[kind], random.Random(0)
+    card = TextCard(task="embed", dimensions=1, max_tokens=9)
+    ours, whole = (Tokenizer(definition, card) for definition in [make().to_str().encode()] * 2)
+    whole._can_shorten = False
+    sparse = "a" + " " * 150 + "cat" + " a" * 99 + " " * 150 + "dog"  # its ends have few tokens
+    texts = [sparse, *(long_text(rng) for _ in range(11))]
+    texts += list(zip(texts, reversed(texts), strict=True))
+    for side in "right", "left":
+        found, expected = (one.encode(texts, truncate=True, side=side) for one in (ours, whole))
+        assert all(map(np.array_equal, found, expected))
+        pieces, wholes = ([*map(len, one._encodings(texts, "", side))] for one in (ours, whole))
+        assert sum(pieces[:12]) < sum(wholes[:12]) / 2 if shortens else pieces == wholes
 
 
 def test_the_padding_and_truncation_of_the_file_are_off():
