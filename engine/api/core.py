@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from gemmserve.engine.api.image_models import ImageModels, has_images
 from gemmserve.engine.api.models import Models
-from gemmserve.engine.api.samples import sample_forms
 from gemmserve.engine.api.text_models import TextModels
 from gemmserve.engine.api.warming import ModelWarmer
 from gemmserve.engine.api.weights import Weights
 from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.operator import Operator
-from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.ops.parts.output import StagedOperator
 from gemmserve.engine.ops.parts.rescale import with_multipliers
 from gemmserve.engine.runtime.cpu import CpuDevice
@@ -96,44 +93,10 @@ class Core:
                 return f"no {kind} device is up. {devices[0].problem if devices else self.no_gpu}"
         return None
 
-    def preload(self, name: str) -> list[Record]:
-        """Loads and prepares whatever has this name: weights, a model, or both."""
-        records = []
-        for kind, catalog in self.catalogs.items():
-            try:
-                record, _ = catalog.resolve(name, "preload")
-            except GemmserveError as error:
-                if error.code == "not_found":
-                    continue
-                raise
-            if text_model := kind == "models" and self.texts.of(record):
-                for plan in text_model.load():
-                    self.manager.prepare_everywhere(plan)
-            elif kind == "models":
-                self.models.describe(name)
-                for plan in self.images.usual_plans(record):
-                    self.manager.prepare(plan)
-            else:
-                self._preload_weights(record)
-            records.append(record)
-        if not records:
-            raise GemmserveError("no weights and no model have this name", "not_found")
-        return records
-
     def close(self, timeout: float | None = None) -> None:
         """Accepted jobs have `timeout` seconds to finish, and are then stopped."""
         self.store.close()
         self.manager.close(timeout)
-
-    def _preload_weights(self, record: Record) -> None:
-        for member in record.members.values():
-            member.load()  # which verifies it
-        for form, nbytes in sample_forms(record):
-            # A guess may be wrong, so it neither fails the name nor evicts what is in use.
-            pools = [device.pool for device in self.manager.devices]
-            if all(pool.nbytes + nbytes <= pool.budget for pool in pools):
-                with suppress(GemmserveError):
-                    self.manager.prepare(self.plans.get(form))
 
     def _retire(self, record: Record) -> None:
         self.plans.pool.retire(record)

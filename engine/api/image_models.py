@@ -121,7 +121,7 @@ class ImageModels:
 
     def infer(self, fields: Mapping[str, Any], count: int) -> Inference:
         """`fields` are those of `Infer`, whose `images` are so many."""
-        check_count(count)
+        check_image_count(count)
         while True:
             record, model = self._find(fields.get("model", ""))
             if found := self._inference(record, model, fields, count):
@@ -140,16 +140,16 @@ class ImageModels:
 
     def described(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """The fields of `Infer` to validate, with a description of pixels for its images."""
-        check_count(count := sum(1 for _ in each_image(fields["images"])))
+        check_image_count(count := sum(1 for _ in each_image(fields["images"])))
         _, model = self._find(fields.get("model", ""))
         return _with_pixels(fields, model, TensorInfo((count, *_shape(model)), UINT8))
 
-    def usual_plans(self, record: Record) -> list[Plan]:
+    def usual_plans(self, reference: str) -> list[Plan]:
         """Those to prepare ahead: of one image, for each task that the model has."""
         plans = []
-        for output in (SCORES, EMBEDDING) if image_card_of(record) else ():
+        for output in SCORES, EMBEDDING:
             with suppress(GemmserveError):
-                plans.append(self._smallest(record.name, output, "auto")[1].plan)
+                plans.append(self._smallest(reference, output, "auto")[1].plan)
         return plans
 
     def _smallest(
@@ -202,7 +202,7 @@ def has_images(operator: type[Operator], fields: Mapping[str, Any]) -> bool:
     return operator is Infer and "images" in lower_keys(fields)
 
 
-def check_count(count: int) -> None:
+def check_image_count(count: int) -> None:
     if not count:
         raise invalid("images", "is missing; send at least one image", "missing_field")
     if count > MOST_IMAGES:

@@ -7,10 +7,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Unpack
 
-from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.api.model_info import ModelInfo, StepInfo
+from gemmserve.engine.api.samples import model_sample
 from gemmserve.engine.api.text_models import TextModels
-from gemmserve.engine.compile.form import Purpose, split
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import DYNAMIC, held
@@ -142,9 +141,8 @@ class Models:
     def _sample_plan(self, record: Record, name: str) -> Plan | None:
         if text_model := self._texts.of(record):
             return text_model.plans.get(text_model.plans.capacities[0], 1)
-        if (sample := open_model(record, self._settings).interface.sample) is None:
-            return None
-        return self._plans.get(split(Infer, {"model": name, "inputs": sample}, Purpose.VALIDATE)[0])
+        form = model_sample(record, name, self._settings)
+        return self._plans.get(form) if form else None
 
     def _with_steps(self, info: ModelInfo, plan: Plan) -> ModelInfo:
         device, compiled = self._manager.prepare(plan)

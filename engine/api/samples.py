@@ -1,33 +1,56 @@
-"""The requests that stored weights are most likely meant for, so that they can be packed ahead."""
+"""The requests that weights and models are likely to get, so that they can be prepared ahead."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from gemmserve.engine.api.operators import RUNNABLE
 from gemmserve.engine.compile.form import Form, Purpose, split
-from gemmserve.engine.ops import OPERATORS
+from gemmserve.engine.importers.formats import open_model
+from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8, Shape
+from gemmserve.kernels.cpu import default_float_mode
 
 _LSTM_MEMBER = "input_to_forget_weights"
 
 
-def sample_forms(record: Record) -> list[tuple[Form, int]]:
-    """Each with the bytes of weights that it names. They are guesses, so some may be invalid."""
+class Sample(NamedTuple):
+    form: Form
+    nbytes: int  # of the weights that it names
+    is_likely: bool = True
+
+
+def model_sample(record: Record, reference: str, limits: EngineSettings) -> Form | None:
+    """An `infer` of one sample. None if the model's inputs do not tell its shapes."""
+    with default_float_mode():
+        inputs = open_model(record, limits).interface.sample
+    return None if inputs is None else _form("infer", model=reference, inputs=inputs)
+
+
+def weights_samples(record: Record) -> list[Sample]:
+    """The likely ones first. They are guesses, so some may be invalid."""
     if lstm := record.members.get(_LSTM_MEMBER):
         step = TensorInfo((1, *lstm.info.shape[1:]), INT8, scale=2**-7)
-        return [(_form("qlstm", input=step, weights=record.name), record.nbytes)]
-    forms = []
+        return [Sample(_form("qlstm", input=step, weights=record.name), record.nbytes)]
+    samples: list[Sample] = []
     for key, member in record.members.items():
         info, name = member.info, f"{record.name}/{key}" if record.is_group else record.name
         if len(info.shape) == 2:
-            transposed = info.axis == 0  # scales lie along the output channel
-            row = _input_for(info, (1, info.shape[transposed]))
-            forms.append((_form("gemm", a=row, b=name, transpose_b=transposed), info.nbytes))
+            samples += _products(info, name)
         elif len(info.shape) == 4:
-            forms.append((_convolution(info, name), info.nbytes))
-    return forms
+            samples.append(Sample(_convolution(info, name), info.nbytes))
+    return sorted(samples, key=lambda sample: not sample.is_likely)
+
+
+def _products(weights: TensorInfo, name: str) -> Iterator[Sample]:
+    """Scales lie along the output channel. Without a list of them, either axis may be that."""
+    for transposed in (False, True) if weights.axis is None else (weights.axis == 0,):
+        row = _input_for(weights, (1, weights.shape[transposed]))
+        form = _form("gemm", a=row, b=name, transpose_b=transposed)
+        yield Sample(form, weights.nbytes, is_likely=transposed == (weights.axis == 0))
 
 
 def _convolution(weights: TensorInfo, name: str) -> Form:
@@ -44,4 +67,4 @@ def _input_for(weights: TensorInfo, shape: Shape) -> TensorInfo:
 
 
 def _form(operator: str, **fields: Any) -> Form:
-    return split(OPERATORS[operator], fields, Purpose.VALIDATE)[0]
+    return split(RUNNABLE[operator], fields, Purpose.VALIDATE)[0]

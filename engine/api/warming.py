@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gemmserve.engine.api.infer import Infer
+from gemmserve.engine.api.samples import model_sample
 from gemmserve.engine.api.text_models import TextModels
-from gemmserve.engine.compile.form import Form, Purpose, split
+from gemmserve.engine.compile.form import Form
 from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
-from gemmserve.kernels.cpu import default_float_mode
 
 _MOST_PROGRAMS = 8
 
@@ -42,23 +40,18 @@ class ModelWarmer:
         text_model = self._texts.of(new)
         for plan in text_model.load() if text_model else self._plans_like(old, new):
             for device in devices:
-                if plan.device in ("auto", device.kind, device.id) and not (
-                    device.forecast(plan).refusal
-                ):
+                if device.answers_to(plan.device) and device.forecast(plan).refusal is None:
                     device.configure(plan)
 
     def _plans_like(self, old: Record, new: Record) -> Iterator[Plan]:
         """Or the plan for one sample, if the new one takes other inputs."""
-        with default_float_mode():
-            sample = open_model(new, self._settings).interface.sample
-        found = False
+        sample, found = model_sample(new, new.name, self._settings), False
         for form in self._latest_forms(old):
             with suppress(GemmserveError):
                 yield self._plans.ahead(form, new)
                 found = True
-        if sample is not None and not found:
-            form, _ = split(Infer, {"model": new.name, "inputs": sample}, Purpose.VALIDATE)
-            yield self._plans.ahead(form, new)
+        if sample and not found:
+            yield self._plans.ahead(sample, new)
 
     def _latest_forms(self, record: Record) -> list[Form]:
         """One for each program that unpinned requests have used, the fewest rows first."""

@@ -76,6 +76,10 @@ class Device(ABC):
     def state(self) -> str:
         return "up" if self.up else "starting" if self.is_starting else "down"
 
+    def answers_to(self, wanted: str) -> bool:
+        """Whether a request with this `device` may run here."""
+        return wanted in ("auto", self.kind, self.id)
+
     def is_wanted(self) -> bool:
         """A slow `open` gives up once the engine closes or the interpreter exits."""
         return not self.is_closing and threading.main_thread().is_alive()

@@ -82,14 +82,6 @@ class DeviceManager:
         except Exception as error:
             raise self.explain(device, plan, error) from None
 
-    def prepare_everywhere(self, plan: Plan) -> None:
-        """The same, and then on each other device that is up and has the room."""
-        self.prepare(plan)
-        for device in self.devices:
-            if device.up and device.forecast(plan).refusal is None:
-                with suppress(MemoryError, DeviceFaultError):  # a job would go elsewhere
-                    device.configure(plan)
-
     def run(self, job: Job) -> None:
         """Blocks until the job is done. It runs on this thread, unless it has to wait."""
         finished = threading.Lock()

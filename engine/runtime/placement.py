@@ -18,7 +18,7 @@ _SECOND_LOOK = 128  # runs after which the runner-up of a close call is tried ag
 
 def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list[DeviceQueue]:
     """The devices that a request's `device` field allows, up or not."""
-    named = [q for q in queues if wanted in ("auto", q.device.kind, q.device.id)]
+    named = [queue for queue in queues if queue.device.answers_to(wanted)]
     if named:
         return named
     if wanted == "opencl":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from gemmserve.engine.api.image_models import ImageWork, check_count
+from gemmserve.engine.api.image_models import ImageWork, check_image_count
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.service.pipeline.call import Call
 from gemmserve.service.pipeline.image_decoder import COPIES, measure
@@ -28,7 +28,7 @@ async def run_images(
     answer: Callable[[list[Row]], Answer],
 ) -> Answer:
     """`row_size` gives the bytes of an image's answer, from how many numbers the model gives it."""
-    check_count(len(files))
+    check_image_count(len(files))
     start = time.perf_counter()
     work = await call.offload(Work.PLAN, prepare)
     record, plan = work.smallest.record, work.smallest.plan

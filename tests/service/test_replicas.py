@@ -165,7 +165,7 @@ def test_preloading(shared, replica):
         assert "--preload" in http.get("/health/ready").json()["error"]
         other.models.put("m", scaling_model(3))
         wait_until(lambda: http.get("/health/ready").is_success)
-        assert served.client.devices()["devices"][0]["pool"]["functions"] == 2  # w and m
+        assert served.client.devices()["devices"][0]["pool"]["functions"] == 3  # w both ways, and m
         with shared.outage():
             assert (value(served.client, "w"), factor(served.client, "m")) == (2, 3)
         new = other.models.put("m", scaling_model(4))

@@ -8,8 +8,12 @@ import pytest
 
 from examples.random_lstm import Variant, random_lstm
 from gemmserve import Engine, GemmserveError, Tensor
+from gemmserve.engine.api.preload import preload
 from gemmserve.engine.settings import GIB, MIB, EngineSettings
+from gemmserve.kernels.cpu import CpuBackend
 from tests.engine.jobs import job_for
+from tests.image_models import LABELS, PHOTOS, onnx_classifier
+from tests.serving import BorrowedDevice, engine_with
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,10 @@ def lstm_case():
 ROW, BYTES = np.ones((3, 512), np.float32), np.ones((512, 512), np.int8)
 PRELOADED = {
     "floats": lambda: (BYTES.astype(np.float32), lambda engine: engine.gemm(ROW, "w")),
+    "transposed floats": lambda: (
+        np.ones((300, 512), np.float32),
+        lambda engine: engine.gemm(ROW, "w", transpose_b=True),
+    ),
     "a scale for each row": lambda: (
         Tensor(BYTES, np.full(512, 0.5), axis=0),
         lambda engine: engine.gemm(ROW, "w", transpose_b=True),
@@ -97,7 +105,7 @@ def test_preloaded_weights_are_not_packed_again(kind):
     weights, request = PRELOADED[kind]()
     with Engine(devices="cpu") as engine:
         engine.weights.put("w", weights)
-        [record] = engine._core.preload("w")
+        [record] = preload(engine._core, "w")
         packed = counted_bytes(engine)
         request(engine)
         assert counted_bytes(engine) - packed < record.nbytes / 2 < packed
@@ -108,11 +116,32 @@ def test_preloading_evicts_nothing_and_needs_the_name():
         engine.weights.put("used", BYTES)
         engine.weights.put("spare", -BYTES)
         engine.gemm(ROW.astype(np.uint8), "used")
-        assert engine._core.preload("spare")
+        assert preload(engine._core, "spare")
         assert engine._core.manager.devices[0].pool.evictions == 0
         with pytest.raises(GemmserveError) as caught:
-            engine._core.preload("missing")
+            preload(engine._core, "missing")
         assert caught.value.code == "not_found"
+
+
+def test_a_second_guess_takes_at_most_half_of_the_budget():
+    with Engine(devices="cpu", memory_budget="900KiB") as engine:
+        engine.weights.put("w", BYTES)
+        preload(engine._core, "w")
+        assert len(engine._core.manager.devices[0].pool) == 1
+
+
+def test_weights_and_pinned_models_are_preloaded_on_every_device():
+    devices = [BorrowedDevice(CpuBackend(threads=1), id) for id in ("cpu", "opencl:0")]
+    with engine_with(*devices) as engine:
+        engine.weights.put("w", BYTES)
+        old = engine.models.put("m", onnx_classifier(), labels=LABELS, mean=0, std=1)
+        engine.models.put("m", onnx_classifier(), labels=LABELS, mean=0.5, std=1)
+        for name in "w", f"m@{old}":
+            preload(engine._core, name)
+        misses = [device.pool.misses for device in devices]
+        engine.classify(f"m@{old}", images=PHOTOS[0])
+        assert [device.pool.misses for device in devices] == misses
+        assert devices[0].pool.nbytes == devices[1].pool.nbytes > BYTES.nbytes
 
 
 def test_a_callers_flush_to_zero_mode_changes_no_result():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gemmserve import GemmserveError
+from gemmserve.engine.api.preload import preload
 from gemmserve.engine.api.text_model import TextOptions
 from gemmserve.kernels.backend import DeviceFaultError
 from gemmserve.kernels.cpu import CpuBackend
@@ -66,7 +67,7 @@ def tokens_run(device):
 def test_after_preload_no_length_or_count_compiles_anything(budget, programs):
     with engine_with(device := scripted(token_budget=budget)) as engine:
         engine.models.put("m", bundle(CASE))
-        engine._core.preload("m")
+        preload(engine._core, "m")
         assert len(device.script.compiled) == programs
         for length in range(127):
             engine.embed("m", sentences([length] * (1 + length % 7)), device="cpu")
@@ -146,7 +147,7 @@ def test_memory_grows_only_by_the_results(own):
         finally:
             tracemalloc.stop()
 
-    own._core.preload("m")
+    preload(own._core, "m")
     assert peak(MANY * 5) < 1.5 * peak(MANY * 2)  # one part runs while the next is tokenized
 
 

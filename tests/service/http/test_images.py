@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gemmserve import AsyncClient, Engine, GemmserveError
+from gemmserve.engine.api.preload import preload
 from gemmserve.service.pipeline import image_decoder
 from tests.image_models import CASES, LABELS, PHOTOS, encoded, onnx_classifier, photo
 from tests.serving import serving
@@ -250,7 +251,7 @@ def test_the_pixels_of_a_request_are_limited(server, monkeypatch):
 
 def test_a_preloaded_model_is_ready_for_its_first_photo(engine):
     engine.models.put("early", engine.models.get("eye"))
-    engine._core.preload("early")
+    preload(engine._core, "early")
     [device] = engine._core.manager.devices
     before = len(device.pool)
     assert (
