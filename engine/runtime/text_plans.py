@@ -17,6 +17,7 @@ from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.text.lowering import BY_TEXT, BY_TOKEN, input_infos, lower_text, mixes_texts
+from gemmserve.kernels.cpu import default_float_mode
 
 # Devices pick kernels for the capacity, so one must be near every count.
 _CAPACITIES = (64, 256, 1024, 4096)
@@ -54,7 +55,8 @@ class TextPlans:
 
     def __init__(self, record: Record, limits: EngineSettings, longest: int, budget: int) -> None:
         """`longest` is the most tokens of a text, and `budget` the most that a device wants."""
-        open_model(record, limits)  # which keeps the limits that it is first given
+        with default_float_mode():
+            open_model(record, limits)  # which keeps the limits that it is first given
         self._name = record.name
         self._limits = limits.model_copy(update=_UNLIMITED)
         self._most_scratch = limits.max_scratch_size
