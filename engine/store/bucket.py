@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write includes sending it
 PART = 8 << 20  # of a large upload
 LARGEST_COPY = 5 << 30  # that S3 makes by itself
+LARGEST_SWAP = 512 << 20  # a larger file is better sent in parts, which take no condition
 _PARTS_AT_ONCE, _NAMES_AT_ONCE = 4, 16
 _ATTEMPTS = 5  # at a conditional change of a name that others are changing too
 _NO_SUCH_ETAG = '"00000000000000000000000000000000"'
@@ -231,12 +232,7 @@ class BucketStorage:
             if condition:
                 stale = self._write_if(name, pieces, digest, condition)
             else:
-                stale = self._keep_earlier(name, digest)
-                # An iterator is always sent in parts, which takes at least three requests.
-                body = b"".join(pieces) if sum(map(len, pieces)) <= PART else _in_parts(pieces)
-                self._bucket.writer.put(
-                    self._key(name), body, chunk_size=PART, max_concurrency=_PARTS_AT_ONCE
-                )
+                stale = self._overwrite(name, pieces, digest)
         with commit:
             pass
         if self.history:
@@ -266,6 +262,20 @@ class BucketStorage:
 
     def _keep_earlier(self, name: str, digest: str) -> list[str]:
         return self.history.before_replacing(name, digest) if self.history else []
+
+    def _overwrite(self, name: str, pieces: Sequence[Bytes], digest: str) -> list[str]:
+        size = sum(map(len, pieces))
+        if self.history and size <= LARGEST_SWAP:
+            # Replace only what we have kept: another upload may land meanwhile, and be lost.
+            with suppress(GemmserveError, BaseError):  # the upload matters more, so it goes on
+                return self._write_if(name, pieces, digest, Condition(None, None))
+        stale = self._keep_earlier(name, digest)
+        # An iterator is always sent in parts, which takes at least three requests.
+        body = b"".join(pieces) if size <= PART else _in_parts(pieces)
+        self._bucket.writer.put(
+            self._key(name), body, chunk_size=PART, max_concurrency=_PARTS_AT_ONCE
+        )
+        return stale
 
     # A condition names digests, but S3's names an ETag. So we check the digest of the object that
     # is there, and have S3 make the change only if that object is still there.

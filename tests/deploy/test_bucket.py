@@ -20,6 +20,7 @@ from tests.engine.store.test_history import (  # noqa: F401
     start,
     test_copies_are_made_where_neither_links_nor_the_bucket_can,
     test_guarded_writers_at_once_lose_no_version,
+    test_unguarded_writers_at_once_lose_no_version,
 )
 from tests.service.test_replicas import *  # noqa: F403
 from tests.serving import wait_until

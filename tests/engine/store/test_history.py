@@ -172,6 +172,30 @@ def test_guarded_writers_at_once_lose_no_version(start, shared):
     assert len(digests) == 7 and [before[new] for new in digests[:-1]] == digests[1:]
 
 
+def test_unguarded_writers_at_once_lose_no_version(start, shared):
+    engines = [start(shared.location, history=32) for _ in range(3)]
+    put(engines[0], 0)
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(put, engines, range(1, 4)))
+    assert sorted(factors(engines[0])) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("server", ["honours conditions", "ignores them", "refuses them"])
+def test_an_upload_that_lands_during_another_is_kept_where_the_bucket_allows(start, s3, server):
+    ours, theirs, overtaking = start("s3://bucket"), start("s3://bucket"), [2]
+    s3.honours_conditions = server == "honours conditions"
+    put(ours, 1)
+
+    def before(method, key):
+        if method == "PUT" and key.startswith("models/") and overtaking:
+            put(theirs, overtaking.pop())
+        return server == "refuses them" and key.startswith("incoming/") and 400
+
+    s3.before = before
+    put(ours, 3)
+    assert factors(ours) == ([3, 2, 1] if s3.honours_conditions else [3, 1])
+
+
 def test_the_order_survives_a_clock_that_is_behind(start, tmp_path, monkeypatch):
     put(engine := start(tmp_path), 1, 2)
     monkeypatch.setattr(history, "time", SimpleNamespace(time_ns=lambda: 0))
