@@ -14,7 +14,7 @@ from tests.engine.store.test_conditions import (  # noqa: F401
     test_a_large_upload_keeps_its_condition,
     test_conditions_in_a_shared_store,
     test_one_of_many_creates_a_name_and_one_deletes_it,
-    test_processes_that_count_together_lose_no_step,
+    test_replicas_that_count_together_lose_no_step,
 )
 from tests.engine.store.test_history import (  # noqa: F401
     start,

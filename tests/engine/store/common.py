@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve import Engine, GemmserveError, Tensor
+from gemmserve import GemmserveError, Tensor
+from gemmserve.kernels.cpu import CpuBackend
+from tests.serving import BorrowedDevice, engine_with
 
+CPU = CpuBackend(threads=1)
 NEVER, SOON = 3600, 0.05  # seconds between refreshes
 W = Tensor(np.int8([[1, 2], [3, 4]]), [0.5, 0.25], [0, 1], axis=1)
 GROUP = {"layer/1.weight": W, "bias": Tensor(np.int32([5, 6])), "data": Tensor(np.float32(7))}
 
 
-def open_store(store="s3://bucket", refresh=NEVER):
-    return Engine(store=store, store_refresh=refresh, devices="cpu", threads=2)
+def open_store(store="s3://bucket", refresh=NEVER, **settings):
+    return engine_with(BorrowedDevice(CPU), store=store, store_refresh=refresh, **settings)
 
 
 def assert_same(got, expected):

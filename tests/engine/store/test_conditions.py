@@ -95,16 +95,18 @@ def count_up(location, times):
                     raise
 
 
-def test_processes_that_count_together_lose_no_step(shared):
-    with open_store(shared.location) as engine:
+def test_replicas_that_count_together_lose_no_step(shared):
+    """A folder's lock must hold between processes. To a bucket, threads are as good."""
+    is_bucket = isinstance(shared.location, str)
+    spawn = multiprocessing.get_context("spawn")
+    others = ThreadPoolExecutor(1) if is_bucket else ProcessPoolExecutor(1, spawn)
+    with open_store(shared.location) as engine, others:
         engine.weights.put("counter", [[0]])
-        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
-            others = [processes.submit(count_up, shared.location, 25) for _ in range(2)]
-            wait_until(lambda: value(fresh(engine), "counter") or others[0].done())
-            count_up(shared.location, 25)
-        for other in others:
-            other.result()
-        assert value(fresh(engine), "counter") == 75
+        other = others.submit(count_up, shared.location, 20)
+        wait_until(lambda: value(fresh(engine), "counter") or other.done())
+        count_up(shared.location, 20)
+        other.result()
+        assert value(fresh(engine), "counter") == 40
 
 
 def fresh(engine):

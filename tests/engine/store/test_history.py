@@ -13,22 +13,14 @@ import pytest
 
 from gemmserve import GemmserveError
 from gemmserve.engine.store import bucket, folder, history
-from gemmserve.kernels.cpu import CpuBackend
-from tests.engine.store.common import NEVER, code_of
-from tests.serving import BorrowedDevice, engine_with
+from tests.engine.store.common import code_of, open_store
 from tests.sharing import scaling_model
 
 
 @pytest.fixture
 def start():
     with ExitStack() as stack:
-
-        def start(store, **settings):
-            device = BorrowedDevice(CpuBackend(threads=1))
-            engine = engine_with(device, store=store, store_refresh=NEVER, **settings)
-            return stack.enter_context(engine)
-
-        yield start
+        yield lambda store, **settings: stack.enter_context(open_store(store, **settings))
 
 
 @pytest.fixture(params=["memory", "folder", "bucket"])
