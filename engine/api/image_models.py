@@ -35,7 +35,8 @@ from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.runtime.job import Job
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store.catalog import Catalog, check_reference
+from gemmserve.engine.store.catalog import Catalog
+from gemmserve.engine.store.names import check_reference
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import TensorInfo

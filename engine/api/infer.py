@@ -18,7 +18,7 @@ from gemmserve.engine.images.front import ModelWithImages
 from gemmserve.engine.images.requests import Images
 from gemmserve.engine.importers.formats import open_model
 from gemmserve.engine.ops.qlstm.fields import conform
-from gemmserve.engine.store.catalog import check_reference
+from gemmserve.engine.store.names import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, EDGE_TYPES, convert
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.engine.text.stored import card_of

@@ -23,9 +23,10 @@ from gemmserve.engine.quantizer.report import REPORT, parse_report
 from gemmserve.engine.runtime.manager import DeviceManager
 from gemmserve.engine.runtime.plans import PlanCache
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store.catalog import Catalog, check_digest, check_name, check_reference
+from gemmserve.engine.store.catalog import Catalog
 from gemmserve.engine.store.condition import Condition, read_condition
 from gemmserve.engine.store.history import ModelVersion, previous_digest
+from gemmserve.engine.store.names import check_digest, check_name, check_reference
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor

@@ -12,7 +12,7 @@ from gemmserve.engine.compile.plan import Plan
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.runtime.device import Device
-from gemmserve.engine.store.catalog import check_reference
+from gemmserve.engine.store.names import check_reference
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import DeviceFaultError
 

@@ -10,7 +10,8 @@ from gemmserve.engine.api.text_model import TextModel
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.settings import EngineSettings
-from gemmserve.engine.store.catalog import NAME_PATTERN, Catalog, check_reference
+from gemmserve.engine.store.catalog import Catalog
+from gemmserve.engine.store.names import NAME_PATTERN, check_reference
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.text.card import Task
 from gemmserve.engine.text.stored import card_of

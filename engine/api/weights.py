@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.store.catalog import Catalog, check_name
+from gemmserve.engine.store.catalog import Catalog
 from gemmserve.engine.store.condition import Condition, read_condition
+from gemmserve.engine.store.names import check_name
 from gemmserve.engine.store.record import ALONE, Member, select
 from gemmserve.engine.tensors.operands import TENSOR_FIELDS, TensorLike, read_tensor
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, is_whole, tensor_of

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 LONGEST_SIDE = 4096  # of what a model is given
 
-Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+Length = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Channels = Literal["rgb", "bgr", "grey"]
 Layout = Literal["NCHW", "NHWC"]
@@ -21,9 +21,9 @@ class _Frozen(BaseModel):
 class Preprocessing(_Frozen):
     """Its stages, in their order. A size is a height and a width."""
 
-    resize: Side | tuple[Side, Side]  # one number is for the shorter side, and keeps the shape
+    resize: Length | tuple[Length, Length]  # one number is the shorter side, and keeps the shape
     interpolation: Interpolation = "bilinear"
-    crop: tuple[Side, Side]  # from the centre
+    crop: tuple[Length, Length]  # from the centre
     # How a margin of half a pixel rounds: as in transformers, or as in torchvision
     margin: Literal["down", "even"] = "even"
     channels: Channels = "rgb"

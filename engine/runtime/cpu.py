@@ -11,7 +11,7 @@ from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels.cpu import CpuBackend, available_isas, free_recycled, processor_name
 
 _TURN_OVERHEAD = 1e-4  # seconds of Python
-_BATCH_SCRATCH = 24 << 20  # a thread keeps a little more, and else faults it all in on every run
+_BATCH_SCRATCH = 24 << 20  # a thread keeps a little more; beyond that, every run has page faults
 # Few enough tokens that activations stay in the caches. AMX needs more, or waits for its weights.
 _TOKENS_PER_THREAD, _TOKENS_WITH_AMX, _MOST_TOKENS = 256, 512, 4096
 

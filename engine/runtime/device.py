@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import numpy as np
 
 from gemmserve.engine.compile.plan import Plan
-from gemmserve.engine.runtime.calibrate import calibrate, self_test
 from gemmserve.engine.runtime.forecast import Forecast, Rates
+from gemmserve.engine.runtime.measuring import measure_rates, self_test
 from gemmserve.engine.runtime.pool import Pool
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Backend, DeviceFaultError, Executable, WeightCache
@@ -97,7 +97,7 @@ class Device(ABC):
             self.backend, self.problem = backend, None
 
     def measure(self, backend: Backend) -> Rates:
-        return calibrate(backend)
+        return measure_rates(backend)
 
     def fail(self, error: BaseException) -> None:
         self.problem = str(error) or type(error).__name__

@@ -32,7 +32,7 @@ def self_test(backend: Backend) -> None:
                 raise DeviceFaultError(f"it gave a wrong {dtype} product in its self-test")
 
 
-def calibrate(backend: Backend) -> Rates:
+def measure_rates(backend: Backend) -> Rates:
     overhead, _ = _time(backend, _copy(1))
     copy, wall, timing = _until_long_enough(backend, _copy, [1 << 18, 1 << 20, 1 << 22])
     nbytes = 2 * copy.inputs[0].nbytes

@@ -12,8 +12,8 @@ from gemmserve.engine.runtime.forecast import Forecast
 from gemmserve.engine.runtime.queue import DeviceQueue
 
 _CLOSE_CALL = 2.0  # a forecast within this factor of the best may well be the better one
-_CORES_PRICE = 32  # seconds in a GPU's queue that are no worse than one more on the CPU
-_SECOND_LOOK = 128  # runs after which the runner-up of a close call is tried again
+_CORES_PRICE = 32  # seconds of a GPU's queue that are worth waiting, to spare the CPU one second
+_RETRY_EVERY = 128  # runs after which the runner-up of a close call is tried again
 
 
 def eligible(queues: Sequence[DeviceQueue], wanted: str, no_opencl: str) -> list[DeviceQueue]:
@@ -41,25 +41,26 @@ def choose(
     if not able:
         raise _why_none(candidates, plan)
     options: list[tuple[float, DeviceQueue, Forecast]] = []
-    contested = math.inf  # a small job has no time to weigh devices that cannot come close
+    cutoff = math.inf  # a device that is slower even when idle is not weighed, to save time
     for queue, forecast in able:
         seconds = forecast.seconds(plan.fill)
-        if seconds < contested and queue.has_room(seconds):
-            finish = _finish(queue, forecast, plan, uses, handover)
+        if seconds < cutoff and queue.has_room(seconds):
+            finish = _seconds_to_finish(queue, forecast, plan, uses, handover)
             if queue.device.kind == "cpu":
                 finish += _price_of_cores(seconds, able, plan)
             options.append((finish, queue, forecast))
-            contested = min(contested, _CLOSE_CALL * finish)
+            cutoff = min(cutoff, _CLOSE_CALL * finish)
     if len(options) == 1:
         return options[0][1]
-    options = options or [(_finish(*pair, plan, uses, handover), *pair) for pair in able]
-    (soonest, best, its), (later, rival, rivals), *_ = sorted(options, key=itemgetter(0))
+    options = options or [(_seconds_to_finish(*pair, plan, uses, handover), *pair) for pair in able]
+    options.sort(key=itemgetter(0))
+    (soonest, best, best_forecast), (later, second, second_forecast) = options[:2]
     # Measured rates only go so far, so close calls are settled by trying.
-    is_due = not rivals.trusted or uses % _SECOND_LOOK == 0
-    return rival if later < _CLOSE_CALL * soonest and its.trusted and is_due else best
+    is_due = not second_forecast.trusted or uses % _RETRY_EVERY == 0
+    return second if later < _CLOSE_CALL * soonest and best_forecast.trusted and is_due else best
 
 
-def _finish(
+def _seconds_to_finish(
     queue: DeviceQueue, forecast: Forecast, plan: Plan, uses: int, handover: float
 ) -> float:
     device = queue.device

@@ -141,4 +141,5 @@ class PlanCache:
 
 
 def _alone(plan: Plan) -> _Entry:
+    """For a plan with a program of its own, whose bytes it therefore counts."""
     return _Entry(plan, plan.nbytes)

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Prepared, Sized, WeightCache
 
-# An entry's objects weigh more than it counts, and one form in each request would fill any budget.
+# Entries take more memory than they count, so very many tiny ones would overrun the budget.
 MAX_ENTRIES = 16_384
 
 Entry = TypeVar("Entry", bound=Sized)
@@ -179,7 +179,7 @@ class _Lease:
         return result
 
     def has_room(self, key: Hashable, nbytes: int) -> bool:
-        # Speed may take half of the budget, so that what must follow it still fits.
+        # Weights that only buy speed may fill half of the budget, so that needed ones still fit.
         return key in self._pool._shared or self._pool.nbytes + nbytes <= self._pool.budget // 2
 
     def own(self, nbytes: int) -> None:

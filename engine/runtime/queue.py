@@ -177,7 +177,7 @@ class DeviceQueue:
         return sum(job.turn_cost for job in jobs)
 
     def _wake(self) -> None:
-        if self._next_job()[0] is None:  # a thread that wakes in vain takes the interpreter
+        if self._next_job()[0] is None:  # a thread woken in vain would take the interpreter lock
             return
         if self._idle:
             self._idle -= 1

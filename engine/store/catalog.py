@@ -2,57 +2,23 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
-from gemmserve.engine.errors import GemmserveError, invalid, shorten
+from gemmserve.engine.errors import GemmserveError, shorten
 from gemmserve.engine.store.condition import Condition
 from gemmserve.engine.store.history import ModelVersion
 from gemmserve.engine.store.monitor import Monitor
+from gemmserve.engine.store.names import check_name, check_pin
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.store.storage import Storage
 from gemmserve.engine.store.succession import Successions, Warmer
 from gemmserve.engine.tensors.tensor import Tensor
 
-NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-_BAD_PIN = "must end in @sha256: and the 64 digits of a digest, or no @"
 _READS = 3  # of a name that changes during each
-
-
-def check_name(name: object, field: str = "name") -> str:
-    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
-        if isinstance(name, str) and (part := re.fullmatch(f"({NAME_PATTERN})([/@]).+", name)):
-            what = "a member of a group" if part[2] == "/" else "a digest"
-            cure = f"only a whole name, such as {part[1]}, can be used here"
-            raise invalid(field, f"is not a valid name, since it points to {what}; {cure}")
-        raise invalid(
-            field,
-            "is not a valid name: use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter or a digit",
-        )
-    return name
-
-
-def check_reference(reference: object, field: str = "name") -> str:
-    """For records that have no members: a name, and perhaps the digest that it must have."""
-    name, at, pin = reference.partition("@") if isinstance(reference, str) else (reference, "", "")
-    if at and not _DIGEST.fullmatch(pin.lower()):
-        raise invalid(field, _BAD_PIN)
-    if isinstance(name, str) and "/" in name:
-        cure = "use the whole name that it is stored under, not a hub id or a member"
-        raise invalid(field, f"is not a valid name, since it has a /; {cure}")
-    return check_name(name, field) + at + pin
-
-
-def check_digest(digest: object) -> str:
-    if not isinstance(digest, str) or not _DIGEST.fullmatch(digest := digest.strip().lower()):
-        raise invalid("digest", "must be sha256: and the 64 digits of a digest")
-    return digest
 
 
 class Catalog:
@@ -69,7 +35,7 @@ class Catalog:
         self._monitor = monitor
         self._on_retire = on_retire
         self.warmer: Warmer | None = None
-        self._successions = Successions(self._succeed, self.forget)
+        self._successions = Successions(self._warm_successor, self.forget)
         self._open: dict[str, Record] = {}
         # Those that pins have asked for. They are dropped with the open record of their name.
         self._earlier: dict[Record, list[Record]] = {}
@@ -100,8 +66,8 @@ class Catalog:
         path, at, pin = reference.strip().partition("@")
         digest, slash, rest = pin.partition("/")  # the pin may also follow a group's name
         name, member, key = (path + slash + rest).partition("/")
-        if at and not _DIGEST.fullmatch(digest := digest.lower()):
-            raise invalid(field, _BAD_PIN)
+        if at:
+            digest = check_pin(digest, field)
         record = self.get(name, field)
         if at and record.digest != digest:
             record = self._pinned(record, digest, field)
@@ -112,8 +78,10 @@ class Catalog:
     ) -> str:
         """It returns when the new contents are those that this process serves."""
         with self._changing(check_name(name), guarded=condition is not None):
-            digest = self._storage.write(name, tensors, self._switching(name, True), condition)
-        for _ in range(2):  # a successor that was being warmed may be older than what we wrote
+            commit = self._switching(name, has_successor=True)
+            digest = self._storage.write(name, tensors, commit, condition)
+        # Twice: the first may only end the warming of a replacement that came before ours.
+        for _ in range(2):
             if record := self._open.get(name):
                 try:
                     self._forget_changed([record])
@@ -216,7 +184,7 @@ class Catalog:
     def _is_in_use(self, record: Record) -> bool:
         return self.warmer is not None and self.warmer.is_in_use(record)
 
-    def _succeed(self, old: Record) -> None:
+    def _warm_successor(self, old: Record) -> None:
         assert self.warmer
         if old.current and (new := self._read(old.name)):
             try:
@@ -227,7 +195,7 @@ class Catalog:
     def _read(self, name: str) -> Record | None:
         for _ in range(_READS):
             start, record = time.monotonic(), self._storage.read(name)
-            # The monitor does not check it during a long download.
+            # It may be replaced during a long download, while the monitor does not know of it.
             quick = time.monotonic() - start < self._monitor.period
             if record is None or quick or not self._storage.changed([record]):
                 return record

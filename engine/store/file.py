@@ -99,7 +99,7 @@ class File:
 
     def version(self, descriptor: int) -> Hashable:
         """By which its storage tells that what is open has been replaced."""
-        return stamp(os.fstat(descriptor))
+        return file_version(os.fstat(descriptor))
 
     def _open(self) -> int:
         return os.open(self.path, os.O_RDONLY)
@@ -146,7 +146,7 @@ def most_held() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
-def stamp(status: os.stat_result) -> Hashable:
+def file_version(status: os.stat_result) -> Hashable:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 

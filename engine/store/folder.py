@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.store.condition import Condition
-from gemmserve.engine.store.file import File, FileRecord, most_held, stamp, store_errors
+from gemmserve.engine.store.file import File, FileRecord, file_version, most_held, store_errors
 from gemmserve.engine.store.format import (
     FILE_NAME,
     MARKER,
@@ -274,7 +274,7 @@ def _identify(path: Path) -> tuple[str, str]:
 
 def _is_in(folder: int, record: Record) -> bool:
     try:
-        return stamp(os.stat(file_name(record.name), dir_fd=folder)) == record.version
+        return file_version(os.stat(file_name(record.name), dir_fd=folder)) == record.version
     except FileNotFoundError:
         return False
 

@@ -18,7 +18,7 @@ from gemmserve.kernels.buffers import Array
 
 _MOUNTS = Path("/proc/self/mountinfo")
 _LOCAL = "bcachefs|btrfs|erofs|ext[234]|f2fs|overlay|squashfs|tmpfs|xfs|zfs"
-_STRETCH = 2 << 20  # to read one byte may make so many resident
+_HUGE_PAGE = 2 << 20  # reading one byte may make so many resident
 
 
 class FileMap(mmap.mmap):
@@ -47,23 +47,24 @@ class FileMap(mmap.mmap):
             return None
         start, end = entry.offset, entry.offset + entry.nbytes
         if (entry, digest) not in self._checked:
-            if pieces_digest(self._in_passing(start, end), info) != digest:
+            if pieces_digest(self._pieces(start, end), info) != digest:
                 return None
             self._checked.add((entry, digest))
         data = entry.view(memoryview(self))
         weakref.finalize(data, self._release, start, end)  # most are dropped once they are packed
         return data
 
-    def _in_passing(self, start: int, end: int) -> Iterator[memoryview]:
-        for first in range(start, end, _STRETCH):
-            last = min(first + _STRETCH, end)
+    def _pieces(self, start: int, end: int) -> Iterator[memoryview]:
+        """Each is resident only until the next is taken."""
+        for first in range(start, end, _HUGE_PAGE):
+            last = min(first + _HUGE_PAGE, end)
             yield memoryview(self)[first:last]
             self._release(first, last)
 
     def _release(self, start: int, end: int) -> None:
-        start -= start % _STRETCH
+        start -= start % _HUGE_PAGE
         if start < len(self):
-            self.madvise(mmap.MADV_DONTNEED, start, end - start + -end % _STRETCH)
+            self.madvise(mmap.MADV_DONTNEED, start, end - start + -end % _HUGE_PAGE)
 
 
 def can_map(descriptor: int) -> bool:

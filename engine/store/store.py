@@ -8,9 +8,10 @@ from typing import Literal, Protocol
 
 from gemmserve.engine.store.catalog import Catalog
 from gemmserve.engine.store.folder import Folder
+from gemmserve.engine.store.memory import MemoryStorage
 from gemmserve.engine.store.monitor import Monitor
 from gemmserve.engine.store.record import Record
-from gemmserve.engine.store.storage import MemoryStorage, Storage
+from gemmserve.engine.store.storage import Storage
 
 
 class Location(Protocol):

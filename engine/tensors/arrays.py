@@ -19,10 +19,10 @@ def is_literal(data: object) -> bool:
     """Whether this is numbers as typed, which have no element type of their own."""
     if isinstance(data, list | tuple):
         return not data or is_literal(data[0])
-    return type(data) in (int, float) or isinstance(data, Literal)
+    return type(data) in (int, float) or isinstance(data, LiteralArray)
 
 
-class Literal(np.ndarray[Any, np.dtype[Any]]):
+class LiteralArray(np.ndarray[Any, np.dtype[Any]]):
     """Numbers that a decoder read from text, which count as a nested list.
 
     They are int64 if all were written as integers, and else float64.

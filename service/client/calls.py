@@ -25,9 +25,9 @@ from gemmserve.engine.importers.options import ImportFields, ImportOptions
 from gemmserve.engine.importers.sources import ModelSource, model_pieces
 from gemmserve.engine.ops.parts.rescale import RescaledInfo
 from gemmserve.engine.quantizer.report import CalibrationReport
-from gemmserve.engine.store.catalog import check_digest, check_name, check_reference
 from gemmserve.engine.store.condition import read_condition
 from gemmserve.engine.store.history import ModelVersion, previous_digest
+from gemmserve.engine.store.names import check_digest, check_name, check_reference
 from gemmserve.engine.tensors.operands import TensorLike, lower_keys, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo

@@ -14,7 +14,7 @@ from gemmserve.engine.errors import GemmserveError, invalid, shorten
 from gemmserve.engine.images.stored import image_card_of
 from gemmserve.engine.importers.download import HubId, hub_id_of
 from gemmserve.engine.importers.sources import MODEL_SUFFIXES
-from gemmserve.engine.store.catalog import NAME_PATTERN, check_name
+from gemmserve.engine.store.names import NAME_PATTERN, check_name
 from gemmserve.engine.store.record import Record
 from gemmserve.engine.text.stored import card_of
 

@@ -14,7 +14,7 @@ from gemmserve.engine.api.model_info import ModelInfo
 from gemmserve.engine.api.models import read_signature
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import TensorSpec
-from gemmserve.engine.store.catalog import check_reference
+from gemmserve.engine.store.names import check_reference
 from gemmserve.engine.store.record import Record
 from gemmserve.service.pipeline import inference_texts
 from gemmserve.service.pipeline.call import Call

@@ -19,7 +19,7 @@ import simdjson
 from gemmserve.engine.compile.form import MAX_NESTING, MAX_TENSORS, check_count
 from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid, shorten
-from gemmserve.engine.tensors.arrays import Literal
+from gemmserve.engine.tensors.arrays import LiteralArray
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.tensors.tensor import MAX_RANK
 from gemmserve.kernels.buffers import Array
@@ -284,7 +284,7 @@ def _ragged(field: str) -> GemmserveError:
 
 def _as_written(data: Array) -> Array:
     """`true` and `false` state their type, and numbers do not."""
-    return data if data.dtype == np.bool_ else data.view(Literal)
+    return data if data.dtype == np.bool_ else data.view(LiteralArray)
 
 
 def _at_once(value: simdjson.Array) -> Array | None:

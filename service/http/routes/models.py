@@ -17,7 +17,7 @@ from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.images.card import ImageCard
 from gemmserve.engine.importers.bundles import check_file_size
 from gemmserve.engine.quantizer.report import CalibrationReport
-from gemmserve.engine.store.catalog import check_name, check_reference
+from gemmserve.engine.store.names import check_name, check_reference
 from gemmserve.engine.tensors.safetensors import Bytes
 from gemmserve.engine.text.card import TextCard
 from gemmserve.service.http import etags, uploads

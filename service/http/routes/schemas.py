@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from gemmserve.engine.api.infer import Infer
 from gemmserve.engine.compile.operator import Operator
 from gemmserve.engine.ops import OPERATORS
-from gemmserve.engine.store.catalog import NAME_PATTERN
+from gemmserve.engine.store.names import NAME_PATTERN
 from gemmserve.service.wire import media
 
 Schema = dict[str, Any]

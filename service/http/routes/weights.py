@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from gemmserve.engine.api.weights import WeightsInfo, append_rows, store_weights
 from gemmserve.engine.errors import GemmserveError, invalid, unknown_field
-from gemmserve.engine.store.catalog import check_name
 from gemmserve.engine.store.condition import Condition
+from gemmserve.engine.store.names import check_name
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors.dtypes import DTYPES
 from gemmserve.engine.tensors.operands import lower_keys, read_tensor
