@@ -11,6 +11,7 @@ import numpy as np
 
 from gemmserve.engine.compile.operator import Arity, Operator, tensor_fields
 from gemmserve.engine.errors import invalid, shorten
+from gemmserve.engine.tensors.arrays import as_array, is_quantized
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, identity, reshaped
 from gemmserve.kernels.buffers import Array
@@ -169,6 +170,9 @@ def _plain(value: Any, field: str, depth: int = 0) -> Any:
         return np.array(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if hasattr(type(value), "__array__") and not is_quantized(value):
+        # Such as PyTorch's. `_freeze` would know it only by its rounded text.
+        return _plain(as_array(value, field), field, depth)
     if isinstance(value, list | tuple):
         return [_plain(item, field, depth + 1) for item in value]
     if isinstance(value, Mapping):

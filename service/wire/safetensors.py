@@ -15,6 +15,7 @@ from gemmserve.engine.compile.operator import Arity
 from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.store.record import ALONE
 from gemmserve.engine.tensors import safetensors
+from gemmserve.engine.tensors.arrays import as_array
 from gemmserve.engine.tensors.dtypes import DTYPES, is_ready, type_name
 from gemmserve.engine.tensors.operands import Untyped, lower_keys, read_operand, read_tensor
 from gemmserve.engine.tensors.safetensors import Bytes, Header
@@ -148,6 +149,8 @@ def _plain(value: object) -> object:
         return description_of(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if hasattr(type(value), "__array__") and not isinstance(value, Tensor):
+        return as_array(value).tolist()
     if isinstance(value, Mapping):
         return dict(value)
     if name := type_name(value):

@@ -70,6 +70,25 @@ def test_quantizing_rounds_ties_to_even_and_clamps_infinities(api):
     assert got.data.tolist() == [0, 2, -2, 127, -128]
 
 
+class Foreign:
+    """An array that prints rounded, as PyTorch's tensors do."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.value, f32)
+
+    def __repr__(self):
+        return f"{self.value:.4f}"
+
+
+def test_scales_that_print_alike_do_not_share_a_plan(api):
+    for scale, level in (0.00101, 99), (0.00104, 96):
+        got = api.requantize([0.1], output={"dtype": "int8", "scale": Foreign(scale)})
+        assert (got.scale, got.data.tolist()) == (f32(scale), [level])
+
+
 def test_a_scalar_stays_one(api):
     got = api.requantize(3.0, output={"dtype": "uint8", "scale": 0.5})
     assert (got.shape, got.data) == ((), 6)
