@@ -41,7 +41,7 @@ class CapacityPlan:
     """A family's plan at some capacities. Plans for all smaller counts share its program."""
 
     def __init__(self, relative: Plan, capacities: Counts, limits: EngineSettings) -> None:
-        """`relative` is any plan of the family."""
+        """`relative` is the plan of any other size of the same form."""
         self._limits = limits
         self._extents = [Extent(capacity) for capacity in capacities]
         self._full = self._lower(relative, capacities)

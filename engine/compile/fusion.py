@@ -37,7 +37,7 @@ _SKIPS = {
 
 
 def fuse(steps: Sequence[Step], outputs: Sequence[Buffer]) -> tuple[Step, ...]:
-    """The tuned steps take in what they can first. What is left may become a table for them."""
+    """Tuned steps go first, and then again to take in the tables that merging has made."""
     steps = _into_tuned_steps(steps, outputs)
     if (merged := merge_elementwise(steps, outputs)) != steps:
         steps = _into_tuned_steps(merged, outputs)
@@ -92,8 +92,8 @@ def _merge(first: Step, second: Step) -> Step | None:
         return _table_into_concat(first, second)
     if not isinstance(second, Add | Lookup | Pointwise):
         return None
-    output = second.output.reshape(*first.output.shape) if _same_size(first, second) else None
-    if output is None or output.dtype != first.output.dtype:
+    output = second.output
+    if (output.dtype, output.size) != (first.output.dtype, first.output.size):
         return None
     merged: Step | None = None
     if isinstance(second, Pointwise):
@@ -103,10 +103,6 @@ def _merge(first: Step, second: Step) -> Step | None:
             _residual(first, second) if isinstance(second, Add) else _table(first, second.table)
         )
     return merged and replace(merged, output=output.reshape(*merged.output.shape))
-
-
-def _same_size(first: Step, second: Step) -> bool:
-    return first.output.size == second.output.size
 
 
 def _residual(first: Step, add: Add) -> Step | None:
@@ -159,6 +155,8 @@ def _floats(first: Step, second: Pointwise) -> Step | None:
         return None
     earlier, later, order = _operations(owner), _operations(second), list(_SKIPS)
     if earlier and later and order.index(earlier[-1]) >= order.index(later[0]):
+        return None
+    if owner.low > second.high:  # one clamp would raise values to `low`, and leave them there
         return None
     shape = first.output.shape
     if {"scale", "bias"} & set(later) and second.output.shape[-1] != shape[-1]:

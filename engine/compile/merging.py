@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
@@ -17,27 +17,32 @@ from gemmserve.engine.compile.terms import Term, apply, clamp, equal, require, w
 from gemmserve.kernels.backend import NOT_FINITE, BadValueError
 from gemmserve.kernels.buffers import Array, Buffer, Constant, Shape
 from gemmserve.kernels.steps import Curve, Dequantize, Lookup, Pointwise, Quantize, Step
-from gemmserve.kernels.tensor_steps import Elementwise, Op
+from gemmserve.kernels.tensor_steps import MOST_INSTRUCTIONS, Elementwise, Op
 
 _HIGHEST_RANK = 8
-_MOST_TABLES = 4  # in a row, that a tensor is traced through
+_MOST_TABLES = 4  # the longest run of tables that `_origin` looks back through
+_SHORT = 16  # instructions
 
 
 def merge_elementwise(steps: Sequence[Step], outputs: Sequence[Buffer]) -> list[Step]:
-    """It leaves the steps that it took in, which nothing then reads."""
+    """A merge costs as much as both steps are long, so a long chain must not grow step by step.
+
+    The first pass therefore merges only those of like lengths, and the second all that is left.
+    """
     readers = Counter(buffer.memory for buffer in outputs)
     for step in steps:
         readers.update(_memories(step))
-    writers: dict[object, Step] = {}
-    for step in steps:
-        while merged := _with_a_writer(step, writers, readers):
-            readers.subtract(_memories(step))
-            readers.update(_memories(merged))
-            for memory in _memories(step):
-                if not readers[memory]:
-                    readers.subtract(_memories(writers[memory]))
-            step = merged
-        writers[step.output.memory] = _as_table(step, writers) or step
+    writers = {step.output.memory: step for step in steps}
+    for is_ready in _are_alike, lambda writer, reader: True:
+        for step in list(filter(_is_expression, writers.values())):
+            while merged := _with_a_writer(step, writers, readers, is_ready):
+                readers.subtract(_memories(step))
+                readers.update(_memories(merged))
+                for memory in _memories(step):
+                    if not readers[memory]:
+                        readers.subtract(_memories(writers.pop(memory)))
+                step = merged
+            writers[step.output.memory] = _as_table(step, writers) or step
     return list(writers.values())
 
 
@@ -45,18 +50,28 @@ def _memories(step: Step) -> set[object]:
     return {buffer.memory for buffer in step.reads}
 
 
+def _length(step: Step) -> int:
+    return len(step.code) if isinstance(step, Elementwise) else 1
+
+
+def _are_alike(writer: Step, reader: Step) -> bool:
+    return _length(writer) <= max(2 * _length(reader), _SHORT)
+
+
 def _with_a_writer(
-    step: Step, writers: dict[object, Step], readers: Counter[object]
+    step: Step,
+    writers: dict[object, Step],
+    readers: Counter[object],
+    is_ready: Callable[[Step, Step], bool],
 ) -> Step | None:
     """The step with the work of one before it. Dequantizing again is cheaper than its floats."""
-    if not _is_expression(step):
-        return None
     for buffer in step.reads:
-        writer = writers.get(buffer.memory)
+        if not (writer := writers.get(buffer.memory)) or not _is_expression(writer):
+            continue
         wanted = readers[buffer.memory] == 1 or isinstance(writer, Dequantize)
         # Bytes cost little to store, and what follows them may become a table.
-        wanted &= buffer.dtype.itemsize > 1 or not (writer and _quantizes(writer))
-        if writer and wanted and _is_expression(writer) and (merged := _merge(writer, step)):
+        wanted &= buffer.dtype.itemsize > 1 or not _quantizes(writer)
+        if wanted and is_ready(writer, step) and (merged := _merge(writer, step)):
             return merged
     return None
 
@@ -66,6 +81,8 @@ def _quantizes(step: Step) -> bool:
 
 
 def _merge(writer: Step, reader: Step) -> Elementwise | None:
+    if _length(writer) + _length(reader) > MOST_INSTRUCTIONS:
+        return None
     first, second = _as_expression(writer), _as_expression(reader)
     uses = [buffer for buffer in second.inputs if buffer.memory is first.output.memory]
     shape = _common_shape(first.output.shape, second.output.shape)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from gemmserve.engine.compile import functions, terms
-from gemmserve.engine.compile.assembly import on_host
+from gemmserve.engine.compile import functions, merging, terms
+from gemmserve.engine.compile.assembly import disassemble, on_host
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.extents import with_extents
 from gemmserve.engine.compile.terms import Term, where
@@ -17,7 +17,8 @@ from gemmserve.kernels.backend import BadValueError
 from gemmserve.kernels.buffers import FLOAT32, INT32, UINT8, Buffer, Constant
 from gemmserve.kernels.program import Extent, Program
 from gemmserve.kernels.reference import evaluate
-from gemmserve.kernels.steps import Curve, Pointwise
+from gemmserve.kernels.stage import FloatStage
+from gemmserve.kernels.steps import Curve, Gemm, Pointwise
 from tests.kernels.harness import compile_or_skip
 
 SPECIAL = np.float32(
@@ -150,6 +151,41 @@ def test_a_chain_that_is_too_long_for_one_step_takes_several():
     plain, merged = finished(builder, x)
     assert 1 < len(merged.steps) < 15
     assert same_bytes(plain, merged, [SPECIAL[:7]])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, UINT8])
+def test_a_long_chain_is_not_rewritten_for_each_of_its_steps(monkeypatch, dtype):
+    def counted(step, inputs):
+        rewritten.append(len(step.code))
+        return disassemble(step, inputs)
+
+    monkeypatch.setattr(merging, "disassemble", counted)
+    builder, rewritten = Builder(EngineSettings()), []
+    x, y = (builder.input(TensorInfo((7,), dtype), name).buffer for name in "xy")
+    for _ in range(400):
+        a, b = Term.of(x), Term.of(y)
+        x = builder.compute(a - b if dtype == FLOAT32 else a ^ b, dtype)
+    plain, merged = finished(builder, x)
+    assert len(merged.steps) == 3 and sum(rewritten) < 400 * 20  # step by step, it is 400 * 93
+    assert same_bytes(plain, merged, list(np.arange(14, dtype=dtype).reshape(2, 7)))
+
+
+@pytest.mark.parametrize("after_a_product", [False, True])
+@pytest.mark.parametrize(("high", "steps"), [(2.0, 1), (1.0, 1), (-1.0, 2)])
+def test_a_lower_bound_and_then_an_upper_one_keep_their_bytes(after_a_product, high, steps):
+    builder = Builder(EngineSettings())
+    x = builder.input(TensorInfo((len(SPECIAL), 1)), "x").buffer
+    raised, lowered = (Buffer(FLOAT32, x.shape) for _ in range(2))
+    if after_a_product:
+        rows, results = (one.reshape(1, -1, 1) for one in (x, raised))
+        one = Constant.of(np.ones((1, 1, 1), FLOAT32))
+        builder.emit(Gemm(input=rows, weights=one, stage=FloatStage(low=1.0), output=results))
+    else:
+        builder.emit(Pointwise(input=x, low=1.0, output=raised))
+    plain, merged = finished(
+        builder, builder.emit(Pointwise(input=raised, high=high, output=lowered))
+    )
+    assert same_bytes(plain, merged, [SPECIAL]) and len(merged.steps) == steps
 
 
 def test_a_requirement_fails_by_its_message_and_only_on_live_elements(backend):
