@@ -12,7 +12,8 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -fwr
 target_include_directories(settings INTERFACE .)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  core/binding.cpp core/isa.cpp core/memory.cpp core/pool.cpp core/program.cpp)
+  binding/arrays.cpp binding/executable.cpp binding/module.cpp binding/opencl.cpp
+  core/isa.cpp core/memory.cpp core/pool.cpp core/program.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION gemmserve/kernels/cpu)
 

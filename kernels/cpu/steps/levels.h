@@ -1,5 +1,8 @@
-// The last stage of Quantize and Requantize: add a zero point, clamp, and narrow.
+// The last stage of Quantize and Requantize: add a zero point, clamp, and narrow. Only int32
+// outputs, which are rare and need more than 32 bits on the way, are computed one by one.
 #pragma once
+
+#include <cmath>
 
 #include "products/bytes.h"
 #include "steps/chunks.h"
@@ -8,6 +11,17 @@
 namespace gemmserve::GEMMSERVE_LAYER {
 
 constexpr int32_t kFarOut = 1 << 29;  // beyond any 16-bit range, yet safe to add a zero point to
+
+// NaN becomes the lower bound.
+template <class V>
+GEMMSERVE_INLINE V bounded(V x, V limit) {
+  return min(x > -limit ? x : -limit, limit);
+}
+
+inline int64_t round_wide(float x, bool ties_away) {
+  x = bounded(x, 0x1p40f);
+  return ties_away ? std::round(x) : std::nearbyint(x);
+}
 
 // `Levels` of kernels/steps.py, and the output that they lead to.
 struct Levels {

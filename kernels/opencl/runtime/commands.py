@@ -15,7 +15,7 @@ from gemmserve.kernels.cpu._native import OpenClDriver
 from gemmserve.kernels.opencl.runtime.errors import error_for
 from gemmserve.kernels.opencl.runtime.launch import Launch
 
-# A command is its kernel or buffer, and then the rest of `Command` in cpu/core/opencl.h.
+# A command is its kernel or buffer, and then the rest of `Command` in cpu/binding/opencl.cpp.
 _HANDLE, _REST, _TRANSFER = struct.Struct("P"), struct.Struct("NNPNNN"), struct.Struct("PNNPNNN")
 _LAUNCH, _WRITE, _READ = range(3)
 _SPAN = struct.Struct("II")  # as in cl/common.cl

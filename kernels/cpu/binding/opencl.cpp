@@ -2,8 +2,6 @@
 // would add a fifth to each, and would hold up its other threads meanwhile.
 //
 // It needs no OpenCL header or library to build. Statuses are OpenCL's own.
-#pragma once
-
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
@@ -11,7 +9,10 @@
 #include <thread>
 #include <vector>
 
+#include "binding/binding.h"
+
 namespace gemmserve {
+namespace {
 
 class OpenClDriver {
  public:
@@ -90,5 +91,32 @@ class OpenClDriver {
   Flush* flush_;
   EventInfo* event_info_;
 };
+
+nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes commands, bool watched) {
+  const char* data = commands.c_str();
+  const size_t size = commands.size();
+  void* event = nullptr;
+  int status;
+  {
+    const nb::gil_scoped_release released;
+    status = driver.enqueue(reinterpret_cast<void*>(queue), data, size, watched ? &event : nullptr);
+  }
+  return nb::make_tuple(status, reinterpret_cast<uintptr_t>(event));
+}
+
+int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_limit,
+             double limit) {
+  const nb::gil_scoped_release released;
+  return driver.wait(reinterpret_cast<void*>(event), waited, spin_limit, limit);
+}
+
+}  // namespace
+
+void bind_opencl(nb::module_& module) {
+  nb::class_<OpenClDriver>(module, "OpenClDriver")
+      .def(nb::init<const std::vector<uintptr_t>&>())
+      .def("enqueue", &enqueue)
+      .def("wait", &wait_for);
+}
 
 }  // namespace gemmserve

@@ -2,14 +2,12 @@
 // NumPy.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <algorithm>
 #include <vector>
 
-namespace gemmserve::numpy {
+#include "binding/binding.h"
 
-namespace nb = nanobind;
+namespace gemmserve::numpy {
 
 // How every ndarray starts.
 struct Fields {
@@ -63,5 +61,10 @@ struct Kind {
     return array;
   }
 };
+
+// Of a Buffer of kernels/buffers.py.
+inline Kind kind_of(nb::handle buffer) {
+  return {buffer.attr("dtype"), nb::cast<std::vector<Py_ssize_t>>(buffer.attr("shape"))};
+}
 
 }  // namespace gemmserve::numpy
