@@ -7,11 +7,11 @@ import logging
 
 import numpy as np
 
-from gemmserve.engine.errors import GemmserveError, invalid
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.graph.graph import held
 from gemmserve.engine.images.stored import card_member, image_card
 from gemmserve.engine.importers.formats import read_graph
-from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.options import ImportOptions, needs_no_calibration
 from gemmserve.engine.importers.saved import graph_members
 from gemmserve.engine.quantizer.calibration import quantize
 from gemmserve.engine.quantizer.report import REPORT
@@ -23,7 +23,7 @@ log = logging.getLogger("gemmserve")
 
 def calibrated(members: dict[str, Array], options: ImportOptions) -> dict[str, Array]:
     if CARD in members:
-        raise invalid("calibrate", "is not for transformers, whose int8 needs none; leave it out")
+        raise needs_no_calibration()
     assert options.calibrate is not None
     graph = read_graph({key: held(array) for key, array in members.items()})
     card = image_card(members)

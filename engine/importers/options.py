@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Literal, TypedDict, get_args
 
-from gemmserve.engine.errors import invalid, shorten, unknown_field
+from gemmserve.engine.errors import GemmserveError, invalid, shorten, unknown_field
 
 if TYPE_CHECKING:
     from gemmserve.engine.fidelity.samples import Samples
@@ -108,3 +108,7 @@ class ImportOptions:
             for name, value, default in triples
             if value is not default and (default is None or value != default)
         ]
+
+
+def needs_no_calibration() -> GemmserveError:
+    return invalid("calibrate", "is not for transformers, whose int8 needs none; leave it out")

@@ -1,4 +1,7 @@
-"""Reads a model on its owner's side, where the files that it names may be opened."""
+"""Reads a model on its owner's side, where the files that it names may be opened.
+
+What only some models need is imported when it is used, so that an idle server stays small.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,6 @@ from gemmserve.kernels.buffers import UINT8, Array
 
 ModelSource = str | os.PathLike[str] | Bytes
 
-
 MODEL_SUFFIXES = ".onnx", ".tflite", ".lite"
 _DEFAULTS = ImportOptions()
 
@@ -30,11 +32,11 @@ def model_members(source: ModelSource, options: ImportOptions = _DEFAULTS) -> di
     plain = options if options.calibrate is None else replace(options, precision="auto")
     members = _collect(source, plain)
     if options.given(IMAGE_OPTIONS):
-        from gemmserve.engine.importers.image_options import with_image_card  # see formats.py
+        from gemmserve.engine.importers.image_options import with_image_card
 
         members = with_image_card(members, options)
     if options.calibrate is not None:
-        from gemmserve.engine.importers.calibrated import calibrated  # which loads the kernels
+        from gemmserve.engine.importers.calibrated import calibrated
 
         members = calibrated(members, options)
     return members
@@ -48,7 +50,7 @@ def _collect(source: ModelSource, options: ImportOptions) -> dict[str, Array]:
         forms = "a hub id, a model's folder, or an ONNX or .tflite file's path or bytes"
         raise invalid("model", f"must be {forms}; save or export it first")
     if hub_id := hub_id_of(source):
-        from gemmserve.engine.importers.hub import check_settings  # see formats.py
+        from gemmserve.engine.importers.hub import check_settings
 
         path = download(hub_id, check_settings)
         options = replace(options, source=hub_id.name, revision=path.name)

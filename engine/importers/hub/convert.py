@@ -1,4 +1,4 @@
-"""From a model's folder to its graph in float32, its tokenizer and its card."""
+"""From a text model's folder to its graph in float32, its tokenizer and its card."""
 
 from __future__ import annotations
 
@@ -10,7 +10,13 @@ from gemmserve.engine.graph.operations.layers.softmax import Softmax
 from gemmserve.engine.graph.operations.transformers.encoder import GatedActivation, Linear
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.importers.hub.families import FAMILIES, IMAGE_FAMILIES
-from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
+from gemmserve.engine.importers.hub.folder import (
+    UNALTERED,
+    Checkpoint,
+    Settings,
+    has_classifier,
+    refuse_adapter,
+)
 from gemmserve.engine.importers.hub.modules import IDENTITY, SIGMOID, Modules
 from gemmserve.engine.importers.hub.network import ACTIVATIONS, Family, Network
 from gemmserve.engine.importers.hub.saved import json_bytes, text_graph
@@ -18,9 +24,8 @@ from gemmserve.engine.importers.hub.tokenizer import read_tokenizer
 from gemmserve.engine.text.card import MOST_TOKENS, TextCard
 from gemmserve.engine.text.lowering import OUTPUT, SCORES
 
-# How `architectures` may end, if no list of modules says what to do with the encoder.
-_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 _CLASSIFIER = "ForSequenceClassification"
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")  # heads that are dropped, to leave embeddings
 
 
 class Converted(NamedTuple):
@@ -33,16 +38,12 @@ class Converted(NamedTuple):
 def read_settings(folder: Path) -> tuple[Modules, Settings, Family]:
     """Refuses most of what cannot run, and needs neither the weights nor the tokenizer."""
     modules = Modules.read(folder)
-    if (modules.encoder / "adapter_config.json").exists():
-        cure = "merge it with merge_and_unload, and call save_pretrained"
-        raise unsupported(f"the model is an adapter, as its adapter_config.json says; {cure}")
+    refuse_adapter(modules.encoder)
     config = Settings.read(modules.encoder / "config.json")
     if (kind := config.get("model_type", str)) not in FAMILIES:
         raise config.refusal("model_type", kind, [*FAMILIES, *IMAGE_FAMILIES])
-    family = FAMILIES[kind]
-    config.allow(auto_map=None, quantization_config=None, transformers_weights=None)
-    config.allow(pruned_heads={}, is_causal=False)
-    return modules, config, family
+    config.allow(**UNALTERED, is_causal=False)
+    return modules, config, FAMILIES[kind]
 
 
 def convert(folder: Path) -> Converted:
@@ -52,7 +53,7 @@ def convert(folder: Path) -> Converted:
     tokenizer = read_tokenizer(modules.encoder, tokenizer_settings, config, lowercase)
     padding = family.padding_token(config)
     limit = _token_limit(config, tokenizer_settings, modules.encoder_settings, padding)
-    classifies = not modules.after and _has_classifier(config)
+    classifies = not modules.after and has_classifier(config, _CLASSIFIER, _PRETRAINING)
 
     net = Network(text_graph(), config, Checkpoint(modules.encoder, family.prefixes), limit)
     x = family.encode(net)
@@ -85,13 +86,6 @@ def _token_limit(
     if not isinstance(stated, int | float) or min(stated, positions) < 1:
         raise malformed("the model's limit of tokens must be a positive number")
     return int(min(stated, positions, MOST_TOKENS))
-
-
-def _has_classifier(config: Settings) -> bool:
-    name = str(next(iter(config.get("architectures", list, [])), "Model"))
-    if not name.endswith((*_ENCODERS, _CLASSIFIER)):
-        raise config.refusal("architectures", name, ["embeddings", f"models {_CLASSIFIER}"])
-    return name.endswith(_CLASSIFIER)
 
 
 def _add_scores(net: Network, logits: str, settings: Settings) -> tuple[str, ...]:

@@ -16,6 +16,14 @@ from gemmserve.kernels.buffers import FLOAT32, UINT8, Array
 
 T = TypeVar("T")
 
+# What config.json says of a model without remote code, quantized or moved weights, or pruning.
+UNALTERED: dict[str, object] = {
+    "auto_map": None,
+    "quantization_config": None,
+    "transformers_weights": None,
+    "pruned_heads": {},
+}
+
 _WEIGHTS, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 _GIT_POINTER = "version https://git-lfs"
@@ -96,6 +104,20 @@ class Settings:
         complaint = f"{shorten(key)} is {shorten(str(value), 80)} in the model's {self.name}"
         choices = f"; gemmserve runs {', '.join(map(str, known))}" if known else ""
         return unsupported(f"{complaint}, which is not supported{choices}")
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        cure = "merge it with merge_and_unload, and call save_pretrained"
+        raise unsupported(f"the model is an adapter, as its adapter_config.json says; {cure}")
+
+
+def has_classifier(config: Settings, ending: str, harmless: Collection[str] = ()) -> bool:
+    """By how the name of its class ends. Any head but these is refused."""
+    name = str(next(iter(config.get("architectures", list, [])), "Model"))
+    if not name.endswith(("Model", ending, *harmless)):
+        raise config.refusal("architectures", name, ["embeddings", f"models {ending}"])
+    return name.endswith(ending)
 
 
 class Checkpoint:

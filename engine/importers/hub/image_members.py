@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmserve.engine.errors import GemmserveError, invalid
-from gemmserve.engine.graph.refusals import malformed, unsupported
+from gemmserve.engine.errors import invalid
 from gemmserve.engine.images.card import ImageCard, Preprocessing
 from gemmserve.engine.images.stored import card_member
 from gemmserve.engine.importers.hub import preprocessors
+from gemmserve.engine.importers.hub.fallback import trial_backend
 from gemmserve.engine.importers.hub.families import IMAGE_FAMILIES, resnet
-from gemmserve.engine.importers.hub.folder import Checkpoint, Settings
+from gemmserve.engine.importers.hub.folder import (
+    UNALTERED,
+    Checkpoint,
+    Settings,
+    has_classifier,
+    refuse_adapter,
+)
 from gemmserve.engine.importers.hub.image_network import (
     EMBEDDING,
     INPUT,
@@ -22,13 +27,11 @@ from gemmserve.engine.importers.hub.image_network import (
     ImageNetwork,
 )
 from gemmserve.engine.importers.hub.image_precision import quantize_products
-from gemmserve.engine.importers.options import ImportOptions
+from gemmserve.engine.importers.options import ImportOptions, needs_no_calibration
 from gemmserve.engine.importers.saved import graph_members
-from gemmserve.kernels.backend import NotFiniteError
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.cpu import CpuBackend, default_float_mode
+from gemmserve.kernels.cpu import default_float_mode
 
-_CLASSIFIER = "ForImageClassification"
 _IMAGENET_CLASSES = 1000
 
 
@@ -42,18 +45,16 @@ class ImageSettings(NamedTuple):
 def read_image_settings(folder: Path) -> ImageSettings | None:
     """None for a model that takes no images."""
     config = Settings.read(folder / "config.json", optional=True)
+    refuse_adapter(folder)
     if "pretrained_cfg" in config.values:
         return _timm_settings(config)
     if (family := IMAGE_FAMILIES.get(config.get("model_type", str, ""))) is None:
         return None
-    config.allow(auto_map=None, quantization_config=None, transformers_weights=None)
-    config.allow(pruned_heads={})
-    name = str(next(iter(config.get("architectures", list, [])), "Model"))
-    if not name.endswith(("Model", _CLASSIFIER)):
-        raise config.refusal("architectures", name, ["embeddings", f"models {_CLASSIFIER}"])
+    config.allow(**UNALTERED)
+    classifies = has_classifier(config, "ForImageClassification")
     file, channels = folder / "preprocessor_config.json", config.get("num_channels", int, 3)
     preprocessing = preprocessors.from_transformers(Settings.read(file), channels, family.processor)
-    return ImageSettings(config, family, preprocessing, name.endswith(_CLASSIFIER))
+    return ImageSettings(config, family, preprocessing, classifies)
 
 
 def collect_image_model(
@@ -62,8 +63,6 @@ def collect_image_model(
     config, family, preprocessing, classifies = settings
     if options.truncate:
         raise invalid("truncate", "is for a text model")
-    if (folder / "adapter_config.json").exists():
-        raise unsupported("the model is an adapter; merge it with merge_and_unload")
     with default_float_mode():
         net = ImageNetwork(config, Checkpoint(folder, family.prefixes), preprocessing.shape)
         family.build(net, classifies)
@@ -87,20 +86,15 @@ def collect_image_model(
         }
     )
     if options.calibrate is not None and net.products:
-        raise invalid("calibrate", "is not for transformers, whose int8 needs none; leave it out")
+        raise needs_no_calibration()
     if options.precision == "int8" and not net.products:
         raise invalid(
             "precision", "int8 needs samples for a convolutional network; use --calibrate"
         )
     if options.precision != "float32" and net.products:
-        with default_float_mode(), closing(CpuBackend()) as backend:
-            try:
-                faithful = options.precision == "auto"
-                graph, card = quantize_products(graph, card, net.products, faithful, backend)
-            except NotFiniteError:
-                raise malformed("the model's numbers overflow float32") from None
-            except GemmserveError as error:  # of weights whose shapes do not fit each other
-                raise GemmserveError(str(error), error.code, "model") from None
+        with trial_backend() as backend:
+            forced = options.precision == "int8"
+            graph, card = quantize_products(graph, card, net.products, forced, backend)
     return graph_members(graph) | card_member(card)
 
 

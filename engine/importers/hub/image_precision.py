@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph
-from gemmserve.engine.graph.refusals import unsupported
 from gemmserve.engine.images.card import ImageCard, ImageFidelity
 from gemmserve.engine.images.front import as_input
+from gemmserve.engine.importers.hub.fallback import choose_products
 from gemmserve.engine.importers.hub.image_network import EMBEDDING, INPUT
 from gemmserve.engine.importers.hub.image_probes import probe_images
 from gemmserve.engine.importers.hub.int8 import add_int8_weights, ordered_sum, with_int8
-from gemmserve.engine.importers.hub.precision import ever_fewer
 from gemmserve.engine.quantizer.runner import Runner
 from gemmserve.engine.text.vectors import cosines
 from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
@@ -27,25 +27,24 @@ MOST_LOSS = 0.003
 
 
 def quantize_products(
-    graph: Graph, card: ImageCard, products: list[str], faithful: bool, backend: Backend
+    graph: Graph, card: ImageCard, products: list[str], forced: bool, backend: Backend
 ) -> tuple[Graph, ImageCard]:
-    """All of them, or if the result must be `faithful`, as many as leave it so."""
+    """As many as leave the model faithful, or if they are `forced`, all."""
     trials = _Trials(graph, backend)
     shape = card.preprocessing.shape
     samples, probes = (as_input(probe_images(_PROBES, shape, seed), card) for seed in (0, 1))
     add_int8_weights(graph, trials.input_powers(samples, products), backend)
     exact = trials.embeddings(probes, ())
-    losses, int8 = trials.losses(probes, exact, products), products
-    if not faithful and np.isinf(losses).any():
-        raise unsupported("the model's numbers are too large for int8; use the precision auto")
-    if faithful and losses.max() > MOST_LOSS:
+
+    def harms(losses: Array) -> dict[str, float]:
         worst = [int(losses.argmax())]
-        harm = {name: trials.losses(probes[worst], exact[worst], [name])[0] for name in products}
-        for int8 in ever_fewer(products, sorted(products, key=lambda name: -harm[name])):
-            if (losses := trials.losses(probes, exact, int8)).max() <= MOST_LOSS:
-                break
-        else:
-            return graph, card
+        return {name: trials.losses(probes[worst], exact[worst], [name])[0] for name in products}
+
+    is_faithful = None if forced else lambda losses: losses.max() <= MOST_LOSS
+    choice = choose_products(products, partial(trials.losses, probes, exact), harms, is_faithful)
+    if not choice:
+        return graph, card
+    int8, losses = choice
     widened = tuple(name for name in products if name not in int8)
     mean, most = math.fsum(losses) / len(losses), float(losses.max())
     found = {

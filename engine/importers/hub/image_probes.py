@@ -1,6 +1,6 @@
 """Images that are made on the spot, to balance a model's channels and to measure what int8 costs.
 
-Each is a heap of shaded and striped ellipses of all sizes, whose edges and flat patches are about
+Each is a pile of shaded and striped ellipses of all sizes, whose edges and flat patches are about
 as frequent as a photo's. All of it is integer arithmetic, so every machine makes the same.
 """
 
@@ -16,10 +16,10 @@ _SHAPES = (12, 40, 120, 300)  # in each of the images in turn
 def probe_images(count: int, shape: tuple[int, int, int], seed: int) -> Array:
     """uint8 [count, height, width, channels]."""
     random = np.random.RandomState(seed)  # unlike NumPy's later generators, it never changes
-    return np.stack([_heap(random, _SHAPES[i % len(_SHAPES)], *shape) for i in range(count)])
+    return np.stack([_draw(random, _SHAPES[i % len(_SHAPES)], *shape) for i in range(count)])
 
 
-def _heap(random: np.random.RandomState, shapes: int, height: int, width: int, depth: int) -> Array:
+def _draw(random: np.random.RandomState, shapes: int, height: int, width: int, depth: int) -> Array:
     canvas = np.zeros((height, width, depth), np.int64)
     for index in range(shapes):
         most = 2 + 2 * max(height, width) // (2 + index // 2)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from gemmserve.engine.graph.graph import Graph
 from gemmserve.engine.graph.model import Model
-from gemmserve.engine.graph.refusals import unsupported
+from gemmserve.engine.importers.hub.fallback import choose_products
 from gemmserve.engine.importers.hub.int8 import ordered_sum, with_int8
-from gemmserve.engine.settings import EngineSettings
+from gemmserve.engine.quantizer.runner import LIMITS
 from gemmserve.engine.text.card import Fidelity
 from gemmserve.engine.text.lowering import fixed_program
 from gemmserve.engine.text.tokens import Tokens
@@ -26,14 +26,6 @@ from gemmserve.kernels.buffers import Array
 _MOST_MEAN_LOSS, _MOST_LOSS, _MOST_SCORE_ERROR = 0.0005, 0.0015, 0.025
 _TOKENS_TO_RANK_BY = 96
 _TOKENS_AT_ONCE = 384  # where every product's input is kept
-_MOST_WIDENED = 0.5  # beyond this share of the products, little speed is left to gain
-# These are not the server's limits, on which a model's digest must not depend.
-LIMITS = EngineSettings.model_validate({"max_scratch_size": 1 << 34, "max_operations": 1e15})
-
-
-class Choice(NamedTuple):
-    int8: list[str]  # products
-    fidelity: Fidelity | None
 
 
 class Trials:
@@ -75,38 +67,27 @@ class Trials:
         return np.asarray(np.abs(results.astype(np.float64) - exact).max(axis=1))
 
 
-def choose_products(trials: Trials, probes: Tokens, products: list[str], faithful: bool) -> Choice:
-    """All of them, or if the result must be `faithful`, as many as leave it so."""
-    exact = trials.run(probes)
-    errors = trials.errors(probes, exact, products)
-    if not faithful and np.isinf(errors).any():
-        raise unsupported("the model's numbers are too large for int8; use the precision auto")
-    if not faithful or _is_faithful(errors, trials.embeds):
-        return Choice(products, _fidelity(errors, trials.embeds))
-    for int8 in ever_fewer(products, _by_harm(trials, probes, errors, products)):
-        errors = trials.errors(probes, exact, int8)
-        if _is_faithful(errors, trials.embeds):
-            return Choice(int8, _fidelity(errors, trials.embeds))
-    return Choice([], None)
+def int8_products(
+    trials: Trials, probes: Tokens, products: list[str], forced: bool
+) -> tuple[list[str], Fidelity | None]:
+    """As many as leave the model faithful, or if they are `forced`, all."""
+    choice = choose_products(
+        products,
+        partial(trials.errors, probes, trials.run(probes)),
+        partial(_harms, trials, probes, products),
+        None if forced else partial(_is_faithful, embeds=trials.embeds),
+    )
+    return (choice.int8, _fidelity(choice.errors, trials.embeds)) if choice else ([], None)
 
 
-def ever_fewer(products: list[str], worst_first: list[str]) -> Iterator[list[str]]:
-    """The products to try in int8: all but the worst one, then all but the worst two, four, …"""
-    count = 1
-    while count <= _MOST_WIDENED * len(products):
-        yield [name for name in products if name not in worst_first[:count]]
-        count *= 2
-
-
-def _by_harm(trials: Trials, probes: Tokens, errors: Array, products: list[str]) -> list[str]:
-    """The worst first, by what each does alone to the short probes that fared worst."""
+def _harms(trials: Trials, probes: Tokens, products: list[str], errors: Array) -> dict[str, float]:
+    """Only short probes are run, since each product takes a run of its own."""
     texts = list(probes.split(1))
     short = np.flatnonzero(probes.lengths <= max(_TOKENS_TO_RANK_BY // 3, probes.lengths.min()))
     worst = Tokens.joined([texts[index] for index in sorted(short, key=lambda i: -errors[i])])
     sample = next(worst.split(_TOKENS_TO_RANK_BY))
     exact = trials.run(sample)
-    harm = {name: math.fsum(trials.errors(sample, exact, [name])) for name in products}
-    return sorted(products, key=lambda name: -harm[name])
+    return {name: math.fsum(trials.errors(sample, exact, [name])) for name in products}
 
 
 def _is_faithful(errors: Array, embeds: bool) -> bool:

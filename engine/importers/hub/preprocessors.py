@@ -14,6 +14,7 @@ from gemmserve.engine.importers.hub.folder import Settings
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _LEAST_SQUASHED = 384  # ConvNeXt's processor crops only smaller images
+_CROP = {"do_center_crop": True, "crop_size": 224}
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _CLIP = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -23,22 +24,10 @@ _CLIP = {
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {"size": 224, "resample": 2, **_HALVES},
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875, **_HALVES},
-    "Bit": {"size": 224, "resample": 3, "do_center_crop": True, "crop_size": 224, **_CLIP},
-    "CLIP": {"size": 224, "resample": 3, "do_center_crop": True, "crop_size": 224, **_CLIP},
-    "MobileNetV1": {
-        "size": 256,
-        "resample": 2,
-        "do_center_crop": True,
-        "crop_size": 224,
-        **_HALVES,
-    },
-    "MobileNetV2": {
-        "size": 256,
-        "resample": 2,
-        "do_center_crop": True,
-        "crop_size": 224,
-        **_HALVES,
-    },
+    "Bit": {"size": 224, "resample": 3, **_CROP, **_CLIP},
+    "CLIP": {"size": 224, "resample": 3, **_CROP, **_CLIP},
+    "MobileNetV1": {"size": 256, "resample": 2, **_CROP, **_HALVES},
+    "MobileNetV2": {"size": 256, "resample": 2, **_CROP, **_HALVES},
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load, save
 
 from gemmserve import GemmserveError
-from gemmserve.engine.importers.hub import members
+from gemmserve.engine.importers.hub import fallback
 from gemmserve.kernels.cpu import CpuBackend, available_isas
 from tests.engine.importers.hub.cases import CASES
 from tests.text_models import text_model
@@ -20,7 +20,7 @@ def test_no_instruction_set_thread_count_or_path_changes_the_digest(
 ):
     digests = {engine.models.put("same", text_model(tmp_path / "first", family))}
     for index, isa in enumerate(available_isas()):
-        monkeypatch.setattr(members, "CpuBackend", partial(CpuBackend, threads=1 + index, isa=isa))
+        monkeypatch.setattr(fallback, "CpuBackend", partial(CpuBackend, threads=1 + index, isa=isa))
         digests.add(engine.models.put("same", text_model(tmp_path / isa, family)))
     assert len(digests) == 1
     assert engine.models.put("same", text_model(tmp_path / "other", family, seed=1)) not in digests
