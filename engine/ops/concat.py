@@ -14,7 +14,7 @@ from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts import convert
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.output import QuantizationField
-from gemmserve.engine.ops.parts.rescale import round_away
+from gemmserve.engine.ops.parts.rescale import round_away, saturated
 from gemmserve.engine.ops.parts.window import Layout
 from gemmserve.engine.tensors.dtypes import is_8_bit
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
@@ -196,5 +196,4 @@ def _table(source: TensorInfo, target: TensorInfo) -> Array:
     centred = bit_patterns(source.dtype).astype(FLOAT32) - np.float32(source.zero_point)
     with np.errstate(over="ignore", under="ignore"):
         levels = round_away(centred * source.scale / target.scale) + target.zero_point
-    entries: Array = np.clip(levels, *type_range(target.dtype))
-    return entries.astype(target.dtype)
+    return saturated(levels, target.dtype)

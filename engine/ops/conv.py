@@ -14,7 +14,7 @@ from gemmserve.engine.errors import GemmserveError, invalid
 from gemmserve.engine.ops.parts import product
 from gemmserve.engine.ops.parts.bias import typed_bias
 from gemmserve.engine.ops.parts.output import StagedOperator
-from gemmserve.engine.ops.parts.window import Layout, Pads, Steps, axis_order, slide
+from gemmserve.engine.ops.parts.window import Layout, PaddingField, PairField, axis_order, slide
 from gemmserve.kernels import steps
 from gemmserve.kernels.buffers import FLOAT32, INT32, Buffer, Shape
 from gemmserve.kernels.stage import OutputStage
@@ -71,9 +71,9 @@ class Conv(StagedOperator):
             "depthwise weights of [1, H, W, O], and must be given if the shape fits another too.",
         )
     )
-    strides: Steps = (1, 1)
-    dilations: Steps = (1, 1)
-    pads: Pads = Field(
+    strides: PairField = (1, 1)
+    dilations: PairField = (1, 1)
+    pads: PaddingField = Field(
         (0, 0, 0, 0),
         description="One number, [height, width], [top, left, bottom, right], `valid`, or `same` "
         "with any extra at the end. Padding holds real zeros.",
@@ -91,7 +91,7 @@ class Conv(StagedOperator):
         sums = self._sums(builder, image, weights)
         shape = [sums.shape[axis] for axis in outward]
         epilogue = self.epilogue(shape, sums.dtype).transposed(inward)
-        bias = typed_bias(builder, self.bias, sums.is_whole, epilogue)
+        bias = typed_bias(builder, self.bias, sums.of_integers, epilogue)
         output = builder.transpose(product.finish(builder, sums, bias, epilogue), outward)
         return Lowered({"output": output}, () if output.info.axis == 0 else ("input",))
 

@@ -63,7 +63,7 @@ class Requantize(StagedOperator):
         spread = self._bias(builder, epilogue)
         bias = spread and spread.reshape(-1)
         real_bias = bias if bias is not None and bias.dtype == FLOAT32 else None
-        epilogue.check_whole(source.dtype != FLOAT32 and not real_bias)
+        epilogue.check_multipliers(source.dtype != FLOAT32 and not real_bias)
         if real_bias or FLOAT32 in (source.dtype, epilogue.staged.dtype):
             if source.dtype != FLOAT32:
                 source = convert.dequantize(builder, source, None if real_bias else bias)

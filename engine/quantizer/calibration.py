@@ -26,15 +26,15 @@ from gemmserve.engine.quantizer.balancing import (
     find_groups,
     with_true_values,
 )
+from gemmserve.engine.quantizer.holdout import hold_out
 from gemmserve.engine.quantizer.judging import Verdict, judge, worst_layers
 from gemmserve.engine.quantizer.layers import Layer, find_layers, fold_biases
-from gemmserve.engine.quantizer.placement import Placement, place
 from gemmserve.engine.quantizer.ranges import Range
 from gemmserve.engine.quantizer.report import CalibrationReport
-from gemmserve.engine.quantizer.rewriting import Quantization, quantized_graph
+from gemmserve.engine.quantizer.rewriting import Calibration, quantized_graph
 from gemmserve.engine.quantizer.runner import LIMITS, Runner, copy_of
 from gemmserve.engine.quantizer.saturation import Saturation
-from gemmserve.engine.quantizer.split import split
+from gemmserve.engine.quantizer.selection import Selection, select_nodes
 from gemmserve.engine.quantizer.widening import layers_to_widen
 from gemmserve.kernels.backend import Backend, KeepingCache, NotFiniteError
 from gemmserve.kernels.buffers import FLOAT32, Array
@@ -59,25 +59,25 @@ def quantize(
         Model(copy_of(graph), LIMITS).interface  # noqa: B018 (raises if it cannot run at all)
         samples, graph = SampleReader(graph, card, stack).read(inputs), _simplified(graph)
         layers = _chosen_layers(graph, keep_float)
-        shown, held_out = (_preprocessed(part, graph, card, backend) for part in split(samples))
+        shown, held_out = (_preprocessed(part, graph, card, backend) for part in hold_out(samples))
         log.info("Calibrating on %d inputs…", len(shown))
         judged = [*graph.outputs, *([card.embedding] if card and card.embedding else [])]
-        factors = _balance(graph, place(graph, layers, judged), judged, shown, backend)
+        factors = _balance(graph, select_nodes(graph, layers, judged), judged, shown, backend)
         even = balanced(graph, find_layers(graph), factors)
-        placement = place(even, _chosen_layers(even, keep_float), judged)
-        quantization = _observe(even, placement, shown, backend)
+        selection = select_nodes(even, _chosen_layers(even, keep_float), judged)
+        calibration = _observe(even, selection, shown, backend)
         runner = partial(Runner, backend=backend, packed=KeepingCache())
-        widened = _widen(even, quantization, judged, shown[:_TRIED], runner) if may_widen else []
-        quantization = quantization.without(widened, even, judged)
+        widened = _widen(even, calibration, judged, shown[:_TRIED], runner) if may_widen else []
+        calibration = calibration.without(widened, even, judged)
         named = [name if name.isprintable() else layers[name].node.label for name in widened]
         log.info("Judging it on %d more…", len(held_out))
-        verdict, worst = _assess(even, quantization, judged, held_out, runner)
-    return with_true_values(quantized_graph(even, quantization), factors), CalibrationReport(
+        verdict, worst = _assess(even, calibration, judged, held_out, runner)
+    return with_true_values(quantized_graph(even, calibration), factors), CalibrationReport(
         calibrated_on=len(shown),
         held_out=len(held_out),
         fidelity=round(max(1 - verdict.error * verdict.error, 0), 6),
         same_top_class=verdict.same_top_class,
-        int8_layers=len(quantization.placement.layers),
+        int8_layers=len(calibration.selection.layers),
         kept_float=tuple(sorted({*keep_float, *named})),
         worst_layers=tuple((name, round(error, 6)) for name, error in worst),
     )
@@ -149,14 +149,14 @@ def _by_channel(values: Array, axis: int) -> Array:
 
 def _balance(
     graph: Graph,
-    placement: Placement,
+    selection: Selection,
     fixed: Collection[str],
     samples: Sequence[Sample],
     backend: Backend,
 ) -> dict[str, Array]:
     """The factors of each tensor whose channels can be balanced."""
     groups = find_groups(graph, find_layers(graph), fixed)
-    axes = {name: one.axis for one in groups for name in one.tensors if name in placement.ranges}
+    axes = {name: one.axis for one in groups for name in one.tensors if name in selection.ranges}
     peaks, positions = dict.fromkeys(axes, np.zeros((), FLOAT32)), dict.fromkeys(axes, 1)
     saturation = Saturation(graph, axes)
     for tensors in _finite_runs(Runner(graph, saturation.needs, backend), samples) if axes else ():
@@ -169,10 +169,10 @@ def _balance(
 
 
 def _observe(
-    graph: Graph, placement: Placement, samples: Sequence[Sample], backend: Backend
-) -> Quantization:
-    ranges = {name: Range() for name in sorted(set(placement.ranges.values()))}
-    layers, saturation = placement.layers, Saturation(graph, ranges)
+    graph: Graph, selection: Selection, samples: Sequence[Sample], backend: Backend
+) -> Calibration:
+    ranges = {name: Range() for name in sorted(set(selection.ranges.values()))}
+    layers, saturation = selection.layers, Saturation(graph, ranges)
     inputs = {name: (one.node.input(0), one.channels_axis) for name, one in layers.items()}
     means = dict.fromkeys(inputs.values(), np.zeros(()))  # by tensor and the axis of its channels
     runner = Runner(graph, [*saturation.needs, *(name for name, _ in means)], backend)
@@ -184,31 +184,31 @@ def _observe(
             share = pairwise_sum(rows) / (rows.shape[1] * len(samples))
             means[name, axis] = means[name, axis] + share
     found = {name: seen.levels() for name, seen in ranges.items()}
-    levels = {name: found[owner] for name, owner in placement.ranges.items()}
+    levels = {name: found[owner] for name, owner in selection.ranges.items()}
     weights = {
         name: layer.quantized(levels[layer.node.input(0)].scale, means[inputs[name]])
         for name, layer in layers.items()
     }
-    return Quantization(placement, levels, weights)
+    return Calibration(selection, levels, weights)
 
 
 def _widen(
     graph: Graph,
-    quantization: Quantization,
+    calibration: Calibration,
     judged: Sequence[str],
     samples: Sequence[Sample],
     runner: MakeRunner,
 ) -> list[str]:
     """The layers to leave in float32, tried on the inputs that fare worst without that."""
-    layers = quantization.placement.layers
-    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, quantization), judged)
+    layers = calibration.selection.layers
+    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, calibration), judged)
     hardest = [
         samples[i] for i in judge(_runs(rounded, samples), _runs(exact, samples)).worst_inputs
     ]
     references = list(_runs(exact, hardest))
 
     def error_without(names: Sequence[str]) -> float:
-        mixed = quantized_graph(graph, quantization.without(names, graph, judged))
+        mixed = quantized_graph(graph, calibration.without(names, graph, judged))
         return judge(_runs(runner(mixed, judged), hardest), references).error
 
     results = runner(graph, layers).run(hardest[0].load())
@@ -218,20 +218,20 @@ def _widen(
 
 def _assess(
     graph: Graph,
-    quantization: Quantization,
+    calibration: Calibration,
     judged: Sequence[str],
     samples: Sequence[Sample],
     runner: MakeRunner,
 ) -> tuple[Verdict, list[tuple[str, float]]]:
     """The worst layers are those for the inputs that fared worst."""
-    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, quantization), judged)
+    exact, rounded = runner(graph, judged), runner(quantized_graph(graph, calibration), judged)
     verdict = judge(_runs(rounded, samples), _runs(exact, samples))
     hardest = [samples[index] for index in verdict.worst_inputs]
     references = list(_runs(exact, hardest))
 
     def error_of(layers: Sequence[str]) -> float:
-        partly = runner(quantized_graph(graph, quantization.only(layers)), judged)
+        partly = runner(quantized_graph(graph, calibration.only(layers)), judged)
         return judge(_runs(partly, hardest), references).error
 
-    named = list(filter(str.isprintable, quantization.placement.layers))
+    named = list(filter(str.isprintable, calibration.selection.layers))
     return verdict, worst_layers(named, error_of) if named else []

@@ -15,13 +15,12 @@ from gemmserve.engine.graph.operations.layers.conv_transpose import ConvTranspos
 from gemmserve.engine.graph.operations.layers.convolutions import Conv
 from gemmserve.engine.graph.operations.layers.products import Dense, MatMul
 from gemmserve.engine.graph.refusals import malformed, quoted
-from gemmserve.engine.quantizer.ranges import STEPS
+from gemmserve.engine.quantizer.ranges import LEAST_SCALE, TOP_LEVEL
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Array, Constant, Shape
 
 _LARGEST_WEIGHT = 127
 _LARGEST_BIAS = 2.0**29
-_DEEPEST = (2**31 - 1) // (STEPS * 128)  # a longer sum could overflow int32
-_LEAST_SCALE = 2.0**-60
+_DEEPEST = (2**31 - 1) // (TOP_LEVEL * 128)  # a longer sum could overflow int32
 
 
 class IntegerWeights(NamedTuple):
@@ -78,7 +77,7 @@ class Layer:
         if not (np.isfinite(largest).all() and np.isfinite(bias).all()):
             raise malformed(f"the weights of {quoted(self.node.output)} are not all finite")
         # Training leaves dead channels, whose bias would overflow in the units of their weights.
-        least = np.maximum(np.abs(bias) / (float(input_scale) * _LARGEST_BIAS), _LEAST_SCALE)
+        least = np.maximum(np.abs(bias) / (float(input_scale) * _LARGEST_BIAS), LEAST_SCALE)
         scales = np.maximum(largest / _LARGEST_WEIGHT, least).astype(FLOAT32)
         levels = self._rounded(rows / scales[:, None])
         errors = (levels * scales[:, None] - rows).reshape(self.groups, -1, rows.shape[1])

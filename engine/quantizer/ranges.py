@@ -12,13 +12,11 @@ import numpy as np
 
 from gemmserve.kernels.buffers import Array
 
-STEPS = 255
-_LEAST_SCALE = 2.0**-60  # leaves room for products of scales
+TOP_LEVEL = 255
+LEAST_SCALE = 2.0**-60  # leaves room for products of scales
 
 
-class Levels(NamedTuple):
-    """Of uint8."""
-
+class Uint8Levels(NamedTuple):
     scale: np.float32
     zero_point: np.uint8
 
@@ -34,11 +32,11 @@ class Range:
         self._most, self._total = np.maximum(self._most, reach), self._total + reach
         self._count += 1
 
-    def levels(self) -> Levels:
+    def levels(self) -> Uint8Levels:
         """Later inputs may pass the farthest by as much as that passed the mean.
 
         So a tensor that always reaches the same bound, as behind Relu6, gets no room to spare.
         """
         below, above = 2 * self._most - self._total / self._count
-        scale = np.float32(max((below + above) / STEPS, _LEAST_SCALE) if below + above else 1)
-        return Levels(scale, np.uint8(min(np.rint(below / float(scale)), STEPS)))
+        scale = np.float32(max((below + above) / TOP_LEVEL, LEAST_SCALE) if below + above else 1)
+        return Uint8Levels(scale, np.uint8(min(np.rint(below / float(scale)), TOP_LEVEL)))

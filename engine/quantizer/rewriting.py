@@ -17,38 +17,38 @@ from gemmserve.engine.graph.operations.conversions.quantizing import Dequantize,
 from gemmserve.engine.graph.operations.layers.products import Dense, MatMul
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.quantizer.layers import IntegerWeights, Layer
-from gemmserve.engine.quantizer.placement import Placement, place
-from gemmserve.engine.quantizer.ranges import Levels
+from gemmserve.engine.quantizer.ranges import Uint8Levels
+from gemmserve.engine.quantizer.selection import Selection, select_nodes
 
 
 @dataclass(frozen=True)
-class Quantization:
+class Calibration:
     """All that calibration has settled."""
 
-    placement: Placement
-    levels: Mapping[str, Levels]  # by tensor
+    selection: Selection
+    levels: Mapping[str, Uint8Levels]  # by tensor
     weights: Mapping[str, IntegerWeights]  # by layer
 
     def without(
         self, names: Collection[str], graph: Graph, results: Collection[str]
-    ) -> Quantization:
+    ) -> Calibration:
         """With these layers in float32, and the nodes that then lie between none."""
-        layers = {name: one for name, one in self.placement.layers.items() if name not in names}
-        placement = place(graph, layers, results)
-        levels = {name: self.levels[name] for name in placement.ranges}
-        return replace(self, placement=placement, levels=levels)
+        layers = {name: one for name, one in self.selection.layers.items() if name not in names}
+        selection = select_nodes(graph, layers, results)
+        levels = {name: self.levels[name] for name in selection.ranges}
+        return replace(self, selection=selection, levels=levels)
 
-    def only(self, names: Sequence[str]) -> Quantization:
+    def only(self, names: Sequence[str]) -> Calibration:
         """Just these layers, each with its input and its result rounded as in the whole."""
-        layers = {name: self.placement.layers[name] for name in names}
+        layers = {name: self.selection.layers[name] for name in names}
         nodes = frozenset(layer.node for layer in layers.values())
-        return replace(self, placement=replace(self.placement, layers=layers, nodes=nodes))
+        return replace(self, selection=replace(self.selection, layers=layers, nodes=nodes))
 
 
-def quantized_graph(source: Graph, quantization: Quantization) -> Graph:
-    writer = _Writer(source, quantization)
+def quantized_graph(source: Graph, calibration: Calibration) -> Graph:
+    writer = _Writer(source, calibration)
     for node in source.nodes:
-        if node in quantization.placement.nodes:
+        if node in calibration.selection.nodes:
             writer.add_in_8_bits(node)
         else:
             writer.graph.nodes.append(node)
@@ -56,15 +56,15 @@ def quantized_graph(source: Graph, quantization: Quantization) -> Graph:
 
 
 class _Writer:
-    def __init__(self, source: Graph, quantization: Quantization) -> None:
+    def __init__(self, source: Graph, calibration: Calibration) -> None:
         self.graph = Graph(dict(source.inputs), dict(source.outputs), [], dict(source.constants))
-        self._quantization = quantization
+        self._calibration = calibration
         self._taken = {*source.inputs, *source.constants}
         self._taken.update(name for node in source.nodes for name in node.outputs)
         self._rounded: dict[str, str] = {}  # for a tensor, the one that holds it in 8 bits
 
     def add_in_8_bits(self, node: Node) -> None:
-        levels, layers = self._quantization.levels, self._quantization.placement.layers
+        levels, layers = self._calibration.levels, self._calibration.selection.layers
         inputs = tuple(self._operand(name) if name in levels else name for name in node.inputs)
         exact = {name: fresh_name() for name in node.outputs if name in levels}
         added = replace(node, inputs=inputs, outputs=tuple(exact.get(n, n) for n in node.outputs))
@@ -83,7 +83,7 @@ class _Writer:
         graph, integers = self.graph, name + QUANTIZED
         if integers in self._taken or not name.isprintable():
             integers = fresh_name()
-        levels = [graph.constant(np.array(one)) for one in self._quantization.levels[name]]
+        levels = [graph.constant(np.array(one)) for one in self._calibration.levels[name]]
         about = f" {quoted(name)}" if name.isprintable() else ""
         graph.add(Quantize(), source, *levels, outputs=[integers], label=f"Quantize{about}")
         return graph.add(
@@ -91,7 +91,7 @@ class _Writer:
         )
 
     def _with_int8_weights(self, node: Node, layer: Layer) -> Node:
-        levels, scales, bias = self._quantization.weights[layer.node.output]
+        levels, scales, bias = self._calibration.weights[layer.node.output]
         weights = self.graph.add(Dequantize(layer.outputs_axis), levels, scales, label=node.label)
         return replace(
             node,

@@ -12,11 +12,10 @@ from pydantic import PlainValidator, WithJsonSchema
 from gemmserve.engine.compile.operator import Accepts
 from gemmserve.engine.errors import invalid, shorten, suggest, unknown_field
 from gemmserve.engine.ops.parts import exponentials
-from gemmserve.engine.ops.parts.rescale import round_away
+from gemmserve.engine.ops.parts.rescale import round_away, saturated
 from gemmserve.engine.tensors.operands import lower_keys
 from gemmserve.engine.tensors.tensor import TensorInfo
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
-from gemmserve.kernels.stage import type_range
 from gemmserve.kernels.steps import Curve, Levels
 
 
@@ -32,6 +31,11 @@ class Activation:
         """Whether a greater input never gives a smaller result."""
         return self.curve != Curve.HARD_SWISH and self.slope >= 0
 
+    @property
+    def has_real_bounds(self) -> bool:
+        """Whether it takes a scale to tell where integers are clamped."""
+        return bool({self.low, self.high} - {-math.inf, 0.0, math.inf})
+
     def levels(self, dtype: DType, scale: Array, zero_point: Array) -> Levels:
         """The clamp in the units of a quantized result, with an entry for each channel."""
         scale, zero_point = np.broadcast_arrays(scale, zero_point)
@@ -39,8 +43,7 @@ class Activation:
         def level(bound: float) -> Array:
             with np.errstate(over="ignore", under="ignore"):
                 steps = round_away(np.float32(bound) / scale.astype(FLOAT32))
-            clamped: Array = np.clip(steps + zero_point, *type_range(dtype)).astype(INT32)
-            return clamped
+            return saturated(steps + zero_point, dtype).astype(INT32)
 
         return Levels(
             zero_point=zero_point.astype(INT32), low=level(self.low), high=level(self.high)
@@ -49,13 +52,10 @@ class Activation:
     def table(self, source: TensorInfo, target: TensorInfo) -> Array:
         """The curve's result for each bit pattern of `source`, in float64 with ties to even."""
         assert source.scale is not None and target.scale is not None
-        x = (bit_patterns(source.dtype).astype(np.float64) - source.zero_point) * float(
-            source.scale
-        )
+        centred = bit_patterns(source.dtype).astype(np.float64) - source.zero_point
         with np.errstate(over="ignore", under="ignore"):
-            steps = np.rint(self._evaluate(x) / float(target.scale))
-        entries: Array = np.clip(steps + target.zero_point, *type_range(target.dtype))
-        return entries.astype(target.dtype)
+            steps = np.rint(self._evaluate(centred * float(source.scale)) / float(target.scale))
+        return saturated(steps + target.zero_point, target.dtype)
 
     def _evaluate(self, x: Array) -> Array:
         match self.curve:

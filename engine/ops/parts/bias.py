@@ -11,25 +11,25 @@ from gemmserve.kernels.buffers import FLOAT32, INT32, Array, Buffer, Constant
 
 
 def typed_bias(
-    builder: Builder, bias: Value | None, whole: bool, epilogue: Epilogue
+    builder: Builder, bias: Value | None, of_integers: bool, epilogue: Epilogue
 ) -> Value | None:
-    """Settles its type. `whole` says that it goes with integers, not with real values."""
+    """Settles its type. It is added to a result `of_integers`, or else to real values."""
     if bias is None:
         return None
-    if whole and bias.untyped and epilogue.staged.dtype == FLOAT32:
+    if of_integers and bias.untyped and epilogue.staged.dtype == FLOAT32:
         raise invalid(
             "bias",
             "is a list of integers, which beside a float32 output could be in either unit; state "
             "its dtype: int32 for the units of the integers, or float32 for real ones",
         )
-    if whole:
+    if of_integers:
         bias = builder.as_type(bias, INT32, "bias")
-    if bias.dtype not in ((FLOAT32, INT32) if whole else (FLOAT32,)):
-        raise invalid("bias.dtype", f"is {bias.dtype}; send float32{' or int32' * whole}")
-    if whole and bias.dtype == FLOAT32 and epilogue.is_raw:
+    if bias.dtype not in ((FLOAT32, INT32) if of_integers else (FLOAT32,)):
+        raise invalid("bias.dtype", f"is {bias.dtype}; send float32{' or int32' * of_integers}")
+    if of_integers and bias.dtype == FLOAT32 and epilogue.is_raw:
         cure = "send int32 in their units, or ask for a float32 or quantized output"
         raise invalid("bias.dtype", f"is float32, which int32 sums cannot take; {cure}")
-    if whole and epilogue.staged.dtype != FLOAT32 and _may_have_been_integers(bias):
+    if of_integers and epilogue.staged.dtype != FLOAT32 and _may_have_been_integers(bias):
         raise invalid(
             "bias",
             "is stored as float32 but holds only whole numbers, which could be in either unit; "

@@ -72,8 +72,8 @@ def rescale(
     Multipliers that `epilogue` was given take their place, and lie along `axis`.
     """
     info, one = epilogue.staged, np.ones((1,) * source.rank, FLOAT32)
-    if scales is None and epilogue.is_raw:
-        check_unitless(epilogue.activation)
+    if scales is None and epilogue.is_raw and epilogue.activation.has_real_bounds:
+        raise invalid("activation", "has bounds in real units, so every operand needs a scale")
     factors, rule = scales or (one, one), None
     if epilogue.given:
         lengths = list(one.shape)
@@ -81,10 +81,8 @@ def rescale(
             lengths[axis] = source.shape[axis]
         given = epilogue.given_rescale(math.prod(lengths))
         assert given
-        factors, rule = (
-            (given.multiplier.reshape(lengths), given.exponent.reshape(lengths)),
-            given.rule,
-        )
+        factors = given.multiplier.reshape(lengths), given.exponent.reshape(lengths)
+        rule = given.rule
     view, (first, second, source_zero, scale, zero_point) = _by_channel(
         builder, info.shape, *factors, _parameters(source.info)[1], *_parameters(info)
     )
@@ -154,11 +152,6 @@ def unit_of(first: Array, second: Array, field: str = "output") -> Array:
     if not np.all((unit >= np.finfo(FLOAT32).smallest_normal) & np.isfinite(unit)):
         raise invalid(field, "has a unit, the product of the scales, that float32 cannot hold")
     return unit
-
-
-def check_unitless(activation: Activation) -> None:
-    if {activation.low, activation.high} - {-math.inf, 0.0, math.inf}:
-        raise invalid("activation", "has bounds in real units, so every operand needs a scale")
 
 
 def _parameters(info: TensorInfo) -> tuple[Array, Array]:

@@ -98,9 +98,9 @@ class Epilogue:
     def given_rescale(self, channels: int) -> Rescale | None:
         return self.given and given_rescale(self.rounding, *self.given, channels)
 
-    def check_whole(self, is_whole: bool) -> None:
+    def check_multipliers(self, of_integers: bool) -> None:
         """Given multipliers need integers, with an integer bias if any."""
-        if self.given and not is_whole:
+        if self.given and not of_integers:
             raise invalid("multiplier", "is for integers, but an operand or the bias is float32")
 
     def changed(self, change: Callable[[TensorInfo], TensorInfo]) -> Epilogue:

@@ -25,11 +25,6 @@ def scalar(number: float) -> Value:
     return Value.constant(Tensor(np.float32(number)))
 
 
-def saturated(values: Array, dtype: DType) -> Array:
-    levels: Array = np.clip(values, *type_range(dtype))
-    return levels.astype(dtype)
-
-
 def affine(
     builder: Builder, source: Value, scale: Value | None = None, shift: Value | None = None
 ) -> Value:
@@ -76,11 +71,8 @@ def _one_row(builder: Builder, operand: Value, row: Shape) -> Buffer:
 def add(builder: Builder, a: Value, b: Value, target: TensorInfo) -> Value:
     """8-bit values, each with one scale."""
     shape = np.broadcast_shapes(a.shape, b.shape)
-    by, constants = (
-        _sum(a.info, b.info, target),
-        [one for one in (a, b) if _is_repeated(one, shape)],
-    )
-    if len(constants) == 1:
+    by = _sum(a.info, b.info, target)
+    if _is_repeated(a, shape) != _is_repeated(b, shape):
         x, y = (to_float(_levels(one.buffer.reshape(*one.shape))) for one in (a, b))
         total = fma(x, by.a_ratio, fma(y, by.b_ratio, by.offset))
         output = builder.compute(to_int(clamp(rint(total), by.low, by.high)), target.dtype, shape)

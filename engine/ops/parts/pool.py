@@ -10,7 +10,7 @@ from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.operator import Options
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.ops.parts.rescale import derive_rescale
-from gemmserve.engine.ops.parts.window import Pads, Steps, slide
+from gemmserve.engine.ops.parts.window import PaddingField, PairField, slide
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, Array
 from gemmserve.kernels.steps import AveragePool, MaxPool, Pair, Window
@@ -19,10 +19,10 @@ _MOST_TAPS = 2**31 // 256  # whose 8-bit values int32 can sum
 
 
 class Sliding(Options):
-    size: Steps
-    strides: Steps = (1, 1)
-    dilations: Steps = (1, 1)
-    pads: Pads = (0, 0, 0, 0)
+    size: PairField
+    strides: PairField = (1, 1)
+    dilations: PairField = (1, 1)
+    pads: PaddingField = (0, 0, 0, 0)
     ceil: bool = False  # a last window may overhang, if it starts before the trailing padding
 
     @property

@@ -36,8 +36,8 @@ class Sums:
     float_stage: FloatStage = FloatStage()  # noqa: RUF009
 
     @property
-    def is_whole(self) -> bool:
-        """Whether both operands came as integers."""
+    def of_integers(self) -> bool:
+        """Whether both operands came so."""
         return self.dtype == INT32 and self.row_scale is None
 
     def emit(self, builder: Builder, stage: OutputStage, info: TensorInfo) -> Value:
@@ -58,7 +58,7 @@ class Sums:
 
     def is_real_with(self, bias: Value | None) -> bool:
         """Whether the output stage must work in real values."""
-        return not self.is_whole or (bias is not None and bias.dtype == FLOAT32)
+        return not self.of_integers or (bias is not None and bias.dtype == FLOAT32)
 
     def per_channel(self, values: Array) -> Array:
         return np.broadcast_to(values.reshape(-1), self.shape[-1:]).copy()
@@ -76,13 +76,13 @@ def check_types(input: Value, weights: Value, fields: tuple[str, str]) -> None:
 
 def check_depth(depth: int, input: TensorInfo, weights: TensorInfo, field: str) -> None:
     """Refuses a sum of products that might not fit int32, whatever the data."""
-    limit = (2**31 - 1) // (reach(input) * reach(weights))
+    limit = (2**31 - 1) // (_largest_offset(input) * _largest_offset(weights))
     if depth > limit:
         complaint = f"makes sums of {depth} products, which could overflow int32"
         raise invalid(field, f"{complaint}; with these zero points at most {limit} are safe")
 
 
-def reach(info: TensorInfo) -> int:
+def _largest_offset(info: TensorInfo) -> int:
     """The largest `|q − zero_point|`."""
     low, high = type_range(info.dtype)
     return max(int(np.max(info.zero_point)) - low, high - int(np.min(info.zero_point)))
@@ -105,7 +105,7 @@ def finish(builder: Builder, sums: Sums, bias: Value | None, epilogue: Epilogue)
     `bias` has been through `typed_bias`.
     """
     offsets = bias_buffer(bias, sums.shape[-1], _bias_unit(sums, bias))
-    epilogue.check_whole(not sums.is_real_with(bias))
+    epilogue.check_multipliers(not sums.is_real_with(bias))
     if epilogue.staged.dtype == FLOAT32:
         return epilogue.apply_curve(
             builder, _to_floats(builder, sums, offsets, epilogue.activation)
@@ -163,7 +163,7 @@ def _to_accumulators(
     builder: Builder, sums: Sums, bias: Buffer | None, epilogue: Epilogue
 ) -> Value:
     info, clamp = _accumulator_info(sums), epilogue.activation
-    if {clamp.low, clamp.high} <= {NONE.low, 0.0, NONE.high}:
+    if not clamp.has_real_bounds:
         low, high = np.clip([clamp.low, clamp.high], *type_range(INT32))
         return sums.emit(builder, IntegerStage(bias=bias, low=int(low), high=int(high)), info)
     return from_accumulators(builder, sums, Value(_raw(builder, sums, bias).buffer, info), epilogue)

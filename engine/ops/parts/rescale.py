@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from gemmserve.engine.errors import invalid
 from gemmserve.engine.tensors.quantization import is_normal
 from gemmserve.engine.tensors.tensor import TensorInfo
-from gemmserve.kernels.buffers import FLOAT32, INT32, Array
-from gemmserve.kernels.stage import Rescale, Rule
+from gemmserve.kernels.buffers import FLOAT32, INT32, Array, DType
+from gemmserve.kernels.stage import Rescale, Rule, type_range
 from gemmserve.kernels.steps import Step, leaves
 
 Rounding = Literal["double_f32", "double", "single", "float"]
@@ -97,3 +97,8 @@ def round_away(values: ArrayLike) -> Array:
     fraction, whole = np.modf(np.asarray(values, np.float64))
     rounded: Array = whole + np.trunc(2 * fraction)
     return rounded
+
+
+def saturated(values: Array, dtype: DType) -> Array:
+    levels: Array = np.clip(values, *type_range(dtype))
+    return levels.astype(dtype)

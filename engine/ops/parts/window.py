@@ -31,7 +31,7 @@ def _numbers(value: Any, least: int, lengths: tuple[int, ...], forms: str) -> tu
     return tuple(numbers) * (lengths[-1] // len(numbers))
 
 
-def _parse_steps(value: Any) -> tuple[int, ...]:
+def _parse_pair(value: Any) -> tuple[int, ...]:
     return _numbers(value, 1, (1, 2), "a whole number or [height, width]")
 
 
@@ -43,13 +43,13 @@ def _parse_padding(value: Any) -> object:
 
 
 _NUMBERS = [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}}]
-Steps = Annotated[
+PairField = Annotated[
     Pair,
-    PlainValidator(_parse_steps),
+    PlainValidator(_parse_pair),
     Accepts("int | Sequence[int]"),
     WithJsonSchema({"anyOf": _NUMBERS}),
 ]
-Pads = Annotated[
+PaddingField = Annotated[
     Padding,
     PlainValidator(_parse_padding),
     Accepts("int | Sequence[int] | str"),

@@ -176,12 +176,12 @@ class _Layer(Operands):
 
     def _peephole(self) -> steps.Peephole:
         shape = (self.cells,)
-        blind = Value(
+        zeros = Value(  # the cell gate has no peephole
             self.builder.filled(INT16, shape, 0), TensorInfo(shape, INT16, self.gate_scales[1])
         )
         weights, scales = self._joined(
             [
-                blind if gate == "cell" else self.weights(PEEPHOLE.format(gate), INT16, shape)
+                zeros if gate == "cell" else self.weights(PEEPHOLE.format(gate), INT16, shape)
                 for gate in self.gates
             ]
         )

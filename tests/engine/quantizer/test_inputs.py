@@ -13,7 +13,7 @@ from gemmserve import AsyncClient, GemmserveError
 from gemmserve.engine.fidelity.samples import Sample, SampleReader
 from gemmserve.engine.graph.graph import Graph, TensorSpec
 from gemmserve.engine.images.decoding import read_pixels
-from gemmserve.engine.quantizer.split import split
+from gemmserve.engine.quantizer.holdout import hold_out
 from tests.engine.importers.networks import Net
 from tests.image_models import CASES, encoded, onnx_classifier, photo
 
@@ -61,7 +61,7 @@ def test_a_copy_at_another_size_is_held_out_with_its_original(engine):
     graph = Graph({"x": TensorSpec(np.dtype("f"), (-1, 3, 48, 48))})
     copies = [encoded(image.resize((122, 94)), "JPEG", quality=90) for image in PHOTOS]
     with ExitStack() as stack:
-        sides = split(SampleReader(graph, card, stack).read([*PHOTOS, *copies]))
+        sides = hold_out(SampleReader(graph, card, stack).read([*PHOTOS, *copies]))
     shown, held_out = ({int(one.label.split()[1]) % 20 for one in side} for side in sides)
     assert len(held_out) == 4 and held_out.isdisjoint(shown)
 
@@ -69,7 +69,7 @@ def test_a_copy_at_another_size_is_held_out_with_its_original(engine):
 def test_images_that_all_look_alike_are_still_split():
     frames = np.full((10, 1, 16, 16, 3), 100, np.uint8)
     frames[:, 0, 0, 0, 0] += np.arange(10, dtype=np.uint8)
-    sides = split(Sample("", lambda frame=frame: {"x": frame}, True) for frame in frames)
+    sides = hold_out(Sample("", lambda frame=frame: {"x": frame}, True) for frame in frames)
     assert list(map(len, sides)) == [8, 2]
 
 

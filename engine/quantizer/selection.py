@@ -23,15 +23,15 @@ from gemmserve.engine.quantizer.layers import Layer
 
 
 @dataclass(frozen=True)
-class Placement:
+class Selection:
     layers: Mapping[str, Layer]
     nodes: frozenset[Node]  # those that work in 8 bits, with the layers' own
     # The tensors that get a Quantize, each with the tensor whose range it takes: mostly itself.
     ranges: Mapping[str, str]
 
 
-def place(graph: Graph, layers: Mapping[str, Layer], results: Collection[str]) -> Placement:
-    """The layers that read any of the `results` get a copy in 8 bits."""
+def select_nodes(graph: Graph, layers: Mapping[str, Layer], results: Collection[str]) -> Selection:
+    """The `results` stay float32, and layers that read one get a copy of it in 8 bits."""
     data, read_once = graph.data_tensors(), graph.read_once()
     operands = {node: [name for name in node.inputs if name in data] for node in graph.nodes}
     wanted = {layer.node.input(0) for layer in layers.values()}
@@ -45,11 +45,11 @@ def place(graph: Graph, layers: Mapping[str, Layer], results: Collection[str]) -
     nodes: list[Node] = []
     for node in reversed(graph.nodes):
         if node in able and (node.output in layers or not wanted.isdisjoint(node.outputs)):
-            nodes.insert(0, node)
+            nodes.append(node)
             wanted.update(operands[node])
 
     ranges, written = {name: name for name in wanted}, set[str]()
-    for node in nodes:
+    for node in reversed(nodes):
         source, operation = node.input(0), node.operation
         # Those that it alone reads, and whose writers may round them to any levels.
         free = [n for n in operands[node] if n in written and n in read_once and ranges[n] == n]
@@ -61,7 +61,7 @@ def place(graph: Graph, layers: Mapping[str, Layer], results: Collection[str]) -
         elif _only_moves(operation):
             ranges |= dict.fromkeys(wanted.intersection(node.outputs), source)
         written.update(node.outputs)
-    return Placement(layers, frozenset(nodes), {name: _owner(name, ranges) for name in wanted})
+    return Selection(layers, frozenset(nodes), {name: _owner(name, ranges) for name in wanted})
 
 
 def _takes_bytes(node: Node, operands: list[str]) -> bool:

@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     thumbnail: Array | None
 
 
-def split(samples: Iterable[Sample]) -> tuple[list[Sample], list[Sample]]:
+def hold_out(samples: Iterable[Sample]) -> tuple[list[Sample], list[Sample]]:
     """Those to calibrate on, and those that are held out. Equal inputs count once."""
     by_digest: dict[bytes, _Entry] = {}
     for sample in samples:
