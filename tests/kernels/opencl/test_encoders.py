@@ -14,18 +14,12 @@ from gemmserve.kernels.stage import FloatStage
 from gemmserve.kernels.steps import Gemm
 from tests.kernels.cases.draw import Case
 from tests.kernels.harness import Cache, Expectation
-from tests.kernels.opencl.devices import OPENCL_BACKENDS
 
 TEXTS = 8
 # Rows, width, the feed-forward's width, a head's size, and layers
 SMALL = 20, 128, 128, 32, 2
 LARGE = [(64, 384, 1536, 32, 4), (256, 768, 3072, 64, 1), (64, 1024, 4096, 64, 1)]
 UNUSUAL = [(64, 128, 4224, 64, 2), (64, 256, 200, 32, 2), (300, 128, 256, 64, 3)]
-
-
-@pytest.fixture(params=OPENCL_BACKENDS)
-def opencl(request):
-    return OPENCL_BACKENDS[request.param]()
 
 
 @cache
@@ -82,25 +76,25 @@ def expectations(sizes):
     return runs
 
 
-def test_any_live_counts(opencl):
-    for sizes in [SMALL, *(LARGE + UNUSUAL) * opencl.context.tuning.has_tensor_cores]:
-        executable = opencl.compile(encoder(*sizes), Cache())
-        for run in expectations(sizes) * (20 if opencl.info.is_gpu else 1):
+def test_any_live_counts(each_path):
+    for sizes in [SMALL, *(LARGE + UNUSUAL) * each_path.context.tuning.has_tensor_cores]:
+        executable = each_path.compile(encoder(*sizes), Cache())
+        for run in expectations(sizes) * (20 if each_path.info.is_gpu else 1):
             run.check(executable.run(run.case.inputs), executable.kernels)
 
 
-def test_a_run_after_a_refused_one_is_right(opencl):
-    executable, run = opencl.compile(encoder(*SMALL), Cache()), expectations(SMALL)[0]
+def test_a_run_after_a_refused_one_is_right(each_path):
+    executable, run = each_path.compile(encoder(*SMALL), Cache()), expectations(SMALL)[0]
     rows, ends = run.case.inputs
     with pytest.raises(NotFiniteError):
         executable.run([rows * np.float32(np.nan), ends])
     run.check(executable.run([rows, ends]), executable.kernels)
 
 
-def test_layers_are_chained_or_else_sized_once(opencl):
-    schedule = opencl.compile(encoder(*SMALL), Cache()).schedule
+def test_layers_are_chained_or_else_sized_once(each_path):
+    schedule = each_path.compile(encoder(*SMALL), Cache()).schedule
     launches = [launch(ALL_LIVE) for launch in schedule.launches]
-    if opencl.context.tuning.has_tensor_cores:
+    if each_path.context.tuning.has_tensor_cores:
         assert {launch.kernel for launch in launches} == {"chain"} and len(launches) <= 2
     else:  # of eight products, only three differ
         products = [i for i, launch in enumerate(launches) if launch.kernel in ("tiled", "skinny")]

@@ -9,33 +9,27 @@ from gemmserve.kernels.opencl.runtime.launch import ALL_LIVE, Launch, Live
 from gemmserve.kernels.opencl.source.tiles import Tuning
 from tests.kernels.cases import FAMILIES
 from tests.kernels.harness import Cache, Expectation
-from tests.kernels.opencl.devices import OPENCL_BACKENDS
 from tests.kernels.test_extents import expectations
 
 SMALL_FAMILIES = [name for name in FAMILIES if not name.endswith("_large")]
 
 
-@pytest.fixture(params=OPENCL_BACKENDS)
-def opencl(request):
-    return OPENCL_BACKENDS[request.param]()
-
-
 @pytest.fixture
-def in_thirds(opencl, monkeypatch):
+def in_thirds(each_path, monkeypatch):
     monkeypatch.setattr(Tuning, "piece_work", 0.0)
     monkeypatch.setattr(Launch, "tasks_per_piece", lambda launch, tuning: launch.tasks // 3 + 1)
 
 
 @pytest.mark.parametrize("family", SMALL_FAMILIES)
-def test_pieces_give_the_same_bytes(family, opencl, in_thirds):
+def test_pieces_give_the_same_bytes(family, each_path, in_thirds):
     for case in map(FAMILIES[family].case, range(4)):
-        executable = opencl.compile(case.program, Cache())
+        executable = each_path.compile(case.program, Cache())
         Expectation(case).check(executable.run(case.inputs), executable.kernels)
 
 
-def test_a_run_that_stops_half_way_keeps_its_stream(opencl, in_thirds, monkeypatch):
+def test_a_run_that_stops_half_way_keeps_its_stream(each_path, in_thirds, monkeypatch):
     case, stop = FAMILIES["network_classifier"].case(0), StopFlag()
-    executable = opencl.compile(case.program, Cache())
+    executable = each_path.compile(case.program, Cache())
     enqueue, launches = commands.start, []
 
     def stop_at_the_third(queue, launch):
@@ -45,34 +39,34 @@ def test_a_run_that_stops_half_way_keeps_its_stream(opencl, in_thirds, monkeypat
         return enqueue(queue, launch)
 
     monkeypatch.setattr(commands, "start", stop_at_the_third)
-    idle = list(opencl.context.streams._idle)
+    idle = list(each_path.context.streams._idle)
     with pytest.raises(StoppedError):
         executable.run_timed([np.flip(array).copy() for array in case.inputs], stop)
-    assert (len(launches), opencl.context.streams._idle) == (3, idle)
+    assert (len(launches), each_path.context.streams._idle) == (3, idle)
     Expectation(case).check(executable.run(case.inputs), executable.kernels)
 
 
-def test_a_short_run_is_enqueued_without_waiting(opencl):
-    executable = opencl.compile(FAMILIES["network_classifier"].case(0).program, Cache())
-    with opencl.context.streams.borrow() as stream:
+def test_a_short_run_is_enqueued_without_waiting(each_path):
+    executable = each_path.compile(FAMILIES["network_classifier"].case(0).program, Cache())
+    with each_path.context.streams.borrow() as stream:
         assert not stream.bind(executable.schedule, ALL_LIVE).sizing.is_long
 
 
-def test_launches_shrink_with_the_live_count(opencl):
+def test_launches_shrink_with_the_live_count(each_path):
     program = expectations("network_classifier")[0][0].case.program
-    schedule = opencl.compile(program, Cache()).schedule
+    schedule = each_path.compile(program, Cache()).schedule
     (extent,) = set(program.extents.values())
     one_row = Live(program.extents, {extent: 1})
-    alone = opencl.compile(program.resized(one_row.counts), Cache()).schedule
+    alone = each_path.compile(program.resized(one_row.counts), Cache()).schedule
     assert [launch(one_row).tasks for launch in schedule.launches] == [
         launch(ALL_LIVE).tasks for launch in alone.launches
     ]
 
 
-def test_sizes_that_return_give_the_same_bytes(opencl, monkeypatch):
+def test_sizes_that_return_give_the_same_bytes(each_path, monkeypatch):
     """Whether their launches were kept or not."""
     monkeypatch.setattr(binding, "_SIZES_KEPT", 2)
     runs = expectations("network_classifier")[0]
-    executable = opencl.compile(runs[0].case.program, Cache())
+    executable = each_path.compile(runs[0].case.program, Cache())
     for run in (runs[index] for index in (0, 1, 0, -1, 1, -1, 0)):
         run.check(executable.run(run.case.inputs), executable.kernels)
