@@ -8,7 +8,7 @@ import pytest
 
 from gemmserve import Engine, GemmserveError
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer
-from gemmserve.kernels.opencl import OpenClBackend, backend
+from gemmserve.kernels.opencl import OpenClBackend
 from gemmserve.kernels.opencl.planning import limits
 from gemmserve.kernels.opencl.runtime import streams
 from gemmserve.kernels.opencl.tuning import float_test
@@ -27,7 +27,7 @@ def test_a_division_that_cannot_be_exact_is_refused(opencl):
 
 
 def test_a_device_with_inexact_floats_refuses_only_those(opencl, monkeypatch, caplog):
-    monkeypatch.setattr(backend, "_open", lambda info, path: opencl.context)
+    monkeypatch.setattr(OpenClBackend, "_open", lambda self, path: opencl.context)
     monkeypatch.setattr(float_test, "claims", lambda _, flag: flag != cl.device_fp_config.DENORM)
     inexact = OpenClBackend(first_device())
     assert "leaves float32 to others" in caplog.text
@@ -87,7 +87,7 @@ def test_steps_that_are_too_small_for_a_dry_run_are_harmless(opencl):
 
 def test_the_engine_limits_scratch_and_auto_then_takes_the_cpu(monkeypatch):
     device = default_backend().context
-    monkeypatch.setattr(backend, "_open", lambda info, path: copy.copy(device))
+    monkeypatch.setattr(OpenClBackend, "_open", lambda self, path: copy.copy(device))
     monkeypatch.setattr(streams.StreamPool, "close", lambda streams: None)
     a, b = np.full((1, 1), 2, FLOAT32), np.ones((1, 10_000), FLOAT32)
     with Engine(devices="cpu,opencl", max_scratch_size=3_000_000) as engine:
