@@ -10,14 +10,13 @@ from pydantic.json_schema import SkipJsonSchema
 
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.compile.form import check_count
-from gemmserve.engine.compile.operator import Lowered, Operand, Operator
+from gemmserve.engine.compile.operator import Lowered, Operand, Operator, conform
 from gemmserve.engine.errors import GemmserveError, invalid, suggest
 from gemmserve.engine.graph.graph import DYNAMIC, TensorSpec
 from gemmserve.engine.graph.refusals import quoted
 from gemmserve.engine.images.front import ModelWithImages
 from gemmserve.engine.images.requests import Images
 from gemmserve.engine.importers.formats import open_model
-from gemmserve.engine.ops.qlstm.fields import conform
 from gemmserve.engine.store.names import check_reference
 from gemmserve.engine.tensors.dtypes import BOOL, EDGE_TYPES, convert
 from gemmserve.engine.tensors.tensor import TensorInfo

@@ -82,7 +82,7 @@ class Builder:
         self.varying: list[tuple[set[object], int]] = []  # what `vary` was told
         self.typed: set[str] = set()  # fields whose bare integers were given a type
         self.scratch_bytes = 0  # of the finished program
-        self._tabulated = 0
+        self._scales = 0
 
     def input(self, info: TensorInfo, field: str, untyped: bool = False) -> Value:
         self.inputs.append(self.allocate(info.dtype, info.shape, field))
@@ -128,10 +128,10 @@ class Builder:
                 subject, nbytes, self.limits.max_scratch_size, "max_scratch_size", field
             )
 
-    def tabulate(self, entries: int) -> None:
-        """Called before scales or the like are spelt out, as a shape alone can ask for."""
-        self._tabulated += entries
-        self.reserve("a scale for every channel", self._tabulated * _BYTES_PER_ENTRY)
+    def reserve_scales(self, entries: int) -> None:
+        """Called before a list of scales is made, since a request's shapes alone set its length."""
+        self._scales += entries
+        self.reserve("a scale for every channel", self._scales * _BYTES_PER_ENTRY)
 
     def emit(self, step: Step) -> Buffer:
         self.steps.append(step)
@@ -156,21 +156,21 @@ class Builder:
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         info, strides = transposed(value.info, order), _strides(value.shape)
-        return Value(self.gather(value.buffer, info.shape, [strides[i] for i in order]), info)
+        return Value(self.strided(value.buffer, info.shape, [strides[i] for i in order]), info)
 
     def broadcast(self, buffer: Buffer, shape: Sequence[int]) -> Buffer:
         padded = (1,) * (len(shape) - len(buffer.shape)) + buffer.shape
         strides = [0 if n == 1 else s for n, s in zip(padded, _strides(padded), strict=True)]
-        return self.gather(buffer, shape, strides)
+        return self.strided(buffer, shape, strides)
 
     def cut(self, buffer: Buffer, axis: int, span: range) -> Buffer:
         """Keeps the indices of a rising span along one axis."""
         shape, strides = list(buffer.shape), _strides(buffer.shape)
         start = span.start * strides[axis]
         shape[axis], strides[axis] = len(span), strides[axis] * span.step
-        return self.gather(buffer, shape, strides, start)
+        return self.strided(buffer, shape, strides, start)
 
-    def gather(
+    def strided(
         self, source: Buffer, shape: Sequence[int], strides: Sequence[int], start: int = 0
     ) -> Buffer:
         """`result[i, j, …] = source.flat[start + i·strides[0] + j·strides[1] + …]`."""
@@ -216,7 +216,7 @@ class Builder:
 
     def filled(self, dtype: DType, shape: Sequence[int], value: float) -> Buffer:
         element: Array = np.full(1, value, dtype)
-        return self.gather(Constant.of(element), shape, [0] * len(shape))
+        return self.strided(Constant.of(element), shape, [0] * len(shape))
 
     def finish(self, results: Mapping[str, Value]) -> Program:
         """The program that computes `results`, if it is within the limits."""

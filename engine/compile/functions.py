@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 
 from gemmserve.engine.compile.terms import (
-    Operand,
     Term,
+    TermLike,
     apply,
     clamp,
     equal,
@@ -132,11 +132,11 @@ def erf(x: Term) -> Term:
     return where(abs(x) < 1, fma(polynomial(_ERF, x * x), x, x), with_sign(1 - tail, x))
 
 
-def dequantize(levels: Term, scale: Operand, zero_point: Operand) -> Term:
+def dequantize(levels: Term, scale: TermLike, zero_point: TermLike) -> Term:
     """As the `Dequantize` step does, for levels of 16 bits or fewer."""
     return to_float(levels - zero_point) * scale
 
 
-def quantize(x: Term, scale: Operand, zero_point: Term, low: Operand, high: Operand) -> Term:
+def quantize(x: Term, scale: TermLike, zero_point: Term, low: TermLike, high: TermLike) -> Term:
     """As the `Quantize` step does, for levels of 16 bits or fewer. NaN gives `low`."""
     return clamp(Term(False, Op.TO_LEVEL, (x / scale, zero_point)), low, high)

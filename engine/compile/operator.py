@@ -12,6 +12,7 @@ from enum import Enum
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
+import numpy as np
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -27,6 +28,7 @@ from pydantic import (
 from gemmserve.engine.compile.builder import Builder, Value
 from gemmserve.engine.errors import GemmserveError, invalid, nested, unknown_field
 from gemmserve.engine.tensors.operands import lower_keys
+from gemmserve.engine.tensors.tensor import TensorInfo
 
 TENSOR_SCHEMA = {"x-tensor": True}  # the service describes the forms that a tensor can take
 
@@ -154,3 +156,18 @@ def check_axis(axis: int, rank: int, field: str = "axis") -> int:
     if not -rank <= axis < rank:
         raise invalid(field, f"is out of range for {rank} dimensions")
     return axis % rank
+
+
+def conform(value: Value, expected: TensorInfo, field: str) -> Value:
+    """Raw integers take the model's quantization. Any other must be the same."""
+    info = value.info
+    if info.dtype != expected.dtype or expected.axis is not None or expected.scale is None:
+        return value
+    stated = info.scale is not None or np.any(info.zero_point)
+    if info.scale is not None and not np.allclose(info.scale, expected.scale, rtol=1e-5, atol=0):
+        raise invalid(f"{field}.scale", f"must be {expected.scale!s}, as the model expects")
+    if stated and np.any(info.zero_point != expected.zero_point):
+        raise invalid(f"{field}.zero_point", f"must be {expected.zero_point}, as the model expects")
+    return Value(
+        value.buffer, TensorInfo(info.shape, info.dtype, expected.scale, expected.zero_point)
+    )

@@ -83,7 +83,7 @@ class Conv(StagedOperator):
     def lower(self, builder: Builder) -> Lowered:
         self._check_ranks()
         self._check_operands(weights_layout := self._weights_layout())
-        builder.tabulate(self.weights.shape[weights_layout.index("O")])
+        builder.reserve_scales(self.weights.shape[weights_layout.index("O")])
         # The kernels know one layout, in which a pixel's channels lie together.
         inward, outward = axis_order(self.layout, "NHWC"), axis_order("NHWC", self.layout)
         image = builder.transpose(self.input, inward)

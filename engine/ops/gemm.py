@@ -99,14 +99,14 @@ class Gemm(StagedOperator):
         return self.epilogue(shape, FLOAT32 if self.a.dtype == FLOAT32 else INT32)
 
     def _emit(self, builder: Builder, shape: Shape, epilogue: Epilogue) -> dict[str, Value]:
-        builder.tabulate(shape[-1])
+        builder.reserve_scales(shape[-1])
         bias = typed_bias(builder, self.bias, self.a.dtype != FLOAT32, epilogue)
         if self.top_k is None:
             return {"output": product.finish(builder, self._sums(builder, shape), bias, epilogue)}
         # Only one block of rows has its scores in memory at a time.
         axis = int(np.argmax(shape[:-1]))
         spans = blocks.spans(builder, shape[axis], 4 * math.prod(shape), _SCORES_AT_ONCE)
-        builder.tabulate(shape[-1] * (len(spans) - 1) // 16)  # each has a copy of the scales
+        builder.reserve_scales(shape[-1] * (len(spans) - 1) // 16)  # each has a copy of the scales
         ranked = []
         for span in spans:
             part = self._block(builder, axis - len(shape), span)

@@ -67,7 +67,7 @@ class Requantize(StagedOperator):
         if real_bias or FLOAT32 in (source.dtype, epilogue.staged.dtype):
             if source.dtype != FLOAT32:
                 source = convert.dequantize(builder, source, None if real_bias else bias)
-            shifted = convert.adjust(builder, source, real_bias, NONE)
+            shifted = convert.add_and_clamp(builder, source, real_bias, NONE)
             output = convert.from_floats(builder, shifted, epilogue, "input")
         else:
             output = self._among_integers(builder, bias, epilogue)

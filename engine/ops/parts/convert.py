@@ -121,14 +121,14 @@ def _with_short_multipliers(builder: Builder, step: Requantize) -> Buffer:
 def from_floats(builder: Builder, source: Value, epilogue: Epilogue, label: str) -> Value:
     """The activation and the quantization that `epilogue` asks for."""
     if epilogue.staged.dtype == FLOAT32:
-        staged = adjust(builder, source, None, epilogue.activation)
+        staged = add_and_clamp(builder, source, None, epilogue.activation)
     else:
         staged = quantize(builder, source.buffer, epilogue.staged, label, epilogue.activation)
     return epilogue.apply_curve(builder, staged)
 
 
-def adjust(builder: Builder, source: Value, bias: Buffer | None, clamp: Activation) -> Value:
-    """Adds a bias to each run of as many floats, and clamps them."""
+def add_and_clamp(builder: Builder, source: Value, bias: Buffer | None, clamp: Activation) -> Value:
+    """Of floats, along which the bias repeats."""
     if bias is None and (clamp.low, clamp.high) == (NONE.low, NONE.high):
         return source
     view = (-1, bias.size) if bias else (1, -1)
@@ -165,6 +165,6 @@ def _by_channel(builder: Builder, shape: Shape, *parameters: Array) -> tuple[Sha
     first, end = min(varying, default=0), max(varying, default=-1) + 1
     span = (1,) * first + shape[first:end] + (1,) * (len(shape) - end)
     channels = math.prod(span)
-    builder.tabulate(channels)
+    builder.reserve_scales(channels)
     view = (math.prod(shape[:first]), channels, math.prod(shape[end:]))
     return view, [np.broadcast_to(array, span).flatten() for array in parameters]

@@ -5,19 +5,19 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gemmserve.engine.compile.terms import Operand, Term, apply, equal, where
+from gemmserve.engine.compile.terms import Term, TermLike, apply, equal, where
 from gemmserve.kernels.tensor_steps import Op
 
 
-def mul32(a: Operand, b: Operand) -> Term:
+def mul32(a: TermLike, b: TermLike) -> Term:
     return apply(Op.MUL32, a, b)
 
 
-def away(x: Term, bits: Operand) -> Term:
+def away(x: Term, bits: TermLike) -> Term:
     return apply(Op.ROUND_SHIFT, x, bits)
 
 
-def shift_saturating(x: Term, bits: Operand) -> Term:
+def shift_saturating(x: Term, bits: TermLike) -> Term:
     """`sat32(x << bits)`."""
     return where(equal(x << bits >> bits, x), x << bits, (x >> 31) ^ (2**31 - 1))
 

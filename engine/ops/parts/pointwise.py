@@ -14,7 +14,7 @@ from gemmserve.engine.compile.terms import Term, clamp, fma, to_float, to_int
 from gemmserve.engine.ops.parts.activation import bit_patterns
 from gemmserve.engine.ops.parts.rescale import derive_rescale
 from gemmserve.engine.tensors.tensor import Tensor, TensorInfo, reshaped
-from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant, DType, Shape
+from gemmserve.kernels.buffers import FLOAT32, Array, Buffer, Constant, Shape
 from gemmserve.kernels.stage import QuantizedSum, type_range
 from gemmserve.kernels.steps import Add, Lookup, Pointwise, Softmax
 

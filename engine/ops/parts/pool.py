@@ -68,7 +68,7 @@ def average(
 ) -> Value:
     """`target` gives the quantization of an 8-bit result."""
     window, plane = sliding.over(image)
-    builder.tabulate(math.prod(plane))  # a factor for each pixel
+    builder.reserve_scales(math.prod(plane))  # a factor for each pixel
     counts = [sliding.taps(i, image.shape[1 + i], plane[i], with_padding) for i in (0, 1)]
     return _average(builder, image, window, np.outer(*counts), target)
 

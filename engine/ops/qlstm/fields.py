@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import ConfigDict, Field
 
 from gemmserve.engine.compile.builder import Builder, Value, check_size
-from gemmserve.engine.compile.operator import Operand, Operator, tensor_fields
+from gemmserve.engine.compile.operator import Operand, Operator, conform, tensor_fields
 from gemmserve.engine.errors import invalid, shorten, suggest
 from gemmserve.engine.store.record import Member, select
 from gemmserve.engine.tensors.operands import lower_keys, read_operand
@@ -128,21 +128,6 @@ def _check_states_come_together(fields: dict[str, Any]) -> None:
         if isinstance(fields.get(sent), Value) and other not in fields:
             cure = 'send both, or to start it from zero its quantization alone, as {"scale": …}'
             raise invalid(other, f"is missing, but {sent} is here; {cure}", "missing_field")
-
-
-def conform(value: Value, expected: TensorInfo, field: str) -> Value:
-    """Raw integers take the model's quantization. Any other must be the same."""
-    info = value.info
-    if info.dtype != expected.dtype or expected.axis is not None or expected.scale is None:
-        return value
-    stated = info.scale is not None or np.any(info.zero_point)
-    if info.scale is not None and not np.allclose(info.scale, expected.scale, rtol=1e-5, atol=0):
-        raise invalid(f"{field}.scale", f"must be {expected.scale!s}, as the model expects")
-    if stated and np.any(info.zero_point != expected.zero_point):
-        raise invalid(f"{field}.zero_point", f"must be {expected.zero_point}, as the model expects")
-    return Value(
-        value.buffer, TensorInfo(info.shape, info.dtype, expected.scale, expected.zero_point)
-    )
 
 
 def _zero_state(quantization: Mapping[str, Any], dtype: DType, field: str) -> Value:

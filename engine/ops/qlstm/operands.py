@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gemmserve.engine.compile.builder import Builder, Value
+from gemmserve.engine.compile.operator import conform
 from gemmserve.engine.errors import invalid
-from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields, conform
+from gemmserve.engine.ops.qlstm.fields import STATE_TYPES, QlstmFields
 from gemmserve.engine.tensors.tensor import TensorInfo, reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT8, INT32, Buffer, Constant, DType, Shape
 
@@ -42,7 +43,7 @@ class Operands:
         taken = request.input_to_forget_weights.shape[1]
         if request.weights and self.features != taken:
             raise invalid("input", f"has {self.features} features, but the weights take {taken}")
-        builder.tabulate(len(self.gates) * self.cells)
+        builder.reserve_scales(len(self.gates) * self.cells)
         if self.has("projection_weights"):
             self.outputs = self._rows("projection_weights")
         self.state = self._state("output_state_in", self.outputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmserve.engine.compile.terms import Operand, clamp
+from gemmserve.engine.compile.terms import TermLike, clamp
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.conversions.quantizing import quantized
 from gemmserve.engine.graph.operations.shared.expressions import computed_like, term_of
@@ -16,6 +16,7 @@ from gemmserve.engine.graph.view import View, check_held
 from gemmserve.engine.ops.parts import convert, pointwise
 from gemmserve.engine.ops.parts.activation import Activation, as_float32, bit_patterns
 from gemmserve.engine.ops.parts.output import Epilogue
+from gemmserve.engine.ops.parts.rescale import saturated
 from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.engine.tensors.tensor import reshaped
 from gemmserve.kernels.buffers import FLOAT32, INT8, UINT8
@@ -49,13 +50,13 @@ class Clamp(Operation):
             return source.holding(quantized(node, source, node.target, bounds).value)
         if source.dtype in (UINT8, INT8):
             levels = np.clip(bit_patterns(source.dtype).astype(FLOAT32), bounds.low, bounds.high)
-            value, table = source.value, pointwise.saturated(levels, source.dtype)
+            value, table = source.value, saturated(levels, source.dtype)
             return source.holding(pointwise.look_up(node.builder, value, table, value.info))
         source = source.floats(node.builder)
-        return source.holding(convert.adjust(node.builder, source.value, None, bounds))
+        return source.holding(convert.add_and_clamp(node.builder, source.value, None, bounds))
 
     def _by_terms(self, node: NodeContext, source: View) -> View:
-        source, bounds = source.literal(node.builder), list[Operand]()
+        source, bounds = source.literal(node.builder), list[TermLike]()
         for index, default in ((1, self.low), (2, self.high)):
             if node.varies(index):
                 bound, node.mixes_rows = node.operand(index).literal(node.builder), True
@@ -71,7 +72,7 @@ class Clamp(Operation):
                     check_held(
                         np.array(max(number, 0) if index == 1 else min(number, 0)), source.dtype
                     )
-                bounds.append(int(pointwise.saturated(np.array(number), source.value.dtype)))
+                bounds.append(int(saturated(np.array(number), source.value.dtype)))
         return computed_like(node, clamp(term_of(source), *bounds), source)
 
 
@@ -105,7 +106,7 @@ class HardSigmoid(Operation):
         source = node.operand(0).floats(node.builder)
         scale, shift = pointwise.scalar(self.slope), pointwise.scalar(self.offset)
         line = pointwise.affine(node.builder, source.value, scale, shift)
-        return source.holding(convert.adjust(node.builder, line, None, Activation(0.0, 1.0)))
+        return source.holding(convert.add_and_clamp(node.builder, line, None, Activation(0.0, 1.0)))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class FixedAveragePool(Operation):
         image = self.window.as_image(builder, source)
         sliding = self.window.sliding(source, self.window.size)
         (window, plane), (batch, height, width, channels) = sliding.over(image), image.shape
-        builder.tabulate(math.prod(plane))
+        builder.reserve_scales(math.prod(plane))
         counts = np.outer(*(sliding.taps(i, image.shape[1 + i], plane[i], False) for i in (0, 1)))
         shape = (batch, *plane, channels)
         if counts.max() <= _MOST_TAPS:

@@ -107,7 +107,7 @@ class ConvTranspose(Operation):
         """Gives [batch·height, width, groups, phases down, phases across, outputs of a group]."""
         builder, (channels, outputs, *_) = node.builder, weights.shape
         copies = len(down.taps) * len(across.taps)
-        builder.tabulate(count := self.groups * copies * outputs)
+        builder.reserve_scales(count := self.groups * copies * outputs)
         taps = _taps(node, _taps(node, weights, 2, down.taps), 3, across.taps).value
         shape = self.groups, channels // self.groups, outputs, *down.taps.shape, *across.taps.shape
         kernel = builder.transpose(taps.reshape(shape, 2), (0, 3, 5, 2, 4, 6, 1))
@@ -198,4 +198,4 @@ def _interleaved(builder: Builder, phases: Buffer, down: _Axis, across: _Axis) -
     strides = height * width * channels, width * channels, channels, 1
     top, left = (axis.kept.start - axis.span.start * axis.stride for axis in (down, across))
     shape = pixels.size // strides[0], len(down.kept), len(across.kept), channels
-    return builder.gather(pixels, shape, strides, top * strides[1] + left * channels)
+    return builder.strided(pixels, shape, strides, top * strides[1] + left * channels)

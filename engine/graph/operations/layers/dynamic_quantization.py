@@ -80,7 +80,7 @@ class ScaledMatMul(Operation):
             return node.view(node.part(Multiply(), sums, node.part(Multiply(), *node.inputs[4:])))
         builder, a, b = node.builder, raw(node, 0, axis=-2), raw(node, 1, axis=-1)
         (depth, columns), rows = b.shape, math.prod(a.shape[:-1])
-        builder.tabulate(columns)
+        builder.reserve_scales(columns)
         product.check_depth(depth, a.value.info, b.value.info, "a")
         node.mixes_rows = True
 

@@ -36,7 +36,7 @@ class _Blocks(Operation):
                 raise malformed(f"blocks of {self.block} do not fit an axis of {length}")
         stored, wanted = ("".join(words[i] for i in source.order) for words in (before, after))
         strides = [math.prod(map(lengths.__getitem__, stored.partition(p)[2])) for p in wanted]
-        buffer = node.builder.gather(source.value.buffer, [lengths[p] for p in wanted], strides)
+        buffer = node.builder.strided(source.value.buffer, [lengths[p] for p in wanted], strides)
         shape = [math.prod(lengths[part] for part in after[axis]) for axis in source.order]
         return source.moved(buffer.reshape(*shape))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmserve.engine.compile.builder import Value
-from gemmserve.engine.compile.terms import Operand, Term, require, where
+from gemmserve.engine.compile.terms import Term, TermLike, require, where
 from gemmserve.engine.graph.operation import NodeContext, Operation
 from gemmserve.engine.graph.operations.shared.along_axes import gathered, reduced
 from gemmserve.engine.graph.operations.shared.axes import (
@@ -33,7 +33,7 @@ def checked_indices(node: NodeContext, indices: View, lengths: Value | int) -> T
     """The node's second input, counted from the front of axes of these lengths."""
     if indices.dtype.kind not in "iu":
         raise malformed(f"its indices are {indices.dtype}, but must be whole numbers")
-    limit: Operand = lengths if isinstance(lengths, int) else term_of(lengths)
+    limit: TermLike = lengths if isinstance(lengths, int) else term_of(lengths)
     index = term_of(indices)
     counted = where(index < 0, index + limit, index)
     if isinstance(lengths, int):

@@ -13,7 +13,7 @@ from gemmserve.engine.graph.operations.shared.along_axes import take
 from gemmserve.engine.graph.operations.shared.axes import axes_of, whole_numbers, with_one_scale
 from gemmserve.engine.graph.refusals import malformed, unsupported
 from gemmserve.engine.graph.view import View, check_held
-from gemmserve.engine.ops.parts import pointwise
+from gemmserve.engine.ops.parts.rescale import saturated
 from gemmserve.engine.tensors.dtypes import HELD_AS
 from gemmserve.kernels.buffers import FLOAT32, INT32, Array
 
@@ -84,4 +84,4 @@ def held_number(fill: float, source: View) -> float:
         return float(np.float32(fill))
     if source.dtype in HELD_AS:
         check_held(np.array(fill), source.dtype)
-    return int(pointwise.saturated(np.array(fill), info.dtype))
+    return int(saturated(np.array(fill), info.dtype))
