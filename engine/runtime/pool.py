@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from gemmserve.engine.errors import GemmserveError
 from gemmserve.engine.store.record import Record
 from gemmserve.kernels.backend import Prepared, Sized, WeightCache
 
@@ -95,7 +96,7 @@ class Pool(Generic[Entry]):
             with self._lock:
                 lease.release()
                 del self._building[key]
-            ours.set_exception(error)
+            ours.set_exception(_for_waiters(error))
             raise
         ours.set_result(entry)
         return entry
@@ -174,7 +175,8 @@ class _Lease:
                     pool._charge(prepared.nbytes)
                 shared.future.set_result(prepared)
             except BaseException as error:
-                shared.future.set_exception(error)
+                shared.future.set_exception(_for_waiters(error))
+                raise
         result: Prepared = shared.future.result()
         return result
 
@@ -199,3 +201,10 @@ class _Lease:
         needed = more + sum(shared.nbytes for shared in self._used.values())
         if needed > self._pool.budget:
             raise OverBudgetError(needed)
+
+
+def _for_waiters(error: BaseException) -> Exception:
+    """Ctrl-C is for the thread that builds. It would end a worker and leave its job undone."""
+    if isinstance(error, Exception):
+        return error
+    return GemmserveError("the thread that was preparing this was interrupted; retry", "overloaded")

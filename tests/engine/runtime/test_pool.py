@@ -84,6 +84,20 @@ def test_an_entry_is_built_once_for_all_who_want_it():
     assert len(builds) == len({id(result.result()) for result in results}) == 1
 
 
+@pytest.mark.parametrize("other_key", ["key", "another with the same weights"])
+def test_ctrl_c_in_a_build_is_an_error_to_those_who_wait(other_key):
+    pool, waiters = Pool(10), []
+
+    def prepare():
+        waiters.append(thread.submit(pool.get, other_key, entry(1, w=1)))
+        wait_until(lambda: pool.misses == 2 and (other_key == "key" or pool._shared["w"].users > 1))
+        raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+        pool.get("key", lambda cache: cache.get("w", prepare))
+    assert (waiters[0].exception().code, pool.nbytes) == ("overloaded", 0)
+
+
 def pool_bytes(engine):
     return engine.devices()["devices"][0]["pool"]["bytes"]
 
