@@ -139,7 +139,7 @@ def test_runs_shrink_to_fit_the_scratch_memory(expected):
         assert max(tokens_run(device)) < 512
 
 
-def test_memory_grows_only_by_the_results(own):
+def test_memory_grows_only_by_the_results(own, monkeypatch):
     def peak(texts):
         tracemalloc.start()
         try:
@@ -148,7 +148,10 @@ def test_memory_grows_only_by_the_results(own):
             tracemalloc.stop()
 
     preload(own._core, "m")
-    assert peak(MANY * 5) < 1.5 * peak(MANY * 2)  # one part runs while the next is tokenized
+    monkeypatch.setattr("gemmserve.engine.text.requests.MOST_TEXTS", 512)
+    assert peak(MANY[:512] * 5) < 1.5 * peak(
+        MANY[:512] * 2
+    )  # one part runs while the next is tokenized
 
 
 def test_a_replaced_model_finishes_what_it_began_and_is_let_go(own, device, expected):
