@@ -1,6 +1,8 @@
 """Models in the form of the Hugging Face Hub, for texts or for images.
 
 A text model is stored in the format "text", which `read` opens, and any other as a graph.
+members.py leads a text model through the other files, and image_members.py an image model. Both
+use folder.py, network.py, int8.py and fallback.py.
 """
 
 from pathlib import Path

@@ -111,7 +111,7 @@ def test_a_merged_chain_keeps_its_bytes(seed):
         shape = shapes[rng.integers(len(shapes))]
         x, other = (made[i].reshape(*shape) for i in (-1, rng.integers(len(made))))
         small = np.float32(rng.normal(size=[rng.choice([1, n]) for n in shape]))
-        match rng.integers(4):
+        match rng.integers(5):
             case 0:
                 y = builder.compute(where(Term.of(x) < 0, of(small), Term.of(other) / 3), FLOAT32)
             case 1:
@@ -124,6 +124,8 @@ def test_a_merged_chain_keeps_its_bytes(seed):
             case 3:
                 levels = convert.quantize(builder, x, bytes_of(shape), "")
                 y = convert.dequantize(builder, levels).buffer
+            case 4:  # so long that a short reader takes it in only in the second pass
+                y = builder.compute(functions.erf(Term.of(x)), FLOAT32)
         made.append(y)
     plain, merged = finished(builder, made[-1])
     x = np.float32(rng.normal(size=120))
