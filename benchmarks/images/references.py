@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.peers.text import kept
+from benchmarks.harness.kept import kept, kept_model
 from gemmserve import Engine
-from gemmserve.engine import importers
 from gemmserve.engine.importers.options import Precision
 from gemmserve.engine.text.vectors import cosines
 from gemmserve.kernels.buffers import Array
@@ -29,9 +26,6 @@ MODELS = (
 _PHOTOS = """astronaut brick camera cell chelsea clock_motion coffee coins grass gravel
     hubble_deep_field ihc microaneurysms moon motorcycle_left page retina rocket text"""
 _CLEAR_LEAD, _LEAST_COSINE = 0.2, 0.995
-
-# transformers would take this repository's folder for the package of that name.
-sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
 
 class Results(NamedTuple):
@@ -60,12 +54,8 @@ def photos() -> list[Path]:
 
 
 def stored(engine: Engine, source: str, precision: Precision) -> str:
-    """Its name in an engine on STORE. A change to the hub's importer gives it a new one."""
-    code = sorted(Path(importers.__file__).with_name("hub").rglob("*.py"))
-    version = hashlib.sha256(b"".join(map(Path.read_bytes, code))).hexdigest()[:8]
-    if (name := f"{source.partition('/')[2]}-{precision}-{version}") not in engine.models.list():
-        engine.models.put(name, source, precision=precision)
-    return name
+    title = f"{source.partition('/')[2]}-{precision}"
+    return kept_model(engine, title, source, precision=precision)
 
 
 def remembered(source: str, maker: str, make: Callable[[], Results]) -> Results:

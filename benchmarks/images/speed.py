@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
-import re
-import time
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,20 +10,18 @@ import numpy as np
 from typer import Option
 
 from benchmarks.harness import saved
+from benchmarks.harness.race import US, Best, race, ratios, take_turn, verdict
 from benchmarks.images import references
 from benchmarks.images.fidelity import results
-from benchmarks.images.references import VIT, Closeness, Results
-from benchmarks.peers import caps, vit
-from benchmarks.peers.libraries import installed_libraries
+from benchmarks.images.references import VIT, Results
+from benchmarks.peers import vit
+from benchmarks.peers.libraries import chosen_peers, set_up
 from gemmserve import Engine
 from gemmserve.engine.images.decoding import read_pixels
 from gemmserve.engine.images.front import as_input
 from gemmserve.engine.importers.download import HubId, download
 from gemmserve.kernels.buffers import Array
-from gemmserve.kernels.cpu import available_isas, processor_name
-
-US = "gemmserve"
-_HOPELESS = 1.5  # times the best peer of its own fidelity. Such a form is not timed again
+from gemmserve.kernels.cpu import available_isas
 
 
 def _one_by_one(classify: vit.Classify, images: Array) -> Results:
@@ -35,28 +29,17 @@ def _one_by_one(classify: vit.Classify, images: Array) -> Results:
     return Results(*map(np.concatenate, zip(*rows, strict=True)))
 
 
-def _fastest(best: dict[str, float], close: dict[str, Closeness], faithful: bool) -> float:
-    peers = (name for name in best if name != US and (close[name].faithful or not faithful))
-    return min((best[name] for name in peers), default=math.nan)
-
-
 def _race(
-    runs: dict[str, vit.Classify], close: dict[str, Closeness], images: Array, rounds: int
-) -> dict[str, float]:
-    """Each one's best seconds an image. Peers that stay in the race try a batch in one round."""
-    best, racing = dict.fromkeys(runs, math.inf), list(runs)
-    for turn in range(rounds):
-        for name in racing:
-            count = len(images) if turn == 3 and name != US else 1
-            start = time.perf_counter()
-            runs[name](images[:count])
-            best[name] = min(best[name], (time.perf_counter() - start) / count)
-        if turn >= 2:  # the first was to warm up, and one more could be unlucky
-            limits = {
-                name: _HOPELESS * _fastest(best, close, close[name].faithful) for name in best
-            }
-            racing = [name for name in racing if name == US or not best[name] > limits[name]]
-    return best
+    runs: dict[str, vit.Classify], faithful: list[str], images: Array, rounds: int, threads: int
+) -> dict[str, Best]:
+    """In seconds an image. Peers take one alone, and all of them as a batch."""
+
+    def turn(name: str, size: int) -> float:
+        return take_turn(partial(runs[name], images[:size]), threads) / size
+
+    for run in runs.values():  # A turn may have no time to warm up.
+        run(images[:1])
+    return race(turn, dict.fromkeys(runs, (1, len(images))) | {US: (1,)}, faithful, rounds)
 
 
 def speed(
@@ -64,21 +47,14 @@ def speed(
     threads: int = 1,
     peers: Annotated[str, Option(help="Only those that match.")] = "",
     batch: Annotated[int, Option(help="The size that peers try besides 1.")] = 4,
-    rounds: Annotated[int, Option(help="Turns for each. With 0, it only prepares.")] = 20,
+    rounds: Annotated[int, Option(help="Turns for each. With 0, it only prepares.")] = 7,
     figures: Annotated[Path | None, Option("--json", help="Save every figure.")] = None,
 ) -> None:
     """Times ViT-base beside the peers, and tells which of them are faithful."""
     isa = isa or available_isas()[0]
-    capped = isa != available_isas()[0]
-    os.environ.update(caps.environment(isa) if capped else {})
-    has_bfloat16 = not capped and "bf16" in Path("/proc/cpuinfo").read_text()
-    wanted = {
-        name: library
-        for name, (library, _) in vit.PEERS.items()
-        if re.search(peers, name) and (has_bfloat16 or "bfloat16" not in name)
-    }
-    libraries = installed_libraries(dict.fromkeys(wanted.values()))
-    uncapped = sorted({*caps.impose(isa)} & {*libraries}) if capped else []
+    wanted = {name: vit.PEERS[name][0] for name in chosen_peers(vit.PEERS, peers, isa)}
+    setup = set_up(isa, wanted.values(), threads=threads)
+    libraries = setup["libraries"]
     with Engine(store=references.STORE, devices="cpu", cpu_isa=isa, threads=threads) as engine:
         ours, exact = references.stored(engine, VIT, "auto"), references.reference(VIT)
         card = engine.models.describe(ours).image
@@ -102,17 +78,14 @@ def speed(
                 VIT, maker, partial(_one_by_one, runs[name], images)
             )
         close = {name: references.closeness(one, exact) for name, one in found.items()}
-        best = _race(runs, close, images[:batch], rounds)
-    records = [
-        {"case": name, "ms": best[name] * 1e3, "faithful": close[name].faithful}
-        | close[name]._asdict()
-        for name in sorted(best, key=best.__getitem__)
-    ]
-    for name in sorted(best, key=best.__getitem__):
-        verdict = "faithful" if close[name].faithful else "not faithful"
-        print(f"{name:<26} {best[name] * 1e3:7.1f} ms  {1 - close[name].worst_loss:.5f}  {verdict}")
-    faithful, every = (_fastest(best, close, only) / best[US] for only in (True, False))
-    print(f"{faithful:.2f}× the fastest faithful peer, {every:.2f}× the fastest of any fidelity")
+        faithful = [name for name in close if close[name].faithful]
+        best = _race(runs, faithful, images[:batch], rounds, threads)
+    records = []
+    for name, (seconds, _) in best.items():
+        one, ms = close[name], seconds * 1e3
+        records.append({"case": name, "ms": ms, "faithful": one.faithful, **one._asdict()})
+        remark = "faithful" if one.faithful else "not faithful"
+        print(f"{name:<26} {ms:7.1f} ms  {1 - one.worst_loss:.5f}  {remark}")
+    print(verdict(*ratios(best, faithful)))
     if figures:
-        setup = {"processor": processor_name(), "isa": isa, "threads": threads}
-        saved.write(figures, setup | {"libraries": libraries, "uncapped": uncapped}, records)
+        saved.write(figures, setup, records)

@@ -7,7 +7,6 @@ on their larger side. Scoring is set against NumPy in float32, and `qlstm` again
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ import numpy as np
 
 from benchmarks.harness import saved
 from benchmarks.harness.timing import time_interleaved
+from benchmarks.peers.libraries import restart_with
 from examples.random_lstm import Variant, random_lstm
 from gemmserve import Engine, Tensor
 from gemmserve.kernels.buffers import Array
@@ -194,8 +194,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     options = parser.parse_args()
-    if os.environ.get("OPENBLAS_NUM_THREADS") != "1":  # NumPy has read its settings already
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    restart_with({"OPENBLAS_NUM_THREADS": "1"})
 
     print(f"processor: {processor_name()}; isa: {options.isa or 'the best'}")
     print(_LINE.format("", "ms", "GB/s", "peer", "ms", "ratio", "target", ""))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from benchmarks.kernels import ours
 from benchmarks.kernels.exactness import RULES, Judge
 from benchmarks.kernels.suites import SUITES, target
 from benchmarks.peers import LIBRARIES, PEERS, caps
-from benchmarks.peers.libraries import set_up
+from benchmarks.peers.libraries import restart_with, set_up
 from gemmserve.kernels.cpu import available_isas
 
 
@@ -31,7 +30,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--dtype", nargs="+", choices=PEERS, default=["int8", "float32"])
     add("--weights", choices=["gaussian", "uniform"], default="gaussian", help="of int8 cases")
     add("--threads", type=int, default=1)
-    add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
+    isas = available_isas()
+    add("--isa", choices=isas, default=isas[0], help="caps us, and the peers that allow it")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
     add("--rounds", type=int, default=15, help="turns for each contender, at the least")
     add("--verbose", action="store_true", help="show every peer and rounding rule")
@@ -88,7 +88,7 @@ def measure(
 
 
 def run(options: argparse.Namespace) -> list[Result]:
-    setup = set_up(options, "isa", "threads", "weights")
+    setup = set_up(options.isa, threads=options.threads, weights=options.weights)
     results: list[Result] = []
     for suite in options.suite:
         shapes = [s for s in SUITES[suite].shapes if re.search("|".join(options.shapes), str(s))]
@@ -111,8 +111,7 @@ def main() -> None:
     needed = {"OPENBLAS_NUM_THREADS": str(options.threads)}
     if options.isa != available_isas()[0]:
         needed |= caps.environment(options.isa)
-    if not needed.items() <= os.environ.items():  # NumPy has read its settings already
-        os.execve(sys.executable, sys.orig_argv, os.environ | needed)
+    restart_with(needed)
     results = run(options)
     if not results:
         sys.exit(f"No shape in {', '.join(options.suite)} matches {' or '.join(options.shapes)}.")

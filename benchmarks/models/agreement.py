@@ -27,7 +27,8 @@ import onnx
 
 from benchmarks.models import zoo
 from benchmarks.peers import caps
-from benchmarks.peers.whole_models import PROBE_STEP, exact_session, onnx_session, probe
+from benchmarks.peers.runtimes import onnx_session
+from benchmarks.peers.whole_models import PROBE_STEP, exact_session, probe
 from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
 

@@ -19,9 +19,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import saved
+from benchmarks.harness.kept import kept
 from benchmarks.peers import ort_quantizer
 from benchmarks.peers.libraries import installed_libraries
-from benchmarks.peers.text import kept
 from benchmarks.peers.whole_models import onnx_runtime
 from gemmserve import Engine
 from gemmserve.engine.images.decoding import read_pixels
@@ -59,7 +59,6 @@ def crops(names: Iterable[str], count: int, seed: int) -> Iterator[Image.Image]:
 
 
 def export(path: Path) -> None:
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type] # see peers/text/pytorch.py
     import torch
     from onnxruntime.quantization.shape_inference import quant_pre_process
     from transformers import ResNetForImageClassification

@@ -7,7 +7,6 @@ of NAME.onnx are given NAME-qdq.onnx, if that lies beside it.
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import statistics
 import sys
@@ -23,7 +22,7 @@ from benchmarks.harness import report, saved
 from benchmarks.harness.results import Result, Score
 from benchmarks.harness.timing import time_interleaved
 from benchmarks.kernels.suites import model_target
-from benchmarks.peers import caps, resnet
+from benchmarks.peers import resnet
 from benchmarks.peers.libraries import set_up
 from benchmarks.peers.whole_models import PEERS, PROBE_STEP, Build, Run, probe
 from gemmserve import Engine, TensorInfo
@@ -46,7 +45,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--input", type=Path, metavar="NPY", help="one sample; by default chelsea.npy, or noise")
     add("--batch", type=int, default=1)
     add("--threads", type=int, default=1)
-    add("--isa", choices=available_isas(), help="caps us, and the peers that allow it")
+    isas = available_isas()
+    add("--isa", choices=isas, default=isas[0], help="caps us, and the peers that allow it")
     add("--device", default="cpu", help="ours only: cpu, opencl or a device's id")
     add("--peers", default="", metavar="PATTERN", help="only the peers that match")
     add("--rounds", type=int, default=7, help="turns for each contender")
@@ -171,7 +171,7 @@ def measure(
 
 
 def run(options: argparse.Namespace) -> list[Result]:
-    setup = set_up(options, "isa", "threads", "batch", "device")
+    setup = set_up(options.isa, threads=options.threads, batch=options.batch, device=options.device)
     paths = options.models or [resnet.prepare(name, _FOLDER) for name in resnet.NAMES]
     devices = "cpu" if options.device == "cpu" else "cpu,opencl"
     with Engine(threads=options.threads, devices=devices, cpu_isa=options.isa) as engine:
@@ -182,8 +182,5 @@ def run(options: argparse.Namespace) -> list[Result]:
 
 
 def main() -> None:
-    options = parse(sys.argv[1:])
-    if options.isa != available_isas()[0]:
-        os.environ.update(caps.environment(options.isa))  # no peer has been loaded yet
-    if any(result.ours.wrong for result in run(options)):
+    if any(result.ours.wrong for result in run(parse(sys.argv[1:]))):
         sys.exit("gemmserve gave a wrong answer.")

@@ -21,6 +21,7 @@ from benchmarks.peers.libraries import set_up
 from benchmarks.peers.whole_models import exact_session
 from gemmserve import Engine, TensorInfo
 from gemmserve.engine.compile.plan import Plan
+from gemmserve.kernels.cpu import available_isas
 from gemmserve.kernels.cpu.backend import CpuExecutable
 from gemmserve.kernels.steps import Conv, Step
 
@@ -37,7 +38,6 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="turns for each contender")
     add("--profile", choices=("kernels", "shapes"), help="show shares of the time, summed by these")
     add("--json", type=Path, metavar="FILE", help="save every figure")
-    parser.set_defaults(isa=None, threads=1)
     return parser.parse_args()
 
 
@@ -94,7 +94,7 @@ def _shapes(step: Step) -> str:
 
 def main() -> None:
     options = parse()
-    setup = set_up(options, "threads")
+    setup = set_up(available_isas()[0], threads=1)
     cases = chain(onnx_cases(options), tflite.cases(options))
     records = [measure(case, options) for case in cases]
     ratios = [record["peer_ms"] / record["ms"] for record in records]

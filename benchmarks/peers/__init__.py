@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from benchmarks.harness.contender import Contender
 from benchmarks.harness.problems import Problem
 
-# Both report usage to their vendors unless this comes before their import.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# These report usage to their vendors unless this comes before their import.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", NNCF_CI="1")
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+# transformers would take this repository's folder for the package of that name.
+sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

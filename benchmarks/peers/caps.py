@@ -5,8 +5,10 @@ Most have a setting for that. The others believe CPUID, which many CPUs let a pr
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+
 from benchmarks.harness import x86
-from benchmarks.peers import LIBRARIES
 
 # oneDNN serves PyTorch and OpenVINO; ATen, FBGEMM and MKL serve PyTorch; OpenBLAS serves NumPy.
 _VARIABLES = (
@@ -22,7 +24,8 @@ _CAPS = {
     "avx512": ("AVX512_CORE", "avx512", "AVX512", "AVX512", "SkylakeX"),
     "avx512_vnni": ("AVX512_CORE_VNNI", "avx512", "AVX512_E1", "AVX512_E1", "SkylakeX"),
 }
-_WITHOUT_SETTING = ("litert", "ort")
+_WITHOUT_SETTING = ("ai-edge-litert", "onnxruntime")
+_COMPILED_FOR_THE_CPU = ("llama-cpp-python",)
 
 # Bits of CPUID's leaf 7: EAX to EDX of subleaf 0, and then of subleaf 1.
 _AMX = (0, 0, 0, 0x0340_0000, 0x0020_0000, 0, 0, 0x0000_0100)
@@ -44,11 +47,13 @@ def environment(isa: str) -> dict[str, str]:
     return dict(zip(_VARIABLES, _CAPS[isa], strict=True)) if isa in _CAPS else {}
 
 
-def impose(isa: str) -> list[str]:
+def impose(isa: str, libraries: Iterable[str]) -> list[str]:
     """Call this before the libraries load. It names those that go on using all that the CPU has."""
     if isa not in _CAPS:
-        return list(LIBRARIES.values())
-    return [] if hide_above(isa) else [LIBRARIES[name] for name in _WITHOUT_SETTING]
+        return list(libraries)
+    os.environ.update(environment(isa))
+    uncapped = _COMPILED_FOR_THE_CPU + (() if hide_above(isa) else _WITHOUT_SETTING)
+    return [library for library in libraries if library in uncapped]
 
 
 def hide_above(isa: str) -> bool:

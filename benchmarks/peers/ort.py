@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 import numpy as np
-import onnxruntime
 
 from benchmarks.harness.contender import Contender, UnsupportedError
 from benchmarks.harness.problems import Problem
 from benchmarks.harness.shapes import Gemm
 from benchmarks.peers.onnx_model import onnx_model
+from benchmarks.peers.runtimes import onnx_session
 from gemmserve.kernels.buffers import Array
 
 
@@ -24,13 +24,7 @@ def build(
 ) -> Contender:
     if isinstance(problem.shape, Gemm) and not channels_last:
         raise UnsupportedError
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 3
-    if precise:
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    model = onnx_model(problem, channels_last, unsigned_weights)
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    session = onnx_session(onnx_model(problem, channels_last, unsigned_weights), threads, precise)
 
     x, y = problem.input, np.empty(problem.shape.output, problem.input.dtype)
     if not channels_last:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import logging
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemmserve.kernels.buffers import Array
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _IMAGES_AT_ONCE = 10  # it keeps every tensor of these in memory
 

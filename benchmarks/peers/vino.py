@@ -13,20 +13,14 @@ from benchmarks.harness.contender import Contender
 from benchmarks.harness.problems import INPUT_SCALE, Problem
 from benchmarks.harness.shapes import Conv
 from benchmarks.peers.onnx_model import onnx_model
+from benchmarks.peers.runtimes import compile_openvino
 from gemmserve.kernels.buffers import Array
 
 
 def build(problem: Problem, threads: int) -> Contender:
     core = openvino.Core()
     model = _quantized_model(problem) if problem.quantized else core.read_model(onnx_model(problem))
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "ENABLE_CPU_PINNING": False,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-    }
-    compiled = core.compile_model(model, "CPU", settings)
+    compiled = compile_openvino(model, threads)
     request = compiled.create_infer_request()
     request.get_input_tensor().data[...] = problem.input
     run = partial(request.infer, share_outputs=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from benchmarks.peers.text import graphs, kept
+from benchmarks.harness.kept import kept
+from benchmarks.peers.runtimes import compile_openvino, onnx_session
+from benchmarks.peers.text import graphs
 from gemmserve.kernels.buffers import Array
-
-os.environ["NNCF_CI"] = "1"  # which switches its telemetry off
 
 # From normalized images [N, 3, H, W] to their embeddings and their logits.
 Classify = Callable[[Array], tuple[Array, Array]]
@@ -83,10 +82,8 @@ def _graph(folder: Path, kind: type[graphs.Plain]) -> onnx.ModelProto:
 
 
 def _ort(setting: Setting, form: str) -> Classify:
-    from benchmarks.peers.text.ort import open_session
-
     path = kept(setting.converted / f"ort-{form}.onnx", partial(_write_ort, setting.folder, form))
-    session = open_session(path, setting.threads)
+    session = onnx_session(path, setting.threads)
     return lambda images: tuple(session.run(None, {"images": images}))
 
 
@@ -130,14 +127,7 @@ def _openvino(
     network = core.read_model(converted / "static.xml" if static else path)
     if block:
         compress_weights(network)
-    settings = {
-        "INFERENCE_NUM_THREADS": setting.threads,
-        "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": floats,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(block),
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    request = compile_openvino(network, setting.threads, floats, block).create_infer_request()
     return lambda images: request.infer([images], True).to_tuple()
 
 

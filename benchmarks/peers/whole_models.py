@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from benchmarks.peers.runtimes import compile_openvino, onnx_session
 from gemmserve.kernels.buffers import Array
 from gemmserve.kernels.cpu import available_isas
 
@@ -19,18 +20,7 @@ Run = Callable[[], Array]  # gives the model's first output
 Build = Callable[[bytes, Array, int], Run]  # from a model, its only input and a number of threads
 
 PROBE_STEP = 0.25  # the scale of the probe's result
-
-
-def onnx_session(model: bytes | Path, threads: int, precise: bool, optimize: bool = True) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+_OPENVINOS_BLOCK = 32  # its default
 
 
 def exact_session(model: bytes | Path, optimize: bool = True) -> Any:
@@ -47,16 +37,9 @@ def onnx_runtime(model: bytes, x: Array, threads: int, precise: bool = False) ->
 def openvino(model: bytes, x: Array, threads: int) -> Run:
     import openvino
 
-    core = openvino.Core()
-    network = core.read_model(model)
+    network = openvino.Core().read_model(model)
     network.reshape(list(x.shape))
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": "f32",  # of what the model leaves in floats
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    request = compile_openvino(network, threads, block=_OPENVINOS_BLOCK).create_infer_request()
     request.get_input_tensor().data[...] = x
     return lambda: request.infer(share_outputs=True)[0]
 

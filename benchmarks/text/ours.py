@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,10 +10,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.harness import x86
+from benchmarks.harness.kept import kept_model
 from benchmarks.harness.race import take_turn
 from benchmarks.text.references import FOLDER
 from gemmserve import Engine
-from gemmserve.engine import importers
 from gemmserve.engine.importers.options import Precision
 from gemmserve.kernels.backend import Timing
 from gemmserve.kernels.buffers import Array
@@ -24,12 +23,7 @@ STORE = FOLDER / "store"
 
 
 def stored(engine: Engine, title: str, folder: Path, precision: Precision = "auto") -> str:
-    """Its name in an engine on STORE. A change to the importers gives it a new one."""
-    sources = sorted(Path(importers.__file__).parent.rglob("*.py"))
-    name = f"{title}-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]}"
-    if name not in engine.models.list():
-        engine.models.put(name, folder, precision=precision, truncate=True)
-    return name
+    return kept_model(engine, title, folder, precision=precision, truncate=True)
 
 
 def profile(engine: Engine, name: str, call: Callable[[], object]) -> dict[str, float]:

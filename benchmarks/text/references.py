@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.text import kept, pytorch
+from benchmarks.harness.kept import kept
+from benchmarks.peers.text import pytorch
 from benchmarks.text import corpus
 from gemmserve.engine.importers.download import HubId, download
 from gemmserve.engine.text.card import Task

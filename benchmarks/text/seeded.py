@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.text import kept
+from benchmarks.harness.kept import kept
 from benchmarks.text.references import FOLDER, Model
 from gemmserve.engine.text.card import Fidelity
 

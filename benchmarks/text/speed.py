@@ -16,8 +16,7 @@ from typer import Option
 
 from benchmarks.harness import saved
 from benchmarks.harness.race import US, Best, race, ratios, take_turn, verdict
-from benchmarks.peers import caps
-from benchmarks.peers.libraries import installed_libraries
+from benchmarks.peers.libraries import chosen_peers, set_up
 from benchmarks.peers.text import PEERS, Embed
 from benchmarks.peers.text.encoder import Encoder
 from benchmarks.text import corpus, fidelity, ours, seeded
@@ -25,7 +24,7 @@ from benchmarks.text.cases import CASES, count_tokens, texts_of
 from benchmarks.text.references import FOLDER, MINILM, MPNET, Model, matching
 from gemmserve import Engine
 from gemmserve.engine.text.card import Fidelity
-from gemmserve.kernels.cpu import available_isas, processor_name
+from gemmserve.kernels.cpu import available_isas
 
 
 @dataclass(frozen=True)
@@ -143,23 +142,12 @@ def _ratios(records: list[dict[str, Any]]) -> str:
 
 
 def _set_up(isa: str, threads: int, pattern: str) -> tuple[dict[str, str], dict[str, Any]]:
-    """Caps the peers, none of which has been loaded yet. Gives those that take part."""
-    capped = isa != available_isas()[0]
-    os.environ.update(caps.environment(isa) if capped else {}, RAYON_NUM_THREADS=str(threads))
-    has_bfloat16 = not capped and "bf16" in Path("/proc/cpuinfo").read_text()
-    wanted = {
-        name: peer.library
-        for name, peer in PEERS.items()
-        if re.search(pattern, name) and (has_bfloat16 or "bfloat16" not in name)
-    }
-    libraries = installed_libraries(dict.fromkeys(wanted.values()))
-    uncapped = {*caps.impose(isa), "llama-cpp-python"} & {*libraries} if capped else set()
-    setup = {"processor": processor_name(), "isa": isa, "threads": threads}
-    print("; ".join(f"{name}: {value}" for name, value in setup.items()))
-    if uncapped:
-        print(f"These cannot be capped and use all that the CPU has: {', '.join(uncapped)}.")
-    peers = {name: libraries[library] for name, library in wanted.items() if library in libraries}
-    return peers, setup | {"libraries": libraries, "uncapped": sorted(uncapped)}
+    """Gives the peers that take part, with their libraries' versions, and describes the run."""
+    os.environ["RAYON_NUM_THREADS"] = str(threads)
+    wanted = {name: PEERS[name].library for name in chosen_peers(PEERS, pattern, isa)}
+    setup = set_up(isa, wanted.values(), threads=threads)
+    found = setup["libraries"]
+    return {name: found[library] for name, library in wanted.items() if library in found}, setup
 
 
 def speed(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gemmserve.kernels.buffers import Array
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 # Tokenizes texts and runs them in batches of this size, sorted by length if they are padded.
 Embed = Callable[[list[str], int], Array]
@@ -55,12 +55,3 @@ PEERS = {
     "torch-bfloat16": Peer("sentence-transformers", "pytorch", {"dtype": "bfloat16"}),
     "llama.cpp-int8-32": Peer("llama-cpp-python", "llama", families=("bert",)),
 }
-
-
-def kept(path: Path, write: Callable[[Path], object]) -> Path:
-    """A file that is slow to write. One that was interrupted does not count."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(partial := path.with_name(f"{os.getpid()}-{path.name}"))
-        partial.rename(path)
-    return path

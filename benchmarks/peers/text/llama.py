@@ -8,7 +8,8 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from benchmarks.peers.text import Embed, kept
+from benchmarks.harness.kept import kept
+from benchmarks.peers.text import Embed
 from benchmarks.peers.text.encoder import Encoder
 from gemmserve.kernels.buffers import Array
 

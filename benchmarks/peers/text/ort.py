@@ -6,9 +6,10 @@ import logging
 from pathlib import Path
 
 import onnx
-import onnxruntime
 
-from benchmarks.peers.text import Embed, graphs, kept
+from benchmarks.harness.kept import kept
+from benchmarks.peers.runtimes import onnx_session
+from benchmarks.peers.text import Embed, graphs
 from benchmarks.peers.text.encoder import Encoder
 
 _INT8_ACTIVATIONS = 4  # an accuracy level
@@ -18,15 +19,8 @@ def build(folder: Path, converted: Path, threads: int, int8: bool = False, block
     encoder = Encoder(folder)
     name = f"ort-int8-{block}.onnx" if int8 else "ort.onnx"
     path = kept(converted / name, lambda path: _write(encoder, path, int8, block))
-    session = open_session(path, threads)
+    session = onnx_session(path, threads)
     return encoder.padded(lambda ids, mask: session.run(None, {"ids": ids, "mask": mask})[0])
-
-
-def open_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def write_in_blocks(model: onnx.ModelProto, block: int, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,6 @@ import numpy as np
 
 from benchmarks.peers.text import Embed
 from gemmserve.kernels.buffers import Array
-
-# transformers would take this repository's folder for the package of that name.
-sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
 
 def load(model: str, task: str, dtype: str = "float32") -> Any:

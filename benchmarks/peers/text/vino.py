@@ -10,7 +10,9 @@ import onnx
 import openvino
 from openvino import opset13 as ops
 
-from benchmarks.peers.text import Embed, graphs, kept
+from benchmarks.harness.kept import kept
+from benchmarks.peers.runtimes import compile_openvino
+from benchmarks.peers.text import Embed, graphs
 from benchmarks.peers.text.encoder import Encoder
 
 
@@ -22,14 +24,7 @@ def build(
     network = core.read_model(path)
     if block:
         compress_weights(network)
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": floats,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(block),
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+    request = compile_openvino(network, threads, floats, block).create_infer_request()
     return encoder.padded(lambda *inputs: request.infer(inputs, True, share_outputs=True)[0])
 
 
