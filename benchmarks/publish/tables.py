@@ -110,10 +110,10 @@ def image_fidelity() -> Rows:
 
 
 def int8() -> Rows:
-    columns = {f"Xeon, {name}": f"{isa}-int8" for isa, name in ISAS.items()}
+    columns = {f"Emerald Rapids, {name}": f"{isa}-int8" for isa, name in ISAS.items()}
     columns |= {f"Zen 4, {ISAS[isa]}": f"{isa}-zen4" for isa in ("avx2", "avx512_vnni")}
     runs = [load(file) for file in columns.values()]
-    yield "Case", *columns, "Fastest saturating peer on the Xeon with AVX2"
+    yield "Case", *columns, "Fastest saturating peer on the Emerald Rapids with AVX2"
     for title, first in runs[0].items():
         yield f"`{title}`", *(_speed(run[title]) for run in runs), _saturating(first)
     yield "Geometric mean", *map(_mean, runs), ""
