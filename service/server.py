@@ -163,7 +163,7 @@ async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket)
 async def _trim_memory(app: Middleware) -> None:
     while True:
         await asyncio.sleep(_TRIM_EVERY)
-        if app.pipeline.budget.reserved < _LULL:
+        if app.pipeline.budget.reserved - app.pipeline.budget.unused < _LULL:
             await asyncio.to_thread(memory.give_back)
 
 

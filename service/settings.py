@@ -80,6 +80,11 @@ class ServerSettings(BaseSettings, EngineSettings):
     max_header_size: Size = Field(ByteSize(64 * KIB), description="A request's URL and headers.")
     max_request_size: Size = Field(ByteSize(256 * MIB), description="The body of one request.")
     max_json_size: Size = Field(ByteSize(32 * MIB), description="The same, if it is JSON.")
+    max_grpc_size: Size | None = Field(
+        None,
+        description="The same, if it is a gRPC message. By default a 32nd of --max-in-flight-size. "
+        "Each open stream claims this much.",
+    )
     max_upload_size: Size = Field(
         ByteSize(4 * GIB), description="One upload of weights or a model."
     )
@@ -110,6 +115,11 @@ class ServerSettings(BaseSettings, EngineSettings):
         """The name of the setting that bounds a request in JSON."""
         is_lower = self.max_json_size <= self.max_request_size
         return "max_json_size" if is_lower else "max_request_size"
+
+    @property
+    def grpc_limit(self) -> int:
+        budget = self.max_in_flight_size
+        return min(self.max_grpc_size or budget // 32, self.max_request_size, budget // 2)
 
 
 def check_variables() -> None:

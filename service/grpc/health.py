@@ -6,19 +6,21 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-import grpc
-
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.grpc.calls import OPEN, Calls, Context
+from gemmserve.service.grpc.calls import OPEN, Calls
+from gemmserve.service.grpc.compression import inflated
 from gemmserve.service.grpc.messages import INFERENCE, parse, serialize
-from gemmserve.service.grpc.receiver import Receiver
-from gemmserve.service.pipeline.call import Call
+from gemmserve.service.grpc.receiver import required
+from gemmserve.service.grpc.rpc import Rpc
+from gemmserve.service.pipeline.call import overloaded
 from gemmserve.service.pipeline.pipeline import Pipeline
 
 _LIVENESS = "liveness"  # the name that Kubernetes suggests for a probe that ignores readiness
 _READINESS = ("", "readiness", INFERENCE)
 _UNKNOWN = "SERVICE_UNKNOWN"
 _LONGEST = 1024  # bytes of a request
+_LONGEST_WAIT, _LONGEST_READ = 0.02, 1.0  # seconds
+_WATCHERS_SHARE = 1 / 16  # of the budget
 _PERIOD = 0.25  # seconds between looks, for a client that watches
 
 
@@ -27,41 +29,54 @@ class HealthService:
         self._pipeline = pipeline
         self._calls = calls
         self._closing = closing
-        self._receiver = Receiver(pipeline.settings)  # its own, so that no probe waits for tensors
+        self._reading = asyncio.Lock()
+        self._room = max(int(pipeline.budget.limit * _WATCHERS_SHARE / calls.rpc_size), 1)
 
     def handlers(self) -> dict[str, Any]:
         return {
             "Check": self._calls.unary("Check", None, OPEN, self._check),
-            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
+            "Watch": self._calls.stream("Watch", OPEN, self._watch),
         }
 
-    async def _check(self, call: Call, context: Context) -> bytes:
-        if (status := self._status(await self._service(call, context))) == _UNKNOWN:
+    async def _check(self, rpc: Rpc) -> bytes:
+        if (status := self._status(await self._service(rpc))) == _UNKNOWN:
             message = f"there is no such service; name none, {_LIVENESS} or {INFERENCE}"
             raise GemmserveError(message, "not_found", "service")
         return _response(status)
 
-    async def _watch(self, _: object, context: Context) -> None:
-        call = self._calls.begin(context, None)
+    async def _watch(self, rpc: Rpc) -> None:
+        if not self._room:
+            raise overloaded()
+        self._room -= 1
         try:
-            self._calls.admit(context, OPEN)
-            service, told = await self._service(call, context), None
-        except GemmserveError as error:
-            await self._calls.abort(context, error)
+            service, told = await self._service(rpc), None
+            while True:
+                if (status := self._status(service)) != told:
+                    await rpc.write(_response(told := status))
+                if self._closing.is_set():
+                    return
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._closing.wait(), _PERIOD)
         finally:
-            call.release()
-        while True:
-            if (status := self._status(service)) != told:
-                await context.write(_response(told := status))
-            if self._closing.is_set():
-                return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _PERIOD)
+            self._room += 1
 
-    async def _service(self, call: Call, context: Context) -> str:
-        if len(data := await self._receiver.receive(call, context)) > _LONGEST:
-            raise GemmserveError("the message is too long for this method", "too_large")
-        return str(parse("grpc.health.v1.HealthCheckRequest", data).service)
+    async def _service(self, rpc: Rpc) -> str:
+        """That which the message names.
+
+        Anyone may send us the largest, so we read one at a time. A probe whose turn does not come
+        at once is not read, and is told about the server as a whole.
+        """
+        try:
+            async with asyncio.timeout(_LONGEST_WAIT):
+                await self._reading.acquire()
+        except TimeoutError:
+            return ""
+        try:
+            data = required(await rpc.read(_LONGEST_READ))
+        finally:
+            self._reading.release()
+        message = await inflated(rpc.call, data, _LONGEST)
+        return str(parse("grpc.health.v1.HealthCheckRequest", message).service)
 
     def _status(self, service: str) -> str:
         if service in _READINESS:

@@ -8,16 +8,19 @@ from typing import Any
 import grpc
 
 from gemmserve.engine.errors import GemmserveError
-from gemmserve.service.grpc.calls import Calls
+from gemmserve.service.grpc.calls import WINDOW, Calls
 from gemmserve.service.grpc.health import HealthService
 from gemmserve.service.grpc.inference import InferenceService
 from gemmserve.service.grpc.messages import HEALTH, INFERENCE
+from gemmserve.service.grpc.stalls import end_stalled
 from gemmserve.service.http.guard import Guard
 from gemmserve.service.pipeline.pipeline import Pipeline
 from gemmserve.service.settings import ServerSettings
 
 _LARGEST_OPTION = 2**31 - 1
-_WINDOW = 1 << 20  # bytes that a client may send of a message before it is our turn to read it
+_RPCS_PER_CONNECTION = 128  # a client keeps any more waiting on its own side
+_MOST_UNSEEN = 1024  # RPCs in each of gRPC's queues, which the event loop has yet to see
+_READ_AHEAD = 1 << 18  # bytes of a connection
 _LARGEST_FRAME = 2**24 - 1  # in HTTP/2
 _PING_EVERY = 60  # seconds, to find clients that have vanished
 
@@ -30,9 +33,11 @@ class GrpcServer:
         self._settings = settings = pipeline.settings
         self._closing = asyncio.Event()
         self._server = server = grpc.aio.server(options=_options(settings))
-        calls = Calls(pipeline, guard, address)
+        self._calls = calls = Calls(pipeline, guard, address)
         for name, service in ((INFERENCE, InferenceService), (HEALTH, HealthService)):
             handlers = service(pipeline, calls, self._closing).handlers()
+            if infer := handlers.pop("ModelInfer", None):  # a queue of its own, for probes to pass
+                server.add_registered_method_handlers(name, {"ModelInfer": infer})
             server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         host = f"[{address}]" if ":" in address else address
         wanted = f"{host}:{settings.grpc_port}"
@@ -46,21 +51,28 @@ class GrpcServer:
                 settings.ssl_certfile
             )
             raise GemmserveError(f"cannot serve gRPC on {wanted}; {cure}") from None
-        self.target = f"{host}:{port}"
+        self.target, self._port = f"{host}:{port}", port
 
     async def start(self) -> None:
         await self._server.start()
+        self._watcher = asyncio.create_task(end_stalled(self._calls.rpcs, self._port))
 
     async def drain(self) -> None:
         await asyncio.sleep(self._settings.shutdown_delay)
         self._closing.set()
         await self._server.stop(self._settings.shutdown_timeout)
+        self._watcher.cancel()
 
 
 def _options(settings: ServerSettings) -> list[tuple[str, int]]:
     options = {
         "so_reuseport": 0,  # or a second server would share the port, and nobody would know
-        "max_receive_message_length": settings.max_request_size,
+        "max_receive_message_length": settings.grpc_limit,
+        "per_message_decompression": 0,
+        "max_concurrent_streams": _RPCS_PER_CONNECTION,
+        "server.max_pending_requests": _MOST_UNSEEN,
+        "server.max_pending_requests_hard_limit": _MOST_UNSEEN,
+        "experimental.tcp_max_read_buffer_size": _READ_AHEAD,
         "max_metadata_size": settings.max_header_size,
         "absolute_max_metadata_size": settings.max_header_size,
         "server_handshake_timeout_ms": settings.stall_timeout * 1000,
@@ -69,7 +81,7 @@ def _options(settings: ServerSettings) -> list[tuple[str, int]]:
         "http2.max_ping_strikes": 0,  # clients may ping as often as they like
         # Probing would widen the window of every waiting request, and so their memory.
         "http2.bdp_probe": 0,
-        "http2.lookahead_bytes": _WINDOW,
+        "http2.lookahead_bytes": WINDOW,
         "http2.max_frame_size": _LARGEST_FRAME,
         "enable_channelz": 0,
     }

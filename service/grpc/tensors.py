@@ -48,7 +48,7 @@ class _Head(NamedTuple):
     inputs: dict[str, _Input]
 
 
-def cut_raw_contents(data: bytes) -> tuple[list[Bytes], list[Bytes]]:
+def cut_raw_contents(data: Bytes) -> tuple[list[Bytes], list[Bytes]]:
     """The pieces of a request without its raw contents, and those. A small one stays whole."""
     if len(data) < _WORTH_CUTTING:
         return [data], []
@@ -181,7 +181,7 @@ def _field(number: int, *pieces: Bytes) -> list[Bytes]:
     return [bytes([*head, size]), *pieces]
 
 
-def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+def _read_varint(data: Bytes, start: int) -> tuple[int, int]:
     """Its value, and where it ends."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):

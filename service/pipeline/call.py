@@ -41,16 +41,16 @@ class Call:
         self.on_abandoned: Callable[[], None] | None = None  # set while it has a job
         self._budget = budget
         self._threads = threads
-        self._reserved = 0
+        self.reserved = 0
 
     def reserve(self, nbytes: int) -> None:
         """Claims memory before it is used, until the answer has been sent."""
         budget = self._budget
         if budget.reserved + nbytes > budget.limit:
-            if (total := self._reserved + nbytes) > budget.limit:
+            if (total := self.reserved + nbytes) > budget.limit:
                 raise too_large("this request", total, budget.limit, "max_in_flight_size")
             raise overloaded()
-        self._reserved += nbytes
+        self.reserved += nbytes
         budget.reserved += nbytes
 
     def reserve_at_most(self, nbytes: int, share: float = 1 / 2) -> None:
@@ -58,22 +58,22 @@ class Call:
 
         More would stop all other requests, and would never be granted on a busy server.
         """
-        self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self._reserved)))
+        self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self.reserved)))
 
     @contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:
         """`reserve_at_most`, for a while."""
-        before = self._reserved
+        before = self.reserved
         self.reserve_at_most(nbytes)
-        claimed = self._reserved - before
+        claimed = self.reserved - before
         try:
             yield
         finally:
-            self.reserve(-min(claimed, self._reserved))  # the call may have been released
+            self.reserve(-min(claimed, self.reserved))  # the call may have been released
 
     def release(self) -> None:
-        self._budget.reserved -= self._reserved
-        self._reserved = 0
+        self._budget.reserved -= self.reserved
+        self.reserved = 0
 
     async def offload(
         self, kind: Work, work: Callable[[], Result], accepted: bool = False

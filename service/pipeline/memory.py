@@ -19,6 +19,7 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
+        self.unused = 0  # of those, by gRPC streams for messages that may never come
 
 
 def share_arenas() -> None:

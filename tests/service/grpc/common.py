@@ -1,6 +1,7 @@
-"""Small models, and requests for them in tritonclient's own messages."""
+"""Small models, a server for them, and requests in tritonclient's own messages."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import grpc
 import numpy as np
@@ -9,8 +10,15 @@ from onnx.parser import parse_model
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from gemmserve.kernels.cpu import CpuBackend
+from tests.engine.faults import ScriptedDevice
+from tests.serving import RATES, serving, wait_until
+
 CHANNEL = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
 X = np.float32([[1, -2, 3], [-4, 5, 0]])
+ANSWER = [np.maximum(X, 0).tobytes()]
+# HealthCheckResponse, as the wire has it
+SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
 
 
 def model(text):
@@ -43,3 +51,19 @@ def refusal(method, message, **options):
     with pytest.raises(grpc.RpcError) as raised:
         method(message, **options)
     return raised.value.code().name, raised.value.details()
+
+
+@contextmanager
+def scripted(store, **settings):
+    """A server with RELU, its stub, and a device whose runs can be held."""
+    device = ScriptedDevice(CpuBackend(threads=1), slots=1, rates=replace(RATES, overhead=0.005))
+    with serving(store, [device], grpc_port=0, **settings) as served, stub_for(served) as stub:
+        served.core.models.put("relu", RELU)
+        yield served, stub, device.script
+        wait_until(lambda: served.app.pipeline.budget.reserved == 0)
+
+
+def health(stub, service="", method="Check"):
+    kind = stub.channel.unary_unary if method == "Check" else stub.channel.unary_stream
+    message = b"\x0a" + bytes([len(service)]) + service.encode()
+    return kind(f"/grpc.health.v1.Health/{method}")(message, timeout=30)

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import queue
 import signal
-from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
@@ -15,34 +13,22 @@ import trustme
 from tritonclient.grpc import service_pb2
 
 from gemmserve import GemmserveError
-from gemmserve.kernels.cpu import CpuBackend
 from gemmserve.service.grpc.calls import OPEN, Calls
 from gemmserve.service.grpc.receiver import Receiver
 from gemmserve.service.server import listen
 from gemmserve.service.settings import ServerSettings
-from tests.engine.faults import ScriptedDevice
-from tests.service.grpc.common import RELU, X, refusal, request, stub_for
-from tests.serving import RATES, server_process, serving, wait_until
-
-# HealthCheckResponse, as the wire has it
-SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
-ANSWER = [np.maximum(X, 0).tobytes()]
-
-
-@contextmanager
-def scripted(store, **settings):
-    """A server with RELU, its stub, and a device whose runs can be held."""
-    device = ScriptedDevice(CpuBackend(threads=1), slots=1, rates=replace(RATES, overhead=0.005))
-    with serving(store, [device], grpc_port=0, **settings) as served, stub_for(served) as stub:
-        served.core.models.put("relu", RELU)
-        yield served, stub, device.script
-        wait_until(lambda: served.app.pipeline.budget.reserved == 0)
-
-
-def health(stub, service="", method="Check"):
-    kind = stub.channel.unary_unary if method == "Check" else stub.channel.unary_stream
-    message = b"\x0a" + bytes([len(service)]) + service.encode()
-    return kind(f"/grpc.health.v1.Health/{method}")(message, timeout=30)
+from tests.service.grpc.common import (
+    ANSWER,
+    NOT_SERVING,
+    SERVICE_UNKNOWN,
+    SERVING,
+    health,
+    refusal,
+    request,
+    scripted,
+    stub_for,
+)
+from tests.serving import server_process, serving, wait_until
 
 
 def waiting(served):
@@ -97,7 +83,7 @@ def test_tls_with_and_without_client_certificates(tmp_path):
 
 
 def test_sizes_are_limited_as_over_http(tmp_path):
-    limits = {"max_request_size": "1MiB", "max_json_size": "4KiB", "max_in_flight_size": "2MiB"}
+    limits = {"max_grpc_size": "1MiB", "max_json_size": "4KiB", "max_in_flight_size": "2MiB"}
     with scripted(tmp_path, max_header_size="2KiB", **limits) as (_, stub, script):
 
         def why(message, **options):
@@ -106,7 +92,13 @@ def test_sizes_are_limited_as_over_http(tmp_path):
             return details
 
         large = request(x=np.zeros((300, 1000), np.float32))
-        assert "1048576" in why(large) and why(large, compression=grpc.Compression.Gzip)
+        assert "1048576" in why(large)
+        for coding in (grpc.Compression.Gzip, grpc.Compression.Deflate):
+            assert "--max-grpc-size" in why(large, compression=coding)
+            fits = request(x=np.ones((50, 1000), np.float32))
+            answer = stub.ModelInfer(fits, compression=coding)
+            assert answer.raw_output_contents == fits.raw_input_contents
+        script.runs.clear()
         assert "--max-in-flight-size" in why(request(x=np.zeros((200, 1000), np.float32)))
         assert "--max-json-size" in why(request(id="a" * 70_000))
         assert "metadata" in why(request(), metadata=[("padding", "a" * 3000)])
@@ -156,7 +148,7 @@ def test_requests_that_have_arrived_go_on_together_and_wait_for_no_other():
         receiver, order, rest_is_sent = Receiver(ServerSettings()), [], asyncio.Event()
 
         async def receive(name, turns):
-            async def read():
+            async def read(seconds):
                 for _ in range(turns):
                     await asyncio.sleep(0)
                 if name == "slow":
@@ -164,7 +156,7 @@ def test_requests_that_have_arrived_go_on_together_and_wait_for_no_other():
                 order.append(f"{name} read")
                 return b""
 
-            await receiver.receive(SimpleNamespace(reserve=int), SimpleNamespace(read=read))
+            await receiver.receive(SimpleNamespace(call=SimpleNamespace(reserve=int), read=read))
             order.append(name)
 
         slow, *others = map(asyncio.create_task, map(receive, ("slow", "a", "b"), (0, 1, 4)))
@@ -175,21 +167,6 @@ def test_requests_that_have_arrived_go_on_together_and_wait_for_no_other():
         await asyncio.gather(slow, *others)
 
     asyncio.run(scenario())
-
-
-def test_few_messages_are_received_at_once_and_none_for_long(tmp_path):
-    settings = {"stall_timeout": 0.5, "max_in_flight_size": "1GiB", "max_queue": 1}
-    with scripted(tmp_path, **settings) as (_, stub, _):
-        never = queue.Queue()
-        method = stub.channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
-        stalled = [method.future(iter(never.get, None)) for _ in range(18)]
-        assert health(stub) == SERVING
-        codes = sorted(one.code().name for one in stalled)
-        for _ in stalled:
-            never.put(None)
-        assert codes == ["DEADLINE_EXCEEDED"] * 17 + ["UNAVAILABLE"]
-        assert refusal(method, iter([]))[0] == refusal(method, iter([b"\xff"]))[0]
-        assert stub.ModelInfer(request()).raw_output_contents == ANSWER
 
 
 def test_draining_finishes_what_was_accepted_and_ends_streams(tmp_path):
@@ -220,10 +197,10 @@ def test_draining_finishes_what_was_accepted_and_ends_streams(tmp_path):
     [("0.0.0.0", "ipv4:127.0.0.1:9", "ipv6:%5B::1%5D:9"), ("::", "ipv6:%5B::1%5D:9", "ipv4:1:9")],
 )
 def test_a_wildcard_serves_one_version_of_ip_as_http_does(address, ours, other):
-    calls = Calls(None, None, address)
-    calls.admit(SimpleNamespace(peer=lambda: ours), OPEN)
+    calls = Calls(SimpleNamespace(settings=ServerSettings()), None, address)
+    calls.admit(SimpleNamespace(context=SimpleNamespace(peer=lambda: ours)), OPEN)
     with pytest.raises(GemmserveError, match="--host"):
-        calls.admit(SimpleNamespace(peer=lambda: other), OPEN)
+        calls.admit(SimpleNamespace(context=SimpleNamespace(peer=lambda: other)), OPEN)
 
 
 def test_a_process_has_its_port_to_itself_and_stops_cleanly(tmp_path):

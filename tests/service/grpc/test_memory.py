@@ -1,0 +1,136 @@
+"""What floods, stalls and idle streams may take from a server, and from its other clients."""
+
+import gzip
+import queue
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from socket import SHUT_RDWR
+
+import grpc
+import numpy as np
+import pytest
+
+from tests.service.grpc.common import (
+    ANSWER,
+    SERVING,
+    health,
+    refusal,
+    request,
+    scripted,
+    stub_for,
+)
+from tests.service.grpc.slow_client import SlowClient
+from tests.serving import server_process, wait_until
+
+MIB = 1 << 20
+INFER, STREAM = (f"/inference.GRPCInferenceService/Model{name}Infer" for name in ("", "Stream"))
+CHECK, WATCH = (f"/grpc.health.v1.Health/{name}" for name in ("Check", "Watch"))
+CALLERS = [(INFER, "key"), (STREAM, "key"), (INFER, "wrong"), (CHECK, ""), (WATCH, "")]
+
+
+def resident(served, measure):
+    status = Path(f"/proc/{served.process.pid}/status").read_text()
+    return int(status.partition(f"{measure}:")[2].split()[0]) * 1024
+
+
+def flood(served, stub, callers, data, **how):
+    """Each caller sends the message and stays. Health is asked all the while."""
+
+    def send(client):
+        with suppress(OSError):
+            client.send_message(data, **how)
+
+    with ExitStack() as stack, ThreadPoolExecutor(len(callers)) as threads:
+        clients = [
+            SlowClient(served.grpc, method, authorization=f"Bearer {key}", grpc_encoding="gzip")
+            for method, key in callers
+        ]
+        sends = [threads.submit(send, stack.enter_context(client)) for client in clients]
+        # Flow control may hold these back for good: they are not read, or wait for a turn.
+        held_back = [(WATCH, ""), *[(INFER, "key"), (CHECK, "")] * ("missing" in how)]
+        awaited = [one for one, by in zip(sends, callers, strict=True) if by not in held_back]
+        while wait(awaited, timeout=0.02).not_done:
+            assert health(stub) == SERVING
+        assert health(stub) == SERVING
+        for client in clients:
+            with suppress(OSError):
+                client.shutdown(SHUT_RDWR)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_floods_stay_within_the_budget_and_probes_are_answered(tmp_path):
+    budget, largest = 32 * MIB, 4 * MIB  # each flood offers five times the budget
+    (keys := tmp_path / "keys").write_text("key\n")
+    flags = ["--devices=cpu", "--threads=1", "--grpc-port=0", f"--api-key-file={keys}"]
+    flags += [f"--max-in-flight-size={budget}", f"--max-grpc-size={largest}"]
+    with server_process(tmp_path / "store", *flags) as served, stub_for(served) as stub:
+        assert health(stub) == SERVING
+        before = resident(served, "VmRSS")
+        Path(f"/proc/{served.process.pid}/clear_refs").write_text("5")  # which resets the peak
+        flood(served, stub, CALLERS * 8, bytes(largest))
+        flood(served, stub, CALLERS * 8, bytes(largest - 1), missing=1)
+        flood(served, stub, CALLERS * 2, bytes(4 * largest), missing=1 << 30)
+        flood(served, stub, CALLERS * 8, gzip.compress(bytes(largest)) * 16, is_compressed=True)
+        allowed = budget + 3 * largest + 40 * 3 * MIB // 4  # the last for the connections
+        assert resident(served, "VmHWM") - before < allowed
+
+
+def test_few_messages_are_received_at_once_and_none_for_long(tmp_path):
+    settings = {"max_in_flight_size": "8MiB", "max_grpc_size": "1MiB", "max_queue": 1}
+    with scripted(tmp_path, stall_timeout=0.1, **settings) as (served, stub, _):
+        never, method = queue.Queue(), stub.channel.stream_unary(INFER)
+        stalled = [method.future(iter(never.get, None)) for _ in range(5)]
+        codes = sorted(one.code().name for one in stalled)
+        for _ in stalled:
+            never.put(None)
+        assert codes == ["DEADLINE_EXCEEDED"] * 4 + ["UNAVAILABLE"]
+        assert 'code="408",device="none",operator="infer"} 4' in served.http.get("/metrics").text
+        assert refusal(method, iter([]))[0] == refusal(method, iter([b"\xff"]))[0]
+        assert stub.ModelInfer(request()).raw_output_contents == ANSWER
+
+
+def test_idle_streams_block_nobody_and_make_way_for_new_ones(tmp_path):
+    settings = {"max_in_flight_size": "4MiB", "max_grpc_size": "1MiB", "stall_timeout": 0.5}
+    with scripted(tmp_path, **settings) as (served, stub, _):
+        sent = [queue.Queue(), queue.Queue()]
+        streams = [stub.ModelStreamInfer(iter(one.get, None)) for one in sent]
+
+        def use(index):
+            sent[index].put(request())
+            assert next(streams[index]).infer_response.raw_output_contents == ANSWER
+
+        use(0), use(1), use(0)
+        assert served.app.pipeline.budget.unused == 2 * MIB
+        status, details = refusal(next, stub.ModelStreamInfer(iter([request()])))
+        assert status == "UNAVAILABLE" and "--max-grpc-size" in details
+        assert stub.ModelInfer(request()).raw_output_contents == ANSWER
+        wait_until(lambda: stub.ModelStreamInfer(iter([])).code() == grpc.StatusCode.OK)
+        assert "idle" in refusal(next, streams[1])[1]
+        use(0)
+        for one in sent:
+            one.put(None)
+
+
+@pytest.mark.parametrize("method", [INFER, STREAM], ids=["unary", "stream"])
+def test_a_client_that_reads_no_answers_holds_little_and_is_cut_off(tmp_path, method):
+    message = request(x=np.zeros((40, 1000), np.float32)).SerializeToString()
+    with scripted(tmp_path, stall_timeout=0.2, max_grpc_size="1MiB") as (served, stub, script):
+        with SlowClient(served.grpc, method) as client:
+            for _ in range(20):
+                client.send_message(message)
+            client.wait()
+        assert 1 <= len(script.runs) <= 4
+        assert stub.ModelInfer(request()).raw_output_contents == ANSWER
+
+
+def test_probes_pass_a_stalled_one_and_a_full_budget(tmp_path):
+    with scripted(tmp_path) as (served, stub, _), SlowClient(served.grpc, CHECK) as stalled:
+        stalled.send_message(b"\x0a", missing=1000)
+        wait_until(lambda: served.server.grpc._calls.rpcs)
+        call = served.app.pipeline.begin()
+        call.reserve(served.app.pipeline.budget.limit)
+        assert health(stub, "liveness") == SERVING
+        assert refusal(stub.ModelInfer, request())[0] == "UNAVAILABLE"
+        call.release()
