@@ -62,9 +62,7 @@ class Calls:
                 await self._fail(rpc, method, failure)
                 raise
             self.end(rpc, call, method)
-            ran = call.report(in_detail=False)  # each trailer costs as much as a small product
-            trailers = [(name.decode(), value) for name, value in ran]
-            context.set_trailing_metadata([("x-request-id", rpc.identifier), *trailers])
+            context.set_trailing_metadata((("x-request-id", rpc.identifier),))
             rpc.begin_writing()
             return answer
 

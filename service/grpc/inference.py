@@ -29,6 +29,7 @@ Fields = dict[str, Any]
 Question = Callable[[Call, Any], Awaitable[Fields]]  # from a request to its response's fields
 
 _STREAM = "ModelStreamInfer"
+_CURE = "send less at once, or raise --max-grpc-size"
 _LONGEST_QUESTION = 1 << 16  # bytes of a request that holds no tensors
 
 
@@ -102,47 +103,44 @@ class InferenceService:
 
     async def _infer_once(self, rpc: Rpc) -> bytes:
         self._pipeline.admit()
-        message, raw, size = await self._parse(rpc.call, await self._receiver.receive(rpc))
-        return b"".join(await self._infer(rpc.call, message, raw, size))
+        data = await inflated(rpc.call, await self._receiver.receive(rpc), self._largest, _CURE)
+        answer = b"".join(await self._infer(rpc.call, tensors.cut(data), len(data)))
+        # Sending evicts our code from the caches, so a batch's answers are all made before that.
+        await asyncio.sleep(0)
+        return answer
 
-    async def _parse(self, call: Call, sent: bytes) -> tuple[Any, list[Bytes], int]:
-        """The message, its raw contents, and the size of all else, which costs what JSON does."""
-        start, settings = time.perf_counter(), self._pipeline.settings
-        data = await inflated(call, sent, self._largest, "send less, or raise --max-grpc-size")
-        rest, raw = tensors.cut_raw_contents(data)
-        if (size := sum(map(len, rest))) > (limit := settings.max_json_size):
-            raise too_large("the message without its raw contents", size, limit, "max_json_size")
-        call.reserve(size * json.GROWTH)
-        message = await call.convert(lambda: tensors.parse_request(rest), size)
-        call.seconds[0] += time.perf_counter() - start
-        return message, raw, size
-
-    async def _infer(self, call: Call, message: Any, raw: list[Bytes], size: int) -> list[Bytes]:
-        name = message.model_name
-        model = await self._models.find(call, name, message.model_version)
-        start = time.perf_counter()
-        request = await call.convert(lambda: tensors.read_request(message, raw), size)
-        call.seconds[0] += time.perf_counter() - start
-        return await self._requests.run(call, name, model, request, tensors.answer, _cost)
-
-    async def _answer_streamed(self, rpc: Rpc, call: Call, data: bytes) -> bytes:
+    async def _answer_streamed(self, rpc: Rpc, call: Call, sent: bytes) -> bytes:
         """An error is an answer too, and the stream goes on."""
-        call.label, known = Infer.name, {}
+        call.label, identifier = Infer.name, ""
         try:
+            call.reserve(len(sent))
+            parts = tensors.cut(data := await inflated(call, sent, self._largest, _CURE))
+            identifier = parts.id
             self._calls.admit(rpc, RUN)  # its key may have been withdrawn
-            call.reserve(len(data))
-            message, raw, size = await self._parse(call, data)
-            known = {"id": message.id, "model_name": message.model_name}
             self._pipeline.admit()
-            pieces = await self._infer(call, message, raw, size)
+            pieces = await self._infer(call, parts, len(data))
         except (Exception, asyncio.CancelledError) as failure:
             self._calls.end(rpc, call, _STREAM, error := explain_failure(failure))
             if isinstance(failure, asyncio.CancelledError):
                 raise
-            pieces = [serialize("ModelInferResponse", **known)]
-            return tensors.streamed(pieces, str(error), gemmserve_code=error.code)
+            return tensors.streamed_error(identifier, error)
         self._calls.end(rpc, call, _STREAM)
-        return tensors.streamed(pieces, gemmserve_digest=call.digest)
+        return tensors.streamed(pieces)
+
+    async def _infer(self, call: Call, parts: tensors.Parts, length: int) -> list[Bytes]:
+        start, limit = time.perf_counter(), self._pipeline.settings.max_json_size
+        if (size := length - sum(map(len, parts.raw))) > limit:  # which costs what JSON does
+            raise too_large("the message without its raw contents", size, limit, "max_json_size")
+        if size <= tensors.LONGEST_KNOWN:
+            head = tensors.read_head(parts.head)
+        else:
+            call.reserve(size * json.GROWTH)
+            head = await call.convert(lambda: tensors.read_head(parts.head), size)
+        request = tensors.read_request(head, parts)
+        call.seconds[0] += time.perf_counter() - start
+        model = await self._models.find(call, head.model, head.version)
+        pieces = await self._requests.run(call, head.model, model, request, tensors.answer, _cost)
+        return [tensors.report(call.digest, call.device), *pieces]
 
 
 def _cost(request: Request, plan: Plan) -> tuple[int, int]:

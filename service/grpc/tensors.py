@@ -19,12 +19,14 @@ from gemmserve.kernels.buffers import Array, DType, Shape
 from gemmserve.service.grpc.messages import malformed, parse, serialize
 from gemmserve.service.wire import inference_protocol as protocol
 
-REQUEST = "ModelInferRequest"
+REQUEST, RESPONSE = "ModelInferRequest", "ModelInferResponse"
+LONGEST_KNOWN = 2048  # bytes of a head that is parsed only once
 
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_VARINT, _DELIMITED, _SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE, _ID = 7, 6, 2, 3  # the numbers of these fields
 _MOST_FIELDS = 4 * MAX_TENSORS
-_WORTH_CUTTING, _LONGEST_KNOWN = 1 << 16, 2048  # bytes
+_COPIED_AT_MOST = 1 << 16  # bytes
+_FINAL = serialize(RESPONSE, parameters={"triton_final_response": {"bool_param": True}})
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -40,52 +42,58 @@ class _Input(NamedTuple):
     typed: Any  # its data, unless that is among the raw contents
 
 
-class _Head(NamedTuple):
+class Head(NamedTuple):
     """All of a request but its id and its raw contents. Requests share it, and never change it."""
 
+    model: str
+    version: str
     parameters: protocol.Parameters
     outputs: dict[str, protocol.Parameters]
     inputs: dict[str, _Input]
+    key: bytes | None  # itself as it was sent, if that is short and holds no data
 
 
-def cut_raw_contents(data: Bytes) -> tuple[list[Bytes], list[Bytes]]:
-    """The pieces of a request without its raw contents, and those. A small one stays whole."""
-    if len(data) < _WORTH_CUTTING:
-        return [data], []
-    rest: list[Bytes] = []
+class Parts(NamedTuple):
+    head: list[Bytes]  # its fields, as they were sent
+    id: str
+    raw: list[Bytes]
+
+
+def cut(data: Bytes) -> Parts:
+    """Large contents stay where they lie. Small ones are copied, which aligns them."""
+    head: list[Bytes] = []
     raw: list[Bytes] = []
-    view, end = memoryview(data), 0
-    while (start := end) < len(data):
-        if len(rest) + len(raw) == _MOST_FIELDS:
-            raise GemmserveError(f"the message has over {_MOST_FIELDS} fields", "too_large")
-        tag, value = _read_varint(data, start)
-        if (kind := tag & 7) == _DELIMITED:
-            size, value = _read_varint(data, value)
-        elif kind == _VARINT:
-            size = _read_varint(data, value)[1] - value
-        else:
-            size = _FIXED_SIZES.get(kind, len(data))
-        if (end := value + size) > len(data):
-            raise malformed(REQUEST)
-        if tag == _RAW_INPUT << 3 | _DELIMITED:
-            raw.append(view[value:end])
-        else:
-            rest.append(view[start:end])
-    return rest, raw
+    view = data if len(data) <= _COPIED_AT_MOST else memoryview(data)
+    identifier, end = "", 0
+    try:
+        for _ in range(_MOST_FIELDS):
+            if (start := end) == len(data):
+                return Parts(head, identifier, raw)
+            tag, value = _read_varint(data, start)
+            if (kind := tag & 7) == _DELIMITED:
+                size, value = _read_varint(data, value)
+            else:
+                size = _read_varint(data, value)[1] - value if kind == _VARINT else _SIZES[kind]
+            if (end := value + size) > len(data):
+                raise malformed(REQUEST)
+            if tag == _RAW_INPUT << 3 | _DELIMITED:
+                raw.append(view[value:end])
+            elif tag == _ID << 3 | _DELIMITED:
+                identifier = str(view[value:end], "utf-8")
+            else:
+                head.append(view[start:end])
+    except (LookupError, UnicodeDecodeError):
+        raise malformed(REQUEST) from None
+    raise GemmserveError(f"the message has over {_MOST_FIELDS} fields", "too_large")
 
 
-def parse_request(pieces: Sequence[Bytes]) -> Any:
-    return parse(REQUEST, b"".join(pieces))
+def read_head(fields: Sequence[Bytes]) -> Head:
+    data = b"".join(fields)
+    return _known_head(data) if len(data) <= LONGEST_KNOWN else _read_head(data)
 
 
-def read_request(message: Any, raw: Sequence[Bytes]) -> protocol.Request:
-    """`raw` is what was cut out of the message. It loses its id and its raw contents."""
-    identifier, raw = message.id, raw or message.raw_input_contents[:]
-    message.ClearField("id")
-    message.ClearField("raw_input_contents")
-    rest = message.SerializeToString() if len(raw) == len(message.inputs) else b""  # none is typed
-    head = _known_head(rest) if rest and len(rest) <= _LONGEST_KNOWN else _read_head(message)
-    inputs, contents = {}, iter(raw)
+def read_request(head: Head, parts: Parts) -> protocol.Request:
+    inputs, contents = {}, iter(parts.raw)
     for name, (field, dtype, shape, typed) in head.inputs.items():
         if typed is not None:
             inputs[name] = typed
@@ -97,7 +105,7 @@ def read_request(message: Any, raw: Sequence[Bytes]) -> protocol.Request:
     if next(contents, None) is not None:
         complaint = "has more entries than there are inputs without contents"
         raise invalid("raw_input_contents", complaint)
-    return protocol.Request(identifier, head.parameters, inputs, head.outputs)
+    return protocol.Request(parts.id, head.parameters, inputs, head.outputs, head.key)
 
 
 def answer(request: protocol.Request, model: str, outputs: Mapping[str, Array]) -> list[Bytes]:
@@ -111,36 +119,47 @@ def answer(request: protocol.Request, model: str, outputs: Mapping[str, Array]) 
     return pieces
 
 
-def streamed(pieces: Sequence[Bytes], error: str = "", **parameters: str) -> bytes:
+@lru_cache(maxsize=256)
+def report(digest: str, device: str) -> bytes:
+    """One more piece, which tells what ran and where. Triton's clients show no trailers."""
+    return _strings(gemmserve_digest=digest, gemmserve_device=device)
+
+
+def streamed(pieces: Sequence[Bytes], error: str = "") -> bytes:
     """A `ModelStreamInferResponse` around the pieces of an answer."""
-    stated = {key: {"string_param": value} for key, value in parameters.items() if value}
-    final = {"triton_final_response": {"bool_param": True}}
-    response = _field(
-        _STREAMED_RESPONSE, *pieces, serialize("ModelInferResponse", parameters=stated | final)
-    )
+    response = _field(_STREAMED_RESPONSE, *pieces, _FINAL)
     return b"".join([serialize("ModelStreamInferResponse", error_message=error), *response])
 
 
-@lru_cache(maxsize=256)
-def _known_head(data: bytes) -> _Head:
-    return _read_head(parse(REQUEST, data))
+def streamed_error(identifier: str, error: GemmserveError) -> bytes:
+    pieces = [*_field(_ID, identifier.encode()), _strings(gemmserve_code=error.code)]
+    return streamed(pieces, str(error))
 
 
-def _read_head(message: Any) -> _Head:
-    request = protocol.Request()
+def _strings(**parameters: str) -> bytes:
+    return serialize(RESPONSE, parameters={k: {"string_param": v} for k, v in parameters.items()})
+
+
+def _read_head(data: bytes) -> Head:
+    message, request = parse(REQUEST, data), protocol.Request()
     if message.outputs:
         check_count("outputs", len(message.outputs))
     for output in message.outputs:
         request.add_output(output.name, _parameters(output))
     check_count("inputs", len(message.inputs))
+    key = data if len(data) <= LONGEST_KNOWN else None
     for tensor in message.inputs:
         request.check_input(tensor.name, _parameters(tensor))
         field, typed = f"inputs.{tensor.name}", None
         dtype, shape = protocol.read_type(tensor.datatype, tensor.shape[:], field)
         if tensor.contents.ListFields():
-            typed = _read_contents(tensor.contents, dtype, shape, f"{field}.contents")
+            typed, key = _read_contents(tensor.contents, dtype, shape, f"{field}.contents"), None
         request.inputs[tensor.name] = _Input(field, dtype, shape, typed)
-    return _Head(_parameters(message), request.outputs, request.inputs)
+    model, version = message.model_name, message.model_version
+    return Head(model, version, _parameters(message), request.outputs, request.inputs, key)
+
+
+_known_head = lru_cache(maxsize=256)(_read_head)
 
 
 def _read_contents(contents: Any, dtype: DType, shape: Shape, field: str) -> Any:
@@ -168,9 +187,7 @@ def _describe(model: str, outputs: tuple[tuple[str, DType, Shape], ...]) -> byte
         {"name": name, "datatype": protocol.DATATYPES[dtype], "shape": shape}
         for name, dtype, shape in outputs
     ]
-    return serialize(
-        "ModelInferResponse", model_name=model, model_version=protocol.VERSION, outputs=tensors
-    )
+    return serialize(RESPONSE, model_name=model, model_version=protocol.VERSION, outputs=tensors)
 
 
 def _field(number: int, *pieces: Bytes) -> list[Bytes]:
@@ -183,9 +200,11 @@ def _field(number: int, *pieces: Bytes) -> list[Bytes]:
 
 def _read_varint(data: Bytes, start: int) -> tuple[int, int]:
     """Its value, and where it ends."""
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
+    if (value := data[start]) < 0x80:
+        return value, start + 1
+    value &= 0x7F
+    for index in range(1, 10):
+        value |= (data[start + index] & 0x7F) << 7 * index
+        if data[start + index] < 0x80:
             return value, start + index + 1
     raise malformed(REQUEST)

@@ -106,16 +106,9 @@ class InferenceRequests:
 
     async def _decode(self, call: Call, reference: str, model: ModelInfo, request: Request) -> Job:
         """A request like one before skips validation, if its data can be used where it lies."""
-        start, parameters = time.perf_counter(), request.parameters
-        options = {
-            "model": reference,
-            "outputs": [*request.outputs] or None,
-            "device": parameters.get("device"),
-            "allow_nan": parameters.get("allow_nan"),
-        }
-        names = sorted(request.inputs)  # as a plan has them
-        arrays = [request.inputs[name] for name in names]
-        outline = _outline(options, names, arrays)
+        start = time.perf_counter()
+        arrays = [request.inputs[name] for name in sorted(request.inputs)]  # as a plan has them
+        outline = _outline(reference, request, arrays)
         if (key := self._known.get(outline)) and (plan := self._pipeline.core.plans.find(key)):
             call.seconds[0] += time.perf_counter() - start
             return Job(plan, arrays)
@@ -123,7 +116,10 @@ class InferenceRequests:
         call.reserve(sum(2 * one.nbytes for one in data if one.dtype == BFLOAT16))
         size = sum(one.nbytes for one in data)
         job = await self._pipeline.decode(
-            call, Infer, lambda: options | _operands(model, request), binary=size
+            call,
+            Infer,
+            lambda: _options(reference, request) | _operands(model, request),
+            binary=size,
         )
         unchanged = [*map(id, job.inputs)] == [*map(id, arrays)]
         if outline and unchanged and not job.plan.masks:  # a mask's values are checked every time
@@ -131,6 +127,16 @@ class InferenceRequests:
                 del self._known[next(iter(self._known))]
             self._known[outline] = job.plan.form.key()
         return job
+
+
+def _options(reference: str, request: Request) -> dict[str, Any]:
+    """The fields of `Infer` that hold no data."""
+    return {
+        "model": reference,
+        "outputs": [*request.outputs] or None,
+        "device": request.parameters.get("device"),
+        "allow_nan": request.parameters.get("allow_nan"),
+    }
 
 
 def _operands(model: ModelInfo, request: Request) -> dict[str, Any]:
@@ -155,12 +161,13 @@ def _labels(model: ModelInfo, output: str) -> Sequence[str]:
     return model.text.labels if model.text else ()
 
 
-def _outline(options: dict[str, Any], names: list[str], arrays: list[Any]) -> Hashable:
+def _outline(reference: str, request: Request, arrays: list[Any]) -> Hashable:
     """All that decides a request's plan. None if its data needs converting in any case."""
-    types = []
     for array in arrays:
         if type(array) is not np.ndarray or not array.flags.aligned:
             return None
-        types.append((array.dtype, array.shape))
-    text = repr((*options.values(), names))
+    if request.key:
+        return request.key
+    text = repr((*_options(reference, request).values(), sorted(request.inputs)))
+    types = [(array.dtype, array.shape) for array in arrays]
     return (text, *types) if len(text) <= _LONGEST_KNOWN else None

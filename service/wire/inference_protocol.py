@@ -45,6 +45,8 @@ class Request:
     # An array, or for numbers that are yet to be given their type, a tensor object.
     inputs: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, Parameters] = field(default_factory=dict)  # if empty, the model's own
+    # If two requests have the same, they differ only in their ids and data.
+    key: bytes | None = None
 
     def check_input(self, name: str, parameters: Parameters) -> None:
         """Before its data is read."""

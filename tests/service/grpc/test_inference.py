@@ -168,10 +168,11 @@ def test_an_answer_tells_what_ran_and_is_counted(served, stub, triton):
         return np.array([float(total or 0), stats.inference_count])
 
     before = counts()
-    _, call = stub.ModelInfer.with_call(request(), metadata=[("x-request-id", "mine")])
-    trailers = dict(call.trailing_metadata())
-    assert trailers["gemmserve-digest"] == served.client.models.describe("relu").digest
-    assert (trailers["x-request-id"], trailers["gemmserve-device"]) == ("mine", "cpu")
+    answer, call = stub.ModelInfer.with_call(request(), metadata=[("x-request-id", "mine")])
+    assert dict(call.trailing_metadata()) == {"x-request-id": "mine"}
+    told = {name: value.string_param for name, value in answer.parameters.items()}
+    digest = served.client.models.describe("relu").digest
+    assert told == {"gemmserve_digest": digest, "gemmserve_device": "cpu"}
     assert (counts() - before).tolist() == [1, 2]
 
 

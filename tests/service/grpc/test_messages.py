@@ -47,8 +47,8 @@ def test_large_contents_stay_where_they_lie_among_fields_of_any_kind():
     x = np.arange(1 << 17).astype(np.uint8)
     unknown = b"\x78\x96\x01" + b"\x79" + bytes(8) + b"\x7d" + bytes(4) + b"\xfa\x7f\x01a"
     data = unknown + request(x=x).SerializeToString() + unknown + b"\x1a\x02id"
-    rest, raw = tensors.cut_raw_contents(data)
-    read = tensors.read_request(tensors.parse_request(rest), raw)
+    parts = tensors.cut(data)
+    read = tensors.read_request(tensors.read_head(parts.head), parts)
     assert read.id == "id" and np.array_equal(read.inputs["x"], x)
     assert np.shares_memory(read.inputs["x"], np.frombuffer(data, np.uint8))
 
@@ -68,7 +68,7 @@ def test_large_contents_stay_where_they_lie_among_fields_of_any_kind():
 def test_a_damaged_message_is_refused(tail, code):
     data = request(x=np.zeros(1 << 17, np.uint8)).SerializeToString() + tail
     with pytest.raises(GemmserveError) as raised:
-        tensors.parse_request(tensors.cut_raw_contents(data)[0])
+        tensors.read_head(tensors.cut(data).head)
     assert raised.value.code == code
 
 
