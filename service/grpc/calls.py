@@ -64,6 +64,8 @@ class Calls:
             self.end(rpc, call, method)
             context.set_trailing_metadata((("x-request-id", rpc.identifier),))
             rpc.begin_writing()
+            # Sending evicts our code from the caches, so a batch's answers are all made first.
+            await asyncio.sleep(0)
             return answer
 
         return grpc.stream_unary_rpc_method_handler(serve)

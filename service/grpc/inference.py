@@ -104,10 +104,7 @@ class InferenceService:
     async def _infer_once(self, rpc: Rpc) -> bytes:
         self._pipeline.admit()
         data = await inflated(rpc.call, await self._receiver.receive(rpc), self._largest, _CURE)
-        answer = b"".join(await self._infer(rpc.call, tensors.cut(data), len(data)))
-        # Sending evicts our code from the caches, so a batch's answers are all made before that.
-        await asyncio.sleep(0)
-        return answer
+        return b"".join(await self._infer(rpc.call, tensors.cut(data), len(data)))
 
     async def _answer_streamed(self, rpc: Rpc, call: Call, sent: bytes) -> bytes:
         """An error is an answer too, and the stream goes on."""

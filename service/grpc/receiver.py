@@ -27,7 +27,8 @@ class Receiver:
         self._places = asyncio.Semaphore(at_once)
         self._room = at_once + settings.max_queue
         self._stall = settings.stall_timeout
-        self._group: asyncio.Event | None = None
+        self._loop = asyncio.get_running_loop()
+        self._group: list[asyncio.Future[None]] = []
         self._idle_turns = 0  # since a request last began or was read
 
     async def receive(self, rpc: Rpc) -> bytes:
@@ -43,25 +44,29 @@ class Receiver:
             self._room += 1
         rpc.call.reserve(len(data) - self._largest)
         self._idle_turns = 0
-        await (self._group.wait() if self._group else self._gather())
+        await self._gather()
         return data
 
-    async def _gather(self) -> None:
+    def _gather(self) -> asyncio.Future[None]:
         """Lets the requests that have already arrived catch up, to go on together and share a run.
 
         Each brief job would otherwise be done before grpcio showed us the next. This never sleeps,
         and a message that is still on its way holds nobody up.
         """
-        self._group = group = asyncio.Event()
-        try:
-            for _ in range(_MOST_TURNS):
-                self._idle_turns += 1
-                await asyncio.sleep(0)
-                if self._idle_turns == _TURNS_APART:
-                    break
-        finally:
-            self._group = None
-            group.set()
+        if not self._group:
+            self._loop.call_soon(self._count_turn, _MOST_TURNS)
+        self._group.append(waiting := self._loop.create_future())
+        return waiting
+
+    def _count_turn(self, left: int) -> None:
+        self._idle_turns += 1
+        if left and self._idle_turns < _TURNS_APART:
+            self._loop.call_soon(self._count_turn, left - 1)
+            return
+        group, self._group = self._group, []
+        for waiting in group:
+            if not waiting.cancelled():
+                waiting.set_result(None)
 
 
 def required(data: bytes | None) -> bytes:
