@@ -33,6 +33,7 @@ class Calls:
         self.rpc_size = WINDOW + pipeline.settings.max_header_size  # that gRPC may hold of each
         self._pipeline = pipeline
         self._guard = guard
+        self._logs_access = pipeline.settings.access_log
         self._ids = RequestIds()
         self._family = _FAMILIES.get(address)
         self._probes: set[Rpc] = set()
@@ -62,7 +63,8 @@ class Calls:
                 await self._fail(rpc, method, failure)
                 raise
             self.end(rpc, call, method)
-            context.set_trailing_metadata((("x-request-id", rpc.identifier),))
+            if rpc.has_own_id or self._logs_access:  # a trailer costs as much as a small product
+                context.set_trailing_metadata([("x-request-id", rpc.identifier)])
             rpc.begin_writing()
             # Sending evicts our code from the caches, so a batch's answers are all made first.
             await asyncio.sleep(0)
@@ -106,7 +108,7 @@ class Calls:
             call.label, call.kernel = call.label or "other", ""
             call.release()
         self._pipeline.count(call, status)
-        if self._pipeline.settings.access_log:
+        if self._logs_access:
             call.log("gRPC", method, rpc.client()[0], status, error and error.code)
 
     def _begin(self, context: Any) -> Rpc:

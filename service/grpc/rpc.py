@@ -36,6 +36,7 @@ class Rpc:
         self._pipeline = pipeline
         metadata = dict(context.invocation_metadata())
         self.authorization: str = metadata.get("authorization", "")
+        self.has_own_id = "x-request-id" in metadata
         self.identifier = ids.begin(metadata.get("x-request-id", "").encode()).decode()
         seconds = context.time_remaining()
         self._deadline = math.inf if seconds is None else time.perf_counter() + seconds

@@ -19,7 +19,7 @@ class Jobs:
 
     async def finish(self, call: Call, job: Job) -> None:
         """Returns when the job has its results or its error."""
-        if time.perf_counter() < job.deadline and self._manager.is_brief(job):
+        if time.perf_counter() < job.deadline and self._is_brief(job):
             self._brief.append(job)
             # Requests that have already arrived get here within two turns, and share the run.
             await asyncio.sleep(0)
@@ -30,6 +30,13 @@ class Jobs:
             await asyncio.sleep(0)
         if not job.done:
             await self._queue(call, job)
+
+    def _is_brief(self, job: Job) -> bool:
+        """Placing a job costs more than a small product, so one like the last goes with that."""
+        if self._brief and (last := self._brief[-1]).plan is job.plan:
+            job.device, job.cost = last.device, last.cost
+            return True
+        return self._manager.is_brief(job)
 
     def _run_brief(self) -> None:
         jobs, self._brief = self._brief, []
