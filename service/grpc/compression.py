@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from gemmserve.engine.errors import GemmserveError, human_size
 from gemmserve.engine.tensors.safetensors import Bytes
@@ -14,20 +15,21 @@ _CHUNK = 1 << 18  # bytes
 
 async def inflated(call: Call, data: bytes, limit: int, cure: str = "send less") -> Bytes:
     """The message, if it is within the limit both as sent and as inflated."""
-
-    def check_size(size: int) -> None:
-        if size > limit:
-            message = f"the message is over the limit of {human_size(limit)}; {cure}"
-            raise GemmserveError(message, "too_large")
-
-    check_size(len(data))
-    if not (coding := _coding(data)):
+    _check_size(limit, cure, len(data))
+    if data.startswith(b"\n") or not (coding := _coding(data)):  # most begin with a name
         return data
+    check_size = partial(_check_size, limit, cure)
     gathered = bytearray()
     async for piece in compression.inflated(_chunks(data), coding, call, check_size):
         call.reserve(len(piece))
         gathered += piece
     return gathered
+
+
+def _check_size(limit: int, cure: str, size: int) -> None:
+    if size > limit:
+        message = f"the message is over the limit of {human_size(limit)}; {cure}"
+        raise GemmserveError(message, "too_large")
 
 
 def _coding(data: bytes) -> bytes | None:

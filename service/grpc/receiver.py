@@ -25,7 +25,7 @@ class Receiver:
         self._largest = settings.grpc_limit
         at_once = max(int(settings.max_in_flight_size * _SHARE / self._largest), 1)
         self._places = asyncio.Semaphore(at_once)
-        self._room = at_once + settings.max_queue
+        self._room = settings.max_queue  # for those that wait for a place
         self._stall = settings.stall_timeout
         self._loop = asyncio.get_running_loop()
         self._group: list[asyncio.Future[None]] = []
@@ -37,11 +37,14 @@ class Receiver:
         self._room -= 1
         self._idle_turns = 0
         try:
-            async with self._places:
-                rpc.call.reserve(self._largest)
-                data = required(await rpc.read(self._stall))
+            await self._places.acquire()
         finally:
             self._room += 1
+        try:
+            rpc.call.reserve(self._largest)
+            data = required(await rpc.read(self._stall))
+        finally:
+            self._places.release()
         rpc.call.reserve(len(data) - self._largest)
         self._idle_turns = 0
         await self._gather()

@@ -24,6 +24,7 @@ LONGEST_KNOWN = 2048  # bytes of a head that is parsed only once
 
 _VARINT, _DELIMITED, _SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE, _ID = 7, 6, 2, 3  # the numbers of these fields
+_RAW_INPUT_TAG, _ID_TAG = (number << 3 | _DELIMITED for number in (_RAW_INPUT, _ID))
 _MOST_FIELDS = 4 * MAX_TENSORS
 _COPIED_AT_MOST = 1 << 16  # bytes
 _FINAL = serialize(RESPONSE, parameters={"triton_final_response": {"bool_param": True}})
@@ -64,21 +65,19 @@ def cut(data: Bytes) -> Parts:
     head: list[Bytes] = []
     raw: list[Bytes] = []
     view = data if len(data) <= _COPIED_AT_MOST else memoryview(data)
-    identifier, end = "", 0
+    identifier, end, length = "", 0, len(data)
     try:
         for _ in range(_MOST_FIELDS):
-            if (start := end) == len(data):
+            if (start := end) == length:
                 return Parts(head, identifier, raw)
-            tag, value = _read_varint(data, start)
-            if (kind := tag & 7) == _DELIMITED:
-                size, value = _read_varint(data, value)
-            else:
-                size = _read_varint(data, value)[1] - value if kind == _VARINT else _SIZES[kind]
-            if (end := value + size) > len(data):
+            tag, size, value = data[start], data[start + 1], start + 2
+            if tag & 0x87 != _DELIMITED or size & 0x80:  # or each took one byte, as is usual
+                tag, size, value = _read_field(data, start)
+            if (end := value + size) > length:
                 raise malformed(REQUEST)
-            if tag == _RAW_INPUT << 3 | _DELIMITED:
+            if tag == _RAW_INPUT_TAG:
                 raw.append(view[value:end])
-            elif tag == _ID << 3 | _DELIMITED:
+            elif tag == _ID_TAG:
                 identifier = str(view[value:end], "utf-8")
             else:
                 head.append(view[start:end])
@@ -196,6 +195,14 @@ def _field(number: int, *pieces: Bytes) -> list[Bytes]:
         head.append(size & 0x7F | 0x80)
         size >>= 7
     return [bytes([*head, size]), *pieces]
+
+
+def _read_field(data: Bytes, start: int) -> tuple[int, int, int]:
+    """Its tag, and the size and the start of its value."""
+    tag, value = _read_varint(data, start)
+    if (kind := tag & 7) == _DELIMITED:
+        return tag, *_read_varint(data, value)
+    return tag, _read_varint(data, value)[1] - value if kind == _VARINT else _SIZES[kind], value
 
 
 def _read_varint(data: Bytes, start: int) -> tuple[int, int]:
