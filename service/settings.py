@@ -80,11 +80,6 @@ class ServerSettings(BaseSettings, EngineSettings):
     max_header_size: Size = Field(ByteSize(64 * KIB), description="A request's URL and headers.")
     max_request_size: Size = Field(ByteSize(256 * MIB), description="The body of one request.")
     max_json_size: Size = Field(ByteSize(32 * MIB), description="The same, if it is JSON.")
-    max_grpc_size: Size | None = Field(
-        None,
-        description="The same, if it is a gRPC message. By default a 32nd of --max-in-flight-size. "
-        "Each open stream claims this much.",
-    )
     max_upload_size: Size = Field(
         ByteSize(4 * GIB), description="One upload of weights or a model."
     )
@@ -92,6 +87,11 @@ class ServerSettings(BaseSettings, EngineSettings):
         default_factory=lambda: ByteSize(memory_share()),
         description="The bodies and results of all requests in progress. By default 2 GiB, or less "
         "where there is under 8 GiB of memory.",
+    )
+    max_grpc_size: Size = Field(
+        default_factory=lambda given: ByteSize(max(given["max_in_flight_size"] // 32, 1)),
+        description="One gRPC message. By default a 32nd of --max-in-flight-size. Each open stream "
+        "claims this much of that.",
     )
     stall_timeout: float = Field(
         30.0,
@@ -118,8 +118,8 @@ class ServerSettings(BaseSettings, EngineSettings):
 
     @property
     def grpc_limit(self) -> int:
-        budget = self.max_in_flight_size
-        return min(self.max_grpc_size or budget // 32, self.max_request_size, budget // 2)
+        """The size of the largest gRPC message."""
+        return min(self.max_grpc_size, self.max_request_size, self.max_in_flight_size // 2)
 
 
 def check_variables() -> None:

@@ -10,7 +10,6 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from gemmserve.engine.settings import Size
 from gemmserve.service.settings import ServerSettings, read_settings
 
 _SOURCES = tuple[str, ...]
@@ -42,7 +41,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _placeholder(field: FieldInfo) -> str:
     kinds: dict[object, str] = {ByteSize: "SIZE", int: "N", int | None: "N", float: "N"}
-    kinds |= {Size | None: "SIZE", _SOURCES: "[NAME=]SOURCE"}
+    kinds[_SOURCES] = "[NAME=]SOURCE"
     return "FILE" if field.annotation == Path | None else kinds.get(field.annotation, "TEXT")
 
 
