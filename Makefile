@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := CMakeLists.txt $(shell find kernels/cpu -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
+LIST_SOURCES := find src engine kernels service -name '*.py' -o -name '*.cl' -o -name '*.cpp' | LC_ALL=C sort
 C_FAMILY = $(shell git ls-files '*.c' '*.cpp' '*.h' '*.cl')
 export VENV
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve build test test-sanitize test-arm test-old-x86 test-registers test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu example clean
+.PHONY: serve build test test-sanitize test-arm test-arm-wheel test-old-x86 test-registers test-oclgrind test-gpu test-package test-deploy lint format bench bench-gpu example clean
 # Two pips must not install into one environment at once.
 .NOTPARALLEL:
 
@@ -25,6 +26,9 @@ test-sanitize: build $(VENV)/.with-test
 
 test-arm: build $(VENV)/.with-test
 	.ci/emulate arm $(ARGS)
+
+test-arm-wheel: $(VENV)/.created
+	.ci/arm-wheel
 
 test-old-x86: build $(VENV)/.with-test
 	.ci/emulate x86
@@ -79,7 +83,12 @@ $(VENV)/.created: constraints.txt
 	$(INSTALL) scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(VENV)/.built: $(VENV)/.created pyproject.toml $(NATIVE)
+# An editable install maps each module to its file, so it is made again when this list changes.
+$(VENV)/.sources: $(VENV)/.created FORCE
+	@$(LIST_SOURCES) | cmp -s - $@ || $(LIST_SOURCES) > $@
+FORCE:
+
+$(VENV)/.built: $(VENV)/.created $(VENV)/.sources pyproject.toml $(NATIVE)
 	@echo "Compiling the kernels and installing into $(VENV)"
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@

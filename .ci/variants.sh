@@ -8,6 +8,19 @@ packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PATH=$(dirname "$python"):$PATH
 unset PYTHONDONTWRITEBYTECODE  # under emulation, compiling the imports takes longer than the tests
 
+arm_root=$PWD/build/arm-python
+arm_python=$arm_root/python
+arm_with_every_isa=max,sve=off,sme=off,pauth=off  # we use none of these, which are slow to emulate
+
+# Sets `for_arm` to CMake's options for building against that Python.
+unpack_arm_python() {
+    [[ $arm_python -nt .ci/arm-python ]] || .ci/arm-python "$arm_root" "$python"
+    for_arm=(
+        -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DPython_EXECUTABLE="$arm_python"
+        -DPython_INCLUDE_DIR="$(echo "$arm_root"/usr/include/python3.*)"
+    )
+}
+
 # build_variant NAME CMAKE_OPTION...: makes build/NAME/site, which holds the kernels and the engine.
 build_variant() {
     local folder=$PWD/build/$1
