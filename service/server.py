@@ -152,7 +152,7 @@ def _tune_process() -> None:
 async def _run(server: uvicorn.Server, app: Middleware, listener: socket.socket) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, app.guard.reread_keys)
     if not (ipaddress.ip_address(listener.getsockname()[0]).is_loopback or app.guard.authenticates):
-        log.warning("anyone who can reach this address may use it; set --api-key-file")
+        log.warning("anyone who can reach this address may use it; set GEMMSERVE_API_KEY")
     tasks = [asyncio.create_task(chore) for chore in (_trim_memory(app), _bound_exit(server, app))]
     # uvloop takes one connection from each socket in a turn, too few when a crowd arrives.
     await server.serve([listener, *(listener.dup() for _ in range(arrivals.PER_TURN - 1))])

@@ -6,7 +6,8 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     logging:
-      driver: local # which rotates its files
+      driver: json-file # which Podman has too, unlike `local`
+      options: { max-size: 20m, max-file: "5" }
 
   server:
     extends: hardened

@@ -17,6 +17,7 @@ import httpx2
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 BIN = Path(sys.executable).parent
+IMAGE = "localhost/gemmserve"  # which `.ci/deploy` builds
 
 # It keeps no connection, since the servers come and go.
 http = httpx2.Client(
@@ -28,6 +29,13 @@ def output_of(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def buildah(*arguments):
+    work = os.environ["DEPLOY_WORK"]
+    return output_of(
+        "buildah", f"--root={work}/images", f"--runroot={work}/run", *arguments
+    ).strip()
 
 
 def compose_services(*profiles, **variables):

@@ -1,7 +1,6 @@
 """The image that `.ci/deploy` built, run as its configuration says, on a read-only root."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -10,19 +9,12 @@ import pytest
 
 from gemmserve import Client
 from gemmserve.kernels.cpu import available_isas
-from tests.deploy.rig import Rig, answers, http, output_of
+from tests.deploy.rig import IMAGE, Rig, answers, buildah, http, output_of
 from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.test_replicas import factor
 from tests.sharing import scaling_model
 
-IMAGE, URL = "localhost/gemmserve", "http://127.0.0.1:8000"
-
-
-def buildah(*arguments):
-    work = os.environ["DEPLOY_WORK"]
-    return output_of(
-        "buildah", f"--root={work}/images", f"--runroot={work}/run", *arguments
-    ).strip()
+URL = "http://127.0.0.1:8000"
 
 
 class Container:
