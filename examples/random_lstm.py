@@ -1,4 +1,7 @@
-"""Random `qlstm` requests, scaled so that the gates stay in their sensitive range."""
+"""Random `qlstm` requests, scaled so that the gates stay in their sensitive range.
+
+It shows every field of each variant. The tests and the benchmarks both draw their cases from it.
+"""
 
 from __future__ import annotations
 

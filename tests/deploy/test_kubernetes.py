@@ -106,7 +106,7 @@ def test_the_documented_overlay_is_accepted(kubectl, tmp_path):
     (overlay / "kustomization.yaml").write_text(text)
     objects = dry_run(kubectl, overlay)
     [container] = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
-    assert container["image"] == "registry.example.com/gemmserve:0.1.0"
+    assert container["image"] == "registry.example.com/gemmserve:0.2.0"
     assert objects["ConfigMap"]["data"]["GEMMSERVE_STORE"] == "s3://bucket/prefix"
 
 
