@@ -54,10 +54,11 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         # Prepared for its inputs, as the peers are. The smallest models take only microseconds.
         function = engine.configure("infer", model="model", inputs=inputs)
         run: Callable[[], object] = partial(function.run, inputs=case.feed)
-        calls = {"ours": run, case.peer: case.run_peer, **case.others}
+        more = {"infer": partial(engine.infer, "model", case.feed), **case.others}
+        calls = {"ours": run, case.peer: case.run_peer, **more}
         seconds = time_interleaved(calls, options.rounds, threads=1)
         ours, theirs, *rest = (1000 * each for each in seconds.values())
-        others = dict(zip(case.others, rest, strict=True))
+        others = dict(zip(more, rest, strict=True))
         print(
             f"{case.name:<42} {ours:8.3f} ms  {case.peer} {theirs:8.3f} ms  {theirs / ours:.2f}×",
             *(f" {name} {ms:.3f} ms" for name, ms in others.items()),
@@ -97,8 +98,11 @@ def main() -> None:
     setup = set_up(available_isas()[0], threads=1)
     cases = chain(onnx_cases(options), tflite.cases(options))
     records = [measure(case, options) for case in cases]
-    ratios = [record["peer_ms"] / record["ms"] for record in records]
-    print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×")
+    configured = [record["peer_ms"] / record["ms"] for record in records]
+    inferred = [record["peer_ms"] / record["others"]["infer"] for record in records]
+    for method, ratios in (("configure", configured), ("infer", inferred)):
+        mean, least = statistics.geometric_mean(ratios), min(ratios)
+        print(f"Through Engine.{method}: geometric mean {mean:.2f}×, least {least:.2f}×")
     if options.json:
         saved.write(options.json, setup, records)
 

@@ -71,6 +71,7 @@ def within_int32(term: Term, fine: Term) -> Term:
 
 
 def one_type(*dtypes: DType) -> DType:
-    if len(names := sorted({dtype.name for dtype in dtypes})) > 1:
+    if len(set(dtypes)) > 1:
+        names = sorted({dtype.name for dtype in dtypes})
         raise malformed(f"its operands are {' and '.join(names)}, but must have one type")
     return dtypes[0]
