@@ -54,7 +54,8 @@ def measure(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         # Prepared for its inputs, as the peers are. The smallest models take only microseconds.
         function = engine.configure("infer", model="model", inputs=inputs)
         run: Callable[[], object] = partial(function.run, inputs=case.feed)
-        more = {"infer": partial(engine.infer, "model", case.feed), **case.others}
+        infer: Callable[[], object] = partial(engine.infer, "model", case.feed)
+        more = {"infer": infer, **case.others}
         calls = {"ours": run, case.peer: case.run_peer, **more}
         seconds = time_interleaved(calls, options.rounds, threads=1)
         ours, theirs, *rest = (1000 * each for each in seconds.values())
