@@ -48,6 +48,7 @@ class HealthService:
         if not self._room:
             raise overloaded()
         self._room -= 1
+        self._pipeline.budget.unused += self._calls.rpc_size
         try:
             service, told = await self._service(rpc), None
             while True:
@@ -59,6 +60,7 @@ class HealthService:
                     await asyncio.wait_for(self._closing.wait(), _PERIOD)
         finally:
             self._room += 1
+            self._pipeline.budget.unused -= self._calls.rpc_size
 
     async def _service(self, rpc: Rpc) -> str:
         """That which the message names.

@@ -7,6 +7,7 @@ and cannot take a read back. So whoever reads must first claim room for the larg
 from __future__ import annotations
 
 import asyncio
+from weakref import WeakValueDictionary
 
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.grpc.rpc import Rpc
@@ -14,6 +15,7 @@ from gemmserve.service.pipeline.call import overloaded
 from gemmserve.service.settings import ServerSettings
 
 _SHARE = 3 / 8  # of the budget. Streams may hold a half, and some must be left to work in
+_FEW = 2  # calls at once, whose connections are not worth the time to tell apart
 _TURNS_APART = 6  # of the event loop, within which grpcio hands over a request that has arrived
 _MOST_TURNS = 64
 
@@ -25,29 +27,39 @@ class Receiver:
         self._largest = settings.grpc_limit
         at_once = max(int(settings.max_in_flight_size * _SHARE / self._largest), 1)
         self._places = asyncio.Semaphore(at_once)
-        self._room = settings.max_queue  # for those that wait for a place
+        self._share = max(at_once // 2, 1)  # of the places, for one connection
+        self._shares: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+        self._count, self._most = 0, at_once + settings.max_queue  # that are read, or wait for it
         self._stall = settings.stall_timeout
         self._loop = asyncio.get_running_loop()
         self._group: list[asyncio.Future[None]] = []
         self._idle_turns = 0  # since a request last began or was read
 
     async def receive(self, rpc: Rpc) -> bytes:
-        if not self._room:
+        if self._count == self._most:
             raise overloaded()
-        self._room -= 1
+        self._count += 1
         self._idle_turns = 0
         try:
-            await self._places.acquire()
+            if self._count <= _FEW:
+                data = await self._read(rpc)
+            else:  # so that a client that freezes with many calls leaves places for the others
+                async with self._shares.setdefault(rpc.client(), asyncio.Semaphore(self._share)):
+                    data = await self._read(rpc)
         finally:
-            self._room += 1
+            self._count -= 1
+        self._idle_turns = 0
+        await self._gather()
+        return data
+
+    async def _read(self, rpc: Rpc) -> bytes:
+        await self._places.acquire()
         try:
             rpc.call.reserve(self._largest)
             data = required(await rpc.read(self._stall))
         finally:
             self._places.release()
         rpc.call.reserve(len(data) - self._largest)
-        self._idle_turns = 0
-        await self._gather()
         return data
 
     def _gather(self) -> asyncio.Future[None]:

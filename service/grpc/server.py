@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from typing import Any
 
 import grpc
@@ -32,6 +33,7 @@ class GrpcServer:
         """`address` is the one that `--host` resolved to."""
         self._settings = settings = pipeline.settings
         self._closing = asyncio.Event()
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
         self._server = server = grpc.aio.server(options=_options(settings))
         self._calls = calls = Calls(pipeline, guard, address)
         for name, service in ((INFERENCE, InferenceService), (HEALTH, HealthService)):
@@ -47,9 +49,8 @@ class GrpcServer:
             else:
                 port = server.add_insecure_port(wanted)
         except RuntimeError:
-            cure = "choose another --grpc-port" + ", or check the --ssl files" * bool(
-                settings.ssl_certfile
-            )
+            cure = "choose another --grpc-port"
+            cure += ", or check the --ssl files" if settings.ssl_certfile else ""
             raise GemmserveError(f"cannot serve gRPC on {wanted}; {cure}") from None
         self.target, self._port = f"{host}:{port}", port
 
@@ -64,11 +65,16 @@ class GrpcServer:
         self._watcher.cancel()
 
 
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """grpcio logs an error, with a traceback, when a client leaves just as it is answered."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def _options(settings: ServerSettings) -> list[tuple[str, int]]:
     options = {
         "so_reuseport": 0,  # or a second server would share the port, and nobody would know
         "max_receive_message_length": settings.grpc_limit,
-        "per_message_decompression": 0,
+        "per_message_decompression": 0,  # see compression.py
         "max_concurrent_streams": _RPCS_PER_CONNECTION,
         "server.max_pending_requests": _MOST_UNSEEN,
         "server.max_pending_requests_hard_limit": _MOST_UNSEEN,

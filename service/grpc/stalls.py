@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
+import stat
 import time
 from contextlib import suppress
 
@@ -40,12 +41,13 @@ async def end_stalled(rpcs: dict[asyncio.Task[object], Rpc], port: int) -> None:
 
 def _disconnect(clients: set[tuple[str, int]], port: int) -> None:
     """A status would wait behind the unread answer, and grpcio has no other way to end an RPC."""
-    for name in os.listdir("/dev/fd"):
-        with (
-            suppress(OSError),
-            socket.fromfd(int(name), socket.AF_INET6, socket.SOCK_STREAM) as one,
-        ):
-            if isinstance(peer := one.getpeername(), tuple) and one.getsockname()[1] == port:
-                host = peer[0].removeprefix("::ffff:")  # as a socket for both versions has IPv4
-                if (host, peer[1]) in clients:
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # it has been closed meanwhile, or has no peer
+            if not stat.S_ISSOCK(os.fstat(number).st_mode):
+                continue
+            with socket.socket(fileno=os.dup(number)) as one:
+                if one.family == socket.AF_UNIX or one.getsockname()[1] != port:
+                    continue
+                host, its_port = one.getpeername()[:2]
+                if (host.removeprefix("::ffff:"), its_port) in clients:  # IPv4 on an IPv6 socket
                     one.shutdown(socket.SHUT_RDWR)

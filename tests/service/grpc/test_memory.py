@@ -14,6 +14,7 @@ import pytest
 
 from tests.service.grpc.common import (
     ANSWER,
+    CHANNEL,
     SERVING,
     health,
     refusal,
@@ -78,17 +79,29 @@ def test_floods_stay_within_the_budget_and_probes_are_answered(tmp_path):
 
 
 def test_few_messages_are_received_at_once_and_none_for_long(tmp_path):
-    settings = {"max_in_flight_size": "8MiB", "max_grpc_size": "1MiB", "max_queue": 1}
+    settings = {"max_in_flight_size": "3MiB", "max_grpc_size": "1MiB", "max_queue": 1}
     with scripted(tmp_path, stall_timeout=0.1, **settings) as (served, stub, _):
         never, method = queue.Queue(), stub.channel.stream_unary(INFER)
-        stalled = [method.future(iter(never.get, None)) for _ in range(5)]
+        stalled = [method.future(iter(never.get, None)) for _ in range(3)]
         codes = sorted(one.code().name for one in stalled)
         for _ in stalled:
             never.put(None)
-        assert codes == ["DEADLINE_EXCEEDED"] * 4 + ["UNAVAILABLE"]
-        assert 'code="408",device="none",operator="infer"} 4' in served.http.get("/metrics").text
+        assert codes == ["DEADLINE_EXCEEDED"] * 2 + ["UNAVAILABLE"]
+        assert 'code="408",device="none",operator="infer"} 2' in served.http.get("/metrics").text
         assert refusal(method, iter([]))[0] == refusal(method, iter([b"\xff"]))[0]
         assert stub.ModelInfer(request()).raw_output_contents == ANSWER
+
+
+def test_a_connection_with_many_stalled_calls_blocks_no_other(tmp_path):
+    with scripted(tmp_path, max_in_flight_size="64MiB") as (served, stub, _):
+        never, method = queue.Queue(), stub.channel.stream_unary(INFER)
+        stalled = [method.future(iter(never.get, None)) for _ in range(20)]
+        wait_until(lambda: len(served.server.grpc._calls.rpcs) == len(stalled))
+        apart = [*CHANNEL, ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(served.grpc, apart) as other:
+            assert other.unary_unary(INFER)(request().SerializeToString(), timeout=10)
+        for _ in stalled:
+            never.put(None)
 
 
 def test_idle_streams_block_nobody_and_make_way_for_new_ones(tmp_path):

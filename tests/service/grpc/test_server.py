@@ -156,7 +156,8 @@ def test_requests_that_have_arrived_go_on_together_and_wait_for_no_other():
                 order.append(f"{name} read")
                 return b""
 
-            await receiver.receive(SimpleNamespace(call=SimpleNamespace(reserve=int), read=read))
+            call = SimpleNamespace(reserve=int)
+            await receiver.receive(SimpleNamespace(call=call, read=read, client=tuple))
             order.append(name)
 
         slow, *others = map(asyncio.create_task, map(receive, ("slow", "a", "b"), (0, 1, 4)))
