@@ -54,8 +54,8 @@ def test_kserve(served, is_raw):
             tensor = kserve.InferInput(input_name, list(data.shape), datatype)
             tensor.set_data_from_numpy(data, binary_data=is_raw)
             request = kserve.InferRequest(name, [tensor], request_id="7")
-            answers = [await over_grpc.infer(request)]
-            answers.append(await over_http.infer(served.url, request, model_name=name))
+            answers = [await over_http.infer(served.url, request, model_name=name)]
+            answers.append(await over_grpc.infer(request))  # last, since it changes the request
             for answer in answers:
                 assert answer.id == "7"
                 assert_array_equal(answer.outputs[0].as_numpy(), wanted, strict=True)
