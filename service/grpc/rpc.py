@@ -12,6 +12,7 @@ from gemmserve.engine.errors import GemmserveError, shorten
 from gemmserve.service.http.errors import INVALID, STATUS
 from gemmserve.service.logs import RequestIds
 from gemmserve.service.pipeline.call import Call
+from gemmserve.service.pipeline.memory import trim_heap
 from gemmserve.service.pipeline.pipeline import Pipeline
 
 _CODES = {
@@ -25,6 +26,7 @@ _CODES = {
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
 }
+_LARGE = 256  # a message is, if fewer than this many fill the budget
 _LONGEST_DETAILS = 600  # characters, which fit a client's 8 KiB of metadata even when escaped
 
 
@@ -61,7 +63,12 @@ class Rpc:
             data = await self.context.read()
         finally:
             self.read_by = math.inf
-        return data if isinstance(data, bytes) else None
+        if not isinstance(data, bytes):
+            return None
+        budget = self._pipeline.budget
+        if len(data) > budget.limit // _LARGE and budget.reserved > budget.limit // 2:
+            trim_heap()  # or the pieces that it came in would stay resident, beyond the budget
+        return data
 
     async def write(self, data: bytes) -> None:
         self.begin_writing()

@@ -41,5 +41,9 @@ def keep_freed() -> None:
 def give_back() -> None:
     """Returns free pages to the system. Using them again is slow, so this is for a lull."""
     FileMap.release_all()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)

@@ -72,8 +72,8 @@ def test_floods_stay_within_the_budget_and_probes_are_answered(tmp_path):
         Path(f"/proc/{served.process.pid}/clear_refs").write_text("5")  # which resets the peak
         flood(served, stub, CALLERS * 8, bytes(largest))
         flood(served, stub, CALLERS * 8, bytes(largest - 1), missing=1)
-        flood(served, stub, CALLERS * 2, bytes(4 * largest), missing=1 << 30)
-        flood(served, stub, CALLERS * 8, gzip.compress(bytes(largest)) * 16, is_compressed=True)
+        flood(served, stub, CALLERS * 2, bytes(16 * largest), missing=1)
+        flood(served, stub, CALLERS * 8, gzip.compress(bytes(16 * largest), 1), is_compressed=True)
         allowed = budget + 3 * largest + 40 * 3 * MIB // 4  # the last for the connections
         assert resident(served, "VmHWM") - before < allowed
 
