@@ -49,7 +49,7 @@ def compare(
     store: Store = None,
     device: Device = "auto",
 ) -> None:
-    """Compare a model with another, or with tensors that another runtime saved.
+    """Compare a model with another, or with a runtime's saved tensors.
 
     It prints each tensor's error and the first that differs, and exits with 1 if any does.
     """

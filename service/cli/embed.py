@@ -46,7 +46,7 @@ def embed(
     ] = None,
     device: Device = "auto",
 ) -> None:
-    """Embed each line of a file, and print the model's name and digest."""
+    """Embed each line of a file, and print the model's digest."""
     if url and store:
         raise GemmserveError("a server has its own store; leave out --store or --url")
     size = file.stat().st_size

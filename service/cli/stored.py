@@ -43,7 +43,7 @@ def describe(
     url: Url = DEFAULT_URL,
     kind: OneKind = None,
 ) -> None:
-    """Show what a stored model takes and gives, or what stored weights hold."""
+    """Show what a model takes and gives, or what weights hold."""
     with _connect(url) as client:
         stored, bare = _names(client, kind), name.partition("@")[0]
         group = bare.partition("/")[0]  # weights have members, and a hub id is not a stored name
@@ -54,7 +54,7 @@ def describe(
 
 
 def history(name: Model, url: Url = DEFAULT_URL) -> None:
-    """List the digests of a model and of those before it, and when each was replaced."""
+    """List the digests of a model and of those before it."""
     with _connect(url) as client:
         _kinds_of(name.partition("@")[0], _names(client, Kind.MODEL))
         _print(

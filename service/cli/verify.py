@@ -14,10 +14,10 @@ from gemmserve.service.client.blocking import Client
 
 
 def verify(url: OptionalUrl = None) -> None:
-    """Check that every device and instruction set gives the known bytes.
+    """Check that every device gives the known bytes.
 
-    It runs seeded operators and models, and fails if any result differs. A server must let you
-    store models.
+    It runs seeded operators and models on each device and instruction set, and fails if any result
+    differs. A server must let you store models.
     """
     from gemmserve.engine.api.verify.digests import differences  # no other command needs graphs
 

@@ -161,6 +161,10 @@ def test_an_upload_shows_progress_on_a_terminal_only(server, tmp_path, monkeypat
         assert "1.0/1.0 MB" in drawn and "storing it" in drawn if terminal == "1" else not drawn
 
 
+def test_help_cuts_no_summary_short(run):
+    assert "..." not in run("--help").partition("Commands:")[2]
+
+
 def test_help_shows_the_defaults(run):
     assert re.search(r"--max-upload-size SIZE[^[]*\[default:\s+4GiB]", run("serve", "-h"))
 
