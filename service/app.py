@@ -40,7 +40,8 @@ def create_app(settings: ServerSettings, core: Core | None = None) -> Middleware
         await asyncio.to_thread(pipeline.close)
 
     router = new_router(lifespan=lifespan, responses=schemas.ERRORS)
-    for resource in (operators, openai, tei, cohere, models, history, images, v2, weights, status):
+    # Routes are tried in turn, and models are run most often.
+    for resource in (models, operators, openai, tei, cohere, history, images, v2, weights, status):
         resource.add_routes(router, pipeline)
     docs.add_routes(router, needs_key=guard.has_keys)
     return Middleware(router, guard, pipeline)

@@ -129,9 +129,15 @@ class Connection(asyncio.BufferedProtocol):
         if self._room:
             self.framing.left -= nbytes
             self._wake(nbytes)
-            return
+        elif self._has_request or nbytes <= _FIRST_READ:
+            self._hold(self._scratch[:nbytes])
+        else:  # what follows a head is copied once more, so the head goes first
+            self._hold(self._scratch[:_FIRST_READ])
+            self._hold(self._scratch[_FIRST_READ:nbytes])
+
+    def _hold(self, data: memoryview) -> None:
         is_new, self._is_new, self._paused = self._is_new, False, 0.0
-        self.framing.held += self._scratch[:nbytes]
+        self.framing.held += data
         if self._has_request:
             self._wake(0)
             if len(self.framing.held) >= _READ_AHEAD:

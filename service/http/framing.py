@@ -72,8 +72,8 @@ class Framing:
     def take_body(self) -> bytes | bytearray:
         """What has arrived of it."""
         if (chunks := self._chunks) is None:
-            body = self.held[: self.left]
-            del self.held[: self.left]
+            body, self.held = self.held, self.held[self.left :]
+            del body[self.left :]
             self.left -= len(body)
             return body
         try:
@@ -116,7 +116,7 @@ class Framing:
 
     def _take_parsed(self) -> bytes:
         taken = bytes(self.held[: self._parsed])
-        del self.held[: self._parsed]
+        self.held = self.held[self._parsed :]  # a copy, in which a body is aligned
         self._parser, self._parsed = HttpRequestParser(None), 0
         return taken
 
