@@ -21,7 +21,8 @@ async def end_stalled(rpcs: dict[asyncio.Task[object], Rpc], port: int) -> None:
     """Runs until it is cancelled. `rpcs` are those in progress, by the tasks that serve them."""
 
     async def abort(task: asyncio.Task[object], rpc: Rpc) -> None:
-        if not (task.done() or rpc.error) and rpc.read_by < time.monotonic():  # even now
+        await asyncio.sleep(0)  # the message may have come while the event loop was busy
+        if not (task.done() or rpc.error) and rpc.read_by < time.monotonic():
             message = "the message took too long to come; retry, or raise --stall-timeout"
             with suppress(grpc.aio.BaseError):
                 await rpc.abort(GemmserveError(message, "timeout"))
@@ -36,7 +37,8 @@ async def end_stalled(rpcs: dict[asyncio.Task[object], Rpc], port: int) -> None:
                 if rpc.written_by < now and not task.done():
                     unread.add(rpc.client())
             if unread:
-                _disconnect(unread, port)
+                with suppress(OSError):  # out of descriptors, so it is left to the next tick
+                    _disconnect(unread, port)
 
 
 def _disconnect(clients: set[tuple[str, int]], port: int) -> None:

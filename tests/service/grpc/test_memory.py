@@ -1,17 +1,22 @@
 """What floods, stalls and idle streams may take from a server, and from its other clients."""
 
+import asyncio
 import gzip
+import math
 import queue
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from socket import SHUT_RDWR
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import grpc
 import numpy as np
 import pytest
 
+from gemmserve.service.grpc.stalls import end_stalled
 from tests.service.grpc.common import (
     ANSWER,
     CHANNEL,
@@ -136,6 +141,25 @@ def test_a_client_that_reads_no_answers_holds_little_and_is_cut_off(tmp_path, me
             client.wait()
         assert 1 <= len(script.runs) <= 4
         assert stub.ModelInfer(request()).raw_output_contents == ANSWER
+
+
+def test_a_message_that_came_while_the_event_loop_was_busy_has_not_stalled():
+    async def scenario():
+        rpc = SimpleNamespace(read_by=0.0, written_by=math.inf, error=None, abort=AsyncMock())
+
+        class Rpcs(dict):
+            def items(self):  # its read ends in the turn after it was found late
+                yield asyncio.current_task(), rpc
+                asyncio.get_running_loop().call_soon(setattr, rpc, "read_by", math.inf)
+
+        watcher = asyncio.create_task(end_stalled(Rpcs(), 0))
+        while rpc.read_by < math.inf:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)
+        watcher.cancel()
+        assert not rpc.abort.called
+
+    asyncio.run(scenario())
 
 
 def test_probes_pass_a_stalled_one_and_a_full_budget(tmp_path):
