@@ -212,7 +212,12 @@ class DeviceManager:
         candidates = self._eligible(plan.device)
         if job.passed_over:
             candidates = [queue for queue in candidates if queue.device.id not in job.passed_over]
-        queue = choose(candidates, plan, uses, handover)
+        try:
+            queue = choose(candidates, plan, uses, handover)
+        except GemmserveError:
+            if self._closing and not accepted:  # it began meanwhile, and has closed the devices
+                raise closed() from None
+            raise
         job.device = queue.device.id
         job.cost = queue.device.forecast(plan).seconds(plan.fill) * (1 - job.rows_done / plan.rows)
         return queue

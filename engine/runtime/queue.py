@@ -93,6 +93,8 @@ class DeviceQueue:
         """Runs a job on the caller's thread, if a slot is free and nobody is waiting for it."""
         scratch = job.plan.scratch_bytes
         with self._changed:
+            if self._closed:
+                raise closed()
             if self._waiting or self.running >= self.device.slots or scratch > self._free_scratch:
                 return False
             turn = self._begin_turn([job])

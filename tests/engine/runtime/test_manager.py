@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gemmserve import GemmserveError, Tensor
+from gemmserve import Engine, GemmserveError, Tensor
 from gemmserve.engine.compile.form import split
 from gemmserve.engine.ops import OPERATORS
 from gemmserve.engine.runtime.cpu import CpuDevice
@@ -354,6 +354,18 @@ def test_closing_waits_for_a_job_on_another_callers_thread_but_not_on_its_own():
     engine = engine_with(device := ScriptedDevice(CPU, slots=1))
     device.script.gate = Mock(wait=lambda _: engine.close() or True)  # as a signal's handler may
     assert engine.gemm([[2]], [[3]]).data == 6
+
+
+@pytest.mark.parametrize("stage", ["_eligible", "run_here"])
+def test_a_job_that_closing_overtakes_is_told_so(stage):
+    engine = Engine(devices="cpu", threads=1)
+    manager = engine._core.manager
+    owner = manager.queues[0] if stage == "run_here" else manager
+    usual = getattr(owner, stage)
+    setattr(owner, stage, lambda argument: engine.close() or usual(argument))
+    with pytest.raises(GemmserveError) as caught:
+        engine.gemm([[2]], [[3]])
+    assert caught.value.code == "draining"
 
 
 def test_brief_jobs_run_in_place_once_they_are_prepared():
