@@ -30,9 +30,12 @@ def can_shorten(library: tokenizers.Tokenizer) -> bool:
     if allowed is None or normalizers - allowed or splitter.get("use_regex") is False:
         return False
     normalize = library.normalizer.normalize_str if normalizers else str
-    # Added tokens are matched before the text is split, so none may take in a space after a word.
+    # Added tokens are matched before the text is split, so none may take in a space after a word,
+    # or look back past one to see whether it stands alone.
     added = (
-        (normalize(token.content) if token.normalized else token.content) + " " * token.rstrip
+        "a" * token.single_word
+        + (normalize(token.content) if token.normalized else token.content)
+        + " " * token.rstrip
         for token in library.get_added_tokens_decoder().values()
     )
     return normalize("a b") == "a b" and not any(re.search(r"\S\s", text) for text in added)

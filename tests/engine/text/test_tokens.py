@@ -84,6 +84,10 @@ LIBRARIES = {
     "joined words": (False, lambda: trained(BYTES, normalizers.Replace("t ", ""))),
     "a token of two words": (False, lambda: trained(BYTES, added=["the cat"])),
     "a token and its space": (False, lambda: trained(BYTES, added=[AddedToken("a", rstrip=True)])),
+    "a token that looks back": (
+        False,
+        lambda: trained(BYTES, added=[AddedToken(" cat", single_word=True)]),
+    ),
 }
 
 
