@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 from numpy.testing import assert_array_equal
 
 from gemmserve import Client, GemmserveError, Tensor
-from tests.deploy.rig import DEPLOY, Rig, answers, compose_services, http, output_of
+from tests.deploy.rig import DEPLOY, ROOT, Rig, answers, compose_services, http, output_of
 from tests.deploy.seaweed import BUCKET, VARIABLES
 from tests.service.grpc.common import request, stub_for
 from tests.service.test_replicas import factor
@@ -140,6 +141,24 @@ def test_grpc_passes_the_proxy_and_reaches_every_replica(fleet):
             assert next(answers).infer_response.raw_output_contents == wanted
         sent.put(None)
         assert list(answers) == []
+
+
+def test_the_documented_rate_limit_refuses_a_flood_and_a_client_gets_through(fleet, rig):
+    snippet = (ROOT / "docs/operations.md").read_text().split("```yaml")[1].partition("```")[0]
+    limits = yaml.safe_load(snippet)
+    routes = yaml.safe_load((DEPLOY / "traefik/routes.yaml").read_text())
+    routes["http"]["middlewares"] |= limits
+    for router in routes["http"]["routers"].values():
+        router["middlewares"][:0] = limits
+    (rig.folder / "routes.yaml").write_text(yaml.safe_dump(routes))
+    settings = (DEPLOY / "traefik/traefik.yaml").read_text()
+    (rig.folder / "traefik.yaml").write_text(settings.replace(":808", ":809"))
+    url, proxy = "http://127.0.0.1:8090", rig.start("traefik", "traefik", cwd=rig.folder)
+    rig.wait(lambda: answers(f"{url}/health/ready"), process=proxy)
+
+    with Client(url) as client:
+        assert any(http.get(f"{url}/health/live").status_code == 429 for _ in range(5000))
+        assert factor(client, "triple") == 3
 
 
 def test_the_fleet_serves_through_an_outage_of_the_store(fleet, seaweed):
