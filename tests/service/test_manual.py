@@ -101,13 +101,14 @@ def test_the_page_on_tflite_files(reader):
     assert np.array_equal(np.load("scores.npy"), names["scores"].data)
 
 
-def test_the_page_on_quantizing(reader, stand_ins):
+def test_the_pages_on_quantizing_and_comparing(reader, stand_ins):
     save_model_and_images(32, 100)
     Path("photos").mkdir()
     for seed in range(20):
         photo(seed).save(f"photos/{seed}.png")
-    reader.run_python("docs/quantizing.md")
+    reader.run_python("docs/quantizing.md", "docs/comparing.md")
     reader.run_shell("docs/quantizing.md")
+    reader.run_shell("docs/comparing.md")
     assert reader.client.models.describe("resnet").calibration.calibrated_on
 
 
@@ -151,7 +152,7 @@ def test_the_pages_on_running_a_server(reader, stand_ins):
 
 
 def test_no_page_has_snippets_that_nothing_runs():
-    both = {"README", "text", "images", "models", "quantizing", "triton", "tflite"}
+    both = {"README", "text", "images", "models", "quantizing", "comparing", "triton", "tflite"}
     python = {page.stem for page in PAGES if snippets(page, "python")}
     assert python == both | {"matching", "qlstm", "python"}
     shell = set()
@@ -178,7 +179,7 @@ def test_every_command_that_is_shown_exists_with_its_flags():
     text = "".join(page.read_text() for page in PAGES)
     lines = "".join(code for page in PAGES for code in snippets(page, "sh")).splitlines()
     code = "\n".join(lines + re.findall(r"`(gemmserve [^`]*)`", text))
-    shown = re.findall(r"^gemmserve ([a-z]+)(.*)", code, re.MULTILINE)
+    shown = re.findall(r"(?:^|; do )gemmserve ([a-z]+)(.*)", code, re.MULTILINE)
     assert {name for name, _ in shown} == COMMANDS.keys()
     for name, rest in shown:
         flags = {flag for parameter in COMMANDS[name].params for flag in parameter.opts}
