@@ -128,6 +128,10 @@ class Device(ABC):
         """Bytes of the host to put inputs in. Any device can read them."""
         return np.empty(nbytes, UINT8)
 
+    def staged(self, data: Array) -> Array:
+        """An input, or a copy of it in memory that the device reads sooner."""
+        return data
+
     def has_weights(self, plan: Plan) -> bool:
         """Whether the stored weights that a plan names are likely to be prepared here."""
         return bool(plan.records) and all(id(record) in self._prepared for record in plan.records)

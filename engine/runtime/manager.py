@@ -276,6 +276,10 @@ class DeviceManager:
     def _run_alone(self, queue: DeviceQueue, job: Job) -> bool:
         """Whether the job is complete, or has more slices to go."""
         plan, inputs = job.next_slice(queue.device, self._plans)
+        # A run would copy them piece by piece, and on a busy server wait for the interpreter lock
+        # after each piece.
+        if job.waiting_since:
+            inputs = [queue.device.staged(data) for data in inputs]
         outputs = self._execute(queue, plan, inputs, [job])
         rows, left = plan.rows, job.plan.rows - job.rows_done
         if rows == job.plan.rows:

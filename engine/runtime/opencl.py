@@ -10,6 +10,7 @@ from gemmserve.engine.runtime.device import Device, OpenBackend
 from gemmserve.engine.settings import EngineSettings
 from gemmserve.kernels import opencl
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import concatenate
 
 _SLOTS = 2  # one job's transfers overlap with another's kernels
 _LEAST_PINNED = 1 << 19  # bytes. Fewer are quickly copied
@@ -44,6 +45,15 @@ class OpenClDevice(Device):
         backend = cast("opencl.OpenClBackend | None", self.backend)
         pinned = backend.pinned(nbytes) if backend and nbytes >= _LEAST_PINNED else None
         return super().allocate(nbytes) if pinned is None else pinned
+
+    def staged(self, data: Array) -> Array:
+        backend = cast("opencl.OpenClBackend | None", self.backend)
+        if not backend or data.nbytes < _LEAST_PINNED or backend.is_pinned(data):
+            return data
+        if (pinned := backend.pinned(data.nbytes)) is None:
+            return data
+        concatenate([data], pinned)
+        return pinned.view(data.dtype).reshape(data.shape)
 
     def details(self) -> dict[str, Any]:
         info = self._info

@@ -87,6 +87,9 @@ class OpenClBackend:
         """Bytes from which an input reaches the device with no copy, if there is room."""
         return self.context.streams.heap.take(nbytes)
 
+    def is_pinned(self, array: Array) -> bool:
+        return self.context.streams.heap.holds(array)
+
     def close(self) -> None:
         """Later runs raise `DeviceFaultError`. The context goes with the last of its weights."""
         self.context.streams.close()
