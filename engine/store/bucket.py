@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 READ_STALL, WRITE_STALL = 5.0, 120.0  # seconds of silence, which for a write includes sending it
 PART = 8 << 20  # of a large upload
 LARGEST_COPY = 5 << 30  # that S3 makes by itself
-LARGEST_SWAP = 512 << 20  # a larger file is better sent in parts, which take no condition
+LARGEST_SWAP = 128 << 20  # a larger file is better sent in parts, which take no condition
 _PARTS_AT_ONCE, _NAMES_AT_ONCE = 4, 16
 _ATTEMPTS = 5  # at a conditional change of a name that others are changing too
 _NO_SUCH_ETAG = '"00000000000000000000000000000000"'
