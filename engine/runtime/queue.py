@@ -162,11 +162,14 @@ class DeviceQueue:
             time.sleep(0.002)
         for worker in self._workers:
             worker.join()
+        for job in list(self._waiting):  # behind a run that this very call has interrupted
+            if self.remove(job):
+                job.finish(closed())
 
     def _close_if_idle(self) -> bool:
         ours = threading.get_ident()  # a signal's handler may close in the midst of a run
         with self._changed:
-            if not self._waiting and all(turn.thread == ours for turn in self._running):
+            if not self._next_job()[0] and all(turn.thread == ours for turn in self._running):
                 self._closed = True
                 self._changed.notify_all()
             return self._closed

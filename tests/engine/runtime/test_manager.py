@@ -356,6 +356,19 @@ def test_closing_waits_for_a_job_on_another_callers_thread_but_not_on_its_own():
     assert engine.gemm([[2]], [[3]]).data == 6
 
 
+def test_closing_in_the_midst_of_a_run_ends_the_jobs_behind_it():
+    engine, behind = engine_with(device := ScriptedDevice(CPU, slots=1)), []
+
+    def interrupt(_):
+        behind.append(submit(engine, a=[[1]], b=[[1]]))
+        engine.close()
+        return True
+
+    device.script.gate = Mock(wait=interrupt)
+    assert engine.gemm([[2]], [[3]]).data == 6
+    assert [job.error.code for job in behind] == ["draining"]
+
+
 @pytest.mark.parametrize("stage", ["_eligible", "run_here"])
 def test_a_job_that_closing_overtakes_is_told_so(stage):
     engine = Engine(devices="cpu", threads=1)
