@@ -89,9 +89,11 @@ class ServerSettings(BaseSettings, EngineSettings):
         "where there is under 8 GiB of memory.",
     )
     max_grpc_size: Size = Field(
-        default_factory=lambda given: ByteSize(max(given["max_in_flight_size"] // 32, 1)),
-        description="One gRPC message. By default a 32nd of --max-in-flight-size. Each open stream "
-        "claims this much of that.",
+        default_factory=lambda given: ByteSize(
+            min(given["max_in_flight_size"] // 12 or 1, 64 * MIB)
+        ),
+        description="One gRPC message. By default a 12th of --max-in-flight-size, up to 64 MiB. "
+        "Each open stream claims this much of that.",
     )
     stall_timeout: float = Field(
         30.0,

@@ -48,19 +48,21 @@ class HealthService:
         if not self._room:
             raise overloaded()
         self._room -= 1
-        self._pipeline.budget.unused += self._calls.rpc_size
         try:
-            service, told = await self._service(rpc), None
-            while True:
-                if (status := self._status(service)) != told:
-                    await rpc.write(_response(told := status))
-                if self._closing.is_set():
-                    return
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._closing.wait(), _PERIOD)
+            with rpc.call.staying():
+                await self._tell_changes(rpc, await self._service(rpc))
         finally:
             self._room += 1
-            self._pipeline.budget.unused -= self._calls.rpc_size
+
+    async def _tell_changes(self, rpc: Rpc, service: str) -> None:
+        told = None
+        while True:
+            if (status := self._status(service)) != told:
+                await rpc.write(_response(told := status))
+            if self._closing.is_set():
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _PERIOD)
 
     async def _service(self, rpc: Rpc) -> str:
         """That which the message names.

@@ -39,7 +39,7 @@ class InferenceService:
         self._pipeline = pipeline
         self._calls = calls
         self._largest = pipeline.settings.grpc_limit
-        self._streams = Streams(pipeline, closing, self._answer_streamed)
+        self._streams = Streams(pipeline.settings, closing, self._answer_streamed)
         self._receiver = Receiver(pipeline.settings)
         self._requests = InferenceRequests(pipeline)
         self._models = self._requests.models

@@ -27,7 +27,7 @@ class Receiver:
         self._largest = settings.grpc_limit
         at_once = max(int(settings.max_in_flight_size * _SHARE / self._largest), 1)
         self._places = asyncio.Semaphore(at_once)
-        self._share = max(at_once // 2, 1)  # of the places, for one connection
+        self._share = max(at_once * 2 // 3 - _FEW, 1)  # further places for one connection
         self._shares: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         self._count, self._most = 0, at_once + settings.max_queue  # that are read, or wait for it
         self._stall = settings.stall_timeout

@@ -18,7 +18,7 @@ import grpc
 from gemmserve.engine.errors import GemmserveError
 from gemmserve.service.grpc.rpc import Rpc
 from gemmserve.service.pipeline.call import Call
-from gemmserve.service.pipeline.pipeline import Pipeline
+from gemmserve.service.settings import ServerSettings
 
 Answer = Callable[[Rpc, Call, bytes], Coroutine[Any, Any, bytes]]  # an error is an answer too
 
@@ -27,36 +27,35 @@ _AHEAD = 64  # requests of one stream that may be in progress
 
 
 class Streams:
-    def __init__(self, pipeline: Pipeline, closing: asyncio.Event, answer: Answer) -> None:
+    def __init__(self, settings: ServerSettings, closing: asyncio.Event, answer: Answer) -> None:
         """They take no more requests once `closing` is set."""
-        self._budget = pipeline.budget
-        self._largest = pipeline.settings.grpc_limit
-        self._most = max(int(self._budget.limit * _SHARE / self._largest), 1)
-        self._stall = pipeline.settings.stall_timeout
+        self._largest = settings.grpc_limit
+        self._room = settings.max_in_flight_size * _SHARE
+        self._stall = settings.stall_timeout
         self._closing = closing
         self._answer = answer
         self._open: set[_Stream] = set()
 
     async def serve(self, rpc: Rpc) -> None:
         rpc.call.reserve(self._largest)
-        if len(self._open) >= self._most:
+        if len(self._open) >= max(round(self._room / rpc.call.reserved), 1):
             self._end_idlest()
         self._open.add(stream := _Stream(rpc, self._answer, self._largest))
-        self._budget.unused += self._largest
         closing = asyncio.create_task(self._closing.wait())
         closing.add_done_callback(lambda _: stream.end("the server is shutting down", "draining"))
         try:
-            await stream.run()
+            with rpc.call.staying():
+                await stream.run()
         finally:
             closing.cancel()
-            self._budget.unused -= self._largest
             self._open.discard(stream)
 
     def _end_idlest(self) -> None:
         stream = min(self._open, key=lambda one: one.idle_since)
         if time.monotonic() - stream.idle_since < self._stall:
-            cure = "retry, or lower --max-grpc-size, which makes room for more"
-            raise GemmserveError(f"{self._most} streams are open already; {cure}", "overloaded")
+            cure = "retry, or for more of them lower --max-grpc-size or raise --max-in-flight-size"
+            message = f"{len(self._open)} streams are open already; {cure}"
+            raise GemmserveError(message, "overloaded")
         self._open.remove(stream)
         stream.end("this stream was idle, and another needed its place", "overloaded")
 

@@ -49,6 +49,10 @@ class Call:
         if budget.reserved + nbytes > budget.limit:
             if (total := self.reserved + nbytes) > budget.limit:
                 raise too_large("this request", total, budget.limit, "max_in_flight_size")
+            if total > budget.limit - budget.unused:  # so it would wait for them, however long
+                cure = "close some, or raise --max-in-flight-size"
+                message = f"open gRPC streams hold memory that this request needs; {cure}"
+                raise GemmserveError(message, "overloaded")
             raise overloaded()
         self.reserved += nbytes
         budget.reserved += nbytes
@@ -58,7 +62,8 @@ class Call:
 
         More would stop all other requests, and would never be granted on a busy server.
         """
-        self.reserve(max(0, min(nbytes, int(self._budget.limit * share) - self.reserved)))
+        most = int((self._budget.limit - self._budget.unused) * share)
+        self.reserve(max(0, min(nbytes, most - self.reserved)))
 
     @contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:
@@ -70,6 +75,15 @@ class Call:
             yield
         finally:
             self.reserve(-min(claimed, self.reserved))  # the call may have been released
+
+    @contextmanager
+    def staying(self) -> Iterator[None]:
+        """For a stream, which keeps what it has claimed for as long as its client likes."""
+        self._budget.unused += (claimed := self.reserved)
+        try:
+            yield
+        finally:
+            self._budget.unused -= claimed
 
     def release(self) -> None:
         self._budget.reserved -= self.reserved

@@ -57,7 +57,7 @@ def test_variables_are_passed_on_from_the_env_file(tmp_path):
     shutil.copytree(DEPLOY, tmp_path / "deploy")
     given = {"GEMMSERVE_STORE": "s3://b", "GEMMSERVE_PRELOAD": "w", "AWS_REGION": "here"}
     given |= {"GEMMSERVE_API_KEY": "not-a-secret", "GEMMSERVE_ALLOWED_HOSTS": "example.com"}
-    given |= {"GEMMSERVE_MODEL": "acme/one,two=acme/other"}
+    given |= {"GEMMSERVE_MODEL": "acme/one,two=acme/other", "GEMMSERVE_MAX_GRPC_SIZE": "8MiB"}
     (tmp_path / ".env").write_text("".join(f"{name}={text}\n" for name, text in given.items()))
     command = ["docker-compose", "--profile=replicas", "config", "--format=json"]
     services = json.loads(output_of(*command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}))

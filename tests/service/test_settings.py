@@ -38,3 +38,9 @@ def test_the_budgets_fit_a_small_container(monkeypatch):
     settings = ServerSettings()
     total = settings.max_in_flight_size + settings.max_scratch_size + settings.memory_budget
     assert 128 * MIB < total <= 256 * MIB
+
+
+@pytest.mark.parametrize(("memory", "images"), [(512, 8), (2048, 64), (16384, 64)])
+def test_a_grpc_message_may_hold_a_usual_batch(monkeypatch, memory, images):
+    monkeypatch.setattr("gemmserve.engine.settings.memory_limit", lambda: memory * MIB)
+    assert images * 3 * 224 * 224 * 4 < ServerSettings().grpc_limit <= 64 * MIB

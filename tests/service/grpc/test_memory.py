@@ -7,6 +7,7 @@ import queue
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from socket import SHUT_RDWR
 from types import SimpleNamespace
@@ -14,12 +15,14 @@ from unittest.mock import AsyncMock
 
 import grpc
 import numpy as np
+import onnx
 import pytest
 
 from gemmserve.service.grpc.stalls import end_stalled
 from tests.service.grpc.common import (
     ANSWER,
     CHANNEL,
+    RELU,
     SERVING,
     health,
     refusal,
@@ -120,7 +123,7 @@ def test_idle_streams_block_nobody_and_make_way_for_new_ones(tmp_path):
             assert next(streams[index]).infer_response.raw_output_contents == ANSWER
 
         use(0), use(1), use(0)
-        assert served.app.pipeline.budget.unused == 2 * MIB
+        assert served.app.pipeline.budget.unused == 2 * (MIB + MIB // 8)
         status, details = refusal(next, stub.ModelStreamInfer(iter([request()])))
         assert status == "UNAVAILABLE" and "--max-grpc-size" in details
         assert stub.ModelInfer(request()).raw_output_contents == ANSWER
@@ -129,6 +132,26 @@ def test_idle_streams_block_nobody_and_make_way_for_new_ones(tmp_path):
         use(0)
         for one in sent:
             one.put(None)
+
+
+@pytest.mark.parametrize("largest", ["32KiB", "1MiB"])
+def test_all_the_streams_that_may_be_open_leave_room_for_http(tmp_path, largest):
+    with scripted(tmp_path, max_in_flight_size="4MiB", max_grpc_size=largest) as (served, stub, _):
+        never = queue.Queue()
+        streams = [
+            stub.ModelStreamInfer(chain([request()], iter(never.get, None))) for _ in range(30)
+        ]
+        for stream in streams:
+            with suppress(grpc.RpcError):
+                next(stream)
+        assert 1.75 * MIB < served.app.pipeline.budget.unused <= 2.25 * MIB
+        large = onnx.load_from_string(RELU)
+        large.doc_string = "a" * MIB  # its import claims all that an import may
+        served.client.models.put("large", large.SerializeToString())
+        refused = served.http.post("/v2/models/relu/infer", content=bytes(100_000))  # as JSON
+        assert refused.status_code == 503 and "gRPC streams" in refused.text
+        for _ in streams:
+            never.put(None)
 
 
 @pytest.mark.parametrize("method", [INFER, STREAM], ids=["unary", "stream"])
