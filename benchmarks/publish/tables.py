@@ -111,7 +111,7 @@ def image_fidelity() -> Rows:
 
 def int8() -> Rows:
     columns = {f"Emerald Rapids, {name}": f"{isa}-int8" for isa, name in ISAS.items()}
-    columns |= {f"Zen 4, {ISAS[isa]}": f"{isa}-zen4" for isa in ("avx2", "avx512_vnni")}
+    columns |= {f"Ice Lake, {ISAS[isa]}": f"{isa}-icelake" for isa in ("avx2", "avx512_vnni")}
     runs = [load(file) for file in columns.values()]
     yield "Case", *columns, "Fastest saturating peer on the Emerald Rapids with AVX2"
     for title, first in runs[0].items():
