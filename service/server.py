@@ -80,6 +80,8 @@ def serve(settings: ServerSettings) -> None:
         server = new_server(app := create_app(settings), settings)
         if len(app.pipeline.core.manager.devices) > 1:
             memory.keep_freed()
+        else:  # a GPU's threads would interrupt the event loop, and cost it a tenth of its rate
+            sys.setswitchinterval(_SWITCH_INTERVAL)
         gc.collect()  # the start leaves some MiB in cycles
         gc.freeze()  # what exists now stays, so collections need not walk it
         # Having drained, uvicorn raises the signal again. That was a clean stop, so exit with 0.
@@ -141,7 +143,6 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 def _tune_process() -> None:
     memory.share_arenas()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    sys.setswitchinterval(_SWITCH_INTERVAL)
     if sys.platform == "linux":
         DeviceQueue.niceness = _JOB_NICENESS
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
