@@ -24,7 +24,6 @@ from gemmserve.kernels.reference.products import quantized_sum
 from gemmserve.kernels.stage import QuantizedSum, type_range
 from gemmserve.kernels.steps import Add
 
-f32 = np.float32
 _LONGEST_PARAMETER = 4096  # a constant this short is read now, in case it is all one value
 _SHORTEST_TUNED = 1024  # elements of a sum, to repay the search for its tuned step
 _LAST_TUNED = 1024  # step of a model, so that no file can ask for a minute of searching
@@ -139,8 +138,7 @@ class FixedMultiply(_OfTwo):
     """a, b."""
 
     def steps(self, a: Term, b: Term) -> Term:
-        real = f32(self.a.scale) * f32(self.b.scale) / f32(self.result.scale)
-        return rescaled(a * b, *split(real))
+        return rescaled(a * b, *split(self.a.scale * self.b.scale / self.result.scale))
 
 
 @dataclass(frozen=True)
@@ -148,5 +146,5 @@ class FixedPRelu(FixedMultiply):
     """x, and the slope of what is below zero."""
 
     def steps(self, a: Term, b: Term) -> Term:
-        above = rescaled(a, *split(f32(self.a.scale) / f32(self.result.scale)))
+        above = rescaled(a, *split(self.a.scale / self.result.scale))
         return where(a < 0, super().steps(a, b), above)

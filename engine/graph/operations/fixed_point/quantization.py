@@ -60,7 +60,7 @@ class Quantization:
 
 
 def split(real: float | np.float32) -> tuple[int, int]:
-    """The multiplier and the exponent of a number of either sign."""
+    """The multiplier and the exponent."""
     if not abs(float(real)) < 2**30:
         raise malformed("its scales are out of proportion: a multiplier must be under 2^30")
     multiplier, exponent = split_multiplier(np.array(real))

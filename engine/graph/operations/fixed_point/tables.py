@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -66,23 +67,26 @@ class FixedFunction(Operation):
     def _steps(self, x: Array) -> Array:
         """From steps of the source to those of the result. Each type of a scale is as LiteRT's."""
         scale, unit = f32(self.source.scale), f32(self.result.scale)
+        real = float(scale) / float(unit)
         match self.function:
             case "requantize":
-                return double_rounding(x, *split(float(scale) / float(unit)))
+                return double_rounding(x, *split(real))
             case "join":
                 ratio, zero = scale * (1 / unit), self.source.zero_point
                 if (scale, zero) == (unit, self.result.zero_point):
                     return x
                 return round_away(np.nan_to_num((x + zero).astype(f32) * ratio + -zero * ratio))
             case "abs":
-                return double_rounding(abs(x), *split(scale / unit))
+                return double_rounding(abs(x), *split(real))
             case "leaky_relu":
-                below = double_rounding(x, *split(scale * f32(self.slope) / unit))
-                return np.where(x < 0, below, double_rounding(x, *split(scale / unit)))
+                # LiteRT rounds before it takes the sign of a negative slope, which moves ties.
+                below = double_rounding(x, *split(float(scale) * abs(self.slope) / float(unit)))
+                below = -below if self.slope < 0 else below
+                return np.where(x < 0, below, double_rounding(x, *split(real)))
             case "hard_swish":
                 return _hard_swish(x, scale, unit)
             case "rsqrt":
-                return _inverse_root(x, 1 / float(np.sqrt(scale) * unit))
+                return _inverse_root(x, 1 / (math.sqrt(scale) * float(unit)))
         reals = _CURVES[self.function](x.astype(f32) * scale)
         return round_away(reals * (1 / unit))
 

@@ -65,6 +65,36 @@ def test_averages_at_and_beside_ties(engine, side, dtype):
     assert_as_litert(engine, f)
 
 
+@pytest.mark.parametrize("kind", ["RELU", "RELU6", "ABS", "QUANTIZE", "LEAKY_RELU", "PRELU", "MUL"])
+def test_multipliers_are_worked_out_in_float64(engine, kind):
+    """These ratios are short fractions in float32, and miss their ties in float64."""
+    f, levels = File(), cases.LEVELS.astype(np.int8)
+    for scale, other, result in (3 / 512, 0.25, 0.05), (0.3, 0.15, 0.2), (0.125, 1 / 64, 0.1):
+        inputs = [f.input((256, 256), "int8", levels, scale=scale, zero=0)]
+        if kind in ("PRELU", "MUL"):
+            inputs.append(f.input((256, 1), "int8", levels[:, None], scale=other, zero=0))
+        options = {"Alpha": other} if kind == "LEAKY_RELU" else {}
+        f.add(kind, inputs, {"dtype": "int8", "scale": result}, **options)
+    assert_as_litert(engine, f)
+
+
+def test_so_is_that_of_an_inverse_root(engine):
+    f = File()
+    for scale, result in (0.0348, 0.0063), (0.0261, 0.006175), (0.0534, 0.008475):
+        x = f.input((256,), "int8", cases.LEVELS.astype(np.int8), scale=scale, zero=-128)
+        f.add("RSQRT", [x], f.like(x) | {"scale": result})
+    assert_as_litert(engine, f)
+
+
+def test_a_negative_slope_breaks_ties_as_litert_does(engine):
+    f = File()
+    for dtype in ("int8", "uint8"):
+        x = f.input((256,), dtype, cases.LEVELS.astype(dtype), scale=0.07, zero=100)
+        for slope in (-0.125, -0.3, -0.5, -1.5):
+            f.add("LEAKY_RELU", [x], f.like(x) | {"zero": 0}, Alpha=slope)
+    assert_as_litert(engine, f)
+
+
 def test_a_dead_channel_gives_the_zero_point(engine):
     f = File()
     x, scales = f.input((1, 4, 4, 2), "int8"), [0.01, 0, 1e-42, 1e-30]
