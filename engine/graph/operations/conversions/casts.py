@@ -37,6 +37,8 @@ class Convert(Foldable):
         source, dtype = node.operand(0), self.dtype
         if dtype == source.dtype:
             return source
+        if dtype.kind == "O":
+            raise unsupported("gemmserve has no strings")
         if dtype not in DTYPES and dtype not in HELD_AS:
             raise unsupported(f"only constants and shapes can be converted to {dtype}")
         if dtype == FLOAT32:

@@ -90,11 +90,14 @@ def _zero_points(node: NodeContext, index: int, axis: int) -> list[View]:
     if node.is_known(index + 2):
         return []
     shape, given = node.operand(index).shape, node.operand(index + 2)
-    if len(shape) < 2 or given.rank > 1 or (count := given.value.info.size) not in (1, shape[axis]):
-        raise unsupported("a zero point from data must be a number or a list, for a matrix")
+    count, is_matrix = given.value.info.size, len(shape) > 1
+    if given.rank > 1 or count not in (1, shape[axis] if is_matrix else 1):
+        raise unsupported("a zero point from data must be a number, or for a matrix a list")
     node.mixes_rows = True
-    listed, matrix = [1, 1], list(shape[-2:])
-    listed[axis] = matrix[axis] = count
+    matrix = list(shape[-2:])
+    listed = [1] * len(matrix)
+    if is_matrix:
+        listed[axis] = matrix[axis] = count
     return [View.of(bare(node.builder.broadcast(given.value.buffer.reshape(*listed), matrix)))]
 
 

@@ -196,6 +196,8 @@ def test_what_is_out_of_scope_is_refused_with_its_nodes_and_the_reason(engine):
     assert all(f"'{node.name}'" in message for node in net.nodes[:4])
     assert all(kind in message for kind in OUT_OF_SCOPE)
     assert not set(" ".join(OUT_OF_SCOPE.values()).split()) & set(OPERATORS)
+    (net := Net()).Cast(net.Cast("x", to=TensorProto.STRING), to=TensorProto.FLOAT)
+    assert "strings" in refusal(engine, net, "unsupported")
 
 
 @pytest.mark.parametrize("level", [np.uint8(7), np.int16(7), np.uint16(7)])

@@ -111,6 +111,13 @@ def test_dynamic_bytes_are_the_same_everywhere(each_engine, build):
     assert_array_equal(run(each_engine, dynamic(build), rows(3)), expected, strict=True)
 
 
+@pytest.mark.parametrize("build", [spelt_out, fused])
+def test_a_vector_can_be_quantized_dynamically(engine, build):
+    build(net := Net((24,)))
+    [expected] = onnx_runtime(net.bytes(), {"x": (x := net.normal(24))}, optimize=False)
+    assert_allclose(run(engine, net.bytes(), x), expected, rtol=1e-6, atol=2e-6, strict=True)
+
+
 def test_the_product_takes_in_its_scales_and_bias(engine):
     engine.models.put("model", dynamic(spelt_out))
     assert engine.models.describe("model").steps[-1].step == "Gemm"
