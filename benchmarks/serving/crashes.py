@@ -80,9 +80,10 @@ class _Model:
     def inspect(self, client: Client) -> str:
         kept = client.models.history(self.name) if self.name in client.models.list() else []
         found = [client.infer(f"{self.name}@{k.digest}", {"x": [1]})["y"].data[0] for k in kept]
+        # A kill may leave more than the three that are promised, or in a deletion only the latest.
+        least = 1 if (self.acknowledged + 1) % 7 == 0 else 4
         for outcome, version in (("old", self.acknowledged), ("new", self.acknowledged + 1)):
-            # A kill may leave more than the three that are promised.
-            if found == [*range(version, version - version % 7, -1)][: max(len(found), 4)]:
+            if found == [*range(version, version - version % 7, -1)][: max(len(found), least)]:
                 self.acknowledged = version
                 return outcome
         raise SystemExit(f"{self.name} keeps {found}, but {self.acknowledged} was acknowledged")

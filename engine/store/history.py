@@ -100,7 +100,8 @@ class History:
             )
 
     def clear(self, name: str) -> None:
-        for stamp in self._stamps(name):
+        """The oldest first. If this is cut short, a rollback must not skip to an older model."""
+        for stamp in reversed(self._stamps(name)):
             self._versions.drop(name, stamp)
 
     def _stamps(self, name: str) -> list[str]:

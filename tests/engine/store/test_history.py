@@ -117,6 +117,20 @@ class Killed(BaseException):
     pass
 
 
+def test_a_delete_that_is_cut_short_leaves_the_latest_models(start, shared, monkeypatch):
+    put(engine := start(shared.location), 1, 2, 3, 4)
+    for kind in (folder._FolderVersions, bucket._BucketVersions):
+
+        def die(*arguments, real=kind.drop):
+            real(*arguments)
+            raise Killed
+
+        monkeypatch.setattr(kind, "drop", die)
+    with pytest.raises(Killed):
+        engine.models.delete("m")
+    assert factors(start(shared.location)) == [4, 3, 2]
+
+
 @pytest.mark.parametrize("step", ["copy", "drop"])
 @pytest.mark.parametrize("is_done", [False, True])
 def test_a_writer_may_die_at_any_step(request, start, shared, monkeypatch, step, is_done):
