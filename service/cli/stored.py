@@ -141,9 +141,8 @@ def _fields(fields: Iterable[tuple[str, object]]) -> Iterator[Row]:
         elif not isinstance(value, dict | tuple | list):
             yield key, shorten(str(value))
         elif items := [shorten(str(item), 40) for item in value]:
-            gap = (
-                "; " if any("," in item for item in items) else ", "
-            )  # ImageNet's labels have commas
+            # ImageNet's labels have commas.
+            gap = "; " if any("," in item for item in items) else ", "
             more = f"{gap}… ({len(items)} in all)" * (len(items) > _MOST_LISTED)
             yield key, gap.join(items[:_MOST_LISTED]) + more
 

@@ -47,10 +47,10 @@ class Rpc:
         # When its client must have sent the message that we read, and read the one that we send.
         self.read_by = self.written_by = math.inf
 
-    def begin(self, label: str | None = None) -> Call:
+    def begin(self) -> Call:
         """A stream has one more call for each of its requests."""
         call = self._pipeline.begin()  # grpcio cancels its task if the client goes
-        call.label, call.deadline = label, self._deadline
+        call.deadline = self._deadline
         return call
 
     async def read(self, seconds: float = math.inf) -> bytes | None:

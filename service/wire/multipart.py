@@ -37,8 +37,9 @@ def decode(body: Bytes, content_type: str, operator: type[Operator]) -> dict[str
     parts, files = [part.read() for part in _parts(body, content_type)], []
     if "images" in operator.model_fields:
         only = issubclass(operator, ImageTask)
-        files = [content for name, _, content in parts if _is_image(name, content, only)]
-        parts = [part for part in parts if not _is_image(part[0], part[2], only)]
+        marked = [(part, _is_image(part[0], part[2], only)) for part in parts]
+        files = [content for (_, _, content), is_image in marked if is_image]
+        parts = [part for part, is_image in marked if not is_image]
     if sum(len(content) for _, is_file, content in parts if not is_file) > _MAX_TEXT_SIZE:
         raise GemmserveError("a form's text may take at most 16 MiB; send .npy files", "too_large")
     values = [
