@@ -156,8 +156,11 @@ def test_all_the_streams_that_may_be_open_leave_room_for_http(tmp_path, largest)
 
 @pytest.mark.parametrize("method", [INFER, STREAM], ids=["unary", "stream"])
 def test_a_client_that_reads_no_answers_holds_little_and_is_cut_off(tmp_path, method):
-    message = request(x=np.zeros((40, 1000), np.float32)).SerializeToString()
+    large = request(x=np.zeros((40, 1000), np.float32))
+    message = large.SerializeToString()
     with scripted(tmp_path, stall_timeout=0.2, max_grpc_size="1MiB") as (served, stub, script):
+        stub.ModelInfer(large)  # requests that wait for their plan hold less, so more would be read
+        script.runs.clear()
         with SlowClient(served.grpc, method) as client:
             for _ in range(20):
                 client.send_message(message)
