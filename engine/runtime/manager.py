@@ -33,10 +33,12 @@ from gemmserve.kernels.backend import (
     Timing,
 )
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.cpu import lock_waits
 from gemmserve.kernels.program import Program
 
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
 _LONGEST_IN_PLACE = 0.001
+_MOST_WAITING = 0.2  # the share of a run that a forecast still learns from
 
 
 class DeviceManager:
@@ -336,10 +338,12 @@ class DeviceManager:
 def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Job]) -> list[Array]:
     device, start = queue.device, time.perf_counter()
     compiled = device.configure(plan)
-    prepared, alone = time.perf_counter(), queue.running <= 1
+    prepared, alone, waits = time.perf_counter(), queue.running <= 1, lock_waits()
     outputs, timing = _run_while_wanted(compiled.executable, inputs, jobs)
-    if alone and queue.running <= 1:
-        device.forecast(plan).observe(time.perf_counter() - prepared, plan.fill)
+    seconds = time.perf_counter() - prepared
+    # A busy server's threads wait for the interpreter, which tells nothing of the device.
+    if alone and queue.running <= 1 and lock_waits() - waits < seconds * _MOST_WAITING:
+        device.forecast(plan).observe(seconds, plan.fill)
     device.operations += plan.operations
     for job in jobs:
         job.kernel = compiled.kernel

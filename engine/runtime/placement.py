@@ -55,9 +55,11 @@ def choose(
     options = options or [(_seconds_to_finish(*pair, plan, uses, handover), *pair) for pair in able]
     options.sort(key=itemgetter(0))
     (soonest, best, best_forecast), (later, second, second_forecast) = options[:2]
-    # Measured rates only go so far, so close calls are settled by trying.
+    # Measured rates only go so far, so close calls are settled by trying. That needs both to be
+    # idle: a forecast learns only from a run by itself, and any long wait makes a call look close.
     is_due = not second_forecast.trusted or uses % _RETRY_EVERY == 0
-    return second if later < _CLOSE_CALL * soonest and best_forecast.trusted and is_due else best
+    can_try = best_forecast.trusted and not (best.wait or second.wait)
+    return second if later < _CLOSE_CALL * soonest and is_due and can_try else best
 
 
 def _seconds_to_finish(

@@ -7,6 +7,7 @@ from gemmserve.kernels.cpu._native import (
     default_float_mode,
     floats_as_json,
     free_recycled,
+    lock_waits,
 )
 from gemmserve.kernels.cpu.backend import CpuBackend, CpuExecutable
 from gemmserve.kernels.host import default_threads, processor_name
@@ -21,5 +22,6 @@ __all__ = [
     "default_threads",
     "floats_as_json",
     "free_recycled",
+    "lock_waits",
     "processor_name",
 ]

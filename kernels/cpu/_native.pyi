@@ -6,6 +6,9 @@ from gemmserve.kernels.cpu.fields import Fields, Layout
 def available_isas() -> list[str]: ...
 def floats_as_json(array: Array, isa: str = ...) -> bytes: ...
 def free_recycled() -> None: ...
+def lock_waits() -> float:
+    """The seconds that this thread's runs have waited for the interpreter lock, in all."""
+
 def concatenate(parts: list[Array], target: Array, /) -> None:
     """Copies their bytes end to end, and lets go of the interpreter lock only once."""
 

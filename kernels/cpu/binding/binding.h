@@ -6,6 +6,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+#include <optional>
+
 #include "core/isa.h"
 
 namespace gemmserve {
@@ -23,6 +26,22 @@ inline uintptr_t address_of(nb::handle array, size_t* size = nullptr) {
   PyBuffer_Release(&view);
   return address;
 }
+
+// The interpreter lock is let go for its scope.
+class Unlocked {
+ public:
+  // The seconds that this thread has waited to get it back, in all.
+  static inline thread_local double waited = 0;
+
+  ~Unlocked() {
+    const auto start = std::chrono::steady_clock::now();
+    released_.reset();
+    waited += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_{std::in_place};
+};
 
 // Each adds the names of its file to the module.
 void bind_arrays(nb::module_& module);

@@ -73,7 +73,7 @@ class Executable {
       results.append(array);
     }
     {
-      const nb::gil_scoped_release released;
+      const Unlocked unlocked;
       program_.run(bases, counts.data(), stop, seconds);
     }
     return results;

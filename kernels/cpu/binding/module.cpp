@@ -54,6 +54,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("free_recycled", free_recycled);
+  module.def("lock_waits", [] { return Unlocked::waited; });
 
   nb::class_<FloatModeScope>(module, "default_float_mode")
       .def(nb::init<>())

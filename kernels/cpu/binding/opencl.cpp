@@ -98,7 +98,7 @@ nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes command
   void* event = nullptr;
   int status;
   {
-    const nb::gil_scoped_release released;
+    const Unlocked unlocked;
     status = driver.enqueue(reinterpret_cast<void*>(queue), data, size, watched ? &event : nullptr);
   }
   return nb::make_tuple(status, reinterpret_cast<uintptr_t>(event));
@@ -106,7 +106,7 @@ nb::tuple enqueue(const OpenClDriver& driver, uintptr_t queue, nb::bytes command
 
 int wait_for(const OpenClDriver& driver, uintptr_t event, double waited, double spin_limit,
              double limit) {
-  const nb::gil_scoped_release released;
+  const Unlocked unlocked;
   return driver.wait(reinterpret_cast<void*>(event), waited, spin_limit, limit);
 }
 

@@ -1,7 +1,9 @@
 """Placement, batching, slicing and queues, on devices whose speed is stated rather than timed."""
 
+import sys
 import threading
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -113,6 +115,59 @@ def test_a_close_call_is_settled_by_trying_both():
         ]:
             devices[1].forecasts[plan.program] = Forecast(*forecast)
             assert engine._core.manager.prepare(plan)[0].id == expected
+
+
+@pytest.mark.parametrize("trials", [0, 1], ids=["the best has work", "the other has the trial"])
+def test_a_close_call_is_not_tried_while_either_device_has_work(trials):
+    cpu = ScriptedDevice(CPU, slots=16)
+    with engine_with(cpu, gpu := ScriptedDevice(CPU, "opencl:0")) as engine:
+        fields = {"a": [[1]], "b": [[1]]}
+        program = job_for(engine, **fields).plan.program
+        cpu.forecasts[program] = Forecast(0.003, 0, 0)  # which has never run
+        gpu.forecasts[program] = Forecast(0.002, 0, 0, runs=5)
+        if not trials:
+            occupy(engine, gpu)
+        for device in cpu, gpu:
+            device.script.gate.clear()
+        devices = [submit(engine, **fields).device for _ in range(8)]
+        for device in cpu, gpu:
+            device.script.gate.set()
+        assert devices == ["cpu"] * trials + ["opencl:0"] * (8 - trials)
+
+
+@contextmanager
+def busy_interpreter():
+    """Another thread computes in Python, and gives up the lock only after 0.1 s."""
+    stop, usual = threading.Event(), sys.getswitchinterval()
+
+    def compute():
+        while not stop.is_set():
+            pass
+
+    sys.setswitchinterval(0.1)
+    (thread := threading.Thread(target=compute)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(usual)
+
+
+def test_a_forecast_does_not_learn_the_wait_for_the_interpreter(backend):
+    id = "cpu" if isinstance(backend, CpuBackend) else "opencl:0"
+    with engine_with(device := BorrowedDevice(backend, id)) as engine:
+        square = np.ones((256, 256), np.float32)
+        forecast = device.forecast(job_for(engine, a=square, b=square).plan)
+
+        def learns():
+            before = forecast.runs
+            engine.gemm(square, square)
+            return forecast.runs > before
+
+        wait_until(learns)
+        with busy_interpreter():
+            wait_until(lambda: not learns())
 
 
 def requests_differing_in_rows(kind, rows):
