@@ -107,16 +107,15 @@ class DeviceManager:
 
     def is_brief(self, job: Job) -> bool:
         """Whether a job belongs on the CPU, and is quicker run in place than handed to a thread."""
-        plan, cpu = job.plan, self.queues[0].device
-        is_long = cpu.up and cpu.forecast(plan).seconds(plan.fill) >= _LONGEST_IN_PLACE
-        if is_long or self._waits_for_start(job):
+        plan, queue = job.plan, self.queues[0]
+        cpu = queue.device
+        if cpu.kind != "cpu" or not cpu.up or cpu.pool.peek(plan.serial) is None:
             return False
-        queue = self._assign(job, HANDOVER)
-        device = queue.device
         # With few cores, there is little that a thread could do meanwhile.
-        limit = HANDOVER if queue.running else max(HANDOVER, _LONGEST_IN_PLACE / device.slots)
-        is_ready = device.kind == "cpu" and device.pool.peek(job.plan.serial) is not None
-        return job.cost < limit and is_ready and job.batch_share(device) <= 1
+        limit = HANDOVER if queue.running else max(HANDOVER, _LONGEST_IN_PLACE / cpu.slots)
+        if cpu.forecast(plan).seconds(plan.fill) >= limit or job.batch_share(cpu) > 1:
+            return False
+        return not self._waits_for_start(job) and self._assign(job, HANDOVER) is queue
 
     def run_in_place(self, jobs: list[Job]) -> None:
         """Runs brief jobs on this thread, as batches where they can be.

@@ -26,8 +26,6 @@ class Jobs:
             await asyncio.sleep(0)
             if job in self._brief:
                 self._run_brief()
-        elif len(self._manager.queues) > 1:  # or a GPU would start on the first of this turn alone
-            await asyncio.sleep(0)
         if not job.done:
             await self._queue(call, job)
 
