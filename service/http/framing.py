@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 
@@ -15,6 +16,13 @@ _FIRST_LINE = re.compile(rb"\S+ +([/*]|https?://)[!-~]* +HTTP/1\.[01]\r\n", re.I
 # Java's client and curl offer HTTP/2 by an upgrade, which we pass over.
 _TAKEN_OUT = re.compile(rb"\r\n(content-length|transfer-encoding|upgrade):([^\r]*)", re.IGNORECASE)
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+_LONGEST_KEPT = 1024  # bytes of a head
+
+
+class _Head(NamedTuple):
+    sent: bytes
+    taken: bytes  # as `take_head` gave it
+    length: int
 
 
 class _Chunks:
@@ -39,6 +47,7 @@ class Framing:
         self._parser = HttpRequestParser(None)
         self._parsed = 0  # bytes of `held`
         self._chunks: _Chunks | None = None  # while a chunked body lasts
+        self._last: _Head | None = None  # clients repeat theirs, which need not be judged again
 
     @property
     def has_body(self) -> bool:
@@ -49,11 +58,15 @@ class Framing:
         """The next, once it is whole. It reads as that of a request without a body."""
         if self.held.startswith((b"\r", b"\n")):  # some clients add a line to a body
             self.held = self.held.lstrip(b"\r\n")
+        if (last := self._last) and not self._parsed and self.held.startswith(last.sent):
+            self.held = self.held[len(last.sent) :]
+            self.length = self.left = last.length
+            return last.taken
         is_whole = self._parse()
         self._check_size(self._parsed)
         if not is_whole:
             return None
-        parts = _TAKEN_OUT.split(self._take_parsed())
+        parts = _TAKEN_OUT.split(sent := self._take_parsed())
         fields = {parts[at].lower(): parts[at + 1].strip() for at in range(1, len(parts), 3)}
         head, length = b"".join(parts[::3]), fields.get(b"content-length", b"0")
         coding = fields.get(b"transfer-encoding", b"chunked").lower()
@@ -67,6 +80,8 @@ class Framing:
             self._chunks = _Chunks()
             self._parser = HttpRequestParser(self._chunks)
             self._parser.feed_data(_CHUNKED_HEAD)
+        elif len(sent) <= _LONGEST_KEPT:
+            self._last = _Head(sent, head, self.length)
         return head
 
     def take_body(self) -> bytes | bytearray:

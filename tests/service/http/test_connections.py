@@ -2,6 +2,7 @@
 
 import gc
 import json
+import random
 import re
 import select
 import socket
@@ -282,6 +283,31 @@ def test_pipelining_is_answered_in_order(served):
     assert statuses(connection) == [200, 200, 400]
     (connection := dial(served)).sendall(PROBE * 50 + LAST_PROBE)
     assert statuses(connection) == [200] * 51
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_repeated_heads_frame_their_bodies_however_they_arrive(seed):
+    line, pick = b"POST /gemm HTTP/1.1\r\n", random.Random(seed)
+    kinds = [  # as sent, and then the head and the body as taken
+        (line + b"Content-Length: 2\r\n\r\nab", line + b"\r\n", b"ab"),
+        (line + b"Content-Length: 2\r\nA: b\r\n\r\ncd", line + b"A: b\r\n\r\n", b"cd"),
+        (line + b"Content-Length: 29\r\n\r\n" + PROBE, line + b"\r\n", PROBE),
+        (CHUNKED + b"\r\n1\r\ne\r\n0\r\n\r\n", line + b"\r\n", b"e"),
+        (PROBE, PROBE, b""),
+    ]
+    requests = [kind for kind in pick.choices(kinds, k=30) for _ in range(pick.randint(1, 3))]
+    unsent, framing, taken = b"".join(sent for sent, *_ in requests), Framing(4096), []
+    while unsent:
+        size = pick.choice([1, 7, 40, 200])
+        framing.held += unsent[:size]
+        unsent = unsent[size:]
+        while True:
+            if framing.has_body:
+                taken[-1][1] += framing.take_body()
+            if framing.has_body or not (head := framing.take_head()):
+                break
+            taken.append([head, b""])
+    assert taken == [parts for _, *parts in requests]
 
 
 def test_pipelined_requests_are_not_read_far_ahead(served, monkeypatch):
