@@ -14,6 +14,7 @@ import socket
 import tempfile
 import time
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import grpc
+import httpx2
 import numpy as np
 import orjson
 
@@ -31,13 +33,14 @@ from benchmarks.harness.server import HOST, Server, free_port, server
 from benchmarks.serving.raw_http import http_request
 from gemmserve import Engine
 from gemmserve.kernels.buffers import Array
+from gemmserve.kernels.host import default_threads
 from gemmserve.service.client import calls
 from gemmserve.service.wire import media
 
 _RESNET, _BERT = "resnet50", "BERT-base"
 _PROCESSES, _WARMING = 8, 2.0  # of clients; seconds
 _PASSAGE_WORDS = 10, 110
-_COLUMNS = "Case | Clients | Servers | Items/s | Engine | Over it | Engine, 3 threads | Event loop"
+_COLUMNS = "Case | Clients | Servers | Items/s | Engine | Over it | Engine ×3 | Event loop | On GPU"
 
 Call = Callable[[], object]
 
@@ -155,6 +158,16 @@ def loop_seconds(started: Server) -> float:
     return sum(map(int, fields.split()[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
+def answered(servers: list[tuple[Server, int]]) -> Counter[str]:
+    """Their requests so far, by device."""
+    counts: Counter[str] = Counter()
+    for started, _ in servers:
+        text = httpx2.get(f"{started.url}/metrics", trust_env=False).text
+        for device, count in re.findall(r'gemmserve_requests_total.*device="(.+?)".* (.+)', text):
+            counts[device] += int(float(count))
+    return counts
+
+
 def in_process(engine: Engine, case: Case, threads: int, seconds: float) -> float:
     """Items a second. Single images are sent as batches of 64."""
     case = case._replace(items=64) if case.items == 1 else case
@@ -208,27 +221,33 @@ def main() -> None:
         engine = stack.enter_context(Engine(devices=options.devices, store=options.store))
         store_models(engine)
 
-        def start(_: int) -> tuple[Server, int]:
+        def start(among: int) -> tuple[Server, int]:
             flags = [f"--devices={options.devices}", f"--preload={_BERT}"]
             flags += [f"--grpc-port={(port := free_port())}"]
+            flags += [f"--threads={max(default_threads() // among, 1)}"]
             started = stack.enter_context(server(*flags, store=options.store))
             started.client.embed(_BERT, "this waits for the GPU to start", device="opencl:0")
             return started, port
 
         with ThreadPoolExecutor() as threads:
-            servers = list(threads.map(start, range(max(case.servers for case in cases))))
+            starting = {n: threads.map(start, [n] * n) for n in {case.servers for case in cases}}
+        groups = {count: list(servers) for count, servers in starting.items()}
         print(engine.devices()["devices"][1]["name"], f"\n| {_COLUMNS} |")
         own: dict[str, list[float]] = {}
         for case in cases:
             if case.model not in own:
                 own[case.model] = [in_process(engine, case, n, options.seconds) for n in (1, 3)]
             requests = [encode(engine, data, case.transport) for data in inputs_for(case)]
+            servers = groups[case.servers]
             if case.items == 1:  # a first pass, in which servers compile for each size of batch
                 served(pool, servers, case, requests, 0.1)
+            before = answered(servers)
             rate, busy = served(pool, servers, case, requests, options.seconds)
+            counts = answered(servers) - before
             alone, together = own[case.model]
             cells = f"{rate:,.0f} | {alone:,.0f} | {rate / alone:.2f}× | {together:,.0f}"
-            print(f"| {case} | {cells} | {busy:.0%} |", flush=True)
+            shares = f"{busy:.0%} | {counts['opencl:0'] / counts.total():.0%}"
+            print(f"| {case} | {cells} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":
