@@ -240,7 +240,7 @@ def main() -> None:
             requests = [encode(engine, data, case.transport) for data in inputs_for(case)]
             servers = groups[case.servers]
             if case.items == 1:  # a first pass, in which servers compile for each size of batch
-                served(pool, servers, case, requests, 0.1)
+                served(pool, servers, case, requests, 1.0)
             before = answered(servers)
             rate, busy = served(pool, servers, case, requests, options.seconds)
             counts = answered(servers) - before
