@@ -37,9 +37,14 @@ class Forecast:
     def trusted(self) -> bool:
         return self.runs >= _TRUSTED_AFTER
 
-    def observe(self, seconds: float, fill: float) -> None:
-        """Noise only ever adds time, so a faster run counts at once and a slower one slowly."""
+    def observe(self, seconds: float, fill: float, waited: float = 0.0) -> None:
+        """Noise only ever adds time, so a faster run counts at once and a slower one slowly.
+
+        Of those seconds, its thread `waited` some for the interpreter lock. A GPU may or may not
+        have worked meanwhile, so of the times that are possible, the nearest to ours counts.
+        """
         self.runs += 1
+        seconds = min(max(self.seconds(fill), seconds - waited), seconds)
         full = seconds / self._share(fill)
         if self.runs == _TRUSTED_AFTER or (self.trusted and full < self.full):
             self.full = full

@@ -38,7 +38,6 @@ from gemmserve.kernels.program import Program
 
 HANDOVER = 0.0002  # seconds to pass a job to another thread and back, roughly
 _LONGEST_IN_PLACE = 0.001
-_MOST_WAITING = 0.2  # the share of a run that a forecast still learns from
 
 
 class DeviceManager:
@@ -339,10 +338,9 @@ def _run_plan(queue: DeviceQueue, plan: Plan, inputs: list[Array], jobs: list[Jo
     compiled = device.configure(plan)
     prepared, alone, waits = time.perf_counter(), queue.running <= 1, lock_waits()
     outputs, timing = _run_while_wanted(compiled.executable, inputs, jobs)
-    seconds = time.perf_counter() - prepared
-    # A busy server's threads wait for the interpreter, which tells nothing of the device.
-    if alone and queue.running <= 1 and lock_waits() - waits < seconds * _MOST_WAITING:
-        device.forecast(plan).observe(seconds, plan.fill)
+    if alone and queue.running <= 1:
+        seconds = time.perf_counter() - prepared
+        device.forecast(plan).observe(seconds, plan.fill, lock_waits() - waits)
     device.operations += plan.operations
     for job in jobs:
         job.kernel = compiled.kernel

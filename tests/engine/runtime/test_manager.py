@@ -154,20 +154,30 @@ def busy_interpreter():
         sys.setswitchinterval(usual)
 
 
-def test_a_forecast_does_not_learn_the_wait_for_the_interpreter(backend):
+def test_a_forecast_is_told_of_the_wait_for_the_interpreter(backend):
     id = "cpu" if isinstance(backend, CpuBackend) else "opencl:0"
     with engine_with(device := BorrowedDevice(backend, id)) as engine:
         square = np.ones((256, 256), np.float32)
-        forecast = device.forecast(job_for(engine, a=square, b=square).plan)
+        engine.gemm(square, square)
+        forecast = device.forecasts[job_for(engine, a=square, b=square).plan.program] = Mock(
+            refusal=None, **{"seconds.return_value": 1e-3}
+        )
 
-        def learns():
-            before = forecast.runs
+        def tells_of_a_wait():
             engine.gemm(square, square)
-            return forecast.runs > before
+            seconds, _, waited = forecast.observe.call_args.args
+            assert 0 <= waited < seconds
+            return waited > 0.05
 
-        wait_until(learns)
         with busy_interpreter():
-            wait_until(lambda: not learns())
+            wait_until(tells_of_a_wait)
+
+
+@pytest.mark.parametrize(("seconds", "learned"), [(1, 1), (3, 2), (7, 2), (9, 4)])
+def test_a_forecast_does_not_learn_that_wait(seconds, learned):
+    forecast = Forecast(full=2.0, prepare=0, fixed=0, runs=2)
+    forecast.observe(seconds, 1, waited=min(seconds - 0.5, 5))
+    assert forecast.trusted and forecast.seconds(1) == learned
 
 
 def requests_differing_in_rows(kind, rows):
