@@ -67,11 +67,11 @@ class HealthService:
     async def _service(self, rpc: Rpc) -> str:
         """That which the message names.
 
-        Anyone may send us the largest, so we read one at a time. A probe whose turn does not come
-        at once is not read, and is told about the server as a whole.
+        Anyone may send us the largest, so we read one at a time. While the server is ready, all
+        services have one answer, so a probe whose turn does not come at once is not read.
         """
         try:
-            async with asyncio.timeout(_LONGEST_WAIT):
+            async with asyncio.timeout(None if self._pipeline.why_unready() else _LONGEST_WAIT):
                 await self._reading.acquire()
         except TimeoutError:
             return ""

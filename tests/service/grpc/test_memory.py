@@ -188,6 +188,14 @@ def test_a_message_that_came_while_the_event_loop_was_busy_has_not_stalled():
     asyncio.run(scenario())
 
 
+def test_liveness_behind_a_stalled_probe_is_not_taken_for_readiness(tmp_path):
+    with scripted(tmp_path) as (served, stub, _), SlowClient(served.grpc, CHECK) as stalled:
+        served.app.pipeline.is_draining = lambda: True
+        stalled.send_message(b"\x0a", missing=1000)
+        wait_until(lambda: served.server.grpc._calls.rpcs)
+        assert health(stub, "liveness") == SERVING != health(stub)
+
+
 def test_probes_pass_a_stalled_one_and_a_full_budget(tmp_path):
     with scripted(tmp_path) as (served, stub, _), SlowClient(served.grpc, CHECK) as stalled:
         stalled.send_message(b"\x0a", missing=1000)
